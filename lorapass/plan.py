@@ -1,0 +1,142 @@
+"""The plan: every choice that decides how a model is transformed."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lorapass.errors import PlanError, did_you_mean
+
+ALL_LINEAR = "all-linear"
+MAX_RANK = 4096
+
+# Settings whose names are reserved: any value but the default is refused.
+NOT_IMPLEMENTED = (
+    *("tp", "sp", "mc2"),
+    *("pp", "microbatches", "schedule", "dp"),
+    *("rslora", "dora", "train_modules"),
+)
+
+
+def _setting(default: Any, help: str, choices: tuple[Any, ...] = ()) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, "choices": choices})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to adapt, quantize and lay out a model. `Plan()` is ordinary QLoRA."""
+
+    rank: int = _setting(16, "Rank of each adapter.")
+    alpha: float = _setting(32, "The adapter's output is scaled by alpha / rank.")
+    dropout: float = _setting(0.0, "Dropout on each adapter's input.")
+    targets: str | Sequence[str] = _setting(
+        ALL_LINEAR, "Linears to adapt: all-linear, names or suffixes, or a regex."
+    )
+    seed: int = _setting(0, "Seeds adapter initialisation, adapter dropout and data order.")
+    quant: str = _setting("nf4", "Format of frozen linears.", ("nf4", "fp4", "int8", "none"))
+    double_quant: bool = _setting(True, "Quantize the scales of 4-bit blocks too.")
+    block_size: int = _setting(
+        64, "Weights that share one scale.", (32, 64, 128, 256, 512, 1024, 2048, 4096)
+    )
+    precision: str = _setting("auto", "Arithmetic of matmuls.", ("auto", "fp32", "bf16", "fp16"))
+    recompute: str = _setting(
+        "auto", "Recompute activations in backward to save memory.", ("auto", "none", "full")
+    )
+    tp: int = _setting(1, "Tensor-parallel ranks.")
+    sp: bool = _setting(False, "Split activations by token between tensor-parallel regions.")
+    mc2: str = _setting("auto", "Fuse matmuls with their collectives.", ("auto", "on", "off"))
+    pp: int = _setting(1, "Pipeline stages.")
+    microbatches: int = _setting(1, "Micro-batches in each step.")
+    schedule: str = _setting("1f1b", "Pipeline schedule.", ("1f1b", "gpipe", "interleaved"))
+    dp: int = _setting(1, "Data-parallel replicas.")
+    rslora: bool = _setting(False, "Scale by alpha / sqrt(rank).")
+    dora: bool = _setting(False, "Train each output's magnitude apart from its direction.")
+    train_modules: Sequence[str] = _setting((), "Modules to train whole.")
+
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        check_setting_names(settings)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name in ("targets", "train_modules"):
+            object.__setattr__(self, name, _frozen_names(name, getattr(self, name)))
+        for field in dataclasses.fields(self):
+            _check_kind(field, getattr(self, field.name))
+        self._check_ranges()
+        self._check_targets()
+        self._check_implemented()
+
+    @property
+    def scale(self) -> float:
+        """The factor on the adapter's output."""
+        return self.alpha / self.rank
+
+    def _check_ranges(self) -> None:
+        _require(1 <= self.rank <= MAX_RANK, "rank", self.rank, f"from 1 to {MAX_RANK}")
+        _require(0 < self.alpha < math.inf, "alpha", self.alpha, "a finite number above 0")
+        _require(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
+        _require(0 <= self.seed < 2**63, "seed", self.seed, "from 0 to 2**63 - 1")
+        for name in ("tp", "pp", "microbatches", "dp"):
+            _require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+
+    def _check_targets(self) -> None:
+        _require(bool(self.targets), "targets", self.targets, "at least one name, or a regex")
+        if isinstance(self.targets, str):
+            try:
+                re.compile(self.targets)
+            except re.error as error:
+                raise PlanError(f"targets={self.targets!r} is no valid regex: {error}") from None
+
+    def _check_implemented(self) -> None:
+        asked = [
+            field.name
+            for field in dataclasses.fields(self)
+            if field.name in NOT_IMPLEMENTED and getattr(self, field.name) != field.default
+        ]
+        if self.precision == "fp16":
+            asked.append("precision")
+        if asked:
+            value = getattr(self, asked[0])
+            raise PlanError(f"{asked[0]}={value!r} is not implemented in this version of lorapass")
+
+
+def check_setting_names(names: Iterable[str]) -> None:
+    """Refuse any name that is not a field of `Plan`."""
+    known = [field.name for field in dataclasses.fields(Plan)]
+    for name in names:
+        if name not in known:
+            raise PlanError(f"unknown plan key {name!r}.{did_you_mean(name, known)}")
+
+
+def _require(holds: bool, name: str, value: Any, expected: str) -> None:
+    if not holds:
+        raise PlanError(f"{name}={value!r} is invalid: it must be {expected}")
+
+
+def _frozen_names(name: str, value: Any) -> str | tuple[str, ...]:
+    if name == "targets" and isinstance(value, str):
+        return value
+    is_names = isinstance(value, list | tuple | set | frozenset) and all(
+        isinstance(item, str) and item for item in value
+    )
+    _require(is_names, name, value, "a list of names")
+    return tuple(sorted(value) if isinstance(value, set | frozenset) else value)
+
+
+def _check_kind(field: "dataclasses.Field[Any]", value: Any) -> None:
+    if field.type is bool:
+        _require(isinstance(value, bool), field.name, value, "true or false")
+    elif field.type is int:
+        _require(type(value) is int, field.name, value, "a whole number")
+    elif field.type is float:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        _require(is_number, field.name, value, "a number")
+    choices = field.metadata["choices"]
+    if choices and value not in choices:
+        names = [str(choice) for choice in choices]
+        hint = did_you_mean(value, names) if isinstance(value, str) else ""
+        raise PlanError(
+            f"{field.name}={value!r} is invalid: it must be one of {', '.join(names)}.{hint}"
+        )

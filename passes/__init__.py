@@ -1,0 +1,1 @@
+"""Graph passes. They rewrite FX graphs and know nothing of training."""

@@ -1,0 +1,1 @@
+"""Ops, kernels and weight formats. Nothing here knows of FX."""

@@ -1,0 +1,73 @@
+"""What a kernel does: the forward and quick backward of linears that share an input.
+
+With `x [T, in]`, and for each part `W [out, in]`, `A [r, in]`, `B [out, r]`, scale `s`, dropout
+mask `m` and `g = dL/dy`:
+
+    h = (m * x) A^T      y  = x W^T + s h B^T + bias
+    u = s g B            dA = u^T (m * x)       dB = s g^T h       dx = sum of g W + m * (u A)
+
+`arithmetic` is the dtype that the factors of each product are rounded to: float32 or bfloat16.
+Sums are in fp32. Activations (`x`, `y`, `g`, `dx`) are matrices of either dtype, whose rows are
+contiguous and may lie any distance apart. Any of `T`, `in` and `out` may be 0.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.masks import Mask
+
+
+class Part(NamedTuple):
+    """One linear. Its `a`, `b` and `bias` are contiguous fp32.
+
+    An unquantized `weight` is `[out, in]` in fp32, bf16 or fp16, with either stride equal to 1.
+    """
+
+    weight: Tensor
+    format: WeightFormat
+    bias: Tensor | None = None
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 1.0
+    mask: Mask | None = None
+
+
+class Kernel(Protocol):
+    """An implementation of the formulas above. It ignores autograd and autocast."""
+
+    @property
+    def name(self) -> str:
+        """The value of `LORAPASS_KERNEL` that selects it."""
+
+    @property
+    def has_fast_bf16(self) -> bool:
+        """Whether bfloat16 arithmetic is faster than float32."""
+
+    def forward(
+        self,
+        x: Tensor,
+        parts: Sequence[Part],
+        outputs: Sequence[Tensor],
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[Tensor | None]:
+        """Write each part's `y` to its output, or add it there. Return each part's fp32 `h`."""
+
+    def backward(
+        self,
+        x: Tensor | None,
+        parts: Sequence[Part],
+        grads: Sequence[Tensor],
+        projections: Sequence[Tensor | None],
+        grad_x: Tensor | None,
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[tuple[Tensor, Tensor] | None]:
+        """Write `dx` to `grad_x`, or add it there. Return each part's fp32 `dA` and `dB`.
+
+        `projections` are the `h` that `forward` returned. Only adapters need `x`.
+        """

@@ -1,0 +1,82 @@
+"""The kernel in plain PyTorch: any device, one decoded weight at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.quantization import dequantize
+
+
+class PyTorchKernel:
+    """See `interface.Kernel`. Adapter products are small, so they stay in fp32."""
+
+    name = "pytorch"
+    has_fast_bf16 = False
+
+    def forward(
+        self,
+        x: Tensor,
+        parts: Sequence[Part],
+        outputs: Sequence[Tensor],
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[Tensor | None]:
+        projections: list[Tensor | None] = []
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            for part, output in zip(parts, outputs, strict=True):
+                y = (x.to(arithmetic) @ _decoded(part, arithmetic).T).float()
+                projection = None
+                if part.a is not None and part.b is not None:
+                    projection = _masked(x, part) @ part.a.T
+                    y.addmm_(projection, part.b.T, alpha=part.scale)
+                if part.bias is not None:
+                    y += part.bias
+                _store(output, y, accumulate)
+                projections.append(projection)
+        return projections
+
+    def backward(
+        self,
+        x: Tensor | None,
+        parts: Sequence[Part],
+        grads: Sequence[Tensor],
+        projections: Sequence[Tensor | None],
+        grad_x: Tensor | None,
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[tuple[Tensor, Tensor] | None]:
+        adapter_grads: list[tuple[Tensor, Tensor] | None] = []
+        with torch.no_grad(), torch.autocast(grads[0].device.type, enabled=False):
+            total = None if grad_x is None else torch.zeros_like(grad_x, dtype=torch.float32)
+            for part, grad, projection in zip(parts, grads, projections, strict=True):
+                if total is not None:
+                    total += grad.to(arithmetic) @ _decoded(part, arithmetic)
+                if part.a is None or part.b is None:
+                    adapter_grads.append(None)
+                    continue
+                assert x is not None and projection is not None
+                scaled = grad.float() * part.scale
+                u = scaled @ part.b
+                adapter_grads.append((u.T @ _masked(x, part), scaled.T @ projection))
+                if total is not None:
+                    total += _masked(u @ part.a, part)
+            if grad_x is not None and total is not None:
+                _store(grad_x, total, accumulate)
+        return adapter_grads
+
+
+def _decoded(part: Part, arithmetic: torch.dtype) -> Tensor:
+    weight = dequantize(part.weight, part.format) if part.format.is_quantized else part.weight
+    return weight.to(arithmetic)
+
+
+def _masked(matrix: Tensor, part: Part) -> Tensor:
+    if part.mask is None:
+        return matrix.float()
+    return matrix * part.mask.factors(matrix.shape[0], matrix.shape[1], matrix.device)
+
+
+def _store(target: Tensor, value: Tensor, accumulate: bool) -> None:
+    target.copy_(value.add_(target) if accumulate else value)
