@@ -1,0 +1,53 @@
+"""Read a model's config and its generation settings."""
+
+from typing import Any
+
+import transformers
+
+from lorapass.errors import ModelError, did_you_mean
+from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
+
+GENERATION_FILE = "generation_config.json"
+
+
+def read_config(repository: Repository) -> Any:
+    where = f"{CONFIG_FILE} of model {repository.name!r}"
+    settings = read_json_object(repository.folder / CONFIG_FILE)
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str):
+        raise ModelError(f"{where} names no model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        hint = (
+            " It comes with code of its own, which lorapass never runs."
+            if "auto_map" in settings
+            else did_you_mean(model_type, transformers.CONFIG_MAPPING.keys())
+        )
+        raise ModelError(
+            f"{where} has model_type {model_type!r}, "
+            f"which transformers {transformers.__version__} does not know.{hint}"
+        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
+    except Exception as error:  # Each config class validates with errors of its own.
+        raise ModelError(f"{where} is invalid: {one_line(error)}") from error
+    config.name_or_path = repository.name
+    return config
+
+
+def read_generation_config(repository: Repository) -> Any:
+    path = repository.fetch(GENERATION_FILE)
+    # Older checkpoints keep these settings in config.json.
+    settings = read_json_object(path or repository.folder / CONFIG_FILE)
+    try:
+        if path is None:
+            return transformers.GenerationConfig.from_model_config(settings)
+        return transformers.GenerationConfig.from_dict(settings)
+    except (ValueError, TypeError) as error:
+        raise ModelError(
+            f"{GENERATION_FILE if path else CONFIG_FILE} of model {repository.name!r} "
+            f"has invalid generation settings: {one_line(error)}"
+        ) from error
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,68 @@
+"""A pretrained model, opened by name or folder. Each part is fetched when it is asked for."""
+
+import os
+from typing import Any
+
+import transformers
+from torch import nn
+
+from lorapass.errors import ModelError
+from lorapass.pretrained.config import one_line, read_config, read_generation_config
+from lorapass.pretrained.repository import Repository, find_repository
+from lorapass.pretrained.skeleton import build_skeleton, set_parameter_dtypes
+from lorapass.pretrained.tensor_files import TensorFiles
+from lorapass.pretrained.weights import Weights
+
+
+class Pretrained:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self.name = repository.name
+        self.config = read_config(repository)
+
+    def tokenizer(self) -> Any:
+        revision = self._repository.revision
+        source = self.name if revision else self._repository.folder
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, revision=revision, config=self.config, trust_remote_code=False
+            )
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise ModelError(
+                f"model {self.name!r} has no tokenizer that can be loaded: {one_line(error)}"
+            ) from error
+        # With no files, transformers makes up a tokenizer that knows only its special tokens.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise ModelError(f"model {self.name!r} has no tokenizer files, such as tokenizer.json")
+        return tokenizer
+
+    def skeleton(self) -> nn.Module:
+        """A new model in eval mode, with its parameters on the meta device and real buffers."""
+        model = build_skeleton(self.config)
+        if model.can_generate():
+            model.generation_config = read_generation_config(self._repository)
+        return model
+
+    def weights(self, model: nn.Module) -> Weights:
+        """The tensors for a skeleton. Call this before changing the skeleton or planning on it.
+
+        As `from_pretrained` does, it amends the skeleton where only the files can tell: tied
+        weights that are stored with different values are untied, and where the config names no
+        dtype, the parameters take that of the files.
+        """
+        text_config = self.config.get_text_config()
+        if any(getattr(each, "quantization_config", None) for each in (self.config, text_config)):
+            raise ModelError(
+                f"model {self.name!r} is already quantized, which this version of lorapass cannot "
+                "read. Name its fp32, bf16 or fp16 original: lorapass quantizes while it loads"
+            )
+        weights = Weights(model, TensorFiles(self._repository))
+        if self.config.dtype is None:
+            dtypes = (weights.dtype(name) for name in weights.names)
+            set_parameter_dtypes(model, next(dtype for dtype in dtypes if dtype.is_floating_point))
+        return weights
+
+
+def open_pretrained(name_or_folder: str | os.PathLike[str]) -> Pretrained:
+    """Open a hub name, a checkpoint folder or a folder with only a config. Reads only the config."""
+    return Pretrained(find_repository(name_or_folder))

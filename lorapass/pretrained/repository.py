@@ -1,0 +1,113 @@
+"""Where a model's files are: a local folder, or one revision of a hub repository."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id
+
+from lorapass.errors import ModelError
+
+CONFIG_FILE = "config.json"
+
+
+@dataclass(frozen=True)
+class Repository:
+    """With a `revision`, `folder` is that revision's place in the hub cache, filled on demand."""
+
+    name: str
+    folder: Path
+    revision: str | None = None
+
+    def fetch(self, filename: str) -> Path | None:
+        """The file on this machine, or None if the model has no such file."""
+        path = self.folder / filename
+        if path.is_file():
+            return path
+        return _download(self.name, filename, self.revision) if self.revision else None
+
+    def holds(self, filename: str) -> bool:
+        """Whether the model is known to have this file. Downloads nothing."""
+        if (self.folder / filename).is_file():
+            return True
+        if self.revision is None or huggingface_hub.is_offline_mode():
+            return False
+        return huggingface_hub.file_exists(self.name, filename, revision=self.revision)
+
+
+def find_repository(name_or_folder: str | os.PathLike[str]) -> Repository:
+    """Locate a model, with its config on this machine."""
+    name = os.fspath(name_or_folder)
+    if not name:
+        raise ModelError("the model's name is empty: give a hub name or a folder")
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+    try:
+        is_folder, is_file = folder.is_dir(), folder.is_file()
+        has_config = (folder / CONFIG_FILE).is_file()
+    except OSError as error:
+        raise ModelError(f"model {name!r} cannot be read: {error.strerror}") from None
+    if has_config:
+        return Repository(name, folder.absolute())
+    if is_folder:
+        is_adapter = (folder / "adapter_config.json").is_file()
+        hint = ": it holds an adapter, so name its base model" if is_adapter else ""
+        raise ModelError(f"model folder {name!r} has no {CONFIG_FILE}{hint}")
+    if is_file:
+        raise ModelError(f"model {name!r} is a file: name the folder that holds {CONFIG_FILE}")
+    if not isinstance(name_or_folder, str) or not _is_hub_name(name):
+        raise ModelError(f"model folder {name!r} does not exist")
+    config = _download(name, CONFIG_FILE, revision=None)
+    if config is None:
+        raise ModelError(f"model {name!r} is no folder, and the hub has no {CONFIG_FILE} for it")
+    # The cache names each snapshot by its commit. Pinning it keeps config and weights in step.
+    return Repository(name, config.parent, revision=config.parent.name)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object, not {type(content).__name__}")
+    return content
+
+
+def _is_hub_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except hub_errors.HFValidationError:
+        return False
+    return True
+
+
+def _download(name: str, filename: str, revision: str | None) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision))
+    except hub_errors.LocalEntryNotFoundError as error:
+        if revision and huggingface_hub.is_offline_mode():
+            return None
+        why = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else error.__cause__
+        raise ModelError(
+            f"model {name!r} is no folder, its {filename} is not cached, "
+            f"and the hub cannot be asked: {why}"
+        ) from error
+    except hub_errors.EntryNotFoundError:
+        return None
+    except hub_errors.GatedRepoError as error:
+        raise ModelError(
+            f"model {name!r} is gated: ask for access on its hub page, then run `hf auth login`"
+        ) from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise ModelError(
+            f"model {name!r} is no folder and is not on the hub. "
+            "Check the name or, for a private model, run `hf auth login`"
+        ) from error
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        raise ModelError(f"{filename} of model {name!r} cannot be downloaded: {error}") from error

@@ -1,0 +1,95 @@
+"""Build a transformers model with no weights: meta parameters and real buffers."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from lorapass.errors import ModelError
+from lorapass.pretrained.config import one_line
+
+
+def build_skeleton(config: Any) -> Any:
+    """The model that `from_pretrained` would give, in eval mode, before it reads any weight."""
+    build = _builder(config)
+    try:
+        with torch.device("meta"):
+            model = build(
+                copy.deepcopy(config),
+                dtype=config.dtype or torch.float32,
+                # Any other name in a config could select a kernel that is fetched from the hub.
+                attn_implementation="eager" if config._attn_implementation == "eager" else None,
+                experts_implementation=None,
+            )
+        set_parameter_dtypes(model, model.config.dtype)
+        _fill_buffers(model)
+    except Exception as error:  # A bad size or name fails wherever the model's code first uses it.
+        raise ModelError(
+            f"model {config.name_or_path!r} cannot be built from its config: "
+            f"{type(error).__name__}: {one_line(error)}"
+        ) from error
+    model.name_or_path = model.config.name_or_path = config.name_or_path
+    return model.eval()
+
+
+def set_parameter_dtypes(model: Any, dtype: torch.dtype) -> None:
+    """Make `dtype` the skeleton's dtype, but for the modules that transformers keeps in fp32."""
+    built_in = model.config.dtype
+    exceptions = model._get_dtype_plan(dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        wanted = dtype if tensor.dtype == built_in else tensor.dtype
+        for pattern, kept in exceptions.items():
+            if re.search(pattern.replace("*", ".*"), name):
+                wanted = kept
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(wanted)
+    model.config.dtype = dtype
+
+
+def _builder(config: Any) -> Any:
+    declared = _declared_class(config)
+    if _is_causal_lm(config, declared):
+        return transformers.AutoModelForCausalLM.from_config
+    if declared is None:
+        raise ModelError(
+            f"model {config.name_or_path!r} is no causal language model, and its config's "
+            f"architectures={config.architectures!r} names no class of transformers"
+        )
+    return declared._from_config
+
+
+def _declared_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    return None
+
+
+def _is_causal_lm(config: Any, declared: Any) -> bool:
+    # BERT and Whisper have causal heads too, but their checkpoints are not meant for them.
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        return False
+    if declared is None or declared.can_generate():
+        return True
+    is_backbone = declared is transformers.MODEL_MAPPING.get(type(config), None)
+    return is_backbone and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+
+
+def _fill_buffers(model: Any) -> None:
+    """A model's own initialiser computes its buffers; the mark makes it pass over parameters."""
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    real: dict[torch.Tensor, torch.Tensor] = {}
+    module: nn.Module
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if buffer.is_meta:
+                setattr(
+                    module, name, real.setdefault(buffer, torch.zeros_like(buffer, device="cpu"))
+                )
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()

@@ -1,0 +1,123 @@
+"""The safetensors files of a checkpoint, sharded or not, under the keys that they use."""
+
+import contextlib
+from collections.abc import Iterator, KeysView
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lorapass.errors import ModelError
+from lorapass.pretrained.repository import Repository, read_json_object
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class TensorFiles:
+    """A shard is fetched when one of its keys is first used."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._headers: dict[str, dict[str, tuple[str, list[int]]]] = {}
+        if repository.fetch(SINGLE_FILE):
+            self._file_of = dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)
+        elif index := repository.fetch(INDEX_FILE):
+            self._file_of = _read_index(index)
+        else:
+            raise ModelError(_why_no_weights(repository))
+
+    @property
+    def keys(self) -> KeysView[str]:
+        return self._file_of.keys()
+
+    def describe(self, key: str) -> Tensor:
+        """A meta tensor with the shape and dtype of a stored one."""
+        filename = self._file_of[key]
+        header = self._header(filename)
+        if key not in header:
+            raise ModelError(f"{self._path(filename)} lacks {key!r}, which {INDEX_FILE} puts there")
+        dtype, shape = header[key]
+        if dtype not in _DTYPES:
+            raise ModelError(
+                f"{self._path(filename)} stores {key!r} as {dtype}. "
+                "lorapass reads fp32, bf16 and fp16 checkpoints, and quantizes them itself"
+            )
+        return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
+
+    def read(self, key: str) -> Tensor:
+        with _opened(self._path(self._file_of[key])) as file:
+            return file.get_tensor(key)
+
+    def _header(self, filename: str) -> dict[str, tuple[str, list[int]]]:
+        if filename not in self._headers:
+            with _opened(self._path(filename)) as file:
+                slices = {key: file.get_slice(key) for key in file.offset_keys()}
+                self._headers[filename] = {
+                    key: (stored.get_dtype(), stored.get_shape()) for key, stored in slices.items()
+                }
+        return self._headers[filename]
+
+    def _path(self, filename: str) -> Path:
+        path = self._repository.fetch(filename)
+        if path is None:
+            raise ModelError(f"model {self._repository.name!r} lacks its weights file {filename}")
+        return path
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        # Not mmap: its pages would count as our memory, and its tensors would alias the file.
+        with safe_open(path, framework="pt", device="cpu", backend="pread") as file:
+            yield file
+    except SafetensorError as error:
+        raise ModelError(f"{path} is truncated or corrupt ({error}): fetch it again") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error}") from None
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    file_of = read_json_object(path).get("weight_map")
+    if not isinstance(file_of, dict):
+        raise ModelError(f"{path} is corrupt: it has no weight_map object")
+    for key, filename in file_of.items():
+        if not isinstance(filename, str) or not _stays_inside(PurePosixPath(filename)):
+            raise ModelError(
+                f"{path} is corrupt: it puts {key!r} in {filename!r}, "
+                "which is no file of the model's folder"
+            )
+    return file_of
+
+
+def _stays_inside(path: PurePosixPath) -> bool:
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def _why_no_weights(repository: Repository) -> str:
+    name = repository.name
+    if any(repository.holds(filename) for filename in _PICKLE_FILES):
+        return (
+            f"model {name!r} has only pickled weights (pytorch_model.bin), which lorapass does not "
+            "read. Convert them to safetensors, then name the new folder: "
+            f"transformers.AutoModelForCausalLM.from_pretrained({name!r}).save_pretrained(FOLDER)"
+        )
+    return (
+        f"model {name!r} has no weights: {repository.folder} lacks {SINGLE_FILE} and {INDEX_FILE}"
+    )

@@ -1,0 +1,107 @@
+"""A checkpoint's tensors under a model's own names, checked at once and read one at a time."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorapass.errors import ModelError
+from lorapass.notices import notice
+from lorapass.pretrained.config import one_line
+from lorapass.pretrained.conversion import Conversion, find_conversions
+from lorapass.pretrained.tensor_files import TensorFiles
+
+
+class Weights:
+    """`names` lists the model's parameters, ties removed, and the buffers that are stored."""
+
+    def __init__(self, model: Any, files: TensorFiles) -> None:
+        self._model = model
+        self._files = files
+        self._conversion_of: dict[str, Conversion] = {}
+        self._described: dict[str, Tensor] = {}
+        expected = model.state_dict()
+        for conversion in find_conversions(model, files.keys):
+            for name, stored in self._describe(conversion).items():
+                if name in expected:
+                    self._check(name, stored, expected[name])
+                    self._conversion_of[name], self._described[name] = conversion, stored
+        self._untie_what_differs()
+        self._stored_as = self._find_stored_names()
+        self.names = tuple(self._stored_as)
+
+    def read(self, name: str) -> Tensor:
+        """One tensor, in the file's dtype, in memory of its own."""
+        return self._read_stored(self._stored_as[name])
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The dtype that `read` will give."""
+        return self._described[self._stored_as[name]].dtype
+
+    def _read_stored(self, name: str) -> Tensor:
+        tensor = self._conversion_of[name].apply(self._files.read, self._model)[name]
+        # A part of a fused tensor must not keep the other parts alive.
+        if tensor.untyped_storage().nbytes() != tensor.nbytes:
+            return tensor.clone(memory_format=torch.contiguous_format)
+        return tensor.contiguous()
+
+    def _describe(self, conversion: Conversion) -> dict[str, Tensor]:
+        described = {key: self._files.describe(key) for key in conversion.pattern_of_key}
+        try:
+            return conversion.apply(described.__getitem__, self._model)
+        except Exception as error:  # Each conversion fails in its own way on a part that is amiss.
+            raise self._refusal(
+                f"has parts of {conversion.name!r} that do not fit together "
+                f"({next(iter(described))!r} and {len(described) - 1} more): {one_line(error)}"
+            ) from error
+
+    def _check(self, name: str, stored: Tensor, expected: Tensor) -> None:
+        if expected.is_floating_point() and not stored.is_floating_point():
+            raise self._refusal(
+                f"stores {name!r} as {stored.dtype}. "
+                "lorapass reads fp32, bf16 and fp16 checkpoints, and quantizes them itself"
+            )
+        if stored.shape != expected.shape:
+            raise self._refusal(
+                f"stores {name!r} with shape {list(stored.shape)}, "
+                f"but its config asks for {list(expected.shape)}"
+            )
+
+    def _untie_what_differs(self) -> None:
+        ties = self._model.all_tied_weights_keys
+        for follower, leader in list(ties.items()):
+            if follower not in self._described or leader not in self._described:
+                continue
+            if torch.equal(self._read_stored(follower), self._read_stored(leader)):
+                continue
+            notice(
+                f"the config ties {follower} to {leader}, but the checkpoint holds "
+                "different values for them: they are kept apart"
+            )
+            path, _, attribute = follower.rpartition(".")
+            owner = self._model.get_submodule(path)
+            setattr(owner, attribute, nn.Parameter(torch.empty_like(getattr(owner, attribute))))
+            del ties[follower]
+
+    def _find_stored_names(self) -> dict[str, str]:
+        """For each of the model's names, the one among its tied aliases that is stored."""
+        aliases: dict[Tensor, list[str]] = defaultdict(list)
+        for name, tensor in self._model.state_dict(keep_vars=True).items():
+            aliases[tensor].append(name)
+        stored_as, missing = {}, []
+        for tensor, names in aliases.items():
+            stored = [name for name in names if name in self._described]
+            if stored:
+                stored_as[names[0]] = stored[0]
+            elif isinstance(tensor, nn.Parameter):
+                missing.append(names[0])
+        if missing:
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise self._refusal(
+                f"lacks {missing[0]!r}{others}, which {type(self._model).__name__} needs"
+            )
+        return stored_as
+
+    def _refusal(self, problem: str) -> ModelError:
+        return ModelError(f"the checkpoint of model {self._model.name_or_path!r} {problem}")
