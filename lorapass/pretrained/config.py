@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 
 from lorapass.errors import ModelError, did_you_mean
+from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
 
 GENERATION_FILE = "generation_config.json"
@@ -47,7 +48,3 @@ def read_generation_config(repository: Repository) -> Any:
             f"{GENERATION_FILE if path else CONFIG_FILE} of model {repository.name!r} "
             f"has invalid generation settings: {one_line(error)}"
         ) from error
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__

@@ -31,7 +31,7 @@ class Conversion:
     pattern_of_key: dict[str, str | None] = field(default_factory=dict)
 
     def apply(self, read: Callable[[str], Tensor], model: Any) -> dict[str, Tensor]:
-        """The model's tensors by name. On meta tensors this gives their shapes and costs nothing."""
+        """The model's tensors by name. On meta tensors this gives their shapes for free."""
         if self.converter is None:
             return {self.name: read(next(iter(self.pattern_of_key)))}
         converter = copy.deepcopy(self.converter)  # It collects its inputs in itself.

@@ -7,7 +7,8 @@ import transformers
 from torch import nn
 
 from lorapass.errors import ModelError
-from lorapass.pretrained.config import one_line, read_config, read_generation_config
+from lorapass.pretrained.config import read_config, read_generation_config
+from lorapass.pretrained.messages import FLOATS_ONLY, one_line
 from lorapass.pretrained.repository import Repository, find_repository
 from lorapass.pretrained.skeleton import build_skeleton, set_parameter_dtypes
 from lorapass.pretrained.tensor_files import TensorFiles
@@ -52,10 +53,7 @@ class Pretrained:
         """
         text_config = self.config.get_text_config()
         if any(getattr(each, "quantization_config", None) for each in (self.config, text_config)):
-            raise ModelError(
-                f"model {self.name!r} is already quantized, which this version of lorapass cannot "
-                "read. Name its fp32, bf16 or fp16 original: lorapass quantizes while it loads"
-            )
+            raise ModelError(f"model {self.name!r} is already quantized. {FLOATS_ONLY}")
         weights = Weights(model, TensorFiles(self._repository))
         if self.config.dtype is None:
             dtypes = (weights.dtype(name) for name in weights.names)
@@ -64,5 +62,5 @@ class Pretrained:
 
 
 def open_pretrained(name_or_folder: str | os.PathLike[str]) -> Pretrained:
-    """Open a hub name, a checkpoint folder or a folder with only a config. Reads only the config."""
+    """Open a hub name, a checkpoint folder or a folder with only a config. Fetches no weights."""
     return Pretrained(find_repository(name_or_folder))

@@ -11,8 +11,10 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
 from lorapass.errors import ModelError
+from lorapass.pretrained.messages import one_line
 
 CONFIG_FILE = "config.json"
+_HUB_ANSWER_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,24 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path | None:
+    offline = huggingface_hub.is_offline_mode()
+    cached = huggingface_hub.try_to_load_from_cache(name, filename, revision=revision)
+    if revision and cached is huggingface_hub._CACHED_NO_EXIST:
+        return None
     try:
-        return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision))
+        if revision is None and cached is None and not offline:
+            # One question first: a download would retry a dead network for half a minute.
+            url = huggingface_hub.hf_hub_url(name, filename)
+            huggingface_hub.get_hf_file_metadata(url, timeout=_HUB_ANSWER_SECONDS)
+        return Path(
+            huggingface_hub.hf_hub_download(
+                name, filename, revision=revision, local_files_only=offline
+            )
+        )
     except hub_errors.LocalEntryNotFoundError as error:
-        if revision and huggingface_hub.is_offline_mode():
+        if revision and offline:
             return None
-        why = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else error.__cause__
+        why = "HF_HUB_OFFLINE is set" if offline else error.__cause__
         raise ModelError(
             f"model {name!r} is no folder, its {filename} is not cached, "
             f"and the hub cannot be asked: {why}"
@@ -110,4 +124,7 @@ def _download(name: str, filename: str, revision: str | None) -> Path | None:
             "Check the name or, for a private model, run `hf auth login`"
         ) from error
     except Exception as error:  # The hub client lets its HTTP library's errors through.
-        raise ModelError(f"{filename} of model {name!r} cannot be downloaded: {error}") from error
+        raise ModelError(
+            f"model {name!r} is no folder, and the hub did not deliver its {filename}: "
+            f"{one_line(error)}"
+        ) from error

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from lorapass.errors import ModelError
-from lorapass.pretrained.config import one_line
+from lorapass.pretrained.messages import one_line
 
 
 def build_skeleton(config: Any) -> Any:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorapass.errors import ModelError
+from lorapass.pretrained.messages import FLOATS_ONLY
 from lorapass.pretrained.repository import Repository, read_json_object
 
 SINGLE_FILE = "model.safetensors"
@@ -55,10 +56,7 @@ class TensorFiles:
             raise ModelError(f"{self._path(filename)} lacks {key!r}, which {INDEX_FILE} puts there")
         dtype, shape = header[key]
         if dtype not in _DTYPES:
-            raise ModelError(
-                f"{self._path(filename)} stores {key!r} as {dtype}. "
-                "lorapass reads fp32, bf16 and fp16 checkpoints, and quantizes them itself"
-            )
+            raise ModelError(f"{self._path(filename)} stores {key!r} as {dtype}. {FLOATS_ONLY}")
         return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
 
     def read(self, key: str) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lorapass.errors import ModelError
 from lorapass.notices import notice
-from lorapass.pretrained.config import one_line
 from lorapass.pretrained.conversion import Conversion, find_conversions
+from lorapass.pretrained.messages import FLOATS_ONLY, one_line
 from lorapass.pretrained.tensor_files import TensorFiles
 
 
@@ -58,10 +58,7 @@ class Weights:
 
     def _check(self, name: str, stored: Tensor, expected: Tensor) -> None:
         if expected.is_floating_point() and not stored.is_floating_point():
-            raise self._refusal(
-                f"stores {name!r} as {stored.dtype}. "
-                "lorapass reads fp32, bf16 and fp16 checkpoints, and quantizes them itself"
-            )
+            raise self._refusal(f"stores {name!r} as {stored.dtype}. {FLOATS_ONLY}")
         if stored.shape != expected.shape:
             raise self._refusal(
                 f"stores {name!r} with shape {list(stored.shape)}, "
