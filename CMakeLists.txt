@@ -1,0 +1,71 @@
+cmake_minimum_required(VERSION 3.18)
+project(lorapass LANGUAGES NONE)
+
+# Without a compiler the package still installs. It then says so when it runs, and uses PyTorch.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No working C++ compiler: lorapass is installed without its native kernel.")
+  return()
+endif()
+enable_language(CXX)
+if(NOT UNIX OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "The native kernel needs GCC or Clang on Unix: lorapass is installed without it.")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/runtime/csrc)
+include_directories(${SOURCES})
+# Decoded weights must equal PyTorch's to the bit, so only explicit multiply-adds may be fused.
+add_compile_options(-ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
+
+add_library(native MODULE
+  ${SOURCES}/abi.cpp
+  ${SOURCES}/cpu.cpp
+  ${SOURCES}/linear.cpp
+  ${SOURCES}/partition.cpp
+  ${SOURCES}/scratch.cpp)
+set_target_properties(native PROPERTIES OUTPUT_NAME lorapass PREFIX lib SUFFIX .so)
+
+# Compiles the tile template for one instruction set, if the compiler knows its flags.
+include(CheckCXXCompilerFlag)
+function(add_path name)
+  if(ARGN)
+    list(JOIN ARGN " " flags)
+    check_cxx_compiler_flag("${flags}" COMPILES_${name})
+    if(NOT COMPILES_${name})
+      message(WARNING "This compiler cannot build the ${name} path.")
+      return()
+    endif()
+  endif()
+  add_library(${name} OBJECT ${SOURCES}/tiles/engine.cpp)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_definitions(${name} PRIVATE
+    LORAPASS_PATH=${name} LORAPASS_ISA_HEADER="isa/${name}.h")
+  target_compile_definitions(native PRIVATE LORAPASS_HAS_${name})
+  target_link_libraries(native PRIVATE ${name})
+endfunction()
+
+add_path(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  target_compile_definitions(native PRIVATE LORAPASS_X86)
+  add_path(avx2 ${AVX2})
+  add_path(avx512 ${AVX512})
+  add_path(avx512bf16 ${AVX512} -mavx512bf16)
+endif()
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(native PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "No OpenMP: the native kernel will use one thread.")
+endif()
+
+install(TARGETS native LIBRARY DESTINATION lorapass/runtime)

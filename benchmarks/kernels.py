@@ -1,0 +1,144 @@
+"""The speed of the native kernel, beside the CPU's peak and `torch.mm` on a decoded weight.
+
+python benchmarks/kernels.py [--threads N] [--arithmetic bf16] [--only TEXT] [--tokens T]
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels.native import NativeKernel
+from lorapass.runtime.masks import Mask
+from lorapass.runtime.quantization import dequantize, quantize
+
+ARITHMETICS = {"bf16": torch.bfloat16, "fp32": torch.float32}
+SPIN_OPERATIONS = 10**9
+
+
+class Shape(NamedTuple):
+    name: str
+    tokens: int
+    width: int
+    heights: tuple[int, ...]
+    is_head: bool = False  # dense bf16 with fp32 results and no adapter, as the loss calls it
+
+
+SHAPES = (
+    Shape("135M qkv", 1024, 576, (576, 192, 192)),
+    Shape("135M o", 1024, 576, (576,)),
+    Shape("135M gate, up", 1024, 576, (1536, 1536)),
+    Shape("135M down", 1024, 1536, (576,)),
+    Shape("135M head chunk", 1024, 576, (2048,), is_head=True),
+    Shape("135M short", 100, 576, (1536, 1536)),
+    Shape("7B o", 512, 4096, (4096,)),
+    Shape("7B down", 512, 11008, (4096,)),
+    Shape("generate 135M", 1, 576, (1536, 1536)),
+    Shape("generate 7B", 1, 4096, (4096,)),
+    Shape("generate 7B, 8 rows", 8, 4096, (4096,)),
+)
+
+
+def best_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+    """The runs take turns, so that a busy moment hits them all."""
+    best = [math.inf] * len(runs)
+    for _ in range(repeats + 1):
+        for index, run in enumerate(runs):
+            start = time.perf_counter()
+            run()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def make_part(shape: Shape, rows: int, rank: int, dropout: float) -> Part:
+    weight = torch.randn(rows, shape.width)
+    if shape.is_head:
+        return Part(weight.bfloat16(), WeightFormat("none", rows, shape.width))
+    format = WeightFormat("nf4", rows, shape.width, 64, double_quant=True)
+    part = Part(quantize(weight, format), format)
+    if not rank:
+        return part
+    mask = Mask(dropout, key=rows) if dropout else None
+    return part._replace(a=torch.randn(rank, shape.width), b=torch.randn(rows, rank), mask=mask)
+
+
+def measure(
+    kernel: NativeKernel, shape: Shape, arithmetic: torch.dtype, options: argparse.Namespace
+) -> list[tuple[float, float, float]]:
+    """For forward and backward: our seconds, our operations, and the seconds of `torch.mm`."""
+    tokens, width, height = shape.tokens, shape.width, sum(shape.heights)
+    parts = [make_part(shape, rows, options.rank, options.dropout) for rows in shape.heights]
+    results = torch.float32 if shape.is_head else arithmetic
+    x, grad = torch.randn(tokens, width).to(arithmetic), torch.randn(tokens, height).to(arithmetic)
+    grads = [piece.contiguous() for piece in grad.split(list(shape.heights), 1)]
+    outputs = [torch.zeros_like(piece, dtype=results) for piece in grads]
+    grad_x = torch.zeros_like(x, dtype=results)
+    projections = kernel.forward(x, parts, outputs, arithmetic)
+    decoded = torch.cat([dequantize(part.weight, part.format).to(arithmetic) for part in parts])
+    mm_y, mm_dx = torch.zeros_like(grad), torch.zeros_like(x)
+    runs: list[Callable[[], object]] = [
+        lambda: kernel.forward(x, parts, outputs, arithmetic),
+        lambda: kernel.backward(x, parts, grads, projections, grad_x, arithmetic, shape.is_head),
+        lambda: torch.mm(x, decoded.T, out=mm_y),
+        lambda: torch.mm(grad, decoded, out=mm_dx),
+    ]
+    forward, backward, mm_forward, mm_backward = best_seconds(runs, options.repeats)
+    base = 2 * tokens * width * height
+    adapter = sum(
+        2 * tokens * (p.a.numel() + p.b.numel())
+        for p in parts
+        if p.a is not None and p.b is not None
+    )
+    return [(forward, base + adapter, mm_forward), (backward, base + 2 * adapter, mm_backward)]
+
+
+def report(kernel: NativeKernel, name: str, options: argparse.Namespace) -> None:
+    arithmetic = ARITHMETICS[name]
+    (seconds,) = best_seconds([lambda: kernel.spin(arithmetic, SPIN_OPERATIONS)], 20)
+    peak = kernel.spin(arithmetic, SPIN_OPERATIONS) / seconds
+    print(
+        f"\n{kernel.name}, {name}, {torch.get_num_threads()} threads: peak {peak / 1e9:.0f} GFLOP/s"
+    )
+    columns = "".join(
+        f" | {side:>11} GFLOP/s of peak  mm ms" for side in ("forward ms", "backward ms")
+    )
+    print(f"{'':20} tokens{columns}")
+    for shape in SHAPES:
+        if options.only not in shape.name:
+            continue
+        shape = shape._replace(tokens=options.tokens or shape.tokens)
+        line = f"{shape.name:20} {shape.tokens:6}"
+        for ours, operations, theirs in measure(kernel, shape, arithmetic, options):
+            rate = operations / ours
+            line += (
+                f" | {ours * 1e3:11.3f} {rate / 1e9:7.0f} {rate / peak:7.0%} {theirs * 1e3:6.2f}"
+            )
+        print(line, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--arithmetic", choices=ARITHMETICS, help="default: both")
+    parser.add_argument("--only", default="", help="only shapes whose name contains this")
+    parser.add_argument("--tokens", type=int, help="instead of each shape's own count")
+    parser.add_argument("--rank", type=int, default=16, help="0 for no adapter")
+    parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--repeats", type=int, default=10)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    kernel = kernel_for(torch.device("cpu"))
+    if not isinstance(kernel, NativeKernel):
+        parser.error("this benchmark needs the native kernel")
+    print("lorapass decodes the weight and computes the adapter; torch.mm (mm) does neither.")
+    for name in [options.arithmetic] if options.arithmetic else ARITHMETICS:
+        report(kernel, name, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+// An engine is the tile template of `tiles/`, compiled for one instruction set and arithmetic.
+#pragma once
+
+#include "product.h"
+
+namespace lorapass {
+
+struct Engine {
+  int64_t tile_rows;
+  int64_t tile_cols;
+  int64_t scratch_bytes;  // for each thread
+  // How many columns of the right operands fit in cache together.
+  int64_t (*block_cols)(const Product& product);
+  void (*compute)(const Product& product, const Region& region, char* scratch);
+  // Writes the transpose of a contiguous fp32 `[rows, cols]` matrix, with the given row stride.
+  void (*transpose)(const float* source, int64_t rows, int64_t cols, float* target, int64_t stride);
+  int64_t (*spin)(int64_t operations);
+};
+
+// Null if this build or this machine lacks the path.
+const Engine* find_engine(Path path, Encoding arithmetic);
+
+// The size of one core's second-level cache.
+int64_t cache_bytes();
+
+}  // namespace lorapass

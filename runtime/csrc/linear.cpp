@@ -1,0 +1,162 @@
+// The formulas of `kernels/interface.py`, as products. Masks here only zero elements. Their factor
+// 1 / (1 - p) goes into h and u, where it costs nothing and adds no rounding.
+#include "linear.h"
+
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "integers.h"
+#include "partition.h"
+#include "scratch.h"
+#include "team.h"
+
+namespace lorapass {
+namespace {
+
+constexpr int64_t kLineFloats = 16;
+
+// Products that do not depend on each other, and the terms that they point to.
+class Batch {
+ public:
+  Product& add(const Matrix& output, std::vector<Term> terms) {
+    const std::vector<Term>& kept = terms_.emplace_back(std::move(terms));
+    Product product{};
+    product.rows = output.rows;
+    product.cols = output.cols;
+    product.terms = kept.data();
+    product.term_count = static_cast<int64_t>(kept.size());
+    product.output = output;
+    product.factor = 1;
+    return products_.emplace_back(product);
+  }
+
+  Product& add_transposed(const Matrix& output, std::vector<Term> terms) {
+    Product& product = add(output, std::move(terms));
+    std::swap(product.rows, product.cols);
+    product.output_is_transposed = true;
+    return product;
+  }
+
+  bool empty() const { return products_.empty(); }
+
+  void compute(const Engine& engine, Worker worker, char* scratch) const {
+    compute_share(engine, products_, worker, scratch + worker.index * engine.scratch_bytes);
+  }
+
+ private:
+  std::deque<std::vector<Term>> terms_;
+  std::vector<Product> products_;
+};
+
+struct Transposition {
+  Matrix source;
+  Matrix target;
+
+  void compute(const Engine& engine, Worker worker) const {
+    const int64_t share = round_up(ceil_div(source.rows, worker.count), kLineFloats);
+    const int64_t row = worker.index * share;
+    if (row >= source.rows) return;
+    engine.transpose(static_cast<float*>(source.data) + row * source.cols,
+                     least(share, source.rows - row), source.cols,
+                     static_cast<float*>(target.data) + row, target.stride);
+  }
+};
+
+Matrix floats(float* data, int64_t rows, int64_t cols) {
+  return {data, rows, cols, cols, Encoding::kFloat32, nullptr};
+}
+
+const Mask* mask_of(const Part& part) { return part.mask.threshold ? &part.mask : nullptr; }
+
+Operand plain(const Matrix& matrix) { return {matrix, 1, nullptr}; }
+
+Operand masked(const Matrix& matrix, const Part& part) { return {matrix, 1, mask_of(part)}; }
+
+Term times(const Operand& left, const Operand& right) { return {left, right, false, nullptr}; }
+
+Term times_transposed(const Operand& left, const Operand& right) {
+  return {left, right, true, nullptr};
+}
+
+}  // namespace
+
+void linear_forward(const Engine& engine, const LinearCall& call, const Part* parts) {
+  const Matrix& x = call.x;
+  Batch projections, outputs;
+  for (const Part* part = parts; part != parts + call.part_count; ++part) {
+    std::vector<Term> terms{{plain(x), plain(part->weight), !part->weight_is_transposed, nullptr}};
+    if (part->rank) {
+      const Matrix h = floats(part->projection, x.rows, part->rank);
+      const Matrix a = floats(part->a, part->rank, x.cols);
+      const Matrix b = floats(part->b, part->output.cols, part->rank);
+      projections.add(h, {times_transposed(masked(x, *part), plain(a))}).factor =
+          part->mask.kept_factor;
+      terms.push_back(times_transposed(plain(h), {b, static_cast<float>(part->scale), nullptr}));
+    }
+    Product& y = outputs.add(part->output, std::move(terms));
+    y.bias = part->bias;
+    y.accumulate = call.accumulate;
+  }
+  char* scratch = reserve_scratch(call.threads * engine.scratch_bytes);
+  run_team(call.threads, [&](Worker worker) {
+    if (!projections.empty()) {
+      projections.compute(engine, worker, scratch);
+      wait_for_team();
+    }
+    outputs.compute(engine, worker, scratch);
+  });
+}
+
+void linear_backward(const Engine& engine, const LinearCall& call, const Part* parts) {
+  const Matrix& x = call.x;
+  const Part* const end = parts + call.part_count;
+  const int64_t tokens = parts->output.rows;
+  const auto padded_size = [&](const Part& part) {
+    return round_up(tokens * part.rank, kLineFloats);
+  };
+  int64_t shared_floats = 0;  // u, u^T and h^T of each adapter
+  for (const Part* part = parts; part != end; ++part) shared_floats += 3 * padded_size(*part);
+  const int64_t private_bytes = call.threads * engine.scratch_bytes;
+  char* scratch = reserve_scratch(private_bytes + shared_floats * sizeof(float));
+  float* shared = reinterpret_cast<float*>(scratch + private_bytes);
+
+  Batch projections, adapter_grads, input_grad;
+  std::vector<Transposition> transpositions;
+  std::vector<Term> terms, masked_terms;
+  for (const Part* part = parts; part != end; ++part) {
+    const Matrix& g = part->output;
+    terms.push_back({plain(g), plain(part->weight), part->weight_is_transposed != 0, nullptr});
+    if (!part->rank) continue;
+    const int64_t rank = part->rank, size = padded_size(*part);
+    const Matrix u = floats(shared, tokens, rank);
+    const Matrix u_t = floats(shared + size, rank, tokens);
+    const Matrix h_t = floats(shared + 2 * size, rank, tokens);
+    shared += 3 * size;
+    projections.add(u, {times(plain(g), plain(floats(part->b, g.cols, rank)))}).factor =
+        part->scale * part->mask.kept_factor;
+    transpositions.push_back({u, u_t});
+    transpositions.push_back({floats(part->projection, tokens, rank), h_t});
+    adapter_grads.add(floats(part->grad_a, rank, x.cols), {times(plain(u_t), masked(x, *part))});
+    adapter_grads.add_transposed(floats(part->grad_b, g.cols, rank), {times(plain(h_t), plain(g))})
+        .factor = part->scale;
+    const Term through_a{plain(u), plain(floats(part->a, rank, x.cols)), false, mask_of(*part)};
+    (through_a.result_mask ? masked_terms : terms).push_back(through_a);
+  }
+  // A masked term is summed apart, so it must not come between the others.
+  terms.insert(terms.end(), masked_terms.begin(), masked_terms.end());
+  input_grad.add(call.grad_x, std::move(terms)).accumulate = call.accumulate;
+
+  run_team(call.threads, [&](Worker worker) {
+    if (!projections.empty()) {
+      projections.compute(engine, worker, scratch);
+      wait_for_team();
+      for (const Transposition& each : transpositions) each.compute(engine, worker);
+      wait_for_team();
+      adapter_grads.compute(engine, worker, scratch);
+    }
+    input_grad.compute(engine, worker, scratch);
+  });
+}
+
+}  // namespace lorapass

@@ -1,0 +1,78 @@
+// The cache-blocked product. A block of the right operands is decoded into L2, and every strip of
+// the left operands passes over it.
+#pragma once
+
+#include "engine.h"
+#include "tiles/pack.h"
+#include "tiles/results.h"
+
+namespace lorapass::LORAPASS_PATH {
+
+constexpr int64_t kBlockFloats = 160 << 10;
+constexpr int64_t kPartialFloats = 320 << 10;
+
+struct Scratch {
+  float block[kBlockFloats];
+  float strip[kTileRows * kStripStride];
+  float partials[kPartialFloats];
+};
+
+inline int64_t chunk_limit(const Product& product) {
+  return kMaxChunkWords;
+}
+
+template <class Math>
+int64_t block_cols(const Product& product) {
+  // The rest of the cache is for the rows that stream through.
+  const int64_t floats = least(kBlockFloats, cache_bytes() / 4 * 5 / 8);
+  const int64_t cols = floats / Chunks<Math>(product, chunk_limit(product)).max_words();
+  return most(least(cols, kMaxBlockCols) / kTileCols, 1) * kTileCols;
+}
+
+template <class Math>
+void multiply_block(const Chunk& chunk, const Block& block, const Region& region,
+                    const Results& results, Scratch& scratch) {
+  alignas(kLineBytes) float sums[kTileRows * kTileCols];
+  const Sink to_sums{reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
+  const int64_t end = region.row + region.rows;
+  for (int64_t row = region.row; row < end; row += kTileRows) {
+    const int64_t rows = least(kTileRows, end - row);
+    Strip strip;
+    read_strip<Math>(chunk, row, rows, Math::kPerWord, scratch.strip, strip);
+    for (int64_t at = 0; at < block.cols; at += kTileCols) {
+      const Region tile{row, rows, block.col + at, least(kTileCols, block.cols - at)};
+      const TileFunction multiply = tile_function<Math>(rows, ceil_div(tile.cols, kLanes));
+      if (results.is_direct(tile)) {
+        multiply(strip, block.address(0, at), results.direct_sink(tile));
+      } else {
+        multiply(strip, block.address(0, at), to_sums);
+        results.finish(tile, sums);
+      }
+    }
+  }
+}
+
+template <class Math>
+void compute_blocked(const Product& product, const Region& whole, Scratch& scratch) {
+  const int64_t width = even_piece(whole.cols, block_cols<Math>(product), kTileCols);
+  const bool needs_partials = !Chunks<Math>(product, chunk_limit(product)).next().is_last;
+  const int64_t height =
+      needs_partials ? even_piece(whole.rows, kPartialFloats / width, kTileRows) : whole.rows;
+  for (int64_t col = 0; col < whole.cols; col += width) {
+    for (int64_t row = 0; row < whole.rows; row += height) {
+      const Region region{whole.row + row, least(height, whole.rows - row), whole.col + col,
+                          least(width, whole.cols - col)};
+      Chunks<Math> chunks(product, chunk_limit(product));
+      Chunk chunk;
+      do {
+        chunk = chunks.next();
+        const Block block{scratch.block, chunk.words, region.col, region.cols};
+        pack_block<Math>(chunk, block);
+        const Results results(product, chunk, region, scratch.partials);
+        multiply_block<Math>(chunk, block, region, results, scratch);
+      } while (!chunk.is_last);
+    }
+  }
+}
+
+}  // namespace lorapass::LORAPASS_PATH

@@ -1,0 +1,99 @@
+// The product for a few rows, as in generation. Each row of the weight is decoded into L1 and
+// multiplied at once, which saves the transposition that a panel needs.
+#pragma once
+
+#include "tiles/blocked.h"
+
+namespace lorapass::LORAPASS_PATH {
+
+inline bool suits_dots(const Product& product) {
+  for (int64_t i = 0; i < product.term_count; ++i) {
+    if (!product.terms[i].right_is_transposed) return false;
+  }
+  return product.rows <= kTileRows;
+}
+
+// For each row and each of `kLanes` columns, a vector whose lanes add up to the result.
+using LaneSums = Floats[kTileRows][kLanes];
+
+// Adds to the sums of `kTileVectors` columns, from `first` on.
+template <class Math, int kRows = kTileRows>
+void add_dots(int64_t rows, const Span& span, const float* const* columns, int first,
+              LaneSums& totals) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return add_dots<Math, kRows - 1>(rows, span, columns, first, totals);
+  }
+  Floats sums[kRows][kTileVectors];
+  LORAPASS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    LORAPASS_UNROLL
+    for (int c = 0; c < kTileVectors; ++c) sums[r][c] = totals[r][first + c];
+  }
+  for (int64_t word = 0; word < span.words; word += kLanes) {
+    LORAPASS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats left = load(span.data + r * span.stride_bytes + 4 * word);
+      LORAPASS_UNROLL
+      for (int c = 0; c < kTileVectors; ++c) {
+        sums[r][c] = Math::dot(left, load(columns[c] + word), sums[r][c]);
+      }
+    }
+  }
+  LORAPASS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    LORAPASS_UNROLL
+    for (int c = 0; c < kTileVectors; ++c) totals[r][first + c] = sums[r][c];
+  }
+}
+
+// Writes the sums of a tile of at most `kLanes` columns, with rows `kTileCols` apart.
+template <class Math>
+void dot_tile(const Chunk& chunk, const Strip& strip, const Region& tile, float* buffer,
+              float* sums) {
+  LaneSums totals;
+  std::memset(totals, 0, tile.rows * sizeof totals[0]);
+  for (int i = 0; i < chunk.piece_count; ++i) {
+    const Piece& piece = chunk.pieces[i];
+    const Operand& right = piece.term->right;
+    for (int first = 0; first < tile.cols; first += kTileVectors) {
+      const float* columns[kTileVectors];
+      for (int c = 0; c < kTileVectors; ++c) {
+        // Columns past the edge repeat the last one, and are never stored.
+        const int64_t col = tile.col + least(first + c, tile.cols - 1);
+        prefetch_row(right.matrix, col + kPrefetchRows, piece.first, piece.count);
+        columns[c] = view_row<Math>(right, col, piece.first, piece.count, buffer + c * kStripStride);
+      }
+      add_dots<Math>(tile.rows, strip.spans[i], columns, first, totals);
+    }
+  }
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    transpose_square(totals[r]);
+    Floats sum = totals[r][0];
+    for (int lane = 1; lane < kLanes; ++lane) sum += totals[r][lane];
+    store(sums + r * kTileCols, sum);
+  }
+}
+
+template <class Math>
+void compute_dots(const Product& product, const Region& whole, Scratch& scratch) {
+  constexpr int64_t kWidth = kPartialFloats / kTileRows / kLanes * kLanes;
+  alignas(kLineBytes) float sums[kTileRows * kTileCols];
+  for (int64_t col = 0; col < whole.cols; col += kWidth) {
+    const Region region{whole.row, whole.rows, whole.col + col, least(kWidth, whole.cols - col)};
+    Chunks<Math> chunks(product, kMaxChunkWords);
+    Chunk chunk;
+    do {
+      chunk = chunks.next();
+      Strip strip;
+      read_strip<Math>(chunk, region.row, region.rows, kPerVector<Math>, scratch.strip, strip);
+      const Results results(product, chunk, region, scratch.partials);
+      for (int64_t at = 0; at < region.cols; at += kLanes) {
+        const Region tile{region.row, region.rows, region.col + at, least(kLanes, region.cols - at)};
+        dot_tile<Math>(chunk, strip, tile, scratch.block, sums);
+        results.finish(tile, sums);
+      }
+    } while (!chunk.is_last);
+  }
+}
+
+}  // namespace lorapass::LORAPASS_PATH

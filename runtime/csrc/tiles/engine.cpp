@@ -1,0 +1,72 @@
+// The engines of one path. The build compiles this file once for each.
+#include "engine.h"
+
+#include "tiles/blocked.h"
+#include "tiles/dots.h"
+
+namespace lorapass::LORAPASS_PATH {
+namespace {
+
+constexpr int64_t kPageBytes = 4096;
+
+template <class Math>
+void compute(const Product& product, const Region& region, char* memory) {
+  Scratch& scratch = *reinterpret_cast<Scratch*>(memory);
+  if (suits_dots(product)) {
+    compute_dots<Math>(product, region, scratch);
+  } else {
+    compute_blocked<Math>(product, region, scratch);
+  }
+}
+
+void transpose(const float* source, int64_t rows, int64_t cols, float* target, int64_t stride) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t col = 0; col < cols; col += kLanes) {
+      Floats square[kLanes] = {};
+      for (int i = 0; i < least(kLanes, rows - row); ++i) {
+        square[i] = load_some(source + (row + i) * cols + col, Encoding::kFloat32, cols - col);
+      }
+      transpose_square(square);
+      for (int i = 0; i < least(kLanes, cols - col); ++i) {
+        store_some(target + (col + i) * stride + row, Encoding::kFloat32, rows - row, square[i]);
+      }
+    }
+  }
+}
+
+template <class Math>
+int64_t spin(int64_t operations) {
+  constexpr int kChains = kTileRows * kTileVectors;
+  constexpr int64_t kPerRound = 2 * kChains * kPerVector<Math>;
+  // Volatile, so that the compiler can neither fold nor drop the work.
+  volatile float opaque = 0;
+  Floats sums[kChains];
+  LORAPASS_UNROLL
+  for (int i = 0; i < kChains; ++i) sums[i] = splat(opaque);
+  const Floats factor = splat(opaque);
+  const int64_t rounds = operations / kPerRound;
+  for (int64_t round = 0; round < rounds; ++round) {
+    LORAPASS_UNROLL
+    for (int i = 0; i < kChains; ++i) sums[i] = Math::dot(sums[i], factor, sums[i]);
+  }
+  LORAPASS_UNROLL
+  for (int i = 0; i < kChains; ++i) opaque = sums[i][0];
+  return rounds * kPerRound;
+}
+
+template <class Math>
+constexpr Engine kEngine = {kTileRows,        kTileCols,     round_up(sizeof(Scratch), kPageBytes),
+                            block_cols<Math>, compute<Math>, transpose,
+                            spin<Math>};
+
+}  // namespace
+
+// Without instructions for bfloat16, its arithmetic is done in fp32, which is more exact.
+const Engine* engine([[maybe_unused]] Encoding arithmetic) {
+#ifdef LORAPASS_HAS_BFLOAT16
+  if (arithmetic == Encoding::kBfloat16) return &kEngine<Bfloat16>;
+#endif
+  return &kEngine<Float32>;
+}
+
+}  // namespace lorapass::LORAPASS_PATH

@@ -1,0 +1,149 @@
+"""The kernel in C++: one native call for each forward or backward."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.kernels import abi
+from lorapass.runtime.kernels.interface import Part
+
+_CPU = torch.device("cpu")
+
+
+class NativeKernel:
+    """See `interface.Kernel`. `name` is one of `abi.PATHS`."""
+
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        self.name = name
+        self.has_fast_bf16 = name == "avx512bf16"
+        self._library = library
+        self._path = abi.PATHS.index(name)
+
+    def forward(
+        self,
+        x: Tensor,
+        parts: Sequence[Part],
+        outputs: Sequence[Tensor],
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[Tensor | None]:
+        tokens, width = x.shape
+        x_fields = abi.activation_fields("x", x, tokens, width, False)
+        packed = []
+        projections: list[Tensor | None] = []
+        for part, output in zip(parts, outputs, strict=True):
+            rank = _rank(part)
+            projection = _new_floats(tokens, rank) if rank else None
+            y = abi.activation_fields("output", output, tokens, part.format.rows, True)
+            packed.append(_pack_part(part, width, y, rank, projection, None))
+            projections.append(projection)
+        function = self._library.lorapass_linear_forward
+        self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed)
+        return projections
+
+    def backward(
+        self,
+        x: Tensor | None,
+        parts: Sequence[Part],
+        grads: Sequence[Tensor],
+        projections: Sequence[Tensor | None],
+        grad_x: Tensor | None,
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[tuple[Tensor, Tensor] | None]:
+        tokens, width = grads[0].shape[0], parts[0].format.cols
+        x_fields = dx_fields = abi.NO_MATRIX
+        if x is not None:
+            x_fields = abi.activation_fields("x", x, tokens, width, False)
+        if grad_x is not None:
+            dx_fields = abi.activation_fields("grad_x", grad_x, tokens, width, True)
+        packed = []
+        adapter_grads: list[tuple[Tensor, Tensor] | None] = []
+        for part, grad, projection in zip(parts, grads, projections, strict=True):
+            rank, pair = _rank(part), None
+            if rank:
+                if x is None or projection is None:
+                    raise ValueError("the backward of an adapter needs x and its projection")
+                pair = _new_floats(rank, width), _new_floats(part.format.rows, rank)
+            g = abi.activation_fields("grad", grad, tokens, part.format.rows, False)
+            packed.append(_pack_part(part, width, g, rank, projection, pair))
+            adapter_grads.append(pair)
+        function = self._library.lorapass_linear_backward
+        self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed)
+        return adapter_grads
+
+    def spin(self, arithmetic: torch.dtype, operations: int) -> int:
+        """Do about that many operations at this path's peak rate. Return the exact count."""
+        encoding = abi.ACTIVATION_ENCODINGS[arithmetic]
+        return self._library.lorapass_spin(
+            self._path, encoding, torch.get_num_threads(), operations
+        )
+
+    def _call(
+        self,
+        function: Callable[[bytes, bytes], int],
+        arithmetic: torch.dtype,
+        accumulate: bool,
+        x: abi.Fields,
+        grad_x: abi.Fields,
+        parts: list[bytes],
+    ) -> None:
+        encoding = abi.ACTIVATION_ENCODINGS.get(arithmetic)
+        if encoding is None:
+            raise ValueError(f"arithmetic must be float32 or bfloat16, not {arithmetic}")
+        call = abi.LINEAR_CALL.pack(
+            self._path, encoding, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x
+        )
+        status = function(call, b"".join(parts))
+        if status == abi.OUT_OF_MEMORY:
+            raise MemoryError("the native kernel could not allocate its scratch memory")
+        if status:
+            raise RuntimeError(f"this machine cannot run the {self.name} kernel")
+
+
+def _rank(part: Part) -> int:
+    if part.a is None and part.b is None:
+        return 0
+    if part.a is None or part.b is None or not part.a.shape[0]:
+        raise ValueError("an adapter needs both a and b, of rank 1 or more")
+    return part.a.shape[0]
+
+
+def _new_floats(rows: int, cols: int) -> Tensor:
+    return torch.empty(rows, cols, dtype=torch.float32, device=_CPU)
+
+
+def _pack_part(
+    part: Part,
+    width: int,
+    output: abi.Fields,
+    rank: int,
+    projection: Tensor | None,
+    adapter_grads: tuple[Tensor, Tensor] | None,
+) -> bytes:
+    weight, format, bias, a, b, scale, mask = part
+    if format.cols != width:
+        raise ValueError(f"a weight of {format.cols} columns cannot take an input of {width}")
+    adapter = grads = (0, 0)
+    projection_address = 0
+    if a is not None and b is not None and projection is not None:
+        adapter = (
+            abi.floats_address("a", a, rank, width),
+            abi.floats_address("b", b, format.rows, rank),
+        )
+        projection_address = abi.floats_address("projection", projection, output[1], rank)
+    if adapter_grads is not None:
+        grads = adapter_grads[0].data_ptr(), adapter_grads[1].data_ptr()
+    return abi.PART.pack(
+        *abi.weight_fields(weight, format),
+        *output,
+        0 if bias is None else abi.floats_address("bias", bias, format.rows),
+        rank,
+        *adapter,
+        projection_address,
+        *grads,
+        scale,
+        *abi.mask_fields(mask),
+    )
