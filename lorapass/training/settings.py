@@ -1,0 +1,68 @@
+"""The choices of a training run that are not part of the plan."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorapass.errors import RunError, did_you_mean
+from lorapass.training import schedule
+
+_MAX_COUNT = 10**9
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """Each field is the flag of `lorapass train` that has its name."""
+
+    model: str
+    data: Path
+    steps: int | None = None
+    epochs: float | None = None
+    batch_size: int = 4
+    max_length: int | None = None
+    lr: float = 2e-4
+    lr_schedule: str = schedule.DEFAULT_DECAY
+    warmup: float = schedule.DEFAULT_WARMUP
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    eval_data: Path | None = None
+    eval_every: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "batch_size", "max_length", "eval_every"):
+            count = getattr(self, name)
+            is_count = count is None or 1 <= count <= _MAX_COUNT
+            self._require(is_count, name, f"from 1 to {_MAX_COUNT:,}")
+        has_epochs = self.epochs is None or 0 < self.epochs <= _MAX_COUNT
+        self._require(has_epochs, "epochs", f"above 0 and at most {_MAX_COUNT:,}")
+        self._require(0 < self.lr < math.inf, "lr", "a finite number above 0")
+        for name in ("weight_decay", "max_grad_norm"):
+            self._require(0 <= getattr(self, name) < math.inf, name, "a finite number from 0")
+        self._require(
+            0 <= self.warmup < 1 or (self.warmup >= 1 and float(self.warmup).is_integer()),
+            "warmup",
+            "a whole number of steps, or a fraction of the run below 1",
+        )
+        self._require(
+            self.lr_schedule in schedule.DECAYS,
+            "lr_schedule",
+            f"one of {', '.join(schedule.DECAYS)}."
+            + did_you_mean(self.lr_schedule, schedule.DECAYS),
+        )
+        if self.eval_every is not None and self.eval_data is None:
+            raise RunError(f"--eval-every {self.eval_every} needs --eval-data")
+
+    def total_steps(self, rows: int) -> int:
+        """One epoch by default. Given both `steps` and `epochs`, the shorter ends the run."""
+        if self.steps is not None and self.epochs is None:
+            return self.steps
+        steps = max(1, schedule.steps_in(self.epochs or 1, math.ceil(rows / self.batch_size)))
+        return min(steps, self.steps or steps)
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        return schedule.learning_rate(step, steps, self.lr, self.lr_schedule, self.warmup)
+
+    def _require(self, holds: bool, name: str, expected: str) -> None:
+        if not holds:
+            flag = f"--{name.replace('_', '-')} {getattr(self, name)}"
+            raise RunError(f"{flag} is invalid: it must be {expected}")

@@ -1,0 +1,94 @@
+"""The loop on a plain model, with plain autograd in place of the compiler."""
+
+import signal
+
+import pytest
+import torch
+
+import lorapass
+from lorapass.data.batches import collate, evaluation_batches
+from lorapass.data.examples import load_examples
+from lorapass.errors import RunError
+from lorapass.training.interruption import Interruption
+from lorapass.training.loop import mean_loss, train_steps
+from lorapass.training.settings import TrainingSettings
+from tests.checkpoints import tiny_tokenizer, write_rows
+from tests.models import tiny_model
+
+
+@pytest.fixture
+def model(monkeypatch):
+    def step(model, batch):
+        loss = model(**batch).loss
+        loss.backward()
+        return loss.detach()
+
+    def clip(model, max_norm):
+        return torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+
+    monkeypatch.setitem(vars(lorapass), "step", step)
+    monkeypatch.setitem(vars(lorapass), "clip_grad_norm_", clip)
+    return tiny_model("llama", vocab_size=320)
+
+
+@pytest.fixture
+def examples(tmp_path, model):
+    return load_examples(write_rows(tmp_path / "rows.jsonl"), tiny_tokenizer(), model.config)
+
+
+@pytest.fixture
+def steps(model, examples):
+    settings = TrainingSettings("", examples.path, 4, eval_data=examples.path, eval_every=2)
+    with Interruption() as interruption:
+        yield train_steps(model, settings, 0, examples, examples, interruption)
+
+
+def weights(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def test_evaluation_weighs_batches_by_their_labels(model, examples):
+    whole = model(**collate(examples, range(len(examples)))).loss.item()
+    assert mean_loss(model, evaluation_batches(examples, 3)) == pytest.approx(whole, rel=1e-5)
+    assert model.training
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_drops_the_step_in_flight(model, steps, presses):
+    def press(*_):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        went_on.append(True)
+
+    went_on = []
+    next(steps)
+    before = weights(model)
+    model.register_forward_pre_hook(press)
+    assert list(steps) == []
+    assert torch.equal(weights(model), before)
+    assert bool(went_on) == (presses == 1)
+
+
+def test_ctrl_c_never_splits_an_optimizer_step(steps, monkeypatch):
+    def pressed_twice(optimizer):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", pressed_twice)
+    assert [metrics["step"] for metrics in steps] == [1]
+
+
+def test_ctrl_c_in_evaluation_keeps_the_step_but_no_partial_loss(model, steps):
+    model.register_forward_pre_hook(
+        lambda module, _: None if module.training else signal.raise_signal(signal.SIGINT)
+    )
+    assert [(line["step"], "eval_loss" in line) for line in steps] == [(1, False), (2, False)]
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model, steps):
+    next(steps)
+    before = weights(model)
+    model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.raises(RunError, match="gradient norm is NaN at step 2"):
+        next(steps)
+    assert torch.equal(weights(model), before)
