@@ -16,7 +16,7 @@ def build_skeleton(config: Any) -> Any:
     """The model that `from_pretrained` would give, in eval mode, before it reads any weight."""
     build = _builder(config)
     try:
-        with torch.device("meta"):
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
             model = build(
                 copy.deepcopy(config),
                 dtype=config.dtype or torch.float32,
@@ -24,6 +24,7 @@ def build_skeleton(config: Any) -> Any:
                 attn_implementation="eager" if config._attn_implementation == "eager" else None,
                 experts_implementation=None,
             )
+        _drop_stray_values(model)
         set_parameter_dtypes(model, model.config.dtype)
         _fill_buffers(model)
     except Exception as error:  # A bad size or name fails wherever the model's code first uses it.
@@ -77,6 +78,14 @@ def _is_causal_lm(config: Any, declared: Any) -> bool:
         return True
     is_backbone = declared is transformers.MODEL_MAPPING.get(type(config), None)
     return is_backbone and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+
+
+def _drop_stray_values(model: nn.Module) -> None:
+    """A few constructors, such as `torch.normal`, ignore the default device."""
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            placeholder = nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, placeholder)
 
 
 def _fill_buffers(model: Any) -> None:

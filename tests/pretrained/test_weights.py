@@ -35,6 +35,7 @@ OTHER_FAMILIES = {
     "MixtralForCausalLM": {**_GROUPED, "num_local_experts": 12},
     "Qwen3MoeForCausalLM": {**_GROUPED, "num_experts": 12, "moe_intermediate_size": 24},
     "GPTNeoXForCausalLM": _TEXT,
+    "DiffLlamaForCausalLM": _GROUPED,
     "BertForSequenceClassification": _TEXT,
     "BertForMaskedLM": _TEXT,
     "ViTForImageClassification": {**_ENCODER, "image_size": 16, "patch_size": 8},
