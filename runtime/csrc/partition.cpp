@@ -10,8 +10,6 @@
 namespace lorapass {
 namespace {
 
-// Up to here, decoding a block twice costs more than an uneven split.
-constexpr int64_t kFewRows = 64;
 // Storing a result costs about as much as this many steps of its sum.
 constexpr int64_t kStoreCost = 16;
 
@@ -62,6 +60,7 @@ void compute_share(const Engine& engine, const std::vector<Product>& products, W
     if (product.rows == 0 || product.cols == 0) continue;
     const double cost = column_cost(product);
     if (product.rows <= kFewRows) {
+      // Decoding a block twice would cost more than an uneven split.
       const Range cols = stretch.take(cost * product.cols, product.cols, engine.tile_cols / 2);
       if (cols.count) engine.compute(product, {0, product.rows, cols.first, cols.count}, scratch);
       continue;

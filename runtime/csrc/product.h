@@ -9,6 +9,9 @@
 
 namespace lorapass {
 
+// Up to this many rows, decoding the right operands is a large part of a product's cost.
+constexpr int64_t kFewRows = 64;
+
 struct Operand {
   Matrix matrix;
   float factor;      // applied before rounding; float matrices only
@@ -25,7 +28,7 @@ struct Term {
 struct Product {
   int64_t rows;
   int64_t cols;
-  const Term* terms;
+  const Term* terms;  // at least one
   int64_t term_count;
   Matrix output;
   bool output_is_transposed;  // fp32 only, and never accumulating

@@ -54,7 +54,7 @@ def _choose(device_type: str, forced: str) -> Kernel:
             raise PlanError(
                 f"{VARIABLE}={forced!r} needs the native kernel, but {error}."
             ) from None
-        notice(f"NO NATIVE KERNEL, so the slower PyTorch kernel runs. {error}.")
+        notice(f"NO NATIVE KERNEL, so the slower PyTorch kernel runs: {error}.")
         return PyTorchKernel()
     if forced and forced not in kernels:
         raise PlanError(

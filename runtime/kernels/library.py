@@ -8,7 +8,7 @@ import lorapass.runtime
 from lorapass.runtime.kernels import abi
 
 FILE_NAME = "liblorapass.so"
-_REINSTALL = "reinstall lorapass (pip install --force-reinstall --no-deps --no-cache-dir ...)"
+_REINSTALL = "reinstall lorapass with pip's --force-reinstall --no-deps --no-cache-dir"
 
 
 class LibraryError(Exception):
@@ -21,13 +21,15 @@ def find_library() -> Path:
     for folder in folders:
         if (folder / FILE_NAME).is_file():
             return folder / FILE_NAME
-    for distribution in importlib.metadata.distributions(name="lorapass"):
-        installed = Path(str(distribution.locate_file("lorapass/runtime")))
-        if (installed / FILE_NAME).is_file():
+    # Only the first install on the path is the one that Python would have imported.
+    distribution = next(iter(importlib.metadata.distributions(name="lorapass")), None)
+    if distribution is not None:
+        installed = Path(str(distribution.locate_file("lorapass")))
+        if (installed / "runtime" / FILE_NAME).is_file():
             raise LibraryError(
                 f"lorapass was imported from the sources in {folders[0].parent}, which hide the "
-                f"installed copy in {installed.parent}. Run from another folder, or install the "
-                "sources with `pip install -e .`"
+                f"installed copy in {installed}. Run from another folder, or install the sources "
+                "with `pip install -e .`"
             )
     raise LibraryError(
         f"{FILE_NAME} is not in {folders[0]}: lorapass was not installed, or no C++ compiler was "

@@ -13,12 +13,13 @@ constexpr int64_t kPartialFloats = 320 << 10;
 
 struct Scratch {
   float block[kBlockFloats];
-  float strip[kTileRows * kStripStride];
+  float strip[kTallRows * kStripStride];
   float partials[kPartialFloats];
 };
 
+// With few rows, reading the right operand is most of the work. Shallow, wide blocks read it in order.
 inline int64_t chunk_limit(const Product& product) {
-  return kMaxChunkWords;
+  return product.rows <= kFewRows && !product.terms->right_is_transposed ? 64 : kMaxChunkWords;
 }
 
 template <class Math>
@@ -32,11 +33,12 @@ int64_t block_cols(const Product& product) {
 template <class Math>
 void multiply_block(const Chunk& chunk, const Block& block, const Region& region,
                     const Results& results, Scratch& scratch) {
-  alignas(kLineBytes) float sums[kTileRows * kTileCols];
+  alignas(kLineBytes) float sums[kTallRows * kTileCols];
   const Sink to_sums{reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
   const int64_t end = region.row + region.rows;
-  for (int64_t row = region.row; row < end; row += kTileRows) {
-    const int64_t rows = least(kTileRows, end - row);
+  const bool is_narrow = block.cols <= kTallVectors * kLanes;
+  for (int64_t row = region.row, rows; row < end; row += rows) {
+    rows = is_narrow && end - row >= kTallRows ? kTallRows : least(kTileRows, end - row);
     Strip strip;
     read_strip<Math>(chunk, row, rows, Math::kPerWord, scratch.strip, strip);
     for (int64_t at = 0; at < block.cols; at += kTileCols) {

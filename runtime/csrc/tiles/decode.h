@@ -1,39 +1,43 @@
-// Decodes part of a row of a quantized weight: see `formats.py`.
+// Decodes rectangles of a quantized weight: see `formats.py`.
 #pragma once
 
+#include "product.h"
 #include "tiles/vectors.h"
 
 namespace lorapass::LORAPASS_PATH {
 
 constexpr int kNestedShift = 8;
 
-// The scales of one row, by the number of the block in the whole matrix.
-class RowScales {
+// The scales of a weight, by the number of the block in the whole matrix.
+class Scales {
  public:
-  RowScales(const Matrix& weight, int64_t row) : table_(weight.quantization->scale_table) {
-    const Quantization& layout = *weight.quantization;
-    const auto* stored = static_cast<const uint8_t*>(weight.data);
-    scales_ = stored + layout.scales_offset;
-    nested_ = stored + layout.nested_offset;
-    start_ = layout.row_starts ? layout.row_starts[row] : row * weight.cols;
-    bias_ = layout.row_starts ? row * layout.scales_per_row - (start_ >> layout.block_shift) : 0;
-    offset_ = table_ ? load<float>(nested_ + 4 * layout.nested_count) : 0;
+  explicit Scales(const Matrix& weight)
+      : layout_(*weight.quantization),
+        scales_(static_cast<const uint8_t*>(weight.data) + layout_.scales_offset),
+        nested_(static_cast<const uint8_t*>(weight.data) + layout_.nested_offset),
+        offset_(layout_.scale_table ? load<float>(nested_ + 4 * layout_.nested_count) : 0),
+        cols_(weight.cols) {}
+
+  // Moves to a row, and returns where it starts in the flattened whole matrix.
+  LORAPASS_INLINE int64_t enter_row(int64_t row) {
+    if (!layout_.row_starts) return row * cols_;
+    const int64_t start = layout_.row_starts[row];
+    bias_ = row * layout_.scales_per_row - (start >> layout_.block_shift);
+    return start;
   }
 
-  // Where the row starts in the flattened whole matrix.
-  int64_t start() const { return start_; }
-
-  float of_block(int64_t block) const {
-    if (!table_) return load<float>(scales_ + 4 * (block + bias_));
+  LORAPASS_INLINE float of_block(int64_t block) const {
+    if (!layout_.scale_table) return load<float>(scales_ + 4 * (block + bias_));
     const float nested = load<float>(nested_ + 4 * (block >> kNestedShift));
-    return table_[scales_[block + bias_]] * nested + offset_;
+    return layout_.scale_table[scales_[block + bias_]] * nested + offset_;
   }
 
  private:
-  const float* table_;
-  const uint8_t *scales_, *nested_;
-  int64_t start_, bias_;
-  float offset_;
+  const Quantization layout_;
+  const uint8_t *const scales_, *const nested_;
+  const float offset_;
+  const int64_t cols_;
+  int64_t bias_ = 0;  // from a block's number to its place among a shard's scales
 };
 
 // Each kind of code turns into vectors of elements, given its block's `Scale`.
@@ -66,48 +70,58 @@ struct Int8Codes {
   static uint8_t byte_from(const uint8_t* codes, int64_t index) { return codes[index]; }
 };
 
-// Writes `count` elements, and may spoil one vector after them.
+// Decodes any `count` codes of one block, from number `first` on. May spoil one vector after them.
 template <class Math, class Codes>
-void decode_row(const Matrix& weight, int64_t row, int64_t col, int64_t count,
-                typename Math::Element* target) {
-  constexpr int kStep = kPerVector<Math>, kPerByte = Codes::kPerByte;
+void decode_ragged(const Matrix& weight, float block_scale, int64_t first, int64_t count,
+                   typename Math::Element* target) {
+  constexpr int kStep = kPerVector<Math>;
   const auto* codes = static_cast<const uint8_t*>(weight.data);
-  const float* table = weight.quantization->code_table;
-  const int64_t shift = weight.quantization->block_shift, block_size = int64_t{1} << shift;
-  const RowScales scales(weight, row);
-  const int64_t first = row * weight.cols + col, place = scales.start() + col;
-
-  // The usual case: no vector straddles a byte, a block or the end.
-  if ((place | count | block_size) % kStep == 0 && first % kPerByte == 0) {
-    const uint8_t* at = codes + first / kPerByte;
-    for (int64_t done = 0, block = place >> shift; done < count; ++block) {
-      const auto scale = Codes::prepare(table, scales.of_block(block));
-      const int64_t end = least(count, ((block + 1) << shift) - place);
-      for (; done < end; done += kStep, at += kStep / kPerByte) {
-        store(target + done, Codes::decode(scale, at));
-      }
-    }
-    return;
-  }
-
-  const int64_t code_count = weight.rows * weight.cols;
-  for (int64_t done = 0, block = place >> shift; done < count; ++block) {
-    const auto scale = Codes::prepare(table, scales.of_block(block));
-    const int64_t end = least(count, ((block + 1) << shift) - place);
-    while (done < end) {
-      const int64_t code = first + done;
-      const bool starts_byte = code % kPerByte == 0;
-      if (starts_byte && code + kStep <= code_count) {
-        store(target + done, Codes::decode(scale, codes + code / kPerByte));
-        done += kStep;
-        continue;
-      }
-      // A byte's second code, or the last few of the matrix.
+  const auto scale = Codes::prepare(weight.quantization->code_table, block_scale);
+  for (int64_t done = 0; done < count;) {
+    const int64_t code = first + done;
+    if (code % Codes::kPerByte == 0 && code + kStep <= weight.rows * weight.cols) {
+      store(target + done, Codes::decode(scale, codes + code / Codes::kPerByte));
+      done += kStep;
+    } else {
+      // A byte's second code, or one of the last few of the matrix.
       const uint8_t alone[kStep] = {Codes::byte_from(codes, code)};
       store(target + done, Codes::decode(scale, alone));
       done += 1;
     }
-    done = end;
+  }
+}
+
+// See `read_rows`.
+template <class Math, class Codes>
+void decode_rows(const Matrix& weight, const Region region, float* buffer, int64_t stride) {
+  constexpr int kStep = kPerVector<Math>, kPerByte = Codes::kPerByte;
+  const auto* codes = static_cast<const uint8_t*>(weight.data);
+  const float* table = weight.quantization->code_table;
+  const int64_t shift = weight.quantization->block_shift, block_size = int64_t{1} << shift;
+  const int64_t count = region.cols, cols = weight.cols;
+  Scales scales(weight);
+  for (int64_t row = region.row; row < region.row + region.rows; ++row, buffer += stride) {
+    auto* target = reinterpret_cast<typename Math::Element*>(buffer);
+    const int64_t first = row * cols + region.col, place = scales.enter_row(row) + region.col;
+    int64_t block = place >> shift, block_end = ((block + 1) << shift) - place, done = 0;
+    // The usual case: no vector straddles a byte, a block or the end.
+    if ((place | count | block_size) % kStep == 0 && first % kPerByte == 0) {
+      const uint8_t* at = codes + first / kPerByte;
+      for (; done < count; ++block, block_end += block_size) {
+        const auto scale = Codes::prepare(table, scales.of_block(block));
+        const int64_t end = least(count, block_end);
+        do {
+          store(target + done, Codes::decode(scale, at));
+          at += kStep / kPerByte;
+        } while ((done += kStep) < end);
+      }
+      continue;
+    }
+    for (; done < count; done = block_end, ++block, block_end += block_size) {
+      decode_ragged<Math, Codes>(weight, scales.of_block(block), first + done,
+                                 least(count, block_end) - done, target + done);
+    }
+    store(target + count, Floats{});
   }
 }
 

@@ -18,7 +18,7 @@ using LaneSums = Floats[kTileRows][kLanes];
 
 // Adds to the sums of `kTileVectors` columns, from `first` on.
 template <class Math, int kRows = kTileRows>
-void add_dots(int64_t rows, const Span& span, const float* const* columns, int first,
+void add_dots(int64_t rows, const Span& span, const Rows& columns, int first,
               LaneSums& totals) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return add_dots<Math, kRows - 1>(rows, span, columns, first, totals);
@@ -32,10 +32,10 @@ void add_dots(int64_t rows, const Span& span, const float* const* columns, int f
   for (int64_t word = 0; word < span.words; word += kLanes) {
     LORAPASS_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Floats left = load(span.data + r * span.stride_bytes + 4 * word);
+      const Floats left = load(span.rows.at(r, word));
       LORAPASS_UNROLL
       for (int c = 0; c < kTileVectors; ++c) {
-        sums[r][c] = Math::dot(left, load(columns[c] + word), sums[r][c]);
+        sums[r][c] = Math::dot(left, load(columns.at(c, word)), sums[r][c]);
       }
     }
   }
@@ -56,12 +56,16 @@ void dot_tile(const Chunk& chunk, const Strip& strip, const Region& tile, float*
     const Piece& piece = chunk.pieces[i];
     const Operand& right = piece.term->right;
     for (int first = 0; first < tile.cols; first += kTileVectors) {
-      const float* columns[kTileVectors];
-      for (int c = 0; c < kTileVectors; ++c) {
-        // Columns past the edge repeat the last one, and are never stored.
-        const int64_t col = tile.col + least(first + c, tile.cols - 1);
-        prefetch_row(right.matrix, col + kPrefetchRows, piece.first, piece.count);
-        columns[c] = view_row<Math>(right, col, piece.first, piece.count, buffer + c * kStripStride);
+      const Region region{tile.col + first, least(kTileVectors, tile.cols - first), piece.first,
+                          piece.count};
+      prefetch_rows(right.matrix, {region.row + kPrefetchRows, region.rows, region.col, region.cols});
+      Rows columns{reinterpret_cast<char*>(buffer), 4 * kStripStride};
+      if (region.rows == kTileVectors) {
+        columns = view_rows<Math>(right, region, buffer, kStripStride);
+      } else {
+        // Columns past the edge are zeros, and their sums are never stored.
+        std::memset(buffer, 0, kTileVectors * columns.stride_bytes);
+        read_rows<Math>(right, region, buffer, kStripStride);
       }
       add_dots<Math>(tile.rows, strip.spans[i], columns, first, totals);
     }

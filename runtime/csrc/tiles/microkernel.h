@@ -16,52 +16,72 @@ struct Sink {
 };
 
 template <class Math, int kRows, int kVectors>
-void multiply_tile(const Strip& strip, const float* panel, const Sink& destination) {
+void multiply_tile(const Strip& strip, const float* panel, const Sink& sink) {
   Floats sums[kRows][kVectors];
-  LORAPASS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+  const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
     LORAPASS_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
+    for (int r = 0; r < kRows; ++r) {
+      LORAPASS_UNROLL
+      for (int v = 0; v < kVectors; ++v) visit(sums[r][v], r, v * kLanes);
+    }
+  };
+  for_each_sum([&](Floats& sum, int, int) { sum = Floats{}; });
+  // The lines that the tile ends in arrive while it is summed.
+  const int64_t row_bytes = kVectors * kLanes * element_bytes(sink.encoding);
+  for (int r = 0; r < kRows; ++r) {
+    for (int64_t at = 0; at < row_bytes; at += kLineBytes) {
+      prefetch(sink.target + r * sink.stride_bytes + at);
+    }
   }
   for (int i = 0; i < strip.span_count; ++i) {
     const Span span = strip.spans[i];
-    const char* const end = span.data + 4 * span.words;
+    const char* const end = span.rows.at(0, span.words);
     _Pragma("GCC unroll 2")
-    for (const char* left = span.data; left != end; left += 4, panel += kVectors * kLanes) {
+    for (const char* left = span.rows.data; left != end; left += 4, panel += kVectors * kLanes) {
       Floats right[kVectors];
       LORAPASS_UNROLL
       for (int v = 0; v < kVectors; ++v) right[v] = load(panel + v * kLanes);
       LORAPASS_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Floats word = splat(load<float>(left + r * span.stride_bytes));
+        const Floats word = splat(load<float>(left + r * span.rows.stride_bytes));
         LORAPASS_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][v] = Math::dot(word, right[v], sums[r][v]);
       }
     }
   }
-  const Sink sink = destination;
-  LORAPASS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    char* target = sink.target + r * sink.stride_bytes;
-    LORAPASS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      Floats value = sums[r][v] * sink.factor;
-      if (sink.addend) value += load(sink.addend + r * sink.addend_stride + v * kLanes);
-      if (sink.encoding == Encoding::kFloat32) {
-        store(target + v * kLanes * 4, value);
-      } else {
-        store_bfloat16(reinterpret_cast<uint16_t*>(target) + v * kLanes, value);
-      }
-    }
+  if (sink.factor != 1) {
+    const Floats factor = splat(sink.factor);
+    for_each_sum([&](Floats& sum, int, int) { sum *= factor; });
+  }
+  if (sink.addend) {
+    const float* addend = sink.addend;
+    const int64_t stride = sink.addend_stride;
+    for_each_sum([&](Floats& sum, int r, int col) { sum += load(addend + r * stride + col); });
+  }
+  char* const target = sink.target;
+  const int64_t stride = sink.stride_bytes;
+  if (sink.encoding == Encoding::kFloat32) {
+    for_each_sum([&](Floats& sum, int r, int col) { store(target + r * stride + 4 * col, sum); });
+  } else {
+    for_each_sum([&](Floats& sum, int r, int col) {
+      store_bfloat16(reinterpret_cast<uint16_t*>(target + r * stride) + col, sum);
+    });
   }
 }
+
+// A result of at most half a tile's width gets tiles of twice the height, to fill the pipelines.
+constexpr int kTallRows = 2 * kTileRows;
+constexpr int kTallVectors = kTileVectors / 2;
 
 using TileFunction = void (*)(const Strip&, const float*, const Sink&);
 
 // The instance for a tile, which is smaller at the edges of the result.
 template <class Math, int kRows = kTileRows, int kVectors = kTileVectors>
 TileFunction tile_function(int64_t rows, int64_t vectors) {
-  if constexpr (kRows > 1) {
+  if constexpr (kRows == kTileRows && kVectors == kTileVectors) {
+    if (rows == kTallRows) return tile_function<Math, kTallRows, kTallVectors>(rows, vectors);
+  }
+  if constexpr (1 < kRows && kRows <= kTileRows) {
     if (rows < kRows) return tile_function<Math, kRows - 1, kVectors>(rows, vectors);
   }
   if constexpr (kVectors > 1) {

@@ -8,8 +8,9 @@
 namespace lorapass::LORAPASS_PATH {
 
 constexpr int64_t kMaxBlockCols = 1024;
-// Rows of this many words are decoded before they are transposed: few enough to stay in L1.
-constexpr int64_t kStagedWords = 192;
+// Operands pass through buffers that are small enough to stay in L1.
+constexpr int64_t kStagedRows = 4;    // of a whole block's width
+constexpr int64_t kStagedWords = 320;  // of each row that is to be transposed
 constexpr int64_t kPrefetchRows = 16;
 
 struct Block {
@@ -27,69 +28,82 @@ struct Block {
   }
 };
 
-// For an operand stored as `[depth, cols]`.
+// Writes one word of every panel, from the first `count` of the `kPerWord` rows that it holds.
 template <class Math>
-void pack_straight(const Piece& piece, const Block block, int64_t first_word) {
+LORAPASS_INLINE void pack_word(const Rows& rows, int64_t count, const Block& block, int64_t word) {
   constexpr int kPerWord = Math::kPerWord;
-  alignas(kLineBytes) static constexpr float zeros[kMaxBlockCols] = {};
-  alignas(kLineBytes) float buffers[kPerWord][kMaxBlockCols + 2 * kLanes];
-  const Operand right = piece.term->right;
-  for (int64_t word = 0; word < piece.words; ++word) {
-    const float* rows[kPerWord];
+  const auto pack_panel = [&](int64_t col, int64_t width) __attribute__((always_inline)) {
+    float* target = block.data + col * block.words + word * width;
     LORAPASS_UNROLL
-    for (int i = 0; i < kPerWord; ++i) {
-      const int64_t step = word * kPerWord + i, row = piece.first + step;
-      prefetch_row(right.matrix, row + kPrefetchRows, block.col, block.cols);
-      rows[i] = step < piece.count ? view_row<Math>(right, row, block.col, block.cols, buffers[i])
-                                   : zeros;
-    }
-    for (int64_t panel = 0; panel < block.cols; panel += kTileCols) {
-      const int64_t width = block.width_at(panel);
-      float* target = block.address(first_word + word, panel);
+    for (int at = 0; at < kTileCols; at += kPerVector<Math>) {
+      if (at >= width) break;
+      Floats vectors[kPerWord];
       LORAPASS_UNROLL
-      for (int at = 0; at < kTileCols; at += kPerVector<Math>) {
-        if (at >= width) break;
-        Floats vectors[kPerWord];
-        LORAPASS_UNROLL
-        for (int i = 0; i < kPerWord; ++i) vectors[i] = load(rows[i] + (panel + at) / kPerWord);
-        Math::interleave(vectors);
-        LORAPASS_UNROLL
-        for (int i = 0; i < kPerWord; ++i) {
-          if (at + i * kLanes < width) store(target + at + i * kLanes, vectors[i]);
-        }
+      for (int i = 0; i < kPerWord; ++i) {
+        vectors[i] = i < count ? load(rows.at(i, 0) + (col + at) * (4 / kPerWord)) : Floats{};
+      }
+      Math::interleave(vectors);
+      LORAPASS_UNROLL
+      for (int i = 0; i < kPerWord; ++i) {
+        if (at + i * kLanes < width) store(target + at + i * kLanes, vectors[i]);
       }
     }
+  };
+  int64_t col = 0;
+  for (; col + kTileCols <= block.cols; col += kTileCols) pack_panel(col, kTileCols);
+  if (col < block.cols) pack_panel(col, block.width_at(col));
+}
+
+// For an operand stored as `[depth, cols]`.
+template <class Math>
+void pack_straight(const Piece& piece, const Block block, int64_t word) {
+  constexpr int64_t kStride = kMaxBlockCols / Math::kPerWord + kLanes;
+  alignas(kLineBytes) float buffer[kStagedRows * kStride];
+  const Operand& right = piece.term->right;
+  for (int64_t done = 0; done < piece.count; done += kStagedRows) {
+    const int64_t row = piece.first + done, count = least(kStagedRows, piece.count - done);
+    prefetch_rows(right.matrix, {row + kPrefetchRows, count, block.col, block.cols});
+    const Rows rows = view_rows<Math>(right, {row, count, block.col, block.cols}, buffer, kStride);
+    for (int64_t i = 0; i < count; i += Math::kPerWord) {
+      pack_word<Math>({rows.at(i, 0), rows.stride_bytes}, count - i, block, word++);
+    }
+  }
+}
+
+// Transposes at most one square of words. Rows that are missing become columns of zeros.
+LORAPASS_INLINE void pack_square(const Rows& rows, int64_t count, int64_t words, float* target,
+                                 int64_t width) {
+  Floats square[kLanes];
+  LORAPASS_UNROLL
+  for (int i = 0; i < kLanes; ++i) square[i] = i < count ? load(rows.at(i, 0)) : Floats{};
+  transpose_square(square);
+  LORAPASS_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < words) store(target + i * width, square[i]);
   }
 }
 
 // For an operand stored as `[cols, depth]`.
 template <class Math>
 void pack_transposed(const Piece& piece, const Block block, int64_t first_word) {
-  constexpr int kPerWord = Math::kPerWord;
-  alignas(kLineBytes) static constexpr float zeros[kStagedWords] = {};
-  alignas(kLineBytes) float buffers[kLanes][kStagedWords + kLanes];
-  const Operand right = piece.term->right;
+  constexpr int64_t kPerWord = Math::kPerWord, kStride = kStagedWords + kLanes;
+  alignas(kLineBytes) float buffer[kLanes * kStride];
+  const Operand& right = piece.term->right;
   for (int64_t at = 0; at < block.cols; at += kLanes) {
-    const int64_t width = block.width_at(at);
-    for (int64_t staged = 0; staged < piece.words; staged += kStagedWords) {
-      const int64_t words = least(kStagedWords, piece.words - staged);
-      const int64_t first = piece.first + staged * kPerWord;
-      const int64_t count = least(words * kPerWord, piece.count - staged * kPerWord);
-      const float* rows[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        const int64_t row = block.col + at + i;
-        prefetch_row(right.matrix, row + kLanes, first, count);
-        rows[i] = at + i < block.cols ? view_row<Math>(right, row, first, count, buffers[i]) : zeros;
-      }
-      float* target = block.address(first_word + staged, at);
-      for (int64_t word = 0; word < words; word += kLanes) {
-        Floats square[kLanes];
-        LORAPASS_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load(rows[i] + word);
-        transpose_square(square);
-        LORAPASS_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          if (word + i < words) store(target + (word + i) * width, square[i]);
+    const int64_t width = block.width_at(at), count = least(kLanes, block.cols - at);
+    for (int64_t done = 0; done < piece.words; done += kStagedWords) {
+      const int64_t words = least(kStagedWords, piece.words - done);
+      const Region region{block.col + at, count, piece.first + done * kPerWord,
+                          least(words * kPerWord, piece.count - done * kPerWord)};
+      prefetch_rows(right.matrix, {region.row + kPrefetchRows, count, region.col, region.cols});
+      const Rows rows = view_rows<Math>(right, region, buffer, kStride);
+      float* target = block.address(first_word + done, at);
+      for (int64_t word = 0; word < words; word += kLanes, target += kLanes * width) {
+        const Rows corner{rows.at(0, word), rows.stride_bytes};
+        if (count == kLanes && word + kLanes <= words) {
+          pack_square(corner, kLanes, kLanes, target, width);
+        } else {
+          pack_square(corner, count, words - word, target, width);
         }
       }
     }

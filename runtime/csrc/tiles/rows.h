@@ -1,4 +1,4 @@
-// Reads part of a row of any operand as elements of an arithmetic.
+// Reads rectangles of any operand as elements of an arithmetic.
 #pragma once
 
 #include "product.h"
@@ -33,63 +33,74 @@ LORAPASS_INLINE void convert_row(const char* source, int64_t count, typename Mat
 }
 
 template <class Math, Encoding kEncoding>
-void read_float_row(const Operand& operand, int64_t row, int64_t col, int64_t count,
-                    typename Math::Element* target) {
-  const char* source = address_of(operand.matrix, row, col);
+void convert_rows(const Operand operand, const Region region, float* buffer, int64_t stride) {
   const float factor = operand.factor;
-  if (operand.mask) {
-    const RowMask mask(*operand.mask, row);
-    convert_row<Math, kEncoding>(source, count, target, [&](Floats values, int64_t at) {
-      return mask.apply(values * factor, col + at);
-    });
-  } else {
-    convert_row<Math, kEncoding>(source, count, target,
-                                 [&](Floats values, int64_t) { return values * factor; });
+  for (int64_t row = region.row; row < region.row + region.rows; ++row, buffer += stride) {
+    const char* source = address_of(operand.matrix, row, region.col);
+    auto* target = reinterpret_cast<typename Math::Element*>(buffer);
+    if (operand.mask) {
+      const RowMask mask(*operand.mask, row);
+      convert_row<Math, kEncoding>(source, region.cols, target, [&](Floats values, int64_t at) {
+        return mask.apply(values * factor, region.col + at);
+      });
+    } else {
+      convert_row<Math, kEncoding>(source, region.cols, target,
+                                   [&](Floats values, int64_t) { return values * factor; });
+    }
   }
 }
 
-// Writes `count` elements, then zeros up to a whole vector. `target` needs a vector to spare.
+// Writes each row's elements, then zeros up to a whole vector. Rows lie `stride` words apart, and
+// need one more vector to spare.
 template <class Math>
-void read_row(const Operand& operand, int64_t row, int64_t col, int64_t count,
-              typename Math::Element* target) {
+LORAPASS_INLINE void read_rows(const Operand& operand, const Region& region, float* buffer,
+                               int64_t stride) {
   switch (operand.matrix.encoding) {
     case Encoding::kFloat32:
-      return read_float_row<Math, Encoding::kFloat32>(operand, row, col, count, target);
+      return convert_rows<Math, Encoding::kFloat32>(operand, region, buffer, stride);
     case Encoding::kBfloat16:
-      return read_float_row<Math, Encoding::kBfloat16>(operand, row, col, count, target);
+      return convert_rows<Math, Encoding::kBfloat16>(operand, region, buffer, stride);
     case Encoding::kFloat16:
-      return read_float_row<Math, Encoding::kFloat16>(operand, row, col, count, target);
+      return convert_rows<Math, Encoding::kFloat16>(operand, region, buffer, stride);
     case Encoding::kNibbles:
-      decode_row<Math, NibbleCodes<Math>>(operand.matrix, row, col, count, target);
-      break;
+      return decode_rows<Math, NibbleCodes<Math>>(operand.matrix, region, buffer, stride);
     case Encoding::kInt8:
-      decode_row<Math, Int8Codes<Math>>(operand.matrix, row, col, count, target);
-      break;
+      return decode_rows<Math, Int8Codes<Math>>(operand.matrix, region, buffer, stride);
   }
-  if (count % kPerVector<Math>) store(target + count, Floats{});
 }
 
-// Asks the cache for elements that will be read soon.
-LORAPASS_INLINE void prefetch_row(const Matrix& matrix, int64_t row, int64_t col, int64_t count) {
-  if (row >= matrix.rows) return;
+// Rows of words.
+struct Rows {
+  const char* data;
+  int64_t stride_bytes;
+
+  const char* at(int64_t row, int64_t word) const { return data + row * stride_bytes + 4 * word; }
+};
+
+// Rows stay in place if they need no conversion and are a multiple of `unit` elements long.
+// Otherwise they are read into `buffer`.
+template <class Math>
+LORAPASS_INLINE Rows view_rows(const Operand& operand, const Region& region, float* buffer,
+                               int64_t stride, int64_t unit = kPerVector<Math>) {
+  if (needs_no_conversion<Math>(operand) && region.cols % unit == 0) {
+    return {address_of(operand.matrix, region.row, region.col),
+            operand.matrix.stride * element_bytes(Math::kEncoding)};
+  }
+  read_rows<Math>(operand, region, buffer, stride);
+  return {reinterpret_cast<char*>(buffer), 4 * stride};
+}
+
+// Asks the cache for a rectangle that will be read soon. It may reach below the matrix.
+inline void prefetch_rows(const Matrix& matrix, const Region& region) {
   const int64_t bits = matrix.encoding == Encoding::kNibbles ? 4
                        : matrix.encoding == Encoding::kInt8  ? 8
                                                              : 8 * element_bytes(matrix.encoding);
-  const char* at = static_cast<const char*>(matrix.data) + ((row * matrix.stride + col) * bits >> 3);
-  const int64_t bytes = count * bits >> 3;
-  for (int64_t done = 0; done < bytes; done += kLineBytes) __builtin_prefetch(at + done, 0, 2);
-  __builtin_prefetch(at + bytes - 1, 0, 2);
-}
-
-// The same elements as `read_row` gives, in place if they need no change and otherwise in `buffer`.
-template <class Math>
-LORAPASS_INLINE const float* view_row(const Operand& operand, int64_t row, int64_t col,
-                                      int64_t count, float* buffer) {
-  if (needs_no_conversion<Math>(operand) && count % kPerVector<Math> == 0) {
-    return reinterpret_cast<const float*>(address_of(operand.matrix, row, col));
+  const int64_t bytes = region.cols * bits >> 3, end = least(region.row + region.rows, matrix.rows);
+  for (int64_t row = region.row; row < end; ++row) {
+    const char* at = static_cast<char*>(matrix.data) + ((row * matrix.stride + region.col) * bits >> 3);
+    for (int64_t done = 0; done < bytes; done += kLineBytes) prefetch(at + done);
+    prefetch(at + bytes - 1);
   }
-  read_row<Math>(operand, row, col, count, reinterpret_cast<typename Math::Element*>(buffer));
-  return buffer;
 }
 
 }  // namespace lorapass::LORAPASS_PATH

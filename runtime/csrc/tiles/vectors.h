@@ -27,6 +27,12 @@ LORAPASS_INLINE Value load(const void* at) {
 
 LORAPASS_INLINE void store(void* at, Floats value) { std::memcpy(at, &value, sizeof value); }
 
+// Into L2. The empty statement stops GCC from dropping a loop that only prefetches.
+LORAPASS_INLINE void prefetch(const void* at) {
+  __builtin_prefetch(at, 0, 2);
+  __asm__ volatile("");
+}
+
 #ifndef LORAPASS_HAS_BFLOAT16
 // Rounds to the nearest, ties to even. A NaN must not carry over into an infinity or a zero.
 LORAPASS_INLINE void store_bfloat16(uint16_t* at, Floats values) {
