@@ -1,0 +1,37 @@
+"""Let attention skip the upper triangle when its mask turns out to be plainly causal."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from lorapass.passes.ir import Program, argument, call, replace, type_of
+from lorapass.passes.vocabulary import op_name
+from lorapass.runtime.attention import is_causal_mask, masked_attention
+
+
+@dataclass(frozen=True)
+class DetectCausalMasks:
+    """A trace cannot look at a mask's values, so the graph checks each mask once per run."""
+
+    name = "detect-causal-masks"
+
+    def apply(self, program: Program) -> None:
+        checks: dict[fx.Node, fx.Node] = {}
+        for node in program.nodes:
+            if op_name(node) != "attention" or not 3 <= len(node.args) <= 6:
+                continue
+            mask = argument(node, 3, "attn_mask")
+            if mask is None or argument(node, 5, "is_causal", False) is not False:
+                continue
+            kind = type_of(mask)
+            if kind.dtype != torch.bool or kind.mutated or kind.ndim < 2:
+                continue
+            if mask not in checks:
+                checks[mask] = call(node, is_causal_mask, (mask,), None)
+            options = {
+                key: node.kwargs[key] for key in ("scale", "enable_gqa") if key in node.kwargs
+            }
+            options["dropout_p"] = argument(node, 4, "dropout_p", 0.0)
+            arguments = (*node.args[:3], mask, checks[mask])
+            replace(node, call(node, masked_attention, arguments, type_of(node), options))

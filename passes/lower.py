@@ -1,0 +1,49 @@
+"""Rewrite lifted linears into the quantized-base LoRA op."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from lorapass.passes.ir import Program, call, erase_unused, item, replace, type_of
+from lorapass.passes.vocabulary import op_name
+from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.linear import LoraLinears
+from lorapass.runtime.sites import Site
+from lorapass.runtime.weights import lazy_weight
+
+
+@dataclass(frozen=True)
+class LowerLinears:
+    """Joins each weight with its matmul, so that the decoded matrix is never formed."""
+
+    arithmetic: torch.dtype
+    name = "lower-linears"
+
+    def apply(self, program: Program) -> None:
+        for node in program.nodes:
+            if op_name(node) == "lifted_linear":
+                self._lower(node)
+        erase_unused(program)
+        for node in program.nodes:
+            if op_name(node) == "site_weight":
+                node.target = lazy_weight
+                reason = "its weight is used outside its matmul, where it is decoded whole"
+                program.skip(program.name_of(node.all_input_nodes[0]), self, reason)
+
+    def _lower(self, node: fx.Node) -> None:
+        arguments: Any = node.args
+        x, weight, bias, transposed, dtype = arguments
+        if op_name(weight) == "site_weight":
+            stored, a, b, salt, encoded, _ = weight.args
+            site, operands = Site.decode(encoded), (stored, bias, a, b, salt)
+            if site.transposed != transposed:
+                return
+        else:
+            rows, cols = type_of(weight).shape[:: -1 if transposed else 1]
+            site = Site(WeightFormat("none", rows, cols), transposed)
+            operands = (weight, bias, None, None, None)
+        op = LoraLinears((site,), self.arithmetic)
+        group = call(node, op, (x, [operands], [dtype]), (type_of(node),))
+        replace(node, item(node, group, 0))

@@ -1,0 +1,115 @@
+"""Keep in bf16 the activations that only travel from one matmul to the next.
+
+The next matmul rounds them anyway, and they are most of what backward saves.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import fx
+
+from lorapass.passes.ir import (
+    Program,
+    TensorType,
+    after,
+    argument,
+    cast,
+    is_tensor,
+    tensor_inputs,
+    type_of,
+    types_in,
+    value_of,
+)
+from lorapass.passes.vocabulary import LAYOUT, POINTWISE, op_name
+
+_CARRIERS = LAYOUT | POINTWISE
+
+
+@dataclass(frozen=True)
+class NarrowInteriors:
+    """Attention runs in bf16, and so does each stretch of simple ops between two matmuls."""
+
+    arithmetic: torch.dtype
+    autocast: bool = False
+    name = "narrow-interiors"
+
+    def apply(self, program: Program) -> None:
+        if self.arithmetic != torch.bfloat16 or self.autocast:
+            return
+        narrow = _interior_nodes(program)
+        casts: dict[fx.Node, fx.Node] = {}
+        for node in program.nodes:
+            if node in narrow or _is_attention(node):
+                self._narrow(node, casts, keep=node in narrow)
+
+    def _narrow(self, node: fx.Node, casts: dict[fx.Node, fx.Node], keep: bool) -> None:
+        if _is_linear_result(node):
+            _narrow_linear_result(node)
+        else:
+            for source in tensor_inputs(node):
+                if is_tensor(source) and type_of(source).dtype == torch.float32:
+                    if type_of(source).mutated:
+                        casts[source] = cast(node, source, torch.bfloat16)
+                    elif source not in casts:
+                        casts[source] = cast(after(source), source, torch.bfloat16)
+                    node.replace_input_with(source, casts[source])
+        node.meta["value"] = _narrowed(value_of(node))
+        if not keep:
+            wide = cast(node.next, node, torch.float32)
+            node.replace_all_uses_with(wide, lambda user: user is not wide)
+
+
+def _interior_nodes(program: Program) -> set[fx.Node]:
+    candidates = nx.Graph()
+    after_matmul: set[fx.Node] = set()
+    for node in program.nodes:
+        produces = _is_linear_result(node) or _is_attention(node)
+        if produces or any(source in after_matmul for source in tensor_inputs(node)):
+            after_matmul.add(node)
+            if _is_fp32(node) and (produces or op_name(node) in _CARRIERS):
+                candidates.add_node(node)
+                sources = [] if produces else tensor_inputs(node)
+                candidates.add_edges_from((s, node) for s in sources if s in candidates)
+
+    def is_enclosed(node: fx.Node) -> bool:
+        is_source = _is_linear_result(node) or _is_attention(node)
+        sources = [] if is_source else tensor_inputs(node)
+        return all(s in candidates or s not in after_matmul for s in sources) and all(
+            user in candidates or op_name(user) == "lora_linears" for user in node.users
+        )
+
+    stretches = nx.connected_components(candidates)
+    return {node for stretch in stretches if all(map(is_enclosed, stretch)) for node in stretch}
+
+
+def _is_attention(node: fx.Node) -> bool:
+    """With an additive mask it stays in fp32: in bf16 that mask's minimum would overflow."""
+    if op_name(node) != "attention" or not _is_fp32(node):
+        return False
+    mask = argument(node, 3, "attn_mask")
+    return mask is None or type_of(mask).dtype == torch.bool
+
+
+def _is_linear_result(node: fx.Node) -> bool:
+    return op_name(node) == "getitem" and op_name(node.args[0]) == "lora_linears"
+
+
+def _is_fp32(node: fx.Node) -> bool:
+    kinds = list(types_in(node))
+    return bool(kinds) and all(k.dtype == torch.float32 and not k.mutated for k in kinds)
+
+
+def _narrow_linear_result(result: Any) -> None:
+    group, index = result.args
+    dtypes, values = list(group.args[2]), list(value_of(group))
+    dtypes[index], values[index] = torch.bfloat16, _narrowed(values[index])
+    group.update_arg(2, dtypes)
+    group.meta["value"] = tuple(values)
+
+
+def _narrowed(value: TensorType | tuple[TensorType, ...]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_narrowed, value))
+    return value.but(dtype=torch.bfloat16)

@@ -1,0 +1,70 @@
+"""What each linear of a canonical graph is for, judged by where its result goes."""
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from lorapass.passes.ir import Program, tensor_inputs, types_in
+from lorapass.passes.vocabulary import CASTS, LAYOUT, POINTWISE, op_name
+
+_SCORING = CASTS | LAYOUT | POINTWISE | {"softmax", "log_softmax"}
+_LOSSES = {"cross_entropy", "nll_loss"}
+_CHOICES = {"topk", "sort", "argsort", "argmax", "max"}
+
+
+@dataclass
+class Usage:
+    """How a graph uses one parameter."""
+
+    # For each matmul on it, whether it stood as [in, out].
+    layouts: set[bool] = field(default_factory=set)
+    has_other_use: bool = False
+    feeds_loss: bool = False
+    is_returned: bool = False
+    routes: bool = False
+
+
+def parameter_usage(program: Program) -> dict[str, Usage]:
+    """The usage of each parameter that the graph reads, by name."""
+    feeds_matmul = _nodes_before_a_matmul(program)
+    usages = {}
+    for weight, name in program.names.items():
+        usage = usages[name] = Usage()
+        for user in weight.users:
+            if op_name(user) != "lifted_linear" or user.args[1] is not weight:
+                usage.has_other_use = True
+                continue
+            usage.layouts.add(bool(user.args[3]))
+            ends = _readers_of_scores(user)
+            usage.feeds_loss |= any(op_name(end) in _LOSSES for end in ends)
+            usage.is_returned |= program.output in ends and user not in feeds_matmul
+            usage.routes |= any(op_name(end) in _CHOICES and end in feeds_matmul for end in ends)
+    return usages
+
+
+def _readers_of_scores(linear: fx.Node) -> set[fx.Node]:
+    """The first ops that do more than rescale or reshape the linear's result."""
+    scores, frontier, ends = {linear}, [linear], set()
+    while frontier:
+        for user in frontier.pop().users:
+            mixes = any(s not in scores and _is_activation(s) for s in tensor_inputs(user))
+            if op_name(user) not in _SCORING or mixes:
+                ends.add(user)
+            elif user not in scores:
+                scores.add(user)
+                frontier.append(user)
+    return ends
+
+
+def _is_activation(node: fx.Node) -> bool:
+    """Anything but a vector or a scalar, such as a bias or a temperature."""
+    return any(sum(size != 1 for size in kind.shape) > 1 for kind in types_in(node))
+
+
+def _nodes_before_a_matmul(program: Program) -> set[fx.Node]:
+    before: set[fx.Node] = set()
+    for node in reversed(program.nodes):
+        name = op_name(node)
+        if node in before or name.endswith(("linear", "mm", "matmul", "einsum")):
+            before.update(node.all_input_nodes)
+    return before

@@ -1,0 +1,90 @@
+"""Remove what a trace holds but does not need, so that later patterns are short."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from lorapass.passes.ir import (
+    Program,
+    argument,
+    erase_unused,
+    is_tensor,
+    replace,
+    tensor_inputs,
+    type_of,
+    value_of,
+)
+from lorapass.passes.sizes import Sizes
+from lorapass.passes.vocabulary import CASTS, POINTWISE, op_name
+
+_OUT_OF_PLACE = {
+    "add_": operator.add,
+    "sub_": operator.sub,
+    "mul_": operator.mul,
+    "div_": operator.truediv,
+}
+# Their result shares memory with nothing.
+_FRESH = POINTWISE | {"linear", "matmul", "addmm", "embedding"}
+
+
+@dataclass(frozen=True)
+class Simplify:
+    """Drops ops that return their input, reads of sizes, and in-place writes that nobody sees."""
+
+    name = "simplify"
+
+    def apply(self, program: Program) -> None:
+        sizes = Sizes(program)
+        for node in program.nodes:
+            if op_name(node) in ("size", "shape", "numel") and sizes.can_build(value_of(node)):
+                _substitute(node, sizes.build(value_of(node)))
+            elif _returns_its_input(node):
+                replace(node, node.all_input_nodes[0])
+        erase_unused(program)
+        for node in program.nodes:
+            _write_out_of_place(node)
+
+
+def _substitute(node: fx.Node, size: object) -> None:
+    for user in list(node.users):
+        if op_name(user) == "getitem" and user.args[0] is node and isinstance(size, tuple):
+            index = user.args[1]
+            if isinstance(index, int):
+                _substitute(user, size[index])
+                continue
+        if user.op != "output":
+            user.args = fx.map_arg(user.args, lambda arg: size if arg is node else arg)
+            user.kwargs = fx.map_arg(user.kwargs, lambda arg: size if arg is node else arg)
+
+
+def _returns_its_input(node: fx.Node) -> bool:
+    name = op_name(node)
+    if name == "dropout":
+        return argument(node, 1, "p", 0.5) == 0 or argument(node, 2, "training", True) is False
+    if name not in CASTS or not is_tensor(node) or {"copy", "memory_format"} & node.kwargs.keys():
+        return False
+    source = node.all_input_nodes[0]
+    same_device = node.meta.get("device") == source.meta.get("device")
+    copies = any(arg is True for arg in node.args)
+    return same_device and not copies and type_of(node).dtype == type_of(source).dtype
+
+
+def _write_out_of_place(node: fx.Node) -> None:
+    """`y = f(x); y += z` becomes `y + z` where nothing else reads `y`."""
+    target = _OUT_OF_PLACE.get(op_name(node))
+    if target is None or node.kwargs or len(node.args) != 2 or not is_tensor(node):
+        return
+    written = node.args[0]
+    assert isinstance(written, fx.Node)
+    if op_name(written) not in _FRESH or len(written.users) > 1:
+        return
+    dtype = type_of(node).dtype
+    if any(torch.promote_types(type_of(s).dtype, dtype) != dtype for s in tensor_inputs(node)):
+        return
+    node.op, node.target = "call_function", target
+    # The trace counted every write to this memory: one fewer is left for the result.
+    node.meta["writes"] = written.meta["writes"] - 1
+    written.meta["value"] = type_of(written).but(mutated=False)
+    node.meta["value"] = type_of(node).but(mutated=node.meta["writes"] > 0)

@@ -1,0 +1,112 @@
+"""Tensors that are computed when they are first read."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from lorapass.runtime.op import Op
+
+_METADATA_READS = {
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_meta")
+    ),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+}
+
+
+@dataclass
+class Recipe:
+    """`compute(*inputs)`, to run later with the gradient mode and random state of now."""
+
+    compute: Callable[..., Tensor]
+    inputs: Sequence[Any]
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        self._grad_enabled = torch.is_grad_enabled()
+        self._random_state = torch.get_rng_state()
+
+    @functools.cached_property
+    def value(self) -> Tensor:
+        return self.run(self.inputs)
+
+    def run(self, inputs: Sequence[Any]) -> Tensor:
+        with torch.set_grad_enabled(self._grad_enabled), torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._random_state)
+            return self.compute(*inputs)
+
+
+class LazyTensor(Tensor):
+    """Knows its shape and dtype. Any other use computes it once, as an ordinary tensor."""
+
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        return _Link.apply(cls, recipe, *recipe.inputs)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _METADATA_READS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        return _call_on_values(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _call_on_values(func, args, kwargs)
+
+
+def _call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy.recipe.value, (args, kwargs or {}))
+    return func(*args, **kwargs)
+
+
+class _Link(torch.autograd.Function):
+    """Gives a lazy tensor a gradient of its own: a user's `Function` takes it without reading it."""
+
+    @staticmethod
+    def forward(ctx: Any, kind: type[LazyTensor], recipe: Recipe, *inputs: Any) -> Tensor:
+        device = next(tensor.device for tensor in inputs if isinstance(tensor, Tensor))
+        lazy = Tensor._make_wrapper_subclass(kind, recipe.shape, dtype=recipe.dtype, device=device)
+        lazy.recipe = ctx.recipe = recipe
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[2:]
+        inputs = [
+            value.detach().requires_grad_() if needed else value
+            for value, needed in zip(ctx.recipe.inputs, needs, strict=True)
+        ]
+        leaves = [value for value, needed in zip(inputs, needs, strict=True) if needed]
+        grads = iter(torch.autograd.grad(ctx.recipe.run(inputs), leaves, grad))
+        return None, None, *(next(grads) if needed else None for needed in needs)
+
+
+@dataclass(frozen=True)
+class Deferred(Op):
+    """`compute(*inputs)` as a lazy tensor."""
+
+    compute: Callable[..., Tensor]
+
+    def __call__(self, inputs: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        # An optimizer may change parameters before the result is read.
+        inputs = [
+            value.clone() if isinstance(value, nn.Parameter) and value.requires_grad else value
+            for value in inputs
+        ]
+        return LazyTensor.of(Recipe(self._compute_as, [dtype, *inputs], shape, dtype))
+
+    def _compute_as(self, dtype: torch.dtype, *inputs: Any) -> Tensor:
+        return self.compute(*inputs).to(dtype)

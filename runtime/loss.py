@@ -1,0 +1,227 @@
+"""The output head and cross-entropy as one op that never holds `[tokens, vocabulary]`.
+
+Only labelled tokens enter. The vocabulary is scanned in chunks with a running maximum, as flash
+attention scans keys. With logits `z = f(x W^T + bias)`, softmax `p` and label `y`:
+
+    loss = logsumexp(z) - z[y]
+    dx   = sum over v != y of p[v] f'[v] W[v]  -  (1 - p[y]) f'[y] W[y]
+
+The scan sums the first term as it goes, so backward only scales it. The label's term stays out of
+the rounded matmul, where it would cancel. An adapter is `r` more columns: `s x A^T` beside `x`, and
+`B` beside `W`. Only `dB` needs a second scan.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lorapass.errors import DataError
+from lorapass.runtime.formats import WeightFormat, ceil_div
+from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.linear import as_matrix
+from lorapass.runtime.op import Op
+from lorapass.runtime.sites import Operands, Site, fp32
+
+# A chunk of logits this large stays in the last-level cache.
+_CHUNK_ELEMENTS = 2**20
+_MIN_CHUNK_WIDTH = 512
+
+
+@dataclass(frozen=True)
+class LogitMap:
+    """`f(z) = inner * z`, or with a soft cap `f(z) = cap * tanh(inner * z)`."""
+
+    inner: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor | None:
+        """Map `logits` in place. Return `f'` over `self.slope`, unless that is 1."""
+        if self.inner != 1:
+            logits.mul_(self.inner)
+        if self.cap is None:
+            return None
+        flattening = 1 - logits.tanh_().square()
+        logits.mul_(self.cap)
+        return flattening
+
+    @property
+    def slope(self) -> float:
+        """`f'(0)`."""
+        return self.inner * (1.0 if self.cap is None else self.cap)
+
+
+@dataclass(frozen=True)
+class HeadLoss(Op):
+    """`cross_entropy(f(linear(x)), labels)` for `x [..., in]` and an unquantized head.
+
+    `tokens`, shaped like `labels`, says which row of the flattened `x` each label belongs to.
+    """
+
+    site: Site
+    arithmetic: torch.dtype
+    logit_map: LogitMap
+    ignore_index: int
+    reduction: str
+
+    def __call__(
+        self, x: Tensor, operands: Sequence[Any], tokens: Tensor, labels: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        if tokens.shape != labels.shape:
+            raise DataError(f"{tuple(labels.shape)} labels for {tuple(tokens.shape)} tokens")
+        weight, bias, a, b, salt = Operands(*operands)
+        labelled = labels != self.ignore_index
+        tokens, targets = tokens[labelled], labels[labelled].long()
+        self._check(targets)
+        with torch.autocast(x.device.type, enabled=False):
+            all_rows = as_matrix(x)
+            rows = all_rows.index_select(0, tokens).float()
+            projection = None
+            if a is not None:
+                dropped = rows
+                if (mask := self.site.mask(salt)) is not None:
+                    dropped = rows * mask.factors(*all_rows.shape, device=x.device)[tokens]
+                projection = self.site.scale * (dropped @ a.float().T)
+            head = _Head(self, self.site.matrix(weight), fp32(bias), torch.is_grad_enabled())
+            losses = _TokenLosses.apply(head, targets, rows, projection, fp32(b))
+        if self.reduction == "none":
+            return losses.new_zeros(labels.shape).masked_scatter(labelled, losses).to(dtype)
+        return (losses.mean() if self.reduction == "mean" else losses.sum()).to(dtype)
+
+    def describe(self) -> str:
+        cap = "" if self.logit_map.cap is None else f", soft cap {self.logit_map.cap:g}"
+        return f"{self.site.format.rows} classes, {self.reduction}{cap}"
+
+    def _check(self, targets: Tensor) -> None:
+        classes = self.site.format.rows
+        outside = targets[(targets < 0) | (targets >= classes)]
+        if outside.numel():
+            raise DataError(f"label {int(outside[0])} is outside the model's {classes} classes")
+
+
+class _Chunk(NamedTuple):
+    classes: slice
+    part: Part
+    logits: Tensor
+    flattening: Tensor | None
+    label_places: tuple[Tensor, Tensor]
+
+
+class _Head(NamedTuple):
+    op: HeadLoss
+    weight: Tensor
+    bias: Tensor | None
+    wants_grad: bool
+
+    def chunks(
+        self, targets: Tensor, rows: Tensor, projection: Tensor | None, b: Tensor | None
+    ) -> Iterator[_Chunk]:
+        """The logits, a few classes at a time, each chunk in the memory of the one before."""
+        tokens, classes = len(rows), len(self.weight)
+        width = max(_MIN_CHUNK_WIDTH, _CHUNK_ELEMENTS // max(tokens, 1) // 256 * 256)
+        width = min(width, ceil_div(classes, 4))
+        buffer = rows.new_empty(tokens * width)
+        rounded = rows.to(self.op.arithmetic)
+        for start in range(0, classes, width):
+            span = slice(start, min(start + width, classes))
+            weight = self.weight[span]
+            bias = None if self.bias is None else self.bias[span]
+            part = Part(weight, WeightFormat("none", *weight.shape), bias)
+            logits = buffer[: tokens * len(weight)].view(tokens, len(weight))
+            kernel_for(rows.device).forward(rounded, [part], [logits], self.op.arithmetic)
+            if projection is not None and b is not None:
+                logits.addmm_(projection, b[span].T)
+            flattening = self.op.logit_map.apply_(logits)
+            (here,) = ((targets >= span.start) & (targets < span.stop)).nonzero(as_tuple=True)
+            yield _Chunk(span, part, logits, flattening, (here, targets[here] - start))
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        head: _Head,
+        targets: Tensor,
+        rows: Tensor,
+        projection: Tensor | None,
+        b: Tensor | None,
+    ) -> Tensor:
+        wants_grad = head.wants_grad and any(ctx.needs_input_grad)
+        peak = rows.new_full((len(rows), 1), torch.finfo(torch.float32).min)
+        others = torch.zeros_like(peak)
+        label_logits, label_flattening = torch.zeros_like(peak), torch.ones_like(peak)
+        grad_rows = torch.zeros_like(rows)
+        grad_projection = rows.new_zeros(len(rows), 0 if b is None else b.shape[1])
+
+        for chunk in head.chunks(targets, rows, projection, b):
+            here = chunk.label_places[0]
+            label_logits[here, 0] = chunk.logits[chunk.label_places]
+            previous, peak = peak, torch.maximum(peak, chunk.logits.amax(1, keepdim=True))
+            decay = (previous - peak).exp_()
+            chunk.logits[chunk.label_places] = -math.inf
+            weights = chunk.logits.sub_(peak).exp_()
+            others.mul_(decay).add_(weights.sum(1, keepdim=True))
+            if not wants_grad:
+                continue
+            if chunk.flattening is not None:
+                label_flattening[here, 0] = chunk.flattening[chunk.label_places]
+                weights.mul_(chunk.flattening)
+            kernel_for(rows.device).backward(
+                None, [chunk.part], [weights], [None], grad_rows.mul_(decay), head.op.arithmetic,
+                accumulate=True,
+            )  # fmt: skip
+            if b is not None:
+                grad_projection.mul_(decay).addmm_(weights, b[chunk.classes])
+
+        total = others + (label_logits - peak).exp()
+        log_total = peak + total.log()
+        if wants_grad:
+            label_weight = others * label_flattening
+            factor = head.op.logit_map.slope / total
+            grad_rows.sub_(label_weight * head.weight[targets]).mul_(factor)
+            if b is not None:
+                grad_projection.sub_(label_weight * b[targets]).mul_(factor)
+            rescan = () if b is None else (log_total, targets, rows, projection, b)
+            ctx.save_for_backward(grad_rows, grad_projection, *rescan)
+            ctx.head = head
+        return (log_total - label_logits).squeeze(1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_rows, grad_projection, *rescan = ctx.saved_tensors
+        grad = grad[:, None]
+        if not rescan:
+            return None, None, grad_rows * grad, None, None
+        with torch.autocast(grad.device.type, enabled=False):
+            grad_b = _grad_of_b(ctx.head, grad, *rescan)
+        return None, None, grad_rows * grad, grad_projection * grad, grad_b
+
+
+def _grad_of_b(
+    head: _Head,
+    grad: Tensor,
+    log_total: Tensor,
+    targets: Tensor,
+    rows: Tensor,
+    projection: Tensor,
+    b: Tensor,
+) -> Tensor:
+    grad_b = torch.empty_like(b)
+    scaled = projection * grad * head.op.logit_map.slope
+    for chunk in head.chunks(targets, rows, projection, b):
+        error = chunk.logits.sub_(log_total).exp_()
+        error[chunk.label_places] -= 1
+        if chunk.flattening is not None:
+            error.mul_(chunk.flattening)
+        grad_b[chunk.classes] = error.T @ scaled
+    return grad_b
+
+
+def token_numbers(x: Tensor) -> Tensor:
+    """`[..., 1]` for `x [..., in]`: views of it tell where each token ends up."""
+    return torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)

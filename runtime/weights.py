@@ -1,0 +1,145 @@
+"""What a bound layer's `.weight` is: the decoded base plus the adapter, `W + s B A`.
+
+That makes any code that uses the weight right. While Dynamo traces, it is one op, which passes
+join with the matmul that reads it. Outside a graph it is a lazy tensor that does the same when it
+meets its matmul. Only some other use forms the matrix.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorapass.errors import ModelError
+from lorapass.notices import notice
+from lorapass.runtime.lazy import LazyTensor, Recipe
+from lorapass.runtime.linear import LoraLinears
+from lorapass.runtime.quantization import dequantize
+from lorapass.runtime.sites import Operands, Site, arithmetic_for
+
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+
+
+def _merged(
+    site: Site, dtype: torch.dtype, stored: Tensor, a: Tensor | None, b: Tensor | None
+) -> Tensor:
+    with torch.autocast(stored.device.type, enabled=False):
+        weight = dequantize(site.matrix(stored), site.format)
+        if a is not None and b is not None:
+            weight = torch.addmm(weight, b.float(), a.float(), alpha=site.scale)
+    return (weight.T if site.transposed else weight).to(dtype).contiguous()
+
+
+@torch.library.custom_op("lorapass::site_weight", mutates_args=())
+def site_weight(
+    stored: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    salt: Tensor | None,
+    site: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The traced form. Passes replace it, so this body runs only under another compiler."""
+    if salt is not None:
+        raise ModelError("adapter dropout needs lorapass's own passes, and this graph skips them")
+    notice("another compiler traced a transformed layer: its weight is decoded whole (slow)")
+    return _merged(Site.decode(site), dtype, stored, a, b)
+
+
+@site_weight.register_fake
+def _(stored: Tensor, a: Any, b: Any, salt: Any, site: str, dtype: torch.dtype) -> Tensor:
+    return stored.new_empty(Site.decode(site).shape, dtype=dtype)
+
+
+def _save_adapter(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.site = Site.decode(inputs[4])
+    ctx.save_for_backward(*inputs[1:3])
+
+
+def _site_weight_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b = ctx.saved_tensors
+    scaled = (grad.T if ctx.site.transposed else grad).to(a.dtype) * ctx.site.scale
+    return grad if ctx.needs_input_grad[0] else None, b.T @ scaled, scaled @ a.T, None, None, None
+
+
+site_weight.register_autograd(_site_weight_backward, setup_context=_save_adapter)
+
+
+@torch.compiler.disable
+def lazy_weight(
+    stored: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    salt: Tensor | None,
+    site: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The form outside a graph, with the arguments of `site_weight`."""
+    return LazyWeight.build(Site.decode(site), Operands(stored, None, a, b, salt), dtype, False)
+
+
+class LazyWeight(LazyTensor):
+    """`flipped` says that it has been transposed since the model read it."""
+
+    site: Site
+    operands: Operands
+    flipped: bool
+
+    @classmethod
+    def build(
+        cls, site: Site, operands: Operands, dtype: torch.dtype, flipped: bool
+    ) -> "LazyWeight":
+        compute = functools.partial(_read_whole, site, dtype, flipped, operands.salt is not None)
+        shape = site.shape[::-1] if flipped else site.shape
+        weight = cls.of(Recipe(compute, (operands.weight, operands.a, operands.b), shape, dtype))
+        weight.site, weight.operands, weight.flipped = site, operands, flipped
+        return weight
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+            if _is_weight(named["weight"], input_first=False):
+                return named["weight"].linear(named["input"], named.get("bias"))
+        elif not kwargs:
+            if func in _MATMULS and _is_weight(args[1], input_first=True):
+                return args[1].linear(args[0], None)
+            if func is torch.addmm and _is_weight(args[2], input_first=True):
+                return args[2].linear(args[1], args[0])
+            if func in _TRANSPOSES or (func is Tensor.transpose and (args[1] - args[2]) % 2):
+                weight = args[0]
+                return cls.build(weight.site, weight.operands, weight.dtype, not weight.flipped)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if bias is not None and bias.shape != (self.site.format.rows,):
+            return self.linear(x, None) + bias
+        x = x.recipe.value if isinstance(x, LazyTensor) else x
+        device = x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        op = LoraLinears((self.site,), arithmetic_for(self.site.precision, x.device))
+        return op(x, [self.operands._replace(bias=bias)], [dtype])[0]
+
+
+def _is_weight(value: Any, input_first: bool) -> bool:
+    """Whether `value` is a bound weight laid out `[in, out]` (or not), as its matmul needs."""
+    return isinstance(value, LazyWeight) and (value.site.transposed != value.flipped) == input_first
+
+
+def _read_whole(
+    site: Site,
+    dtype: torch.dtype,
+    flipped: bool,
+    has_dropout: bool,
+    stored: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+) -> Tensor:
+    dropout = ", and adapter dropout does not apply to that use" if has_dropout else ""
+    notice(f"a linear's weight is read outside its matmul: it is decoded whole (slow){dropout}")
+    weight = _merged(site, dtype, stored, a, b)
+    return weight.T if flipped else weight
