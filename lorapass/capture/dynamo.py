@@ -1,0 +1,121 @@
+"""Tracing with Dynamo. Every private Dynamo API that lorapass uses is in this file."""
+
+import inspect
+import logging
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+
+from lorapass.errors import LorapassError
+from lorapass.passes.ir import Program, annotate
+from lorapass.runtime.lazy import LazyTensor
+from lorapass.runtime.weights import LazyWeight
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+# Sizes are symbolic, but Dynamo traces again for a size of 1, and for each mode and argument set.
+MAX_TRACES = 32
+
+torch._dynamo.config.nontraceable_tensor_subclasses.update((LazyTensor, LazyWeight))
+
+
+class TraceError(Exception):
+    """Dynamo failed. The model may still run without it."""
+
+
+class Traced:
+    """`function`, with each graph that Dynamo finds in it replaced by what `backend` makes."""
+
+    def __init__(self, function: Callable[..., Any], backend: Backend) -> None:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # Dynamo caches on code objects: with its own, a model's traces are freed with it.
+        own = types.FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
+        options: dict[str, Any] = {}
+        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+            options["isolate_recompiles"] = True
+        self._compiled = torch.compile(own, backend=backend, **options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(_with_dynamic_sizes, args))
+        kwargs = {name: _with_dynamic_sizes(value) for name, value in kwargs.items()}
+        try:
+            with torch._dynamo.config.patch(_settings()):
+                return self._compiled(*args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, LorapassError):
+                raise cause from None
+            raise TraceError(first_line(cause)) from error
+
+
+def _settings() -> dict[str, Any]:
+    config = torch._dynamo.config
+    wanted: dict[str, Any] = {
+        "recompile_limit": MAX_TRACES,
+        "accumulated_recompile_limit": 2**20,
+        "specialize_float": True,
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+        "skip_nnmodule_hook_guards": False,
+    }
+    # transformers adds this method to every logger, and a call of it would break the graph.
+    if hasattr(config, "ignore_logging_functions") and hasattr(logging.Logger, "warning_once"):
+        ignored = {*config.ignore_logging_functions, logging.Logger.warning_once}
+        wanted["ignore_logging_functions"] = ignored
+    return {name: value for name, value in wanted.items() if hasattr(config, name)}
+
+
+def _with_dynamic_sizes(value: Any) -> Any:
+    """Trace for any number of rows and tokens at once, rather than after the first change."""
+    if type(value) is not Tensor or value.requires_grad:
+        return value
+    alias = value.detach()
+    features = 1 if value.is_floating_point() else 0
+    for dim in range(min(2, value.ndim - features)):
+        torch._dynamo.maybe_mark_dynamic(alias, dim)
+    return alias
+
+
+def as_program(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str]) -> Program:
+    """The IR of a graph from Dynamo. `names` has the site of each weight, by the tensor's id."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in part.graph.nodes:
+                annotate(node, node.meta.get("example_value"))
+    placeholders = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    return Program(module, {n: names[id(value)] for n, value in placeholders if id(value) in names})
+
+
+def break_reason(module: fx.GraphModule) -> str | None:
+    """Why Dynamo ended this graph before the function returned."""
+    reason: Any = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    where = f" in {reason.user_stack[-1].name}()" if reason.user_stack else ""
+    return f"{first_line(reason.reason)}{where}"
+
+
+def placeholder_results(module: fx.GraphModule) -> Callable[..., Any]:
+    """A stand-in for a graph that computes nothing: it returns zeros of the traced shapes."""
+
+    def concrete(size: Any) -> Any:
+        return size.node.hint if isinstance(size, torch.SymInt) else size
+
+    def stand_in(example: Any) -> Any:
+        if not isinstance(example, Tensor):
+            return concrete(example)
+        zeros = torch.zeros([concrete(size) for size in example.shape], dtype=example.dtype)
+        return zeros.requires_grad_(example.requires_grad).clone()
+
+    (output,) = module.graph.find_nodes(op="output")
+    examples = [node.meta.get("example_value") for node in output.args[0]]
+    return lambda *inputs: tuple(map(stand_in, examples))
+
+
+def first_line(error: object) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

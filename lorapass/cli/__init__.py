@@ -1,0 +1,39 @@
+"""The `lorapass` command. Nothing here imports torch until a command's flags are accepted."""
+
+from typing import Any
+
+import click
+
+from lorapass.cli import reserved
+from lorapass.cli.generate import generate
+from lorapass.cli.inspect import inspect
+from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, printable, say, showing_notices
+from lorapass.cli.train import train
+from lorapass.errors import LorapassError
+
+
+class _Commands(click.Group):
+    """Gives every command the same way to fail."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with showing_notices():
+                return super().invoke(ctx)
+        except LorapassError as error:
+            say(f"Error: {error}")
+            ctx.exit(EXIT_BAD_INPUT)
+        except KeyboardInterrupt:
+            say("\nInterrupted.")
+            ctx.exit(EXIT_INTERRUPTED)
+        except click.UsageError as error:
+            raise click.UsageError(printable(error.format_message()), error.ctx) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="lorapass")
+def main() -> None:
+    """LoRA fine-tuning as a compiler."""
+
+
+for _command in (train, generate, inspect, *reserved.COMMANDS):
+    main.add_command(_command)

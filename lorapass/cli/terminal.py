@@ -1,0 +1,58 @@
+"""Writing to the terminal: results to stdout, everything else to stderr, and text as text."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from lorapass.notices import logger
+
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+# Control characters but tab and newline, overrides of text direction, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def say(line: str) -> None:
+    """Write a line to stderr. A reader that has gone away must not cost the user a run."""
+    try:
+        print(printable(line), file=sys.stderr, flush=True)
+    except OSError:
+        _discard_stderr()
+
+
+def write_result(text: str) -> None:
+    """Write to stdout at once. A pipe or a file gets control characters as they are."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = printable(text) if sys.stdout.isatty() else text
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def showing_notices() -> Iterator[None]:
+    handler = _NoticeHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def _discard_stderr() -> None:
+    sink = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(sink, sys.stderr.fileno())
+    os.close(sink)

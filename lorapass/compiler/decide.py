@@ -1,0 +1,110 @@
+"""Turn a plan and a model into plain data. `inspect` prints it and `bind` obeys it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lorapass.capture.examples import guess_examples
+from lorapass.capture.survey import SurveyError, survey
+from lorapass.compiler.linears import Linear, find_linears, survey_submodules
+from lorapass.compiler.targets import check_targets, matches
+from lorapass.errors import ModelError
+from lorapass.passes.ir import Skip
+from lorapass.passes.roles import parameter_usage
+from lorapass.plan import ALL_LINEAR, Plan
+from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.sites import Site
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class SiteDecision:
+    """What becomes of one linear. A `rank` of 0 means no adapter."""
+
+    name: str
+    parameter: str
+    site: Site
+    rank: int
+
+    @property
+    def changes_layer(self) -> bool:
+        return self.rank > 0 or self.site.format.is_quantized
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """`example` is an input that the model accepts, if one is known."""
+
+    plan: Plan
+    sites: tuple[SiteDecision, ...]
+    skipped: tuple[Skip, ...]
+    example: Mapping[str, Any] | None
+
+
+def decide(twin: nn.Module, plan: Plan, example: Mapping[str, Any] | None = None) -> Decisions:
+    """Decide for the model that `twin` is a weightless copy of."""
+    skipped = []
+    try:
+        surveyed = survey(twin, guess_examples(twin) if example is None else [example])
+    except SurveyError as error:
+        if example is not None:
+            raise ModelError(f"the model does not run on the given example: {error}") from None
+        usages = survey_submodules(twin)
+        reason = f"no guessed input runs ({error}), so linears are known by class; pass example="
+        skipped.append(Skip("model", "survey", reason))
+    else:
+        usages, example = parameter_usage(surveyed.program), surveyed.example
+
+    linears = find_linears(twin, usages)
+    _check(twin, plan, linears)
+    kept = {linear.shared_as: linear.reason_to_keep for linear in linears if linear.reason_to_keep}
+    sites = tuple(_decide_site(linear, plan, linear.shared_as in kept) for linear in linears)
+    if not any(site.rank for site in sites):
+        raise ModelError(
+            f"targets={plan.targets!r} leaves nothing to adapt: the model's only linears are "
+            f"{', '.join(linear.name for linear in linears)}; name them in targets"
+        )
+    for linear, site in zip(linears, sites, strict=True):
+        if reason := kept.get(linear.shared_as):
+            what = "unquantized" if site.rank else "unquantized and without an adapter"
+            skipped.append(Skip(linear.name, "decide", f"{reason}, so it stays {what}"))
+    skipped += _other_matrices(twin, linears)
+    return Decisions(plan, sites, tuple(skipped), example)
+
+
+def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
+    if not linears:
+        raise ModelError(f"{type(twin).__name__} has no linear layer to adapt")
+    for linear in linears:
+        if (dtype := twin.get_parameter(linear.shared_as).dtype) not in _FLOATS:
+            raise ModelError(f"{linear.parameter} is {dtype}; weights must be fp32, bf16 or fp16")
+    if plan.targets != ALL_LINEAR:
+        names = [linear.name for linear in linears]
+        modules = {name: type(module).__name__ for name, module in twin.named_modules()}
+        others = {name: modules[name] for name in modules.keys() - set(names)}
+        check_targets(plan.targets, names, dict(sorted(others.items())))
+
+
+def _decide_site(linear: Linear, plan: Plan, is_kept: bool) -> SiteDecision:
+    is_target = not is_kept if plan.targets == ALL_LINEAR else matches(plan.targets, linear.name)
+    quant = "none" if is_kept else plan.quant
+    double_quant = plan.double_quant and quant in ("nf4", "fp4")
+    format = WeightFormat(quant, *linear.shape, plan.block_size, double_quant)
+    site = Site(format, linear.transposed, plan.scale, plan.dropout, plan.precision)
+    return SiteDecision(linear.name, linear.parameter, site, plan.rank if is_target else 0)
+
+
+def _other_matrices(twin: nn.Module, linears: list[Linear]) -> Iterator[Skip]:
+    """The large parameters that are neither a linear's nor an embedding's."""
+    known = {linear.shared_as for linear in linears}
+    tables = {id(module.weight) for module in twin.modules() if isinstance(module, nn.Embedding)}
+    for name, parameter in twin.named_parameters():
+        is_matrix = sum(size > 1 for size in parameter.shape) > 1
+        if is_matrix and name not in known and id(parameter) not in tables:
+            shape = " x ".join(map(str, parameter.shape))
+            reason = f"this {shape} parameter is not used as a linear's weight alone"
+            yield Skip(name, "decide", f"{reason}, so it stays frozen and unquantized")

@@ -1,0 +1,43 @@
+"""The conventions of transformers that a compiled call has to respect."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def continues_a_cache(kwargs: Mapping[str, Any]) -> bool:
+    """Decoding changes the cache at each token, and would be traced again and again."""
+    return any(hasattr(value, "get_seq_length") for value in kwargs.values())
+
+
+def training_defaults(model: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """No cache for a call that trains: it would hold memory, and join packed examples."""
+    trains = kwargs.get("labels") is not None or (model.training and torch.is_grad_enabled())
+    if trains and kwargs.get("use_cache") is None and _takes_use_cache(type(model)):
+        return {"use_cache": False}
+    return {}
+
+
+@functools.cache
+def _takes_use_cache(kind: type[nn.Module]) -> bool:
+    return (
+        hasattr(kind, "config_class") and "use_cache" in inspect.signature(kind.forward).parameters
+    )
+
+
+def adopt_checkpointing(model: Any) -> None:
+    """Make gradient checkpointing non-reentrant, which needs no gradient for the embeddings.
+
+    The hook that asks for one would break the graph. Users may switch checkpointing on at any time.
+    """
+    modules = [m for m in model.modules() if m.__dict__.get("gradient_checkpointing")]
+    if modules and getattr(model, "_require_grads_hooks", None):
+        model.disable_input_require_grads()
+    for module in modules:
+        function = module.__dict__.get("_gradient_checkpointing_func")
+        if isinstance(function, functools.partial) and function.keywords.get("use_reentrant", True):
+            module._gradient_checkpointing_func = functools.partial(function, use_reentrant=False)

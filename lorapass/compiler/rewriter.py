@@ -1,0 +1,62 @@
+"""The Dynamo backend: run the passes on each graph, and report what they leave."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from lorapass.capture.dynamo import as_program, break_reason
+from lorapass.notices import notice
+from lorapass.passes.ir import Pass, Program, Skip
+from lorapass.passes.pipeline import run_passes, standard_passes
+from lorapass.plan import Plan
+from lorapass.runtime.sites import arithmetic_for
+
+
+def passes_for(plan: Plan, device: torch.device) -> list[Pass]:
+    return standard_passes(
+        arithmetic_for(plan.precision, device),
+        recompute=plan.recompute == "full",
+        autocast=torch.is_autocast_enabled(device.type),
+    )
+
+
+def rewrite(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    plan: Plan,
+    names: Mapping[int, str],
+    observe: Callable[[str, Program], None] | None = None,
+) -> Program:
+    """Apply the plan's passes to a graph from Dynamo. `observe` sees it as traced and after each."""
+    program = as_program(module, inputs, names)
+    if reason := break_reason(module):
+        program.skipped.append(Skip("graph break", "trace", f"{reason}; no pass works across it"))
+    if observe is not None:
+        observe("trace", program)
+    devices = (value.device for value in inputs if isinstance(value, Tensor))
+    run_passes(program, passes_for(plan, next(devices, torch.device("cpu"))), observe)
+    return program
+
+
+class Rewriter:
+    """Dynamo's caches hold on to it, so it holds nothing of the model."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.names: Mapping[int, str] = {}
+        self.graphs_traced = 0
+        self.graphs_run = 0
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        program = rewrite(module, inputs, self.plan, self.names)
+        for skip in program.skipped:
+            notice(f"{skip.name}: {skip.reason}")
+        self.graphs_traced += 1
+        return functools.partial(self._run, fx.GraphModule(module, program.graph).forward)
+
+    def _run(self, graph: Callable[..., Any], *inputs: Any) -> Any:
+        self.graphs_run += 1
+        return graph(*inputs)

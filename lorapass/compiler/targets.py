@@ -1,0 +1,33 @@
+"""Match a plan's `targets` against module names, by PEFT's rules."""
+
+import re
+from collections.abc import Sequence
+
+from lorapass.errors import PlanError, did_you_mean
+
+
+def matches(targets: str | Sequence[str], name: str) -> bool:
+    """A string is a regex over the whole name. A list holds whole names or dotted suffixes."""
+    if isinstance(targets, str):
+        return re.fullmatch(targets, name) is not None
+    return any(name == target or name.endswith(f".{target}") for target in targets)
+
+
+def check_targets(
+    targets: str | Sequence[str], linears: Sequence[str], others: dict[str, str]
+) -> None:
+    """Refuse a target that names no linear. `others` has the class of each other module."""
+    suffixes = sorted({name.rpartition(".")[2] for name in linears})
+    known = f" The model's linears are named: {', '.join(suffixes)}."
+    for target in [targets] if isinstance(targets, str) else targets:
+        alone = target if isinstance(targets, str) else [target]
+        if any(matches(alone, name) for name in linears):
+            continue
+        if wrong := next((name for name in others if matches(alone, name)), None):
+            raise PlanError(
+                f"target {target!r} is {wrong}, a {others[wrong]}; only linears take adapters.{known}"
+            )
+        hint = did_you_mean(target, suffixes)
+        if isinstance(targets, str) and target in suffixes:
+            hint = f" A string is a regex over whole names: write [{target!r}] for a suffix."
+        raise PlanError(f"target {target!r} matches no linear.{hint}{known}")

@@ -1,0 +1,124 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lorapass.cli.plan_flags import parse_targets
+
+pytestmark = pytest.mark.usefixtures("without_weights")
+
+
+def assert_refused(result, cause):
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--rank 0", "--rank: rank=0"),
+        ("--quant nf5", "Did you mean 'nf4'"),
+        ("--targets (", "no valid regex"),
+        ("--rnak 4", "--rank"),
+        ("--plan typo.toml", "typo.toml: unknown plan key 'rnak'. Did you mean 'rank'"),
+        ("--steps 0", "--steps 0"),
+        ("--epochs inf", "--epochs inf"),
+        ("--batch-size -1", "--batch-size -1"),
+        ("--lr nan", "--lr nan"),
+        ("--lr-schedule cosin", "Did you mean 'cosine'"),
+        ("--warmup 2.5", "--warmup 2.5"),
+        ("--max-grad-norm -1", "--max-grad-norm -1"),
+        ("--eval-every 2", "needs --eval-data"),
+        ("--max-length 2", "--max-length 2 leaves no labels"),
+        ("--data broken.jsonl", "broken.jsonl, row 501"),
+        ("--eval-data broken.jsonl", "broken.jsonl, row 501"),
+        ("--data .", "Is a directory"),
+        ("--model ./absent", "absent"),
+        ("--out typo.toml", "is a file"),
+        ("--out typo.toml/run", "cannot write to --out"),
+        ("--out=", "is empty"),
+        ("--tp 2", "not implemented in this version"),
+        ("--resume", "--resume is not implemented in this version"),
+        ("--save-every 5", "--save-every is not implemented in this version"),
+        ("--device cpu", "--device is not implemented in this version"),
+    ],
+)
+def test_train_refuses_before_weights_load_and_leaves_nothing(
+    cli, checkpoint, rows, tmp_path, monkeypatch, flags, cause
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typo.toml").write_text("rnak = 4")
+    (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n' * 500 + "{")
+    result = cli("train", "--model", checkpoint, "--data", rows, "--out", "a/b", *flags.split())
+    assert_refused(result, cause)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "typo.toml"]
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+def test_a_read_only_folder_is_refused(cli, checkpoint, rows, tmp_path):
+    (tmp_path / "run").mkdir(mode=0o500)
+    result = cli("train", "--model", checkpoint, "--data", rows, "--out", tmp_path / "run")
+    assert_refused(result, "Permission denied")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([" "], "PROMPT is empty"),
+        (["\udcff"], "not valid UTF-8"),
+        (["hi", "--temperature", "nan"], "--temperature nan"),
+        (["hi", "--adapter", "absent"], "--adapter absent"),
+    ],
+)
+def test_generate_refuses_before_weights_load(cli, checkpoint, arguments, cause):
+    assert_refused(cli("generate", "--model", checkpoint, *arguments), cause)
+
+
+@pytest.mark.parametrize(
+    "line", ["preview f --model m", "merge", "plan m --ranks 2", "verify m", "inspect m --html f"]
+)
+def test_reserved_names_say_so(cli, line):
+    assert_refused(cli(*line.split()), "not implemented in this version")
+
+
+def test_help_shows_only_what_exists(cli):
+    shown = cli("--help").stdout + cli("train", "--help").stdout
+    assert "--no-double-quant" in shown
+    assert not [name for name in ("merge", "--resume", "--tp", "--dora") if name in shown]
+
+
+@pytest.mark.parametrize("before", [["--data"], ["--data", "rows"]])
+def test_the_users_text_stays_text(cli, tmp_path, before):
+    result = cli("train", "--model", "m", "--out", tmp_path, *before, "[/bold]\x1b]0;title\x07")
+    assert_refused(result, r"[/bold]\x1b]0;title\x07")
+
+
+@pytest.mark.parametrize(
+    ("text", "targets"),
+    [
+        ("all-linear", "all-linear"),
+        ("q_proj", ("q_proj",)),
+        ("self_attn.q_proj, v_proj,", ("self_attn.q_proj", "v_proj")),
+        (r".*\.\d{1,2}\.mlp.*", r".*\.\d{1,2}\.mlp.*"),
+    ],
+)
+def test_targets_are_names_or_a_regex(text, targets):
+    assert parse_targets(text) == targets
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("--help", 0),
+        ("inspect m --rank 0", 2),
+        ("train --model m --data absent.jsonl --out run", 2),
+    ],
+)
+def test_help_and_early_refusals_do_not_import_torch(tmp_path, line, status):
+    command = [sys.executable, "-X", "importtime", "-m", "lorapass", *line.split()]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert finished.returncode == status
+    assert imported & {"click", "torch", "transformers"} == {"click"}
+    assert "Traceback" not in finished.stderr

@@ -1,0 +1,23 @@
+import logging.handlers
+import os
+
+import pytest
+import torch
+
+from lorapass.notices import logger, notice
+
+# pytest's log capture would switch on Dynamo's structured logs, which slow each trace.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def notices():
+    """A function that gives the notices so far, also those that an earlier test has seen."""
+    notice.cache_clear()
+    handler = logging.handlers.BufferingHandler(10_000)
+    logger.addHandler(handler)
+    yield lambda: [record.getMessage() for record in handler.buffer]
+    logger.removeHandler(handler)

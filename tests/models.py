@@ -1,0 +1,53 @@
+"""Tiny random models with no square layer, no zero bias and no unit norm weight."""
+
+import torch
+import transformers
+
+VOCABULARY = 131
+
+_SMALL = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_LLAMA_LIKE = {
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+}
+_NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_FALCON = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
+
+FAMILIES = {
+    "llama": ("llama", {**_LLAMA_LIKE, "head_dim": 12, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _LLAMA_LIKE),
+    "gemma2": ("gemma2", {**_LLAMA_LIKE, "head_dim": 12, "sliding_window": 5,
+                          "final_logit_softcapping": 2.0, "attn_implementation": "eager"}),
+    "phi3": ("phi3", _LLAMA_LIKE),
+    "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 6, **_NO_DROPOUT}),
+    "falcon": ("falcon", {**_FALCON, "bias": True}),
+    "bloom": ("bloom", {"hidden_size": 48, "n_layer": 2, "n_head": 6}),
+}  # fmt: skip
+
+
+def tiny_model(family, **overrides):
+    model_type, settings = FAMILIES[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **{**_SMALL, **settings, **overrides})
+    return randomized(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def randomized(model):
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn(parameter.shape, generator=generator))
+    return model.train()
+
+
+def ragged_batch(lengths=(13, 7, 10), seed=0):
+    """Right-padded rows whose first two tokens are a prompt."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(3, VOCABULARY, (len(lengths), max(lengths)), generator=generator)
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    labels = ids.masked_fill(~mask, -100)
+    labels[:, :2] = -100
+    return {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels}

@@ -1,0 +1,104 @@
+"""The independent reference: plain autograd on bitsandbytes' decoded weights."""
+
+import copy
+
+import bitsandbytes.functional as bnb
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import lorapass
+
+
+def decoded(weight, plan):
+    if plan.quant == "none":
+        return weight.float()
+    flat = weight.float().flatten()
+    blocks = nn.functional.pad(flat, (0, -len(flat) % plan.block_size)).view(-1, plan.block_size)
+    if plan.quant == "int8":
+        step = blocks.abs().amax(1, keepdim=True) / 127
+        return ((blocks / step).round() * step).flatten()[: len(flat)].view_as(weight)
+    codes, state = bnb.quantize_4bit(
+        flat, blocksize=plan.block_size, compress_statistics=plan.double_quant,
+        quant_type=plan.quant,
+    )  # fmt: skip
+    return bnb.dequantize_4bit(codes, state).flatten().view_as(weight)
+
+
+def randomize_adapter(model):
+    """With B = 0, every gradient of A would be 0 and match anything."""
+    generator = torch.Generator().manual_seed(2)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.copy_(0.05 * torch.randn(parameter.shape, generator=generator))
+
+
+class Reference:
+    """An fp32 copy of `plain` with the adapter in `state`, added by forward hooks.
+
+    `mask_of(name, x)` gives a site's dropout mask.
+    """
+
+    def __init__(self, plain, state, plan, unquantized=("lm_head",)):
+        self.model = copy.deepcopy(plain).float().requires_grad_(False)
+        self.state = {key: value.clone().requires_grad_() for key, value in state.items()}
+        self.scale, self.mask_of = plan.alpha / plan.rank, None
+        seen = set()
+        for name, module in self.model.named_modules():
+            if not isinstance(module, nn.Linear | Conv1D):
+                continue
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            if not name.endswith(tuple(unquantized)) and id(module.weight) not in seen:
+                weight.copy_(decoded(weight.contiguous(), plan))
+            seen.add(id(module.weight))
+            if f"base_model.model.{name}.lora_A.weight" in state:
+                module.register_forward_hook(self._hook(name))
+
+    def _hook(self, name):
+        a, b = (self.state[f"base_model.model.{name}.lora_{half}.weight"] for half in "AB")
+
+        def add_adapter(module, inputs, output):
+            x = inputs[0] if self.mask_of is None else inputs[0] * self.mask_of(name, inputs[0])
+            return output + self.scale * (x @ a.T) @ b.T
+
+        return add_adapter
+
+    def step(self, batch):
+        output = self.model(**batch)
+        loss = output if isinstance(output, torch.Tensor) else output["loss"]
+        loss.backward()
+        return loss.detach()
+
+    @property
+    def grads(self):
+        return {
+            key: torch.zeros_like(value) if value.grad is None else value.grad
+            for key, value in self.state.items()
+        }
+
+
+def transformed_pair(plain, unquantized=("lm_head",), **settings):
+    """A transformed copy of `plain` with a random adapter, and its reference."""
+    plan = lorapass.Plan(**{"rank": 4, "alpha": 6, "precision": "fp32", **settings})
+    model = lorapass.transform(copy.deepcopy(plain), plan)
+    randomize_adapter(model)
+    return model, Reference(plain, lorapass.adapter_state(model), plan, unquantized)
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-12))
+
+
+def assert_same_grads(actual, expected, tolerance=2e-3):
+    assert actual.keys() == expected.keys()
+    assert sum(bool(grad.any()) for grad in expected.values()) > len(expected) / 2
+    errors = {key: relative_error(actual[key], expected[key]) for key in expected}
+    wrong = {key: error for key, error in errors.items() if not error <= tolerance}
+    assert not wrong
+
+
+def assert_same_step(model, reference, batch):
+    """One more step on both: gradients accumulate from call to call."""
+    assert abs(lorapass.step(model, batch) - reference.step(batch)) < 1e-4
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
