@@ -1,0 +1,26 @@
+"""lorapass as a contender."""
+
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness.learner import Learner
+from lorapass import Plan, adapter_state, clip_grad_norm_, load, load_adapter, save_adapter, step
+from lorapass.transforming import describe
+
+
+def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:
+    model = load(model_name, plan)
+    load_adapter(model, adapter)
+    return Learner(
+        model.train(),
+        describe(model),
+        backward=partial(step, model),
+        clip=partial(clip_grad_norm_, model),
+        gradients=partial(adapter_state, model, grads=True),
+        save=partial(save_adapter, model),
+    )
+
+
+def save_initial_adapter(model_name: str, adapter: Path, plan: Plan) -> None:
+    """The adapter that `plan` starts from, so that every contender can start from it too."""
+    save_adapter(load(model_name, plan), adapter)
