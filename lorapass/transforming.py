@@ -63,7 +63,7 @@ def describe(model: nn.Module) -> str:
 
 
 def describe_kernel(plan: Plan, device: torch.device) -> str:
-    arithmetic = "bf16" if arithmetic_for(plan.precision, device) == torch.bfloat16 else "fp32"
+    arithmetic = str(arithmetic_for(plan.precision, device)).removeprefix("torch.")
     threads = torch.get_num_threads()
     return f"kernel {kernel_for(device).name}, {arithmetic} matmuls, {threads} threads"
 

@@ -1,6 +1,7 @@
 """Let attention skip the upper triangle when its mask turns out to be plainly causal."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -29,7 +30,7 @@ class DetectCausalMasks:
                 continue
             if mask not in checks:
                 checks[mask] = call(node, is_causal_mask, (mask,), None)
-            options = {
+            options: dict[str, Any] = {
                 key: node.kwargs[key] for key in ("scale", "enable_gqa") if key in node.kwargs
             }
             options["dropout_p"] = argument(node, 4, "dropout_p", 0.0)

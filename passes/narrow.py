@@ -62,7 +62,7 @@ class NarrowInteriors:
 
 
 def _interior_nodes(program: Program) -> set[fx.Node]:
-    candidates = nx.Graph()
+    candidates: nx.Graph[fx.Node] = nx.Graph()
     after_matmul: set[fx.Node] = set()
     for node in program.nodes:
         produces = _is_linear_result(node) or _is_attention(node)

@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -47,7 +48,7 @@ class Simplify:
             _write_out_of_place(node)
 
 
-def _substitute(node: fx.Node, size: object) -> None:
+def _substitute(node: fx.Node, size: Any) -> None:
     for user in list(node.users):
         if op_name(user) == "getitem" and user.args[0] is node and isinstance(size, tuple):
             index = user.args[1]

@@ -16,10 +16,19 @@ _ALIASES = {
     **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
     **dict.fromkeys(("multiply", "rmul"), "mul"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
-    **{"radd": "add", "subtract": "sub", "negative": "neg", "clip": "clamp"},
-    **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},
-    **{"swapaxes": "transpose", "swapdims": "transpose", "broadcast_to": "expand"},
-    **{"scaled_dot_product_attention": "attention", "masked_attention": "attention"},
+    "radd": "add",
+    "subtract": "sub",
+    "negative": "neg",
+    "clip": "clamp",
+    "iadd": "add_",
+    "isub": "sub_",
+    "imul": "mul_",
+    "itruediv": "div_",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    "broadcast_to": "expand",
+    "scaled_dot_product_attention": "attention",
+    "masked_attention": "attention",
 }
 
 

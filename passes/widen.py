@@ -61,6 +61,10 @@ def _is_weight(node: fx.Node) -> bool:
     return op_name(node) == "lazy_weight"
 
 
+def _is_bit_cast(node: fx.Node) -> bool:
+    return op_name(node) == "view" and isinstance(node.args[-1], torch.dtype)
+
+
 class _Widening:
     def __init__(self, program: Program, halves: set[torch.dtype]) -> None:
         self.program, self.halves = program, halves
@@ -78,14 +82,11 @@ class _Widening:
             is_matrix = is_tensor(node) and type_of(node).is_parameter and type_of(node).ndim > 1
             if is_matrix or _is_weight(node) or (reads_matrix and name in PERMUTES | {"getitem"}):
                 matrices.add(node)
-            any_dtype = name in (*_OUR_MATMULS, "deferred") or name in POINTWISE | CASTS
-            is_bit_cast = name == "view" and isinstance(node.args[-1], torch.dtype)
-            unpacks_kept = (
-                name == "getitem" and node.args[0] in kept and not is_tensor(node.args[0])
-            )
-            if not name or node in matrices or is_bit_cast or unpacks_kept:
-                kept.add(node)
-            elif name == "deferred" or (reads_matrix and not any_dtype):
+            any_dtype = name in _OUR_MATMULS or name in POINTWISE | CASTS
+            is_opaque = not name or name == "deferred" or _is_bit_cast(node)
+            is_item = name == "getitem" and not is_tensor(node.args[0])
+            unpacks_kept = is_item and node.args[0] in kept
+            if is_opaque or node in matrices or unpacks_kept or (reads_matrix and not any_dtype):
                 kept.add(node)
         return kept
 

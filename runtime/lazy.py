@@ -73,7 +73,7 @@ def _call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class _Link(torch.autograd.Function):
-    """Gives a lazy tensor a gradient of its own: a user's `Function` takes it without reading it."""
+    """Gives a lazy tensor a gradient of its own: a user's `Function` takes it unread."""
 
     @staticmethod
     def forward(ctx: Any, kind: type[LazyTensor], recipe: Recipe, *inputs: Any) -> Tensor:

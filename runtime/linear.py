@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.op import Op
-from lorapass.runtime.sites import Operands, Site
+from lorapass.runtime.sites import Operands, Site, activation_dtype
 
 _OPERANDS = len(Operands._fields)
 
@@ -43,7 +43,7 @@ class _QuickBackward(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         operands = [Operands(*flat[at : at + _OPERANDS]) for at in range(0, len(flat), _OPERANDS)]
         parts = [site.part(tensors) for site, tensors in zip(op.sites, operands, strict=True)]
-        rows = as_matrix(x.to(op.arithmetic))
+        rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
         outputs = [
             x.new_empty((*x.shape[:-1], part.format.rows), dtype=kernel_dtype(dtype))
             for part, dtype in zip(parts, dtypes, strict=True)

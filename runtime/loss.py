@@ -25,7 +25,7 @@ from lorapass.runtime.formats import WeightFormat, ceil_div
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix
 from lorapass.runtime.op import Op
-from lorapass.runtime.sites import Operands, Site, fp32
+from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
 
 # A chunk of logits this large stays in the last-level cache.
 _CHUNK_ELEMENTS = 2**20
@@ -84,7 +84,7 @@ class HeadLoss(Op):
             if a is not None:
                 dropped = rows
                 if (mask := self.site.mask(salt)) is not None:
-                    dropped = rows * mask.factors(*all_rows.shape, device=x.device)[tokens]
+                    dropped = rows * mask.factors(len(all_rows), x.shape[-1], x.device)[tokens]
                 projection = self.site.scale * (dropped @ a.float().T)
             head = _Head(self, self.site.matrix(weight), fp32(bias), torch.is_grad_enabled())
             losses = _TokenLosses.apply(head, targets, rows, projection, fp32(b))
@@ -125,7 +125,7 @@ class _Head(NamedTuple):
         width = max(_MIN_CHUNK_WIDTH, _CHUNK_ELEMENTS // max(tokens, 1) // 256 * 256)
         width = min(width, ceil_div(classes, 4))
         buffer = rows.new_empty(tokens * width)
-        rounded = rows.to(self.op.arithmetic)
+        rounded = rows.to(activation_dtype(self.op.arithmetic))
         for start in range(0, classes, width):
             span = slice(start, min(start + width, classes))
             weight = self.weight[span]

@@ -1,5 +1,7 @@
 """The base of the ops that passes put into graphs."""
 
+import functools
+import re
 from typing import Any
 
 
@@ -9,8 +11,7 @@ class Op:
     @property
     def __name__(self) -> str:
         """What generated code calls it: the class name in snake case."""
-        letters = (f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__)
-        return "".join(letters).lstrip("_")
+        return _snake_case(type(self).__qualname__)
 
     def describe(self) -> str:
         """Its constants, in a few words."""
@@ -18,3 +19,8 @@ class Op:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()

@@ -75,8 +75,13 @@ class Site:
 def arithmetic_for(precision: str, device: torch.device) -> torch.dtype:
     """The dtype that matmul factors are rounded to."""
     if precision == "auto":
-        return torch.bfloat16 if kernel_for(device).has_fast_bf16 else torch.float32
+        return kernel_for(device).fastest_arithmetic
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def activation_dtype(arithmetic: torch.dtype) -> torch.dtype:
+    """The dtype in which the factors of a matmul are passed and saved."""
+    return torch.float32 if arithmetic == torch.float32 else torch.bfloat16
 
 
 def fp32(tensor: Tensor | None) -> Tensor | None:

@@ -131,7 +131,9 @@ def test_bf16_arithmetic_is_closer_to_fp32_than_a_bf16_model(family, dtype, noti
         value.grad, value.data = None, value.data.bfloat16()
     reference.model.bfloat16()
     reference.step(ragged_batch())
-    halves = (torch.cat([g[key].float().flatten() for key in exact]) for g in (reference.grads, exact))
+    halves = (
+        torch.cat([g[key].float().flatten() for key in exact]) for g in (reference.grads, exact)
+    )
     assert 0 < ours < relative_error(*halves)
 
 

@@ -69,7 +69,8 @@ def decide(twin: nn.Module, plan: Plan, example: Mapping[str, Any] | None = None
             f"{', '.join(linear.name for linear in linears)}; name them in targets"
         )
     for linear, site in zip(linears, sites, strict=True):
-        if reason := kept.get(linear.shared_as):
+        if linear.shared_as in kept:
+            reason = kept[linear.shared_as]
             what = "unquantized" if site.rank else "unquantized and without an adapter"
             skipped.append(Skip(linear.name, "decide", f"{reason}, so it stays {what}"))
     skipped += _other_matrices(twin, linears)

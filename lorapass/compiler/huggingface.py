@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 
 def continues_a_cache(kwargs: Mapping[str, Any]) -> bool:
@@ -14,16 +13,16 @@ def continues_a_cache(kwargs: Mapping[str, Any]) -> bool:
     return any(hasattr(value, "get_seq_length") for value in kwargs.values())
 
 
-def training_defaults(model: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def training_defaults(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """No cache for a call that trains: it would hold memory, and join packed examples."""
     trains = kwargs.get("labels") is not None or (model.training and torch.is_grad_enabled())
-    if trains and kwargs.get("use_cache") is None and _takes_use_cache(type(model)):
+    if trains and kwargs.get("use_cache") is None and _takes_use_cache(model.__class__):
         return {"use_cache": False}
     return {}
 
 
 @functools.cache
-def _takes_use_cache(kind: type[nn.Module]) -> bool:
+def _takes_use_cache(kind: Any) -> bool:
     return (
         hasattr(kind, "config_class") and "use_cache" in inspect.signature(kind.forward).parameters
     )

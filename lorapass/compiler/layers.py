@@ -58,6 +58,7 @@ def bind_weight(
             module.register_buffer(slots.salt, salts, persistent=False)
     setattr(module, slots.site, site.encode())
     kind = _Kind(attribute, site.format.is_quantized, adapter is not None, bool(site.dropout))
+    base: Any
     base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
     module.__class__ = _bound_class(base, (*kinds, kind))
 
@@ -90,7 +91,7 @@ class _Kind(NamedTuple):
 
 
 @functools.cache
-def _bound_class(base: type[nn.Module], kinds: tuple[_Kind, ...]) -> type[nn.Module]:
+def _bound_class(base: Any, kinds: tuple[_Kind, ...]) -> type[nn.Module]:
     def reduce(module: nn.Module, protocol: int) -> Any:
         return _new_bound, (base, kinds), module.__getstate__()
 
@@ -99,7 +100,7 @@ def _bound_class(base: type[nn.Module], kinds: tuple[_Kind, ...]) -> type[nn.Mod
     return type(base.__name__, (base,), {**members, **extras})
 
 
-def _new_bound(base: type[nn.Module], kinds: tuple[_Kind, ...]) -> nn.Module:
+def _new_bound(base: Any, kinds: tuple[_Kind, ...]) -> nn.Module:
     return object.__new__(_bound_class(base, kinds))
 
 

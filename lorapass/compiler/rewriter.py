@@ -30,7 +30,7 @@ def rewrite(
     names: Mapping[int, str],
     observe: Callable[[str, Program], None] | None = None,
 ) -> Program:
-    """Apply the plan's passes to a graph from Dynamo. `observe` sees it as traced and after each."""
+    """Run the plan's passes on a graph from Dynamo. `observe` sees it as traced and after each."""
     program = as_program(module, inputs, names)
     if reason := break_reason(module):
         program.skipped.append(Skip("graph break", "trace", f"{reason}; no pass works across it"))

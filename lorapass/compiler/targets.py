@@ -25,7 +25,8 @@ def check_targets(
             continue
         if wrong := next((name for name in others if matches(alone, name)), None):
             raise PlanError(
-                f"target {target!r} is {wrong}, a {others[wrong]}; only linears take adapters.{known}"
+                f"target {target!r} is {wrong}, a {others[wrong]}; only linears take adapters."
+                + known
             )
         hint = did_you_mean(target, suffixes)
         if isinstance(targets, str) and target in suffixes:

@@ -44,8 +44,8 @@ class Kernel(Protocol):
         """The value of `LORAPASS_KERNEL` that selects it."""
 
     @property
-    def has_fast_bf16(self) -> bool:
-        """Whether bfloat16 arithmetic is faster than float32."""
+    def fastest_arithmetic(self) -> torch.dtype:
+        """Among those that are at least as exact as bfloat16."""
 
     def forward(
         self,

@@ -17,7 +17,7 @@ class NativeKernel:
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
-        self.has_fast_bf16 = name == "avx512bf16"
+        self.fastest_arithmetic = torch.bfloat16 if name == "avx512bf16" else torch.float32
         self._library = library
         self._path = abi.PATHS.index(name)
 

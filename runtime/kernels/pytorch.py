@@ -13,7 +13,7 @@ class PyTorchKernel:
     """See `interface.Kernel`. Adapter products are small, so they stay in fp32."""
 
     name = "pytorch"
-    has_fast_bf16 = False
+    fastest_arithmetic = torch.float32
 
     def forward(
         self,

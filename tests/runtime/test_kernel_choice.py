@@ -36,7 +36,7 @@ def test_the_default_is_the_widest_path_that_linux_reports(caplog):
     expected = [name for name, needed in needs.items() if needed <= flags] + ["portable"]
     assert list(choice.native_kernels()) == expected
     assert kernel_for(CPU).name == expected[0]
-    assert kernel_for(CPU).has_fast_bf16 == ("avx512bf16" in expected)
+    assert (kernel_for(CPU).fastest_arithmetic == torch.bfloat16) == ("avx512bf16" in expected)
     assert not caplog.text
 
 

@@ -208,7 +208,7 @@ def test_shapes_beyond_one_block(kernel, arithmetic, tokens, width, heights, ran
 @pytest.mark.parametrize(("quant", "double_quant"), QUANTIZED)
 def test_decoded_weights_are_bit_equal(kernel, quant, double_quant):
     shapes = [(131, 129, size) for size in BLOCK_SIZES] + [(150, 128, 64), (70, 96, 64), (9, 5, 32)]
-    arithmetics = [FP32, BF16] if kernel.has_fast_bf16 else [FP32]
+    arithmetics = [FP32, BF16] if kernel.fastest_arithmetic == BF16 else [FP32]
     for rows, cols, block_size in shapes:
         for sharded in (False, True):
             part = quantized_part(quant, double_quant, rows, cols, block_size, sharded)

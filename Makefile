@@ -1,0 +1,32 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+NATIVE_SOURCES := CMakeLists.txt $(shell find runtime/csrc -type f)
+
+.PHONY: demo test test-slow
+
+demo: .venv/.installed
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -m slow
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.installed
