@@ -24,7 +24,7 @@ _BASE_COPY = re.compile(r".*\.base_layer\.(weight|bias)")
 
 def adapter_state(model: nn.Module, grads: bool = False) -> dict[str, Tensor]:
     """Copies of the adapter's tensors, or of their gradients (zeros where there is none)."""
-    parameters = _parameters_by_key(model)
+    parameters = parameters_by_key(model)
     if not grads:
         return {key: parameter.detach().clone() for key, parameter in parameters.items()}
     return {
@@ -44,7 +44,7 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Replace the adapter's values by those in `folder`. A mismatch changes nothing."""
     folder, plan = Path(folder), compiled_of(model).decisions.plan
     config, stored = read_config(folder), _adapter_tensors(Path(folder))
-    parameters = _parameters_by_key(model)
+    parameters = parameters_by_key(model)
     for key in [*parameters, *stored]:
         ours, theirs = _shape_text(parameters.get(key)), _shape_text(stored.get(key))
         if ours != theirs:
@@ -79,7 +79,8 @@ def _adapter_tensors(folder: Path) -> dict[str, Tensor]:
     return {k: v for k, v in read_tensors(folder).items() if not _BASE_COPY.fullmatch(k)}
 
 
-def _parameters_by_key(model: nn.Module) -> dict[str, nn.Parameter]:
+def parameters_by_key(model: nn.Module) -> dict[str, nn.Parameter]:
+    """This rank's trainable parameters, under PEFT's keys."""
     compiled = compiled_of(model)
     return {
         f"base_model.model.{site.name}.lora_{half}.weight": parameter

@@ -28,6 +28,10 @@ class RunError(LorapassError):
     """A run cannot start or go on."""
 
 
+class PeerError(RunError):
+    """Another rank has died, or has not answered in time."""
+
+
 class PassError(LorapassError):
     """A graph pass broke an invariant: a fault of lorapass, caught before it gave a result."""
 

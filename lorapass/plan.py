@@ -73,6 +73,11 @@ class Plan:
         """The factor on the adapter's output."""
         return self.alpha / self.rank
 
+    @property
+    def world_size(self) -> int:
+        """How many processes run this plan."""
+        return self.tp * self.pp * self.dp
+
     def _check_ranges(self) -> None:
         _require(1 <= self.rank <= MAX_RANK, "rank", self.rank, f"from 1 to {MAX_RANK}")
         _require(0 < self.alpha < math.inf, "alpha", self.alpha, "a finite number above 0")

@@ -25,6 +25,19 @@ def step(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     return loss.detach()
 
 
+def evaluate(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    """The loss that `step` would return, in eval mode and without gradients."""
+    compiled_of(model)
+    _check_batch(batch)
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            return _loss_in(model.eval()(**batch), batch)
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients so that their norm is at most `max_norm`. Return the norm before."""
     compiled_of(model)

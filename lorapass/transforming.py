@@ -57,15 +57,32 @@ def load(name_or_folder: str | os.PathLike[str], plan: Plan | None = None) -> An
 
 def describe(model: nn.Module) -> str:
     """One line on the kernel path and the arithmetic that run."""
-    compiled = compiled_of(model)
-    _, weight = next(stored_weights(compiled.model, compiled.decisions))
-    return describe_kernel(compiled.decisions.plan, weight.device)
+    return describe_kernel(*_plan_and_device(model))
+
+
+def resolved_choices(model: nn.Module) -> dict[str, Any]:
+    """What the plan's "auto" settings come to, for this model on this machine."""
+    plan, device = _plan_and_device(model)
+    return {
+        "kernel": kernel_for(device).name,
+        "arithmetic": _arithmetic_name(plan, device),
+        "recompute": "full" if plan.recompute == "full" else "none",
+    }
 
 
 def describe_kernel(plan: Plan, device: torch.device) -> str:
-    arithmetic = str(arithmetic_for(plan.precision, device)).removeprefix("torch.")
-    threads = torch.get_num_threads()
+    arithmetic, threads = _arithmetic_name(plan, device), torch.get_num_threads()
     return f"kernel {kernel_for(device).name}, {arithmetic} matmuls, {threads} threads"
+
+
+def _arithmetic_name(plan: Plan, device: torch.device) -> str:
+    return str(arithmetic_for(plan.precision, device)).removeprefix("torch.")
+
+
+def _plan_and_device(model: nn.Module) -> tuple[Plan, torch.device]:
+    compiled = compiled_of(model)
+    _, weight = next(stored_weights(compiled.model, compiled.decisions))
+    return compiled.decisions.plan, weight.device
 
 
 def checked_plan(plan: Plan | None) -> Plan:

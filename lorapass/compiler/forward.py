@@ -15,6 +15,7 @@ from lorapass.compiler.decide import Decisions
 from lorapass.compiler.rewriter import Rewriter
 from lorapass.errors import ModelError
 from lorapass.notices import notice
+from lorapass.runtime.allocator import keep_freed_pages
 from lorapass.runtime.dropout import dropout_step
 
 _ATTRIBUTE = "_lorapass"
@@ -88,6 +89,7 @@ class CompiledModel:
 
     def _forward_traced(self, args: Any, kwargs: Any) -> Any:
         if self._traced is None:
+            keep_freed_pages()
             weights = stored_weights(self.model, self.decisions)
             self.rewriter.names = {id(weight): name for name, weight in weights}
             self._traced = Traced(self.original("forward"), self.rewriter)

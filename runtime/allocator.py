@@ -1,0 +1,29 @@
+"""Keep the memory of one step for the next.
+
+glibc returns each large tensor's pages to the system when it is freed, so every step would fault
+all of its activations in again, which takes a tenth to a third of its time.
+"""
+
+import ctypes
+import functools
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_NEVER = 2**31 - 1
+_GROWTH_BYTES = 2**24
+
+
+@functools.cache
+def keep_freed_pages() -> None:
+    """Applies to the whole process, unless the user has tuned the allocator."""
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name in os.environ for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+    )
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # What loading has freed is scattered, and of no use to a step.
+    libc.mallopt(_M_MMAP_THRESHOLD, _NEVER)
+    libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
+    libc.mallopt(_M_TOP_PAD, _GROWTH_BYTES)
