@@ -1,5 +1,6 @@
 """Tokenizes a data file into compact rows of tokens and labels."""
 
+import hashlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from lorapass.data.chat import ChatFormat, Rendered, Span
 from lorapass.data.jsonl import row_error
 from lorapass.data.limits import ModelLimits
+from lorapass.data.options import DataOptions
 from lorapass.data.rows import read_rows
 from lorapass.errors import DataError, ModelError
 from lorapass.notices import notice
@@ -34,6 +36,7 @@ class Examples:
     max_length: int
     truncated_rows: int  # kept, with some of their labels cut off
     skipped_rows: int  # left out, with no label
+    fingerprint: str  # a hash of every row's tokens and labels
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -57,7 +60,11 @@ class Examples:
 
 
 def load_examples(
-    path: str | Path, tokenizer: Any, config: Any, max_length: int | None = None
+    path: str | Path,
+    tokenizer: Any,
+    config: Any,
+    max_length: int | None = None,
+    options: DataOptions | None = None,
 ) -> Examples:
     """Validate and tokenize a whole file for the model that `config` describes."""
     path, limits = Path(path), ModelLimits.of(config)
@@ -96,6 +103,7 @@ def load_examples(
         max_length=max_length,
         truncated_rows=truncated,
         skipped_rows=len(needed_lengths),
+        fingerprint=hashlib.sha256(tokens.tobytes() + trained + bounds.tobytes()).hexdigest(),
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from lorapass.data.jsonl import LONE_SURROGATE, json_kind, read_records, row_error
+from lorapass.data.options import DataOptions
 from lorapass.errors import DataError, did_you_mean
 
 MAX_MESSAGES = 1000
@@ -42,8 +43,10 @@ def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
         raise DataError(f"{path} is empty: it has no rows")
 
 
-def check_rows(path: Path) -> None:
+def check_rows(path: Path, options: DataOptions | None = None) -> None:
     """Refuse a broken file without a tokenizer. A pipe can be read only once, so it is left."""
+    if options not in (None, DataOptions(), DataOptions().for_evaluation()):
+        raise DataError("the data flags are not implemented in this version of lorapass")
     if not (path.is_fifo() or path.is_char_device()):
         for _ in read_rows(path):
             pass

@@ -1,0 +1,64 @@
+"""The choices about reading data, for where the data alone does not tell."""
+
+import dataclasses
+import io
+from dataclasses import dataclass
+from typing import Self
+
+from lorapass.errors import DataError
+
+TEXT_ROWS = ("line", "paragraph", "file")
+COLUMN_OPTIONS = (
+    "messages_column",
+    "prompt_column",
+    "input_column",
+    "completion_column",
+    "system_column",
+    "text_column",
+)
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Each field but `held_out` is the flag that has its name. All values are JSON's."""
+
+    messages_column: str | None = None
+    prompt_column: str | None = None
+    input_column: str | None = None
+    completion_column: str | None = None
+    system_column: str | None = None
+    text_column: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    eval_split: str | None = None
+    encoding: str | None = None
+    text_rows: str | None = None
+    skip_broken_rows: bool = False
+    held_out: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, str) and not value.strip():
+                raise DataError(f"{flag_of(name)} is empty")
+        exchange = ("prompt_column", "input_column", "completion_column")
+        self._refuse_together("messages_column", *exchange)
+        self._refuse_together("text_column", "messages_column", "system_column", *exchange)
+        if self.text_rows not in (None, *TEXT_ROWS):
+            raise DataError(f"--text-rows {self.text_rows} is not one of {', '.join(TEXT_ROWS)}")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise DataError(f"--encoding {self.encoding} is not a known text encoding") from None
+
+    def for_evaluation(self) -> Self:
+        """The options for `--eval-data`: the same columns, and a dataset's held-out split."""
+        return dataclasses.replace(self, held_out=True)
+
+    def _refuse_together(self, name: str, *others: str) -> None:
+        for other in others:
+            if getattr(self, name) and getattr(self, other):
+                raise DataError(f"{flag_of(name)} and {flag_of(other)} cannot be used together")
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
