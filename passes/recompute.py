@@ -28,7 +28,12 @@ class Recompute:
     name = "recompute"
 
     def apply(self, program: Program) -> None:
-        for region in self._regions(program):
+        regions = self._regions(program)
+        if self.everything and not regions and sum(map(_is_linear, program.nodes)) > 2:
+            program.skip(
+                "graph", self, "it has no block of linears whose interior could be dropped"
+            )
+        for region in regions:
             if not any(kind.requires_grad for node in region for kind in types_in(node)):
                 continue
             inside = set(region)
@@ -45,11 +50,15 @@ class Recompute:
             return [
                 segment
                 for segment in segments(program)
-                if sum(op_name(node) in MATMUL_OPS for node in segment) > 1
+                if sum(map(_is_linear, segment)) > 1
                 and not any(op_name(node) in ("head_loss", "deferred") for node in segment)
             ]
         runs = itertools.groupby(program.nodes, key=lambda node: node.meta.get("recompute"))
         return [list(run) for mark, run in runs if mark is not None]
+
+
+def _is_linear(node: fx.Node) -> bool:
+    return op_name(node) in MATMUL_OPS
 
 
 def _wrap(program: Program, region: list[fx.Node]) -> None:

@@ -4,7 +4,7 @@ import itertools
 
 from torch import fx
 
-from lorapass.passes.ir import Program, is_tensor, tensor_inputs
+from lorapass.passes.ir import Program, is_tensor, tensor_inputs, type_of
 from lorapass.passes.vocabulary import MATMUL_OPS, MODE_SWITCHES, op_name
 
 # A value that outlives this many linears, like an encoder's output, is no part of the stream.
@@ -14,8 +14,8 @@ _LONG_LIFE = 8
 def segments(program: Program) -> list[list[fx.Node]]:
     """Runs of nodes that cover the graph. In a transformer: each attention and each MLP."""
     body = [node for node in program.nodes if node.op not in ("placeholder", "output")]
-    last_use = _last_uses(body)
-    live: set[fx.Node] = set()
+    live = {node for node in program.graph.find_nodes(op="placeholder") if _is_stream_input(node)}
+    last_use = _last_uses(body, live)
     cuts, has_linear, open_modes = [0], False, 0
     for index, node in enumerate(body):
         live = {value for value in live | {node} if last_use.get(value, 0) > index}
@@ -27,19 +27,28 @@ def segments(program: Program) -> list[list[fx.Node]]:
     return [body[a:b] for a, b in itertools.pairwise([*cuts, len(body)]) if a < b]
 
 
-def _last_uses(body: list[fx.Node]) -> dict[fx.Node, int]:
+def _is_stream_input(node: fx.Node) -> bool:
+    if not is_tensor(node) or type_of(node).is_parameter:
+        return False
+    readers = (user for user in node.users if op_name(user) in MATMUL_OPS)
+    return type_of(node).requires_grad or any(reader.args[0] is node for reader in readers)
+
+
+def _last_uses(body: list[fx.Node], inputs: set[fx.Node]) -> dict[fx.Node, int]:
     """For each activation, the position of its last reader."""
     position = {node: index for index, node in enumerate(body)}
     linears_until = list(itertools.accumulate(op_name(node) in MATMUL_OPS for node in body))
-    activations: set[fx.Node] = set()
-    last_use = {}
-    for index, node in enumerate(body):
+    activations = set(inputs)
+    for node in body:
         starts_stream = op_name(node) == "embedding" or op_name(node) in MATMUL_OPS
         if starts_stream or activations.intersection(tensor_inputs(node)):
-            last = max((position.get(user, index) for user in node.users), default=index)
             activations.add(node)
-            if linears_until[last] - linears_until[index] <= _LONG_LIFE:
-                last_use[node] = last
+    last_use = {}
+    for node in activations if body else ():
+        first = position.get(node, 0)
+        last = max((position.get(user, first) for user in node.users), default=first)
+        if linears_until[last] - linears_until[first] <= _LONG_LIFE:
+            last_use[node] = last
     return last_use
 
 
