@@ -22,7 +22,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/runtime/csrc)
 include_directories(${SOURCES})
 # Decoded weights must equal PyTorch's to the bit, so only explicit multiply-adds may be fused.
-add_compile_options(-ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
 
 add_library(native MODULE
   ${SOURCES}/abi.cpp

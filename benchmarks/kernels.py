@@ -16,8 +16,9 @@ from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.native import NativeKernel
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import dequantize, quantize
+from lorapass.runtime.sites import activation_dtype
 
-ARITHMETICS = {"bf16": torch.bfloat16, "fp32": torch.float32}
+ARITHMETICS = {"bf16": torch.bfloat16, "int16": torch.int16, "fp32": torch.float32}
 SPIN_OPERATIONS = 10**9
 
 
@@ -73,19 +74,22 @@ def measure(
     """For forward and backward: our seconds, our operations, and the seconds of `torch.mm`."""
     tokens, width, height = shape.tokens, shape.width, sum(shape.heights)
     parts = [make_part(shape, rows, options.rank, options.dropout) for rows in shape.heights]
-    results = torch.float32 if shape.is_head else arithmetic
-    x, grad = torch.randn(tokens, width).to(arithmetic), torch.randn(tokens, height).to(arithmetic)
+    dtype = activation_dtype(arithmetic)
+    results = torch.float32 if shape.is_head else dtype
+    x, grad = torch.randn(tokens, width).to(dtype), torch.randn(tokens, height).to(dtype)
     grads = [piece.contiguous() for piece in grad.split(list(shape.heights), 1)]
     outputs = [torch.zeros_like(piece, dtype=results) for piece in grads]
     grad_x = torch.zeros_like(x, dtype=results)
     projections = kernel.forward(x, parts, outputs, arithmetic)
-    decoded = torch.cat([dequantize(part.weight, part.format).to(arithmetic) for part in parts])
-    mm_y, mm_dx = torch.zeros_like(grad), torch.zeros_like(x)
+    mm_dtype = arithmetic if arithmetic.is_floating_point else torch.float32
+    decoded = torch.cat([dequantize(part.weight, part.format).to(mm_dtype) for part in parts])
+    mm_x, mm_grad = x.to(mm_dtype), grad.to(mm_dtype)
+    mm_y, mm_dx = torch.zeros_like(mm_grad), torch.zeros_like(mm_x)
     runs: list[Callable[[], object]] = [
         lambda: kernel.forward(x, parts, outputs, arithmetic),
         lambda: kernel.backward(x, parts, grads, projections, grad_x, arithmetic, shape.is_head),
-        lambda: torch.mm(x, decoded.T, out=mm_y),
-        lambda: torch.mm(grad, decoded, out=mm_dx),
+        lambda: torch.mm(mm_x, decoded.T, out=mm_y),
+        lambda: torch.mm(mm_grad, decoded, out=mm_dx),
     ]
     forward, backward, mm_forward, mm_backward = best_seconds(runs, options.repeats)
     base = 2 * tokens * width * height
@@ -124,7 +128,7 @@ def report(kernel: NativeKernel, name: str, options: argparse.Namespace) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--arithmetic", choices=ARITHMETICS, help="default: both")
+    parser.add_argument("--arithmetic", choices=ARITHMETICS, help="default: all that the path has")
     parser.add_argument("--only", default="", help="only shapes whose name contains this")
     parser.add_argument("--tokens", type=int, help="instead of each shape's own count")
     parser.add_argument("--rank", type=int, default=16, help="0 for no adapter")
@@ -136,7 +140,8 @@ def main() -> None:
     if not isinstance(kernel, NativeKernel):
         parser.error("this benchmark needs the native kernel")
     print("lorapass decodes the weight and computes the adapter; torch.mm (mm) does neither.")
-    for name in [options.arithmetic] if options.arithmetic else ARITHMETICS:
+    available = [name for name, dtype in ARITHMETICS.items() if dtype in kernel.arithmetics]
+    for name in [options.arithmetic] if options.arithmetic else available:
         report(kernel, name, options)
 
 

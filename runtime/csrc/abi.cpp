@@ -30,7 +30,9 @@ int64_t lorapass_abi_version() { return kAbiVersion; }
 
 int64_t lorapass_is_threaded() { return kIsThreaded; }
 
-int64_t lorapass_can_run(Path path) { return find_engine(path, Encoding::kFloat32) != nullptr; }
+int64_t lorapass_can_run(Path path, Arithmetic arithmetic) {
+  return find_engine(path, arithmetic) != nullptr;
+}
 
 Status lorapass_linear_forward(const LinearCall* call, const Part* parts) {
   return run(linear_forward, *call, parts);
@@ -40,7 +42,7 @@ Status lorapass_linear_backward(const LinearCall* call, const Part* parts) {
   return run(linear_backward, *call, parts);
 }
 
-int64_t lorapass_spin(Path path, Encoding arithmetic, int64_t threads, int64_t operations) {
+int64_t lorapass_spin(Path path, Arithmetic arithmetic, int64_t threads, int64_t operations) {
   const Engine* engine = find_engine(path, arithmetic);
   if (!engine) return 0;
   std::atomic<int64_t> done{0};

@@ -8,11 +8,12 @@
 
 namespace lorapass {
 
-constexpr int64_t kAbiVersion = 1;
+constexpr int64_t kAbiVersion = 2;
 
 enum class Status : int64_t { kOk, kOutOfMemory, kUnsupportedPath };
 enum class Path : int64_t { kAvx512Bf16, kAvx512, kAvx2, kPortable };
 enum class Encoding : int64_t { kFloat32, kBfloat16, kFloat16, kNibbles, kInt8 };
+enum class Arithmetic : int64_t { kFloat32, kBfloat16, kInt16 };
 
 // The layout of a quantized weight: see `formats.py`.
 struct Quantization {
@@ -63,7 +64,7 @@ struct Part {
 
 struct LinearCall {
   Path path;
-  Encoding arithmetic;
+  Arithmetic arithmetic;
   int64_t threads;
   int64_t accumulate;
   int64_t part_count;
@@ -75,11 +76,11 @@ struct LinearCall {
 
 LORAPASS_EXPORT int64_t lorapass_abi_version();
 LORAPASS_EXPORT int64_t lorapass_is_threaded();
-LORAPASS_EXPORT int64_t lorapass_can_run(lorapass::Path path);
+LORAPASS_EXPORT int64_t lorapass_can_run(lorapass::Path path, lorapass::Arithmetic arithmetic);
 LORAPASS_EXPORT lorapass::Status lorapass_linear_forward(const lorapass::LinearCall* call,
                                                          const lorapass::Part* parts);
 LORAPASS_EXPORT lorapass::Status lorapass_linear_backward(const lorapass::LinearCall* call,
                                                           const lorapass::Part* parts);
 // Does about `operations` of arithmetic in registers, to measure the peak. Returns the exact count.
-LORAPASS_EXPORT int64_t lorapass_spin(lorapass::Path path, lorapass::Encoding arithmetic,
+LORAPASS_EXPORT int64_t lorapass_spin(lorapass::Path path, lorapass::Arithmetic arithmetic,
                                       int64_t threads, int64_t operations);

@@ -9,9 +9,9 @@
 
 namespace lorapass {
 
-#define LORAPASS_DECLARE_PATH(name)          \
-  namespace name {                           \
-  const Engine* engine(Encoding arithmetic); \
+#define LORAPASS_DECLARE_PATH(name)            \
+  namespace name {                             \
+  const Engine* engine(Arithmetic arithmetic); \
   }
 LORAPASS_DECLARE_PATH(avx512bf16)
 LORAPASS_DECLARE_PATH(avx512)
@@ -50,10 +50,12 @@ Path widest_path() {
 }  // namespace
 #endif
 
-const Engine* find_engine(Path path, Encoding arithmetic) {
+const Engine* find_engine(Path path, Arithmetic arithmetic) {
 #ifdef LORAPASS_X86
   static const Path widest = widest_path();
+  static const bool has_vnni = has_all(cpuid(7, 0).ecx, bit_AVX512VNNI);
   if (path < widest) return nullptr;
+  if (path <= Path::kAvx512 && arithmetic == Arithmetic::kInt16 && !has_vnni) return nullptr;
 #endif
 #ifdef LORAPASS_HAS_avx512bf16
   if (path == Path::kAvx512Bf16) return avx512bf16::engine(arithmetic);

@@ -17,8 +17,8 @@ struct Engine {
   int64_t (*spin)(int64_t operations);
 };
 
-// Null if this build or this machine lacks the path.
-const Engine* find_engine(Path path, Encoding arithmetic);
+// Null if this build or this machine lacks the path, or instructions for the arithmetic.
+const Engine* find_engine(Path path, Arithmetic arithmetic);
 
 // The size of one core's second-level cache.
 int64_t cache_bytes();

@@ -15,8 +15,9 @@ from lorapass.runtime.formats import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import code_table, scale_table
 
-VERSION = 1
+VERSION = 2
 PATHS = ("avx512bf16", "avx512", "avx2", "portable")  # fastest first
+ARITHMETICS = {torch.bfloat16: 1, torch.int16: 2, torch.float32: 0}  # fastest first
 OUT_OF_MEMORY = 1
 
 ACTIVATION_ENCODINGS = {torch.float32: 0, torch.bfloat16: 1}

@@ -7,7 +7,7 @@ import torch
 
 from lorapass.errors import PlanError, did_you_mean
 from lorapass.notices import notice
-from lorapass.runtime.kernels.abi import PATHS
+from lorapass.runtime.kernels.abi import ARITHMETICS, PATHS
 from lorapass.runtime.kernels.interface import Kernel
 from lorapass.runtime.kernels.library import LibraryError, find_library, load_library
 from lorapass.runtime.kernels.native import NativeKernel
@@ -31,7 +31,8 @@ def native_kernels() -> dict[str, NativeKernel]:
             "the native kernel was built without OpenMP and uses ONE THREAD. Install your "
             f"compiler's OpenMP package and reinstall lorapass, or set {VARIABLE}=pytorch."
         )
-    runnable = [name for path, name in enumerate(PATHS) if library.lorapass_can_run(path)]
+    fp32 = ARITHMETICS[torch.float32]
+    runnable = [name for path, name in enumerate(PATHS) if library.lorapass_can_run(path, fp32)]
     return {name: NativeKernel(library, name) for name in runnable}
 
 

@@ -6,8 +6,9 @@ mask `m` and `g = dL/dy`:
     h = (m * x) A^T      y  = x W^T + s h B^T + bias
     u = s g B            dA = u^T (m * x)       dB = s g^T h       dx = sum of g W + m * (u A)
 
-`arithmetic` is the dtype that the factors of each product are rounded to: float32 or bfloat16.
-Sums are in fp32. Activations (`x`, `y`, `g`, `dx`) are matrices of either dtype, whose rows are
+`arithmetic` is the dtype that the factors of each product are rounded to: float32, bfloat16,
+or int16 with a scale for each row and column. A kernel may be more exact than that. Sums are in
+fp32, or exact. Activations (`x`, `y`, `g`, `dx`) are float32 or bfloat16 matrices, whose rows are
 contiguous and may lie any distance apart. Any of `T`, `in` and `out` may be 0.
 """
 

@@ -50,7 +50,7 @@ def load_library(file: Path) -> ctypes.CDLL:
             f"{abi.VERSION}. To rebuild it, {_REINSTALL}"
         )
     _declare(library, "lorapass_is_threaded")
-    _declare(library, "lorapass_can_run", ctypes.c_int64)
+    _declare(library, "lorapass_can_run", ctypes.c_int64, ctypes.c_int64)
     _declare(library, "lorapass_linear_forward", ctypes.c_char_p, ctypes.c_char_p)
     _declare(library, "lorapass_linear_backward", ctypes.c_char_p, ctypes.c_char_p)
     _declare(library, "lorapass_spin", *[ctypes.c_int64] * 4)

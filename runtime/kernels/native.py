@@ -13,13 +13,21 @@ _CPU = torch.device("cpu")
 
 
 class NativeKernel:
-    """See `interface.Kernel`. `name` is one of `abi.PATHS`."""
+    """See `interface.Kernel`. `name` is one of `abi.PATHS`.
+
+    `arithmetics` are those that it has instructions for, fastest first. It does the others in fp32.
+    """
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
-        self.fastest_arithmetic = torch.bfloat16 if name == "avx512bf16" else torch.float32
         self._library = library
         self._path = abi.PATHS.index(name)
+        self.arithmetics = tuple(
+            dtype
+            for dtype, code in abi.ARITHMETICS.items()
+            if library.lorapass_can_run(self._path, code)
+        )
+        self.fastest_arithmetic = self.arithmetics[0]
 
     def forward(
         self,
@@ -76,10 +84,13 @@ class NativeKernel:
 
     def spin(self, arithmetic: torch.dtype, operations: int) -> int:
         """Do about that many operations at this path's peak rate. Return the exact count."""
-        encoding = abi.ACTIVATION_ENCODINGS[arithmetic]
-        return self._library.lorapass_spin(
-            self._path, encoding, torch.get_num_threads(), operations
-        )
+        code = self._code_of(arithmetic)
+        return self._library.lorapass_spin(self._path, code, torch.get_num_threads(), operations)
+
+    def _code_of(self, arithmetic: torch.dtype) -> int:
+        if arithmetic not in abi.ARITHMETICS:
+            raise ValueError(f"arithmetic must be float32, bfloat16 or int16, not {arithmetic}")
+        return abi.ARITHMETICS[arithmetic if arithmetic in self.arithmetics else torch.float32]
 
     def _call(
         self,
@@ -90,11 +101,9 @@ class NativeKernel:
         grad_x: abi.Fields,
         parts: list[bytes],
     ) -> None:
-        encoding = abi.ACTIVATION_ENCODINGS.get(arithmetic)
-        if encoding is None:
-            raise ValueError(f"arithmetic must be float32 or bfloat16, not {arithmetic}")
+        code = self._code_of(arithmetic)
         call = abi.LINEAR_CALL.pack(
-            self._path, encoding, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x
+            self._path, code, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x
         )
         status = function(call, b"".join(parts))
         if status == abi.OUT_OF_MEMORY:

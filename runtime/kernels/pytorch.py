@@ -23,6 +23,7 @@ class PyTorchKernel:
         arithmetic: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
+        arithmetic = _float_arithmetic(arithmetic)
         projections: list[Tensor | None] = []
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             for part, output in zip(parts, outputs, strict=True):
@@ -47,6 +48,7 @@ class PyTorchKernel:
         arithmetic: torch.dtype,
         accumulate: bool = False,
     ) -> list[tuple[Tensor, Tensor] | None]:
+        arithmetic = _float_arithmetic(arithmetic)
         adapter_grads: list[tuple[Tensor, Tensor] | None] = []
         with torch.no_grad(), torch.autocast(grads[0].device.type, enabled=False):
             total = None if grad_x is None else torch.zeros_like(grad_x, dtype=torch.float32)
@@ -65,6 +67,10 @@ class PyTorchKernel:
             if grad_x is not None and total is not None:
                 _store(grad_x, total, accumulate)
         return adapter_grads
+
+
+def _float_arithmetic(arithmetic: torch.dtype) -> torch.dtype:
+    return torch.float32 if arithmetic == torch.int16 else arithmetic
 
 
 def _decoded(part: Part, arithmetic: torch.dtype) -> Tensor:

@@ -14,16 +14,16 @@ from lorapass.runtime.kernels.choice import KERNEL_NAMES, native_kernels
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import dequantize, quantize, shard_format, take_shard
 
-FP32, BF16 = torch.float32, torch.bfloat16
+FP32, BF16, INT16 = torch.float32, torch.bfloat16, torch.int16
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 QUANTIZED = [("nf4", True), ("nf4", False), ("fp4", True), ("fp4", False), ("int8", False)]
 # Bounds on the error of an element, relative to the largest element of its tensor.
-TOLERANCE = {FP32: 1e-5, BF16: 2e-2}
+TOLERANCE = {FP32: 1e-5, BF16: 2e-2, INT16: 2e-3}
 GUARD = 12345.0
 
 every_kernel = pytest.mark.parametrize("kernel", KERNEL_NAMES, indirect=True)
 native_only = pytest.mark.parametrize("kernel", PATHS, indirect=True)
-both_arithmetics = pytest.mark.parametrize("arithmetic", [FP32, BF16], ids=["fp32", "bf16"])
+every_arithmetic = pytest.mark.parametrize("arithmetic", [FP32, BF16, INT16], ids=str)
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ class Case:
 
 
 @every_kernel
-@both_arithmetics
+@every_arithmetic
 def test_random_cases_match_autograd(kernel, arithmetic):
     for seed in range(80):
         rng = random.Random(seed)
@@ -180,7 +180,7 @@ def test_random_cases_match_autograd(kernel, arithmetic):
 
 
 @native_only
-@both_arithmetics
+@every_arithmetic
 @pytest.mark.parametrize(
     ("tokens", "width", "heights", "ranks"),
     [
@@ -254,7 +254,7 @@ def test_backward_rounds_once_after_summing_parts(kernel):
 
 
 @native_only
-@both_arithmetics
+@every_arithmetic
 def test_results_do_not_depend_on_the_thread_count(kernel, arithmetic):
     for seed, tokens in enumerate([2, 40, 301]):
         case = Case.draw(random.Random(seed), tokens, 200, [900, 70, 35], [16, 0, 70])

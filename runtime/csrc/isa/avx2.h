@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <cstring>
 
+#define LORAPASS_HAS_INT16
+#define LORAPASS_HAS_PAIR_TILE
+
 namespace lorapass::LORAPASS_PATH {
 
 constexpr int kLanes = 8;
@@ -17,6 +20,47 @@ using Words = uint32_t __attribute__((vector_size(32)));
 
 inline Floats splat(float value) { return _mm256_set1_ps(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+
+// Each int32 of `sum` gains two products of int16.
+inline Floats add_pair_products(Floats a, Floats b, Floats sum) {
+  return Floats(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
+
+// The same over a whole tile, for an even number of words above 0. The loop needs all sixteen
+// registers, and compilers spill in it.
+template <int kStrideBytes>
+inline void sum_pair_tile(const void* left, const float* panel, int64_t words,
+                          Floats (&sums)[kTileRows][kTileVectors]) {
+#define LORAPASS_ROW(row, first, second)                               \
+  "vbroadcastss 4*\\word+" #row "*%c[stride](%[left]), %%ymm14\n"      \
+  "vpmaddwd %%ymm12, %%ymm14, %%ymm15\n"                               \
+  "vpaddd %%ymm15, %" #first ", %" #first "\n"                         \
+  "vpmaddwd %%ymm13, %%ymm14, %%ymm14\n"                               \
+  "vpaddd %%ymm14, %" #second ", %" #second "\n"
+  __asm__(".irp sum, %0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11\n"
+          "vpxor \\sum, \\sum, \\sum\n"
+          ".endr\n"
+          ".p2align 5\n"
+          "1:\n"
+          ".irp word, 0, 1\n"
+          "vmovups 64*\\word(%[panel]), %%ymm12\n"
+          "vmovups 64*\\word+32(%[panel]), %%ymm13\n"
+          "prefetcht0 64*\\word+512(%[panel])\n"
+          LORAPASS_ROW(0, 0, 1) LORAPASS_ROW(1, 2, 3) LORAPASS_ROW(2, 4, 5)
+          LORAPASS_ROW(3, 6, 7) LORAPASS_ROW(4, 8, 9) LORAPASS_ROW(5, 10, 11)
+          ".endr\n"
+          "add $8, %[left]\n"
+          "add $128, %[panel]\n"
+          "sub $2, %[words]\n"
+          "jg 1b"
+          : "=x"(sums[0][0]), "=x"(sums[0][1]), "=x"(sums[1][0]), "=x"(sums[1][1]),
+            "=x"(sums[2][0]), "=x"(sums[2][1]), "=x"(sums[3][0]), "=x"(sums[3][1]),
+            "=x"(sums[4][0]), "=x"(sums[4][1]), "=x"(sums[5][0]), "=x"(sums[5][1]),
+            [left] "+r"(left), [panel] "+r"(panel), [words] "+r"(words)
+          : [stride] "i"(kStrideBytes)
+          : "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+#undef LORAPASS_ROW
+}
 
 inline Floats zip_low(Floats a, Floats b) {
   return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);

@@ -12,6 +12,8 @@
 
 #include <cstdint>
 
+#define LORAPASS_HAS_INT16
+
 namespace lorapass::LORAPASS_PATH {
 
 constexpr int kLanes = 16;
@@ -23,6 +25,13 @@ using Words = uint32_t __attribute__((vector_size(64)));
 
 inline Floats splat(float value) { return _mm512_set1_ps(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+
+// Each int32 of `sum` gains two products of int16. This alone needs VNNI, which
+// `find_engine` checks. Without it int16 takes two instructions, and is no faster than fp32.
+inline Floats add_pair_products(Floats a, Floats b, Floats sum) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 
 constexpr Words kZipOrder = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
 

@@ -22,12 +22,29 @@ inline int64_t chunk_limit(const Product& product) {
   return product.rows <= kFewRows && !product.terms->right_is_transposed ? 64 : kMaxChunkWords;
 }
 
+// The width of a block of that depth. The rest of the cache is for the rows that stream through.
+inline int64_t cols_in_cache(int64_t words) {
+  const int64_t floats = least(kBlockFloats, cache_bytes() / 4 * 5 / 8);
+  return most(least(floats / words, kMaxBlockCols) / kTileCols, 1) * kTileCols;
+}
+
 template <class Math>
 int64_t block_cols(const Product& product) {
-  // The rest of the cache is for the rows that stream through.
-  const int64_t floats = least(kBlockFloats, cache_bytes() / 4 * 5 / 8);
-  const int64_t cols = floats / Chunks<Math>(product, chunk_limit(product)).max_words();
-  return most(least(cols, kMaxBlockCols) / kTileCols, 1) * kTileCols;
+  return cols_in_cache(Chunks<Math>(product, chunk_limit(product)).max_words());
+}
+
+// Cuts `whole` into regions one block wide, whose partial sums fit in scratch.
+template <class Visit>
+void for_each_region(const Region& whole, int64_t max_cols, bool needs_partials, Visit visit) {
+  const int64_t width = even_piece(whole.cols, max_cols, kTileCols);
+  const int64_t height =
+      needs_partials ? even_piece(whole.rows, kPartialFloats / width, kTileRows) : whole.rows;
+  for (int64_t col = 0; col < whole.cols; col += width) {
+    for (int64_t row = 0; row < whole.rows; row += height) {
+      visit(Region{whole.row + row, least(height, whole.rows - row), whole.col + col,
+                   least(width, whole.cols - col)});
+    }
+  }
 }
 
 template <class Math>
@@ -56,25 +73,18 @@ void multiply_block(const Chunk& chunk, const Block& block, const Region& region
 
 template <class Math>
 void compute_blocked(const Product& product, const Region& whole, Scratch& scratch) {
-  const int64_t width = even_piece(whole.cols, block_cols<Math>(product), kTileCols);
   const bool needs_partials = !Chunks<Math>(product, chunk_limit(product)).next().is_last;
-  const int64_t height =
-      needs_partials ? even_piece(whole.rows, kPartialFloats / width, kTileRows) : whole.rows;
-  for (int64_t col = 0; col < whole.cols; col += width) {
-    for (int64_t row = 0; row < whole.rows; row += height) {
-      const Region region{whole.row + row, least(height, whole.rows - row), whole.col + col,
-                          least(width, whole.cols - col)};
-      Chunks<Math> chunks(product, chunk_limit(product));
-      Chunk chunk;
-      do {
-        chunk = chunks.next();
-        const Block block{scratch.block, chunk.words, region.col, region.cols};
-        pack_block<Math>(chunk, block);
-        const Results results(product, chunk, region, scratch.partials);
-        multiply_block<Math>(chunk, block, region, results, scratch);
-      } while (!chunk.is_last);
-    }
-  }
+  for_each_region(whole, block_cols<Math>(product), needs_partials, [&](const Region& region) {
+    Chunks<Math> chunks(product, chunk_limit(product));
+    Chunk chunk;
+    do {
+      chunk = chunks.next();
+      const Block block{scratch.block, chunk.words, region.col, region.cols};
+      pack_block<Math>(chunk, block);
+      const Results results(product, chunk, region, scratch.partials);
+      multiply_block<Math>(chunk, block, region, results, scratch);
+    } while (!chunk.is_last);
+  });
 }
 
 }  // namespace lorapass::LORAPASS_PATH

@@ -15,58 +15,80 @@ struct Sink {
   int64_t addend_stride;
 };
 
-template <class Math, int kRows, int kVectors>
-void multiply_tile(const Strip& strip, const float* panel, const Sink& sink) {
-  Floats sums[kRows][kVectors];
-  const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
+// Calls `visit(row, vector)` for a whole tile, unrolled so that its sums can stay in registers.
+template <int kRows, int kVectors, class Visit>
+LORAPASS_INLINE void for_each_sum(Visit visit) {
+  LORAPASS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
     LORAPASS_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      LORAPASS_UNROLL
-      for (int v = 0; v < kVectors; ++v) visit(sums[r][v], r, v * kLanes);
-    }
-  };
-  for_each_sum([&](Floats& sum, int, int) { sum = Floats{}; });
-  // The lines that the tile ends in arrive while it is summed.
+    for (int v = 0; v < kVectors; ++v) visit(r, v);
+  }
+}
+
+// The lines that a tile ends in arrive while it is summed.
+template <int kRows, int kVectors>
+LORAPASS_INLINE void prefetch_target(const Sink& sink) {
   const int64_t row_bytes = kVectors * kLanes * element_bytes(sink.encoding);
   for (int r = 0; r < kRows; ++r) {
     for (int64_t at = 0; at < row_bytes; at += kLineBytes) {
       prefetch(sink.target + r * sink.stride_bytes + at);
     }
   }
-  for (int i = 0; i < strip.span_count; ++i) {
-    const Span span = strip.spans[i];
-    const char* const end = span.rows.at(0, span.words);
-    _Pragma("GCC unroll 2")
-    for (const char* left = span.rows.data; left != end; left += 4, panel += kVectors * kLanes) {
-      Floats right[kVectors];
+}
+
+// Returns where the next span's part of the panel starts.
+template <class Math, int kRows, int kVectors>
+LORAPASS_INLINE const float* add_span(const Span span, const float* panel,
+                                      Floats (&sums)[kRows][kVectors]) {
+  const char* const end = span.rows.at(0, span.words);
+  _Pragma("GCC unroll 2")
+  for (const char* left = span.rows.data; left != end; left += 4, panel += kVectors * kLanes) {
+    Floats right[kVectors];
+    LORAPASS_UNROLL
+    for (int v = 0; v < kVectors; ++v) right[v] = load(panel + v * kLanes);
+    LORAPASS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats word = splat(load<float>(left + r * span.rows.stride_bytes));
       LORAPASS_UNROLL
-      for (int v = 0; v < kVectors; ++v) right[v] = load(panel + v * kLanes);
-      LORAPASS_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Floats word = splat(load<float>(left + r * span.rows.stride_bytes));
-        LORAPASS_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = Math::dot(word, right[v], sums[r][v]);
-      }
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Math::dot(word, right[v], sums[r][v]);
     }
   }
+  return panel;
+}
+
+template <int kRows, int kVectors>
+LORAPASS_INLINE void write_sums(Floats (&sums)[kRows][kVectors], const Sink& sink) {
   if (sink.factor != 1) {
     const Floats factor = splat(sink.factor);
-    for_each_sum([&](Floats& sum, int, int) { sum *= factor; });
+    for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA { sums[r][v] *= factor; });
   }
   if (sink.addend) {
     const float* addend = sink.addend;
     const int64_t stride = sink.addend_stride;
-    for_each_sum([&](Floats& sum, int r, int col) { sum += load(addend + r * stride + col); });
+    for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA {
+      sums[r][v] += load(addend + r * stride + v * kLanes);
+    });
   }
   char* const target = sink.target;
   const int64_t stride = sink.stride_bytes;
   if (sink.encoding == Encoding::kFloat32) {
-    for_each_sum([&](Floats& sum, int r, int col) { store(target + r * stride + 4 * col, sum); });
+    for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA {
+      store(target + r * stride + 4 * v * kLanes, sums[r][v]);
+    });
   } else {
-    for_each_sum([&](Floats& sum, int r, int col) {
-      store_bfloat16(reinterpret_cast<uint16_t*>(target + r * stride) + col, sum);
+    for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA {
+      store_bfloat16(reinterpret_cast<uint16_t*>(target + r * stride) + v * kLanes, sums[r][v]);
     });
   }
+}
+
+template <class Math, int kRows, int kVectors>
+void multiply_tile(const Strip& strip, const float* panel, const Sink& sink) {
+  Floats sums[kRows][kVectors];
+  for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA { sums[r][v] = Floats{}; });
+  prefetch_target<kRows, kVectors>(sink);
+  for (int i = 0; i < strip.span_count; ++i) panel = add_span<Math>(strip.spans[i], panel, sums);
+  write_sums(sums, sink);
 }
 
 // A result of at most half a tile's width gets tiles of twice the height, to fill the pipelines.

@@ -11,12 +11,15 @@
 #include LORAPASS_ISA_HEADER
 
 #define LORAPASS_INLINE inline __attribute__((always_inline))
+#define LORAPASS_INLINE_LAMBDA __attribute__((always_inline))
 #define LORAPASS_UNROLL _Pragma("GCC unroll 32")
 
 namespace lorapass::LORAPASS_PATH {
 
 constexpr int kTileCols = kTileVectors * kLanes;
 constexpr int kLineBytes = 64;
+
+using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
 
 template <class Value = Floats>
 LORAPASS_INLINE Value load(const void* at) {
@@ -76,6 +79,17 @@ LORAPASS_INLINE void store_some(void* at, Encoding encoding, int64_t count, Floa
     store_bfloat16(static_cast<uint16_t*>(target), values);
   }
   if (count < kLanes) std::memcpy(at, padded, count * element_bytes(encoding));
+}
+
+LORAPASS_INLINE float sum_of_lanes(Floats values) {
+  float sums[kLanes];
+  store(sums, values);
+  LORAPASS_UNROLL
+  for (int half = kLanes / 2; half; half /= 2) {
+    LORAPASS_UNROLL
+    for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
+  }
+  return sums[0];
 }
 
 LORAPASS_INLINE void transpose_square(Floats (&square)[kLanes]) {
