@@ -9,7 +9,7 @@ import lorapass
 from lorapass.cli.plan_flags import with_plan_flags
 from lorapass.cli.reserved import reserved_option
 from lorapass.cli.terminal import say, write_result
-from lorapass.data.jsonl import LONE_SURROGATE
+from lorapass.data.encoding import LONE_SURROGATE
 from lorapass.errors import AdapterError, DataError, RunError
 from lorapass.notices import notice
 from lorapass.plan import Plan

@@ -1,8 +1,8 @@
 """From a data file to batches, one stage per module.
 
-jsonl ──► rows ──► chat ──► examples ──► batches
-records   layouts  text and tokens and   padded
-                   spans    labels       tensors
+sources ──► formats ──► layouts ──► chat ──► tokenizing ──► examples ──► batches
+files       records     rows        text and tokens and     cut, and     padded
+                                    spans    labels         on disk      tensors
 
-Only `batches` imports torch, so that a broken file is refused at once.
+`rows` runs the first three. Only `batches` imports torch, so a broken file is refused at once.
 """

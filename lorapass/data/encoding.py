@@ -1,6 +1,9 @@
 """Which Unicode encoding a text file is in."""
 
 import codecs
+import re
+
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # UTF-32 comes first: its little-endian mark begins with that of UTF-16.
 _ENCODING_BY_MARK = {

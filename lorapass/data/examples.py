@@ -1,8 +1,5 @@
-"""Tokenizes a data file into compact rows of tokens and labels."""
+"""A source's rows of tokens and labels, cut to length and mapped from disk."""
 
-import hashlib
-from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,23 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lorapass.data.chat import ChatFormat, Rendered, Span
-from lorapass.data.jsonl import row_error
+from lorapass.data.lengths import Lengths
 from lorapass.data.limits import ModelLimits
 from lorapass.data.options import DataOptions
+from lorapass.data.places import Tally, count_of, within
 from lorapass.data.rows import read_rows
-from lorapass.errors import DataError, ModelError
+from lorapass.data.sources import is_pipe
+from lorapass.data.token_store import token_store
+from lorapass.data.tokenizing import tokenize_rows
+from lorapass.errors import DataError
 from lorapass.notices import notice
-
-# Enough text for the tokenizer's threads, and little enough that its offsets stay small.
-_CHARACTERS_PER_CALL = 200_000
 
 Example = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """The rows of one file, end to end, at five bytes a token."""
+    """The rows of one source, end to end."""
 
     path: Path
     tokens: NDArray[np.int32]
@@ -34,8 +31,10 @@ class Examples:
     bounds: NDArray[np.int64]  # row i is tokens[bounds[i] : bounds[i + 1]]
     pad_id: int
     max_length: int
+    label_count: int
     truncated_rows: int  # kept, with some of their labels cut off
-    skipped_rows: int  # left out, with no label
+    overlong_rows: int  # left out, with all of their labels cut off
+    unusable_rows: int  # left out for any other cause
     fingerprint: str  # a hash of every row's tokens and labels
 
     def __len__(self) -> int:
@@ -46,17 +45,26 @@ class Examples:
         span = slice(self.bounds[row], self.bounds[row + 1])
         return self.tokens[span], self.trained[span]
 
+    @property
+    def skipped_rows(self) -> int:
+        return self.overlong_rows + self.unusable_rows
+
     def summary(self) -> str:
-        line = (
-            f"{self.path}: {len(self):,} rows, {len(self.tokens):,} tokens, "
-            f"{int(self.trained.sum()):,} of them labelled"
+        return (
+            f"{self.path}: {count_of(len(self), 'row')}, {len(self.tokens):,} tokens, "
+            f"{self.label_count:,} of them labelled"
+        ) + losses(self.max_length, self.truncated_rows, self.overlong_rows, self.unusable_rows)
+
+
+def losses(max_length: int, truncated: int, overlong: int, unusable: int) -> str:
+    """The end of a summary: the rows that are not trained on whole."""
+    line = ""
+    if truncated or overlong:
+        line += (
+            f"; at --max-length {max_length}, {truncated:,} truncated and "
+            f"{overlong:,} skipped with no labels left"
         )
-        if self.truncated_rows or self.skipped_rows:
-            line += (
-                f"; at --max-length {self.max_length}, {self.truncated_rows:,} truncated and "
-                f"{self.skipped_rows:,} skipped with no labels left"
-            )
-        return line
+    return line + (f"; {unusable:,} skipped with nothing to train on" if unusable else "")
 
 
 def load_examples(
@@ -66,45 +74,39 @@ def load_examples(
     max_length: int | None = None,
     options: DataOptions | None = None,
 ) -> Examples:
-    """Validate and tokenize a whole file for the model that `config` describes."""
+    """Validate and tokenize a whole source for the model that `config` describes."""
     path, limits = Path(path), ModelLimits.of(config)
-    max_length = limits.max_length(max_length)
-    tokens, trained, bounds = array("i"), bytearray(), array("q", [0])
-    truncated = 0
-    needed_lengths = array("q")
-    for line, (ids, is_label) in _tokenized_rows(path, ChatFormat(tokenizer)):
-        labels = np.flatnonzero(is_label)
-        if not labels.size:
-            raise row_error(path, line, "the tokenizer leaves no token to train on")
-        kept = labels[labels < max_length]
-        if not kept.size:
-            needed_lengths.append(labels[0] + 1)
-            continue
-        truncated += kept.size < labels.size
-        length = kept[-1] + 1  # Tokens after the last label cannot change the loss.
-        try:
-            limits.check_token(int(ids[:length].max()), tokenizer)
-        except DataError as error:
-            raise row_error(path, line, error) from None
-        tokens.frombytes(ids[:length].tobytes())
-        trained += is_label[:length].tobytes()
-        bounds.append(len(tokens))
-    if not tokens:
+    length, lengths, tally = limits.max_length(max_length), Lengths(), Tally()
+    with token_store() as store:
+        for row in tokenize_rows(read_rows(path, options, tally), tokenizer, tally):
+            lengths.add(row)
+            if kept := row.kept(length):
+                with within(row.place):
+                    limits.check_token(int(row.ids[:kept].max()), tokenizer)
+                store.append(row.ids[:kept], row.is_label[:kept])
+        if max_length is None and not is_pipe(path) and lengths.default(limits) > length:
+            return load_examples(path, tokenizer, config, lengths.default(limits), options)
+        check_some_row_fits(path, lengths, length)
+        tally.report()
+        return Examples(
+            path,
+            *store.mapped(),
+            pad_id=padding_id(tokenizer, limits),
+            max_length=length,
+            label_count=store.label_count,
+            truncated_rows=lengths.truncated(length),
+            overlong_rows=lengths.skipped(length),
+            unusable_rows=tally.skipped,
+            fingerprint=store.fingerprint(),
+        )
+
+
+def check_some_row_fits(path: Path, lengths: Lengths, max_length: int) -> None:
+    if lengths.shortest_useful() > max_length:
         raise DataError(
             f"{path}: --max-length {max_length} leaves no labels in any row: the earliest "
-            f"answer begins at token {min(needed_lengths)}"
+            f"answer begins at token {lengths.shortest_useful()}"
         )
-    return Examples(
-        path,
-        np.frombuffer(tokens, np.int32),
-        np.frombuffer(trained, np.bool_),
-        np.frombuffer(bounds, np.int64),
-        pad_id=padding_id(tokenizer, limits),
-        max_length=max_length,
-        truncated_rows=truncated,
-        skipped_rows=len(needed_lengths),
-        fingerprint=hashlib.sha256(tokens.tobytes() + trained + bounds.tobytes()).hexdigest(),
-    )
 
 
 def padding_id(tokenizer: Any, limits: ModelLimits) -> int:
@@ -119,56 +121,3 @@ def padding_id(tokenizer: Any, limits: ModelLimits) -> int:
     name = tokenizer.convert_ids_to_tokens(stand_in)
     notice(f"the tokenizer has no pad token that the model knows; padding with {name!r}, masked")
     return stand_in
-
-
-def _tokenized_rows(path: Path, chat: ChatFormat) -> Iterator[tuple[int, Example]]:
-    if not getattr(chat.tokenizer, "is_fast", False):
-        raise ModelError(
-            f"{type(chat.tokenizer).__name__} gives no character offsets, which are needed to "
-            "find the answers: the model needs a tokenizer.json"
-        )
-    for chunk in _rendered_chunks(path, chat):
-        encoded = chat.tokenizer(
-            [rendered.text for rendered in chunk.values()],
-            add_special_tokens=False,  # They are in the text already.
-            return_offsets_mapping=True,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        for (line, rendered), id_list, offsets in zip(
-            chunk.items(), encoded["input_ids"], encoded["offset_mapping"], strict=True
-        ):
-            ids = np.array(id_list, np.int32)
-            yield line, (ids, _labelled(ids, offsets, rendered.spans, chat.special_ids))
-
-
-def _rendered_chunks(path: Path, chat: ChatFormat) -> Iterator[dict[int, Rendered]]:
-    chunk: dict[int, Rendered] = {}
-    characters = 0
-    for line, row in read_rows(path):
-        try:
-            chunk[line] = chat.render(row)
-        except DataError as error:
-            raise row_error(path, line, error) from None
-        characters += len(chunk[line].text)
-        if characters >= _CHARACTERS_PER_CALL:
-            yield chunk
-            chunk, characters = {}, 0
-    if chunk:
-        yield chunk
-
-
-def _labelled(
-    ids: NDArray[np.int32], offsets: list[Span], spans: tuple[Span, ...], special_ids: list[int]
-) -> NDArray[np.bool_]:
-    """Tokens that overlap a span, so also one that joins a space to the answer's first word."""
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    is_label = np.zeros(len(ids), np.bool_)
-    for start, end in spans:
-        inside = np.flatnonzero((starts < end) & (ends > start))
-        # A header token may swallow the answer's leading whitespace, but is still the header.
-        if inside.size and starts[inside[0]] < start and ids[inside[0]] in special_ids:
-            inside = inside[1:]
-        is_label[inside] = True
-    is_label[:1] = False  # Nothing predicts the first token.
-    return is_label

@@ -8,14 +8,6 @@ from typing import Self
 from lorapass.errors import DataError
 
 TEXT_ROWS = ("line", "paragraph", "file")
-COLUMN_OPTIONS = (
-    "messages_column",
-    "prompt_column",
-    "input_column",
-    "completion_column",
-    "system_column",
-    "text_column",
-)
 
 
 @dataclass(frozen=True)
@@ -49,6 +41,11 @@ class DataOptions:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise DataError(f"--encoding {self.encoding} is not a known text encoding") from None
+
+    def columns(self) -> dict[str, str]:
+        """The columns that were named, by the field that names each."""
+        given = vars(self).items()
+        return {field: name for field, name in given if name and field.endswith("_column")}
 
     def for_evaluation(self) -> Self:
         """The options for `--eval-data`: the same columns, and a dataset's held-out split."""

@@ -1,136 +1,83 @@
-"""Recognises the layout of each record, and turns it into a conversation or a text."""
+"""The rows of a file, a folder or a dataset that have something to train on."""
 
-import reprlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
 
-from lorapass.data.jsonl import LONE_SURROGATE, json_kind, read_records, row_error
+from lorapass.data.conversations import Conversation, Message, Row, is_trained
+from lorapass.data.formats import read_records
+from lorapass.data.layouts import AmbiguousError
+from lorapass.data.messages import Note
 from lorapass.data.options import DataOptions
-from lorapass.errors import DataError, did_you_mean
+from lorapass.data.places import Place, Tally
+from lorapass.data.records import RecordReader
+from lorapass.data.sources import data_files, is_pipe
+from lorapass.errors import DataError
 
-MAX_MESSAGES = 1000
-ROLES = ("system", "user", "assistant")
-_TOOL_FIELDS = ("tool_calls", "function_call")
-
-
-class Message(TypedDict):
-    role: str
-    content: str
+__all__ = ["Message", "check_rows", "read_rows"]
 
 
-Row = list[Message] | str
-"""A conversation, whose assistant turns are trained, or a text that is trained whole."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    fields: tuple[str, ...]
-    read: Callable[..., Row]  # takes the record, then the names in `fields`
-
-
-def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    """Each row of a data file with its line number. The first bad one raises `DataError`."""
-    layout = None
-    for line, record in read_records(path):
-        try:
-            layout = _layout_of(record, previous=layout)
-            yield line, layout.read(record, *layout.fields)
-        except DataError as error:
-            raise row_error(path, line, error) from None
-    if layout is None:
+def read_rows(
+    path: Path, options: DataOptions | None = None, tally: Tally | None = None
+) -> Iterator[tuple[Place, Row]]:
+    """Each row, in file order. The first broken one raises `DataError`; `tally` counts the rest."""
+    options, tally = options or DataOptions(), tally or Tally()
+    reader = RecordReader(str(path), options)
+    is_empty = True
+    for file in data_files(path, options):
+        for place, value in read_records(file, options, reader.fields, tally):
+            note = functools.partial(tally.note, place=place)
+            try:
+                rows = reader.read(value, note)
+            except DataError as error:
+                if not options.skip_broken_rows or isinstance(error, AmbiguousError):
+                    raise place.error(error) from None
+                tally.skip("broken", f"{place}: {error}")
+                continue
+            for row in rows:
+                if lack := _lack(row):
+                    tally.skip(lack, place)
+                else:
+                    is_empty = False
+                    yield place, row if isinstance(row, str) else _without_blanks(row, note)
+    if is_empty and tally.skipped:
+        raise DataError(f"{path} has no row to train on. {tally.causes()}")
+    if is_empty:
         raise DataError(f"{path} is empty: it has no rows")
 
 
 def check_rows(path: Path, options: DataOptions | None = None) -> None:
     """Refuse a broken file without a tokenizer. A pipe can be read only once, so it is left."""
-    if options not in (None, DataOptions(), DataOptions().for_evaluation()):
-        raise DataError("the data flags are not implemented in this version of lorapass")
-    if not (path.is_fifo() or path.is_char_device()):
-        for _ in read_rows(path):
+    if not is_pipe(path):
+        for _ in read_rows(path, options):
             pass
 
 
-def _layout_of(record: dict[str, Any], previous: Layout | None) -> Layout:
-    filled = {name for name, value in record.items() if value is not None}
-    # Half of the file's own layout is a broken row, even if it also has a `text` column.
-    if previous and len(filled.intersection(previous.fields)) == len(previous.fields) - 1 > 0:
-        return previous
-    for layout in LAYOUTS:
-        if filled.issuperset(layout.fields):
-            return layout
-    for layout in LAYOUTS:
-        if not record.keys().isdisjoint(layout.fields):
-            return layout
-    known = [name for layout in LAYOUTS for name in layout.fields]
-    hints = (did_you_mean(name[:40].lower(), known) for name in list(record)[:20])
-    raise DataError(
-        f"the fields {reprlib.repr(list(record))} fit no layout. A row needs one of: "
-        f"{'; '.join(' and '.join(layout.fields) for layout in LAYOUTS)}."
-        + next(filter(None, hints), "")
-    )
+def _lack(row: Row) -> str | None:
+    """Why a row that is well formed has nothing to teach."""
+    if isinstance(row, str):
+        return None if row.strip() else "the text is empty"
+    answers = [message for message in row.messages if message["role"] == "assistant"]
+    if not answers:
+        return "no assistant message"
+    if not any(map(is_trained, answers)):
+        return "no assistant message is marked for training"
+    if all(_is_blank(answer) for answer in answers if is_trained(answer)):
+        return "the answer is empty"
+    others = [message for message in row.messages if message["role"] != "assistant"]
+    return "the request is empty" if others and all(map(_is_blank, others)) else None
 
 
-def _string(record: dict[str, Any], name: str, *, may_be_empty: bool = False) -> str:
-    if name not in record:
-        raise DataError(f"{name!r} is missing; the fields are {reprlib.repr(list(record))}")
-    value = record[name]
-    if not isinstance(value, str):
-        raise DataError(f"{name!r} must be a string, but it is {json_kind(value)}")
-    if not (may_be_empty or value.strip()):
-        raise DataError(f"{name!r} is empty")
-    if half := LONE_SURROGATE.search(value):
-        raise DataError(f"{name!r} holds {half.group()!a}, a lone half of a surrogate pair")
-    return value
+def _without_blanks(row: Conversation, note: Note) -> Conversation:
+    """An empty system prompt is none, and an empty answer would teach the model silence."""
+    messages = [m for m in row.messages if m["role"] != "system" or not _is_blank(m)]
+    blank_answers = [m for m in messages if is_trained(m) and _is_blank(m)]
+    for message in blank_answers:
+        message["is_context"] = True
+    if blank_answers:
+        note("with an empty assistant turn, which is not trained")
+    return Conversation(messages, row.tools)
 
 
-def _exchange(record: dict[str, Any], request: str, answer: str) -> Row:
-    return [
-        Message(role="user", content=_string(record, request)),
-        Message(role="assistant", content=_string(record, answer)),
-    ]
-
-
-def _conversation(record: dict[str, Any], name: str) -> Row:
-    entries = record[name]
-    if not isinstance(entries, list):
-        raise DataError(f"{name!r} must be a list, but it is {json_kind(entries)}")
-    if len(entries) > MAX_MESSAGES:
-        raise DataError(f"{len(entries):,} messages are more than the limit of {MAX_MESSAGES:,}")
-    if record.get("tools") or record.get("functions"):
-        raise DataError("tools are not implemented in this version of lorapass")
-    messages = []
-    for number, entry in enumerate(entries, 1):
-        try:
-            messages.append(_message(entry))
-        except DataError as error:
-            raise DataError(f"message {number}: {error}") from None
-    if not any(message["role"] == "assistant" for message in messages):
-        raise DataError(f"{name!r} has no assistant message, so there is nothing to train on")
-    return messages
-
-
-def _message(entry: Any) -> Message:
-    if not isinstance(entry, dict):
-        raise DataError(f"it must be an object with role and content, but is {json_kind(entry)}")
-    role = _string(entry, "role")
-    if role in ("tool", "function") or any(entry.get(name) for name in _TOOL_FIELDS):
-        raise DataError("tool calls are not implemented in this version of lorapass")
-    if entry.get("weight") not in (None, 1):
-        raise DataError("a 'weight' other than 1 is not implemented in this version of lorapass")
-    if role not in ROLES:
-        raise DataError(
-            f"the role {reprlib.repr(role)} is not one of {', '.join(ROLES)}."
-            + did_you_mean(role[:40].lower(), ROLES)
-        )
-    return Message(role=role, content=_string(entry, "content", may_be_empty=role == "system"))
-
-
-# A record that fits several layouts takes the first.
-LAYOUTS = (
-    Layout(("messages",), _conversation),
-    Layout(("question", "answer"), _exchange),
-    Layout(("prompt", "completion"), _exchange),
-    Layout(("text",), _string),
-)
+def _is_blank(message: Message) -> bool:
+    return not (message["content"].strip() or message.get("tool_calls"))

@@ -33,7 +33,7 @@ def assert_refused(result, cause):
         ("--max-length 2", "--max-length 2 leaves no labels"),
         ("--data broken.jsonl", "broken.jsonl, row 501"),
         ("--eval-data broken.jsonl", "broken.jsonl, row 501"),
-        ("--data .", "Is a directory"),
+        ("--data .", "broken.jsonl, row 501"),
         ("--model ./absent", "absent"),
         ("--out typo.toml", "is a file"),
         ("--out typo.toml/run", "cannot write to --out"),

@@ -1,4 +1,6 @@
 import itertools
+import tempfile
+import tracemalloc
 
 import pytest
 import tokenizers
@@ -197,3 +199,41 @@ def test_rows_keep_their_order_across_tokenizer_calls(load):
     tokenizer = tiny_tokenizer()
     examples = load([{"text": f"{row} " + "Hello " * 9000} for row in range(9)], tokenizer)
     assert [tokenizer.decode(examples[row][0][0]) for row in range(9)] == list("012345678")
+
+
+def test_the_default_length_grows_only_if_most_rows_would_be_skipped(load, caplog):
+    long = {"question": "x" * 1100, "answer": "y"}
+    examples = load([EXCHANGE, long])
+    assert (examples.max_length, examples.skipped_rows) == (1024, 1)
+    examples = load([EXCHANGE, long, long, {"text": ""}])
+    assert (examples.max_length, len(examples), examples.skipped_rows) == (2048, 3, 1)
+    assert "so --max-length is 2048" in caplog.text
+    assert "1 skipped with nothing to train on" in examples.summary()
+    assert len(load([EXCHANGE, long, long], max_length=1024)) == 1
+
+
+def test_the_fingerprint_follows_tokens_labels_and_order(load):
+    first, second = conversation("Q", "a", "Q", "b"), conversation("Q", "c")
+    masked = conversation("Q", "a", "Q", "b")
+    masked["messages"][1]["weight"] = 0
+    files = [[first, second], [second, first], [masked, second], [first, conversation("Q", "d")]]
+    assert len({load(rows).fingerprint for rows in files}) == len(files)
+    renamed = [first, {"question": "Q", "answer": "c"}]
+    assert load(renamed).fingerprint == load(files[0]).fingerprint
+
+
+def test_tokens_are_neither_in_memory_nor_in_a_named_file(load, tmp_path, monkeypatch):
+    spill = tmp_path / "spill"
+    spill.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(spill))
+    tokenizer, rows = tiny_tokenizer(), [{"text": "x" * 1000}] * 100
+    load(rows[:1], tokenizer)
+    tracemalloc.start()
+    try:
+        examples = load(rows, tokenizer)
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < examples.tokens.nbytes / 2
+    assert not list(spill.iterdir())
+    assert tokenizer.decode(examples[99][0]) == "x" * 1000 + END

@@ -5,13 +5,15 @@ import tracemalloc
 
 import pytest
 
-from lorapass.data.jsonl import MAX_NESTING, MAX_ROW_CHARACTERS
-from lorapass.data.rows import MAX_MESSAGES, check_rows, read_rows
+from lorapass.data.messages import MAX_MESSAGES
+from lorapass.data.options import DataOptions
+from lorapass.data.places import Tally
+from lorapass.data.row_limits import MAX_NESTING, MAX_ROW_CHARACTERS
+from lorapass.data.rows import check_rows, read_rows
 from lorapass.errors import DataError
 from tests.checkpoints import write_rows
+from tests.data.samples import ASSISTANT, EXCHANGE, USER, rows_of
 
-USER = {"role": "user", "content": "Q"}
-ASSISTANT = {"role": "assistant", "content": "A"}
 GOOD = b'{"text": "fine"}\n'
 
 
@@ -20,15 +22,14 @@ def path(tmp_path):
     return tmp_path / "rows.jsonl"
 
 
-def test_each_layout_is_read(path):
+def test_a_file_may_mix_layouts(path):
     records = [
         {"messages": [USER, ASSISTANT], "id": 7},
         {"question": "Q", "answer": "A", "text": "a rendering of the same"},
         {"prompt": "Q", "completion": "A", "messages": None},
         {"text": "T"},
     ]
-    rows = [row for _, row in read_rows(write_rows(path, records))]
-    assert rows == [[USER, ASSISTANT]] * 3 + ["T"]
+    assert rows_of(write_rows(path, records)) == [EXCHANGE] * 3 + ["T"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -39,7 +40,7 @@ def test_encodings_and_line_ends_give_the_same_rows(path, encoding, newline):
     text = "é\u2028\u0085\u010a 😀"
     lines = [json.dumps({"text": text}, ensure_ascii=False), "", " \t", '\ufeff{"text": "b"}']
     path.write_bytes(newline.join(lines).encode(encoding))
-    assert list(read_rows(path)) == [(1, text), (4, "b")]
+    assert [(place.row, row) for place, row in read_rows(path)] == [(1, text), (4, "b")]
 
 
 @pytest.mark.parametrize(
@@ -47,30 +48,28 @@ def test_encodings_and_line_ends_give_the_same_rows(path, encoding, newline):
     [
         (b'{"text": "a"', "not valid JSON"),
         (b'{"text": "a"} {"text": "b"}', "Extra data"),
-        (b"[", "begins a JSON array"),
+        (b"[", "not valid JSON"),
         (b"```json", "Markdown fence"),
         (b'{"text": "a"},', "trailing comma"),
         (b'{"text": "a", }', "trailing comma"),
-        ({"question": "", "answer": "A"}, "'question' is empty"),
         (b'[{"text": "a"}]', "is a list"),
         (b'{"text": "caf\xe9"}', "UTF-8"),
         (b'{"text": "\\ud83d"}', "surrogate"),
         (b'{"text": "a", "text": "b"}', "twice"),
         (b'{"text": "a", "id": ' + b"9" * 5000 + b"}", "digits"),
-        ({"text": " "}, "'text' is empty"),
         ({"question": "Q"}, "'answer' is missing"),
         ({"question": "Q", "answer": 72}, "'answer' must be a string, but it is a number"),
         ({"question": "Q", "answer": None}, "it is null"),
-        ({"prompt": "Q", "completion": "\n"}, "'completion' is empty"),
         ({"Mesages": []}, "Did you mean 'messages'"),
         ({"messages": "hi"}, "must be a list"),
-        ({"messages": [USER]}, "no assistant message"),
         ({"messages": [USER, "A"]}, "message 2: it must be an object"),
         ({"messages": [{"role": "Asistant", "content": "A"}]}, "Did you mean 'assistant'"),
-        ({"messages": [USER, {**ASSISTANT, "content": ""}]}, "message 2: 'content' is empty"),
-        ({"messages": [USER, {**ASSISTANT, "tool_calls": [{}]}]}, "tool calls are not"),
-        ({"messages": [USER, ASSISTANT], "tools": [{}]}, "tools are not"),
-        ({"messages": [USER, {**ASSISTANT, "weight": 0}]}, "'weight'"),
+        ({"messages": [USER, {**ASSISTANT, "tool_calls": [{}]}]}, "'name' must be a string"),
+        ({"messages": [USER, {**ASSISTANT, "weight": 0.5}]}, "0 or 1"),
+        ({"messages": [{**USER, "content": [{"type": "image_url"}]}]}, "'image_url' with no text"),
+        ({"messages": [USER, {"role": "assistant"}]}, "'content' is missing"),
+        ({"messages": [USER, ASSISTANT], "tools": [1]}, "'tools' must hold objects"),
+        ({"Text": "a", "text": "b"}, "twice"),
         ({"messages": [ASSISTANT] * (MAX_MESSAGES + 1)}, "limit of 1,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -139,4 +138,34 @@ def test_checking_does_not_use_up_a_pipe(path):
     os.mkfifo(path)
     threading.Thread(target=path.write_bytes, args=[GOOD], daemon=True).start()
     check_rows(path)
-    assert list(read_rows(path)) == [(1, "fine")]
+    assert rows_of(path) == ["fine"]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"question": "", "answer": "A"}, "the request is empty"),
+        ({"prompt": "Q", "completion": "\n"}, "the answer is empty"),
+        ({"text": " "}, "the text is empty"),
+        ({"messages": [USER]}, "no assistant message"),
+        ({"messages": [USER, {**ASSISTANT, "weight": 0}]}, "no assistant message is marked"),
+    ],
+)
+def test_a_row_with_nothing_to_train_is_counted_and_alone_is_refused(path, row, cause, caplog):
+    tally = Tally()
+    write_rows(path, [{"text": "fine"}, row, row])
+    assert len(list(read_rows(path, tally=tally))) == 1
+    tally.report()
+    assert f"2 rows skipped: {cause}" in caplog.text
+    assert "row 2 (line 2)" in caplog.text
+    with pytest.raises(DataError, match=f"no row to train on.*row 1.*{cause}"):
+        check_rows(write_rows(path, [row]))
+
+
+def test_broken_rows_are_skipped_only_when_asked(path):
+    write_rows(path, [{"question": "Q", "answer": answer} for answer in ("A", None, "A")])
+    with pytest.raises(DataError, match="row 2"):
+        check_rows(path)
+    tally = Tally()
+    assert len(list(read_rows(path, DataOptions(skip_broken_rows=True), tally))) == 2
+    assert tally.skipped == 1

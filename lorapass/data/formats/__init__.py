@@ -1,0 +1,70 @@
+"""Tells a file's format by its first bytes, its suffix and its first lines, and reads it."""
+
+from collections.abc import Iterator, Set
+from pathlib import Path
+from typing import Any
+
+from lorapass.data.formats.json_files import opens_as_json, read_json
+from lorapass.data.formats.plain_text import read_plain_text
+from lorapass.data.formats.streams import Text, format_suffix, open_bytes
+from lorapass.data.formats.tables import find_header, read_table
+from lorapass.data.options import DataOptions
+from lorapass.data.places import Place, Tally
+from lorapass.errors import DataError
+
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+
+_COLUMNAR_OPENINGS = (b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")
+_UNREAD_OPENINGS = {
+    b"PK\x03\x04": "a zip archive or an Office file: unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file: save it as CSV",
+    b"%PDF-": "a PDF: save its text",
+    b"SQLite format": "a database: export it as CSV",
+    b"version https://git-lfs": "a Git LFS pointer, whose file was not fetched: run `git lfs pull`",
+}
+
+Records = Iterator[tuple[Place, Any]]
+
+
+def read_records(path: Path, options: DataOptions, fields: Set[str], tally: Tally) -> Records:
+    """Each row of one file as it is stored. `fields` are the names that a row may have."""
+    suffix = format_suffix(path.name)
+    with open_bytes(path) as file:
+        head = file.peek(32)
+        for opening, meaning in _UNREAD_OPENINGS.items():
+            if head.startswith(opening):
+                raise DataError(f"{path} is {meaning}")
+        if head.startswith(_COLUMNAR_OPENINGS) or (head and suffix in COLUMNAR_SUFFIXES):
+            from lorapass.data.formats.columnar import read_columnar
+
+            yield from read_columnar(str(path), file)
+        elif head:
+            text = Text(str(path), file, options.encoding)
+            yield from _text_records(text, suffix, options, fields, tally)
+
+
+def _text_records(
+    text: Text, suffix: str, options: DataOptions, fields: Set[str], tally: Tally
+) -> Records:
+    is_structured = suffix in JSON_SUFFIXES + TABLE_SUFFIXES
+    if options.text_rows and not is_structured:
+        return read_plain_text(text, options.text_rows)
+    if suffix in JSON_SUFFIXES or opens_as_json(text.head):
+        return read_json(text, fields)
+    header = find_header(text.head, suffix, fields)
+    if header is None and not text.head.strip():
+        return read_plain_text(text, "line")
+    # Excel gives its tab-separated files the suffix .txt.
+    if header and (is_structured or (header.known_names > 1 and suffix != ".md")):
+        return read_table(text, header, tally)
+    if is_structured:
+        raise DataError(f"{text.name}, row 1 (line 1): no header names the columns")
+    if suffix in (*TEXT_SUFFIXES, "") and not text.head.lstrip().startswith(("[[", "{")):
+        return read_plain_text(text, None)
+    raise DataError(
+        f"the format of {text.name} is unclear: it is not JSON rows, Parquet, Arrow or a table "
+        "with known columns. To train on it as plain text, give --text-rows"
+    )

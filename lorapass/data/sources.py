@@ -1,0 +1,67 @@
+"""Which files a name stands for: itself, those of a dataset folder, or those on the hub."""
+
+import os
+import re
+import stat
+from pathlib import Path
+
+from lorapass.data.formats.streams import format_suffix
+from lorapass.data.options import DataOptions
+from lorapass.data.splits import DATA_SUFFIXES, choose_files
+from lorapass.errors import DataError, did_you_mean
+
+_HUB_PREFIX = re.compile(r"hf:(/+datasets/)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIX = re.compile(r"\.[a-z]{2,8}")
+
+
+def data_files(path: Path, options: DataOptions) -> list[Path]:
+    try:
+        is_folder = stat.S_ISDIR(path.stat().st_mode)
+    except (OSError, ValueError) as error:
+        if name := _hub_name(path):
+            from lorapass.data.hub import download_split
+
+            return download_split(name, options)
+        cause = getattr(error, "strerror", error)
+        raise DataError(f"cannot read the data file {path}: {cause}.{_nearest(path)}") from None
+    if not is_folder:
+        return [path]
+    names = choose_files(str(path), _names_in(path), path.joinpath, options)
+    return [path / name for name in names]
+
+
+def is_pipe(path: Path) -> bool:
+    try:
+        return path.is_fifo() or path.is_char_device()
+    except OSError:
+        return False
+
+
+def _hub_name(path: Path) -> str | None:
+    """Only `owner/name` is looked up, and not if it reads as a mistyped path."""
+    text = path.as_posix()
+    if prefix := _HUB_PREFIX.match(text):
+        return text[prefix.end() :]
+    suffix = format_suffix(text) or path.suffix
+    is_file_name = suffix in DATA_SUFFIXES or _FILE_SUFFIX.fullmatch(suffix)
+    is_name = _HUB_NAME.fullmatch(text) and not is_file_name and not os.path.lexists(path.parent)
+    return text if is_name else None
+
+
+def _nearest(path: Path) -> str:
+    try:
+        return did_you_mean(path.name, (each.name for each in path.parent.iterdir()))
+    except (OSError, ValueError):
+        return ""
+
+
+def _names_in(folder: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise DataError(f"cannot read the data folder {error.filename}: {error.strerror}")
+
+    names = []
+    for parent, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
+    return names

@@ -1,0 +1,100 @@
+"""Renders and tokenizes a source a few rows at a time, and marks the tokens that are labels."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lorapass.data.chat import ChatFormat, Rendered, Span
+from lorapass.data.conversations import Row
+from lorapass.data.places import Place, Tally, within
+from lorapass.errors import ModelError
+
+# Enough text for the tokenizer's threads, and little enough that its offsets stay small.
+_CHARACTERS_PER_CALL = 200_000
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenized:
+    place: Place
+    rendered: Rendered
+    ids: NDArray[np.int32]
+    offsets: list[Span]
+    is_label: NDArray[np.bool_]
+    labels: NDArray[np.intp]  # the positions where `is_label` holds; never none
+
+    def kept(self, max_length: int) -> int:
+        """How many tokens are trained on. Those after the last label cannot change the loss."""
+        count = int(np.searchsorted(self.labels, max_length))
+        return int(self.labels[count - 1]) + 1 if count else 0
+
+    def rendered_within(self, max_length: int | None) -> Rendered | None:
+        """The text that is left at this length, or None if the row is skipped."""
+        if max_length is None or self.labels[-1] < max_length:
+            return self.rendered
+        kept = self.kept(max_length)
+        return self.rendered.cut(self.offsets[kept - 1][1]) if kept else None
+
+
+def tokenize_rows(
+    rows: Iterable[tuple[Place, Row]], tokenizer: Any, tally: Tally
+) -> Iterator[Tokenized]:
+    if not getattr(tokenizer, "is_fast", False):
+        raise ModelError(
+            f"{type(tokenizer).__name__} gives no character offsets, which are needed to "
+            "find the answers: the model needs a tokenizer.json"
+        )
+    chat = ChatFormat(tokenizer)
+    for chunk in _rendered_chunks(rows, chat, tally):
+        encoded = tokenizer(
+            [rendered.text for _, rendered in chunk],
+            add_special_tokens=False,  # They are in the text already.
+            return_offsets_mapping=True,
+            return_attention_mask=False,
+            verbose=False,
+        )
+        for (place, rendered), id_list, offsets in zip(
+            chunk, encoded["input_ids"], encoded["offset_mapping"], strict=True
+        ):
+            ids = np.array(id_list, np.int32)
+            is_label = _labelled(ids, offsets, rendered.spans, chat.special_ids)
+            if not is_label.any():
+                raise place.error("the tokenizer leaves no token to train on")
+            yield Tokenized(place, rendered, ids, offsets, is_label, np.flatnonzero(is_label))
+
+
+def _rendered_chunks(
+    rows: Iterable[tuple[Place, Row]], chat: ChatFormat, tally: Tally
+) -> Iterator[list[tuple[Place, Rendered]]]:
+    chunk: list[tuple[Place, Rendered]] = []
+    characters = 0
+    for place, row in rows:
+        with within(place):
+            rendered = chat.render(row)
+        for note in rendered.notes:
+            tally.note(note, place)
+        chunk.append((place, rendered))
+        characters += len(rendered.text)
+        if characters >= _CHARACTERS_PER_CALL:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def _labelled(
+    ids: NDArray[np.int32], offsets: list[Span], spans: tuple[Span, ...], special_ids: list[int]
+) -> NDArray[np.bool_]:
+    """Tokens that overlap a span, so also one that joins a space to the answer's first word."""
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    is_label = np.zeros(len(ids), np.bool_)
+    for start, end in spans:
+        inside = np.flatnonzero((starts < end) & (ends > start))
+        # A header token may swallow the answer's leading whitespace, but is still the header.
+        if inside.size and starts[inside[0]] < start and ids[inside[0]] in special_ids:
+            inside = inside[1:]
+        is_label[inside] = True
+    is_label[:1] = False  # Nothing predicts the first token.
+    return is_label

@@ -1,0 +1,139 @@
+"""Dataset folders, and the real hub client against a mock transport inside the process."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import _http
+
+from lorapass.data.hub import download_split
+from lorapass.errors import DataError
+from tests.data.samples import USER, assistant, call, rows_of
+
+CARD = """---
+configs:
+- config_name: short
+  data_files:
+  - {split: train_sft, path: "a/sft-*"}
+  - {split: test, path: [a/held.jsonl]}
+- config_name: long
+  default: true
+  data_files: b/**/*.jsonl
+---
+# A card
+"""
+CARDED = ["README.md", "a/sft-0.jsonl", "a/sft-1.jsonl", "a/held.jsonl", "b/x.jsonl", "load.py"]
+SPLIT = ["data/train-1.jsonl", "data/train-0.jsonl", "data/dev.jsonl", "test.jsonl", "LICENSE.txt"]
+NESTED = ["en/train.jsonl", "fr/train.jsonl"]
+
+
+def make_folder(folder, names):
+    """Each file has one row, whose text is the file's name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(CARD if name == "README.md" else json.dumps({"text": name}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "chosen"),
+    [
+        (SPLIT, {}, ["data/train-0.jsonl", "data/train-1.jsonl"]),
+        (SPLIT, {"held_out": True, "split": "train"}, ["data/dev.jsonl"]),
+        (SPLIT, {"held_out": True, "eval_split": "test"}, ["test.jsonl"]),
+        (["b.json", "a.json", "test.json", ".cache/c.json"], {}, ["a.json", "b.json"]),
+        (["contest.jsonl", "dataset_infos.json"], {}, ["contest.jsonl"]),
+        (NESTED, {"subset": "fr"}, ["fr/train.jsonl"]),
+        (CARDED, {}, ["b/x.jsonl"]),
+        (CARDED, {"subset": "short", "split": "train_sft"}, ["a/sft-0.jsonl", "a/sft-1.jsonl"]),
+    ],
+)
+def test_a_folder_gives_the_files_of_one_split(tmp_path, caplog, names, options, chosen):
+    assert rows_of(make_folder(tmp_path, names), **options) == chosen
+    assert chosen[0] in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "cause"),
+    [
+        (SPLIT, {"split": "trian"}, "--split trian.*Did you mean 'train'"),
+        (NESTED, {}, "'en', 'fr'.*--subset"),
+        (CARDED, {"subset": "short"}, "'train_sft', 'test'.*--split"),
+        (["README.md"], {}, "files of the split 'train' are missing"),
+        (["train.csv", "train.jsonl"], {}, "ambiguous"),
+        (["load.py"], {}, "script is never run"),
+        (["dataset_dict.json"], {}, "metadata cannot be read"),
+    ],
+)
+def test_an_unclear_folder_is_refused(tmp_path, names, options, cause):
+    with pytest.raises(DataError, match=cause):
+        rows_of(make_folder(tmp_path, names), **options)
+
+
+def test_what_datasets_saved_is_read_without_its_caches(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    calls = [call("f", {"a": 1}), call("g", {"b": "x"})]
+    chats = [[USER, assistant("", tool_calls=[each])] for each in calls]
+    train = datasets.Dataset.from_dict({"messages": chats})
+    test = datasets.Dataset.from_dict({"text": ["held out"]})
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path, num_shards={"train": 2})
+    datasets.load_from_disk(tmp_path)["train"].map(lambda row: row)
+    assert [row.messages for row in rows_of(tmp_path)] == chats
+    assert rows_of(tmp_path / "train") == rows_of(tmp_path)
+    assert rows_of(tmp_path, held_out=True) == ["held out"]
+
+
+@pytest.fixture
+def requests(tmp_path, monkeypatch):
+    httpx2 = pytest.importorskip("httpx2")
+    folder, commit, seen = make_folder(tmp_path / "hub", CARDED), "a" * 40, []
+
+    def answer(request):
+        seen.append(request.url.path)
+        if "someone/down" in request.url.path:
+            raise httpx2.ConnectError("no route")
+        if "someone/rows" not in request.url.path:
+            return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+        if request.url.path.startswith("/api/"):
+            files = [{"rfilename": name} for name in CARDED]
+            return httpx2.Response(200, json={"id": "rows", "sha": commit, "siblings": files})
+        content = (folder / request.url.path.partition(f"{commit}/")[2]).read_bytes()
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
+        return httpx2.Response(200, headers=headers, content=content)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    huggingface_hub.set_client_factory(
+        lambda: httpx2.Client(transport=httpx2.MockTransport(answer))
+    )
+    download_split.cache_clear()
+    yield seen
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+@pytest.mark.parametrize("name", ["someone/rows", "hf://datasets/someone/rows"])
+def test_a_name_fetches_only_the_card_and_its_split(requests, name):
+    assert rows_of(Path(name)) == ["b/x.jsonl"]
+    fetched = {path.rpartition("/")[2] for path in requests if "/resolve/" in path}
+    assert fetched == {"README.md", "x.jsonl"}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("someone/absent", "no such dataset"), ("someone/down", "no route")]
+)
+def test_a_name_that_fails_is_asked_for_once(requests, name, cause):
+    with pytest.raises(DataError, match=f"no such file or folder.*{cause}"):
+        rows_of(Path(name))
+    assert len(requests) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["rows", "dta/train.jsonl", "dta/rows.jsnol", "dta/rows.gz", "hub/c", "a/b/c", "/a/b"]
+)
+def test_a_mistyped_path_never_reaches_the_hub(requests, name):
+    with pytest.raises(DataError, match="No such file"):
+        rows_of(Path(name))
+    assert not requests
