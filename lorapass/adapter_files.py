@@ -31,8 +31,11 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 def write_adapter(folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
     """Both files are written in full before either replaces an earlier one."""
     metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION)}
+    # safetensors writes the two entries in either order, but equal adapters should be equal files.
+    ours, theirs = (f'"{key}":"{metadata[key]}"'.encode() for key in (_VERSION_KEY, "format"))
+    weights = safetensors.torch.save(tensors, metadata)
     contents = {
-        WEIGHTS_FILE: safetensors.torch.save(tensors, metadata),
+        WEIGHTS_FILE: weights.replace(ours + b"," + theirs, theirs + b"," + ours, 1),
         CONFIG_FILE: (json.dumps(config, indent=2) + "\n").encode(),
     }
     drafts = {name: folder / f".{name}.{os.getpid()}.draft" for name in contents}
