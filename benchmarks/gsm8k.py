@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+import torch
 from rich.console import Console
 from rich.progress import track
 
@@ -91,7 +92,10 @@ def answer_loss(model_name: str, adapter: Path | None, held_out: Examples) -> fl
     base = peer.quantized_base(model_name, Plan())
     model = base if adapter is None else peer.adapted(base, adapter).model
     batches = list(evaluation_batches(held_out, batch_size=4))
-    return mean_loss(model, track(batches, "scoring", console=Console(stderr=True)))
+    model.eval()
+    with torch.no_grad():
+        scored = track(batches, "scoring", console=Console(stderr=True))
+        return mean_loss(lambda batch: model(**batch).loss, scored)
 
 
 def examples_of(path: Path, model_name: str) -> Examples:

@@ -7,6 +7,7 @@ import click
 from lorapass.cli import reserved
 from lorapass.cli.generate import generate
 from lorapass.cli.inspect import inspect
+from lorapass.cli.preview import preview
 from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, printable, say, showing_notices
 from lorapass.cli.train import train
 from lorapass.errors import LorapassError
@@ -35,5 +36,5 @@ def main() -> None:
     """LoRA fine-tuning as a compiler."""
 
 
-for _command in (train, generate, inspect, *reserved.COMMANDS):
+for _command in (train, generate, inspect, preview, *reserved.COMMANDS):
     main.add_command(_command)

@@ -1,4 +1,4 @@
-"""Shows a run on stderr: a bar on a terminal, plain lines elsewhere."""
+"""Shows a run: a bar on a terminal or plain lines elsewhere, and then its result."""
 
 import contextlib
 import datetime
@@ -6,43 +6,45 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from lorapass.cli.terminal import say
-from lorapass.training.run import Observer
+from lorapass.cli.terminal import say, write_result
+from lorapass.training.observer import Observer, Outcome
 
 _MAX_PLAIN_LINES = 200
 _STEPS_IN_ESTIMATE = 50
 
 
 @contextlib.contextmanager
-def showing_progress() -> Iterator[Observer]:
+def showing_progress(out: Path) -> Iterator[Observer]:
     console = Console(stderr=True)
     if not (sys.stderr.isatty() and console.is_interactive):
-        yield _Lines()
+        yield _Lines(out)
         return
     columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False))
     # Redrawing takes the interpreter from the training thread, so it is rare.
     bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False)
     try:
-        yield _Bar(bar)
+        yield _Bar(out, bar)
     finally:
         if bar.live.is_started:
             bar.stop()
 
 
 class _Lines(Observer):
-    def __init__(self) -> None:
-        self._steps = 0
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._steps = self._first_step = 0
         self._step_ends: deque[float] = deque(maxlen=_STEPS_IN_ESTIMATE)
 
     def status(self, line: str) -> None:
         say(line)
 
-    def started(self, steps: int) -> None:
-        self._steps = steps
+    def started(self, steps: int, done: int) -> None:
+        self._steps, self._first_step = steps, done + 1
 
     def stepped(self, metrics: dict[str, float]) -> None:
         step = int(metrics["step"])
@@ -52,8 +54,25 @@ class _Lines(Observer):
         if "eval_loss" in metrics:
             say(f"step {step}/{self._steps}  evaluation loss {metrics['eval_loss']:.4f}")
 
+    def ended(self, outcome: Outcome) -> None:
+        metrics = outcome.last_metrics
+        if metrics is None:
+            say("Interrupted before the first step ended: nothing was saved.")
+            return
+        result = (
+            f"Saved the adapter to {self._out} after step {metrics['step']} of "
+            f"{outcome.planned_steps}: loss {metrics['loss']:.4f}"
+        )
+        if "eval_loss" in metrics:
+            result += f", evaluation loss {metrics['eval_loss']:.4f}"
+        if outcome.signal:
+            say(f"Interrupted. {result}. Add --resume to go on from there.")
+        else:
+            write_result(result + "\n")
+
     def _show(self, step: int, figures: str) -> None:
-        if step in (1, self._steps) or step % (1 + (self._steps - 1) // _MAX_PLAIN_LINES) == 0:
+        every = 1 + (self._steps - 1) // _MAX_PLAIN_LINES
+        if step in (self._first_step, self._steps) or step % every == 0:
             say(f"step {step}/{self._steps}  {figures}")
 
     def _time_left(self, step: int) -> str:
@@ -66,14 +85,20 @@ class _Lines(Observer):
 
 
 class _Bar(_Lines):
-    def __init__(self, bar: Progress) -> None:
-        super().__init__()
+    def __init__(self, out: Path, bar: Progress) -> None:
+        super().__init__(out)
         self._bar = bar
 
-    def started(self, steps: int) -> None:
-        super().started(steps)
-        self._task = self._bar.add_task("tracing the model", total=steps)
-        self._bar.start()
+    def started(self, steps: int, done: int) -> None:
+        super().started(steps, done)
+        self._task = self._bar.add_task("tracing the model", total=steps, completed=done)
+        if done < steps:
+            self._bar.start()
+
+    def ended(self, outcome: Outcome) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+        super().ended(outcome)
 
     def _show(self, step: int, figures: str) -> None:
         self._bar.update(self._task, completed=step, description=figures)

@@ -9,11 +9,17 @@ from collections.abc import Iterator
 
 from lorapass.notices import logger
 
+EXIT_FAULT = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
 # Control characters but tab and newline, overrides of text direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def exit_status_of_signal(number: int) -> int:
+    """As a shell gives it."""
+    return 128 + number
 
 
 def printable(text: str) -> str:
@@ -45,6 +51,19 @@ def showing_notices() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+def mute_notices() -> None:
+    for handler in logger.handlers:
+        if isinstance(handler, _NoticeHandler):
+            handler.addFilter(lambda record: False)
+
+
+def restore_cursor() -> None:
+    """A progress bar hides it, and a killed process cannot show it again."""
+    from rich.console import Console
+
+    Console(stderr=True).show_cursor()
 
 
 class _NoticeHandler(logging.Handler):

@@ -1,19 +1,34 @@
 """`lorapass train`."""
 
+import contextlib
+import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import click
 
+from lorapass.cli.data_flags import with_data_options
 from lorapass.cli.plan_flags import with_plan
 from lorapass.cli.reserved import reserved_option
-from lorapass.cli.terminal import EXIT_INTERRUPTED, say, write_result
+from lorapass.cli.terminal import exit_status_of_signal
 from lorapass.data.limits import DEFAULT_MAX_LENGTH
 from lorapass.plan import Plan
+from lorapass.plan_file import plan_to_toml
 from lorapass.training.schedule import DECAYS
 from lorapass.training.settings import TrainingSettings
 
 _PATH = click.Path(path_type=Path, readable=False)
+_MAX_TIMEOUT = 10**6
+_ARGUMENTS = "lorapass.arguments"
+
+
+class _RemembersArguments(click.Command):
+    """Keeps the words of the command line, to give them to each rank."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = tuple(args)
+        return super().parse_args(ctx, args)
 
 
 def _setting(flag: str, kind: Any, help: str, metavar: str | None = None) -> Any:
@@ -30,9 +45,9 @@ def _named_folder(ctx: click.Context, parameter: click.Parameter, text: str) -> 
     return Path(text)
 
 
-@click.command()
+@click.command(cls=_RemembersArguments)
 @click.option("--model", required=True, metavar="NAME", help="A Hugging Face name or a folder.")
-@click.option("--data", required=True, type=_PATH, metavar="FILE", help="Rows, as JSON Lines.")
+@click.option("--data", required=True, type=_PATH, metavar="FILE", help="The rows to train on.")
 @click.option(
     "--out",
     required=True,
@@ -56,30 +71,67 @@ def _named_folder(ctx: click.Context, parameter: click.Parameter, text: str) -> 
 @_setting("--max-grad-norm", float, "Clip gradients to this norm; 0 does not clip.")
 @_setting("--eval-data", _PATH, "Rows to measure the loss on, after the last step.", "FILE")
 @_setting("--eval-every", int, "Also evaluate after every so many steps.")
-@reserved_option("--save-every")
-@reserved_option("--resume")
+@_setting("--save-every", int, "Write a checkpoint after every so many steps, and the last.")
+@_setting("--keep-checkpoints", int, "How many of the newest checkpoints stay.")
+@click.option("--resume", is_flag=True, help="Continue from DIR's newest checkpoint, if any.")
+@click.option("--retune", is_flag=True, help="With --resume, accept other optimizer settings.")
+@click.option("--tensorboard", is_flag=True, help="Also log the metrics to DIR/tensorboard.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, _MAX_TIMEOUT),
+    metavar="SECONDS",
+    help="How long a rank waits for another before it takes it to hang.",
+)
 @reserved_option("--device")
+@with_data_options
 @with_plan
-def train(plan: Plan, out: Path, overwrite: bool, **flags: Any) -> None:
-    """Train an adapter. Ctrl-C stops and saves it."""
-    settings = TrainingSettings(**flags)
+def train(plan: Plan, out: Path, timeout: int | None, **flags: Any) -> None:
+    """Train an adapter. Ctrl-C and SIGTERM stop and save it.
 
+    A plan with several ranks starts them on this host, or joins those of torchrun.
+    """
+    settings = TrainingSettings(**flags)
+    if timeout is not None:
+        os.environ["LORAPASS_TIMEOUT"] = str(timeout)
+
+    from lorapass.cli.rank_process import acting_as_a_rank
+    from lorapass.training.ranks import is_launched
+
+    if is_launched():
+        with acting_as_a_rank():
+            status = _train_here(settings, plan, out)
+    elif _world_size(plan) > 1:
+        status = _launch_ranks(settings, plan, out)
+    else:
+        status = _train_here(settings, plan, out)
+    raise click.exceptions.Exit(status)
+
+
+def _world_size(plan: Plan) -> int:
+    return plan.tp * plan.pp * plan.dp
+
+
+def _train_here(settings: TrainingSettings, plan: Plan, out: Path) -> int:
     from lorapass.cli.progress import showing_progress
     from lorapass.training import run
+    from lorapass.training.ranks import is_first_rank
 
-    with showing_progress() as observer:
-        outcome = run.train(settings, plan, out, overwrite, observer)
-    metrics = outcome.last_metrics
-    if metrics is None:
-        say("Interrupted before the first step ended: nothing was saved.")
-        raise click.exceptions.Exit(EXIT_INTERRUPTED)
-    result = (
-        f"Saved the adapter to {out} after step {metrics['step']} of {outcome.planned_steps}: "
-        f"loss {metrics['loss']:.4f}"
-    )
-    if "eval_loss" in metrics:
-        result += f", evaluation loss {metrics['eval_loss']:.4f}"
-    if outcome.interrupted:
-        say(f"Interrupted. {result}")
-        raise click.exceptions.Exit(EXIT_INTERRUPTED)
-    write_result(result + "\n")
+    with showing_progress(out) if is_first_rank() else contextlib.nullcontext() as observer:
+        outcome = run.train(settings, plan, out, observer)
+    return exit_status_of_signal(outcome.signal) if outcome.signal else 0
+
+
+def _launch_ranks(settings: TrainingSettings, plan: Plan, out: Path) -> int:
+    from lorapass.training.run import check_before_launch
+
+    check_before_launch(settings, out, _world_size(plan))
+
+    from lorapass.cli.launcher import launch
+
+    arguments = click.get_current_context().meta[_ARGUMENTS]
+    # The user's plan file may have been a pipe, which cannot be read again.
+    with tempfile.NamedTemporaryFile(prefix="lorapass-", suffix=".toml", buffering=0) as file:
+        file.write(plan_to_toml(plan).encode())
+        # -P: the installed package must win over a checkout in the current folder.
+        command = ["-P", "-m", "lorapass", "train", *arguments, f"--plan={file.name}"]
+        return launch(command, _world_size(plan))

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C into a request that the loop honours where the adapter is whole."""
+"""Turns Ctrl-C and SIGTERM into a request that all ranks honour after the same step."""
 
 import contextlib
 import signal
@@ -6,39 +6,52 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
+from lorapass.training.ranks import Ranks
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class Interruption:
-    """While entered, Ctrl-C only sets `requested`, except inside `abandonable`."""
+    """While entered, a stop signal is only noted, except inside `abandonable`."""
 
-    def __init__(self) -> None:
-        self.requested = False
+    def __init__(self, ranks: Ranks) -> None:
+        self.signal = 0  # the one that all ranks know of
+        self._ranks = ranks
+        self._received = 0
         self._may_raise = False
-        self._previous_handler: Any = None
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous_handler = signal.signal(signal.SIGINT, self._handle)
+            for number in STOP_SIGNALS:
+                self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._previous_handler is not None:
-            signal.signal(signal.SIGINT, self._previous_handler)
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
+
+    def is_requested(self) -> bool:
+        """Collective: whether any rank has had a signal."""
+        self.signal = self._ranks.largest(self._received)
+        return bool(self.signal)
 
     @contextlib.contextmanager
     def abandonable(self) -> Iterator[None]:
-        """Work that changes no weight. A second Ctrl-C leaves it at once."""
+        """Work that changes no weight. A second Ctrl-C leaves it, if no other rank waits on it."""
+        may_raise = self._ranks.count == 1
         try:
-            self._may_raise = True
+            self._may_raise = may_raise
             yield
             self._may_raise = False
         except BaseException:
-            self._may_raise = False
             # The tracer may wrap the KeyboardInterrupt in an error of its own.
-            if not self.requested:
+            was_abandoned, self._may_raise = may_raise and not self._may_raise, False
+            if not was_abandoned:
                 raise
 
-    def _handle(self, *signal_and_frame: object) -> None:
-        is_repeat, self.requested = self.requested, True
-        if is_repeat and self._may_raise:
+    def _handle(self, number: int, frame: object) -> None:
+        is_repeat, self._received = bool(self._received), number
+        if is_repeat and number == signal.SIGINT and self._may_raise:
             self._may_raise = False
             raise KeyboardInterrupt

@@ -1,96 +1,111 @@
 """Optimizer steps and evaluation on a transformed model."""
 
+import hashlib
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import lorapass
 from lorapass.data.batches import Batch, evaluation_batches, label_count, training_batches
 from lorapass.data.examples import Examples
 from lorapass.errors import RunError
 from lorapass.training.interruption import Interruption
+from lorapass.training.run_folder import Metrics
 from lorapass.training.settings import TrainingSettings
 
-Metrics = dict[str, float]
 
+class Loop:
+    """Step n depends only on n, the seed, the adapter and the optimizer, so it can start at any."""
 
-def make_optimizer(model: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, settings.lr, weight_decay=settings.weight_decay, fused=True)
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: TrainingSettings,
+        seed: int,
+        examples: Examples,
+        held_out: Examples | None,
+        interruption: Interruption,
+    ) -> None:
+        self.model = model
+        self.steps = settings.total_steps(len(examples))
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # As a group, which may be empty: a pipeline stage can have no adapter.
+        self.optimizer = torch.optim.AdamW(
+            [{"params": trainable}], settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        self._settings, self._seed, self._interruption = settings, seed, interruption
+        self._examples, self._held_out = examples, held_out
 
+    def run(self, first_step: int = 1) -> Iterator[Metrics]:
+        """Take the remaining steps, and yield the metrics of each one that changed the adapter."""
+        batches = training_batches(
+            self._examples, self._settings.batch_size, self._seed, first_step
+        )
+        for step in range(first_step, self.steps + 1):
+            if self._interruption.is_requested():
+                return
+            if metrics := self._take_step(step, next(batches)):
+                yield metrics | self.evaluation_after(step)
 
-def train_steps(
-    model: nn.Module,
-    settings: TrainingSettings,
-    seed: int,
-    examples: Examples,
-    held_out: Examples | None,
-    interruption: Interruption,
-) -> Iterator[Metrics]:
-    """Take the run's steps, and yield the metrics of each one that changed the adapter."""
-    steps = settings.total_steps(len(examples))
-    optimizer = make_optimizer(model, settings)
-    batches = training_batches(examples, settings.batch_size, seed)
-    for step in range(1, steps + 1):
-        if interruption.requested:
-            return
+    def evaluation_after(self, step: int) -> Metrics:
+        """Empty if none is due, or if it is interrupted."""
+        is_due = step == self.steps or step % (self._settings.eval_every or self.steps) == 0
+        if self._held_out is None or not is_due:
+            return {}
+        batches = evaluation_batches(self._held_out, self._settings.batch_size)
+        with self._interruption.abandonable():
+            wanted = itertools.takewhile(lambda _: not self._interruption.is_requested(), batches)
+            loss = mean_loss(lambda batch: lorapass.evaluate(self.model, batch), wanted)
+        if self._interruption.is_requested():
+            return {}
+        _require_finite("evaluation loss", loss, step)
+        return {"eval_loss": loss}
+
+    def _take_step(self, step: int, batch: Batch) -> Metrics | None:
         began = time.perf_counter()
-        batch = next(batches)
-        with interruption.abandonable():
-            loss = float(lorapass.step(model, batch))
-        if interruption.requested:
-            return
+        _seed_the_models_dropout(self._seed, step)
+        loss = None
+        with self._interruption.abandonable():
+            loss = float(lorapass.step(self.model, batch))
+        if loss is None:
+            self._interruption.is_requested()
+            return None
         _require_finite("loss", loss, step)
-        grad_norm = float(lorapass.clip_grad_norm_(model, settings.max_grad_norm or math.inf))
+        max_norm = self._settings.max_grad_norm or math.inf
+        grad_norm = float(lorapass.clip_grad_norm_(self.model, max_norm))
         _require_finite("gradient norm", grad_norm, step)
-        rate = settings.learning_rate(step, steps)
-        for group in optimizer.param_groups:
+        rate = self._settings.learning_rate(step, self.steps)
+        for group in self.optimizer.param_groups:
             group["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         speed = int(batch["attention_mask"].sum()) / (time.perf_counter() - began)
-        metrics = {
+        return {
             "step": step,
             "loss": loss,
             "grad_norm": grad_norm,
             "lr": rate,
             "tokens_per_s": round(speed, 1),
         }
-        if held_out is not None and (step == steps or step % (settings.eval_every or steps) == 0):
-            metrics |= _evaluation_metrics(model, held_out, settings.batch_size, interruption, step)
-        yield metrics
 
 
-def mean_loss(model: nn.Module, batches: Iterable[Batch]) -> float:
+def mean_loss(loss_of: Callable[[Batch], Tensor], batches: Iterable[Batch]) -> float:
     """The mean over all labelled tokens, however they fall among the batches."""
-    was_training = model.training
     total, labels = 0.0, 0
-    model.eval()
-    try:
-        with torch.no_grad():
-            for batch in batches:
-                count = label_count(batch)
-                total += float(model(**batch).loss) * count
-                labels += count
-    finally:
-        model.train(was_training)
+    for batch in batches:
+        count = label_count(batch)
+        total += float(loss_of(batch)) * count
+        labels += count
     return total / labels if labels else math.nan
 
 
-def _evaluation_metrics(
-    model: nn.Module, held_out: Examples, batch_size: int, interruption: Interruption, step: int
-) -> Metrics:
-    batches = evaluation_batches(held_out, batch_size)
-    with interruption.abandonable():
-        loss = mean_loss(model, itertools.takewhile(lambda _: not interruption.requested, batches))
-    if interruption.requested:
-        return {}
-    _require_finite("evaluation loss", loss, step)
-    return {"eval_loss": loss}
+def _seed_the_models_dropout(seed: int, step: int) -> None:
+    digest = hashlib.sha256(f"{seed} {step}".encode()).digest()
+    torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
 
 
 def _require_finite(name: str, value: float, step: int) -> None:

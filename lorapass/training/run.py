@@ -1,111 +1,98 @@
 """A whole run, from checking its input to saving its adapter."""
 
-import dataclasses
-import importlib.metadata
-from dataclasses import dataclass
+import contextlib
 from pathlib import Path
-from typing import Any
 
 import lorapass
-from lorapass.data.examples import Examples, load_examples
-from lorapass.data.rows import check_rows
 from lorapass.notices import notice
 from lorapass.plan import Plan
+from lorapass.training.checkpoints import Checkpoint
+from lorapass.training.differences import check_ranks_agree, check_resumable, settings_of
+from lorapass.training.inputs import Inputs, check_data, read_inputs
 from lorapass.training.interruption import Interruption
+from lorapass.training.observer import Observer, Outcome
+from lorapass.training.ranks import Ranks
 from lorapass.training.run_folder import RunFolder
 from lorapass.training.schedule import warmup_steps
 from lorapass.training.settings import TrainingSettings
+from lorapass.training.tensorboard_log import require_tensorboard
 
 
-class Observer:
-    """Is told how a run goes. This one says nothing."""
-
-    def status(self, line: str) -> None:
-        """A fact about the run, before it starts."""
-
-    def started(self, steps: int) -> None:
-        """The first of `steps` begins."""
-
-    def stepped(self, metrics: dict[str, float]) -> None:
-        """A line was added to metrics.jsonl."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    planned_steps: int
-    last_metrics: dict[str, float] | None  # None if no step ended, and so nothing was saved
-    interrupted: bool
+def check_before_launch(settings: TrainingSettings, out: Path, ranks: int) -> None:
+    """The checks that need no torch, so that no rank is started in vain."""
+    with contextlib.ExitStack() as cleanup:
+        _open_folder(settings, RunFolder(out, settings.overwrite, settings.resume), cleanup)
+        check_data(settings, ranks)
 
 
 def train(
-    settings: TrainingSettings,
-    plan: Plan,
-    out: Path,
-    overwrite: bool = False,
-    observer: Observer | None = None,
+    settings: TrainingSettings, plan: Plan, out: Path, observer: Observer | None = None
 ) -> Outcome:
-    """What `lorapass train` does. The cheapest checks come first, and the weights load last."""
+    """What each rank of `lorapass train` does. Cheap checks come first, and weights load last."""
     observer = observer or Observer()
-    with RunFolder(out, overwrite) as folder:
-        examples, held_out = _load_data(settings, observer)
-        steps = settings.total_steps(len(examples))
-        if warmup_steps(settings.warmup, steps) > steps:
-            notice(f"--warmup {settings.warmup:g} outlasts the run's {steps} steps")
-        folder.describe(plan, _resolved_settings(settings, examples))
-        model = _load_model(settings.model, plan, observer)
-        if folder.metrics_path.parent != out:
-            observer.status(f"the earlier run stays for now; metrics go to {folder.metrics_path}")
+    folder = RunFolder(out, settings.overwrite, settings.resume)
+    with Ranks(plan) as ranks, contextlib.ExitStack() as cleanup:
+        ranks.on_first(lambda: _open_folder(settings, folder, cleanup))
+        if ranks.count == 1:
+            check_data(settings, ranks.count)
+        inputs = _read_inputs(settings, observer)
+        check_ranks_agree(ranks.gather(settings_of(plan, inputs.record)))
+        checkpoint = None
+        if settings.resume:
+            checkpoint = ranks.on_first(lambda: _checkpoint_to_resume(folder, plan, inputs))
 
-        from lorapass.training.loop import train_steps
+        from lorapass.training.loop import Loop
+        from lorapass.training.session import Session
+        from lorapass.transforming import describe
 
-        metrics = None
-        with Interruption() as interruption:
-            observer.started(steps)
-            for metrics in train_steps(
-                model, settings, plan.seed, examples, held_out, interruption
-            ):
-                folder.record(metrics)
-                observer.stepped(metrics)
-            if metrics is not None:
-                folder.publish(lambda path: lorapass.save_adapter(model, path))
-        return Outcome(steps, metrics, interruption.requested)
-
-
-def _load_data(settings: TrainingSettings, observer: Observer) -> tuple[Examples, Examples | None]:
-    paths = [path for path in (settings.data, settings.eval_data) if path is not None]
-    for path in paths:
-        check_rows(path)
-
-    # torch and transformers take seconds to import: a broken file should not wait for them.
-    from lorapass.pretrained import open_pretrained
-
-    pretrained = open_pretrained(settings.model)
-    tokenizer = pretrained.tokenizer()
-    loaded = []
-    for path in paths:
-        loaded.append(load_examples(path, tokenizer, pretrained.config, settings.max_length))
-        observer.status(loaded[-1].summary())
-    return loaded[0], loaded[1] if settings.eval_data else None
+        model = lorapass.load(settings.model, plan)
+        observer.status(describe(model))
+        ranks.relay_notices()
+        if folder.working != out:
+            observer.status(f"the earlier run stays for now; this one writes to {folder.working}")
+        with Interruption(ranks) as interruption:
+            loop = Loop(model, settings, plan.seed, inputs.examples, inputs.held_out, interruption)
+            session = Session(loop, settings, plan, inputs.record, folder, ranks)
+            if checkpoint is not None:
+                observer.status(f"resuming after step {checkpoint.step}, from {checkpoint.path}")
+                session.restore(checkpoint)
+                del checkpoint  # It holds a copy of every tensor.
+            session.train(observer)
+            last_metrics = session.history[-1] if session.history else None
+            if last_metrics is not None:
+                # A last checkpoint lets a restart of a finished run find nothing left to do.
+                if interruption.signal or settings.save_every or settings.resume:
+                    session.save_checkpoint()
+                session.save_results()
+            outcome = Outcome(loop.steps, last_metrics, interruption.signal)
+            ranks.on_first(cleanup.close)
+            ranks.on_first(lambda: observer.ended(outcome))
+        return outcome
 
 
-def _load_model(name: str, plan: Plan, observer: Observer) -> Any:
-    import torch
-
-    from lorapass.transforming import describe
-
-    model = lorapass.load(name, plan)
-    observer.status(describe(model))
-    torch.manual_seed(plan.seed)  # for the model's own dropout
-    return model
+def _open_folder(
+    settings: TrainingSettings, folder: RunFolder, cleanup: contextlib.ExitStack
+) -> None:
+    if settings.tensorboard:
+        require_tensorboard()
+    cleanup.enter_context(folder)
 
 
-def _resolved_settings(settings: TrainingSettings, examples: Examples) -> dict[str, Any]:
-    return {
-        "lorapass_version": importlib.metadata.version("lorapass"),
-        **dataclasses.asdict(settings),
-        "steps": settings.total_steps(len(examples)),
-        "max_length": examples.max_length,
-        "rows": len(examples),
-        "truncated_rows": examples.truncated_rows,
-        "skipped_rows": examples.skipped_rows,
-    }
+def _read_inputs(settings: TrainingSettings, observer: Observer) -> Inputs:
+    inputs = read_inputs(settings)
+    for examples in (inputs.examples, inputs.held_out):
+        if examples is not None:
+            observer.status(examples.summary())
+    steps = inputs.record["steps"]
+    if warmup_steps(settings.warmup, steps) > steps:
+        notice(f"--warmup {settings.warmup:g} outlasts the run's {steps} steps")
+    return inputs
+
+
+def _checkpoint_to_resume(folder: RunFolder, plan: Plan, inputs: Inputs) -> Checkpoint | None:
+    checkpoint = folder.checkpoints.newest()
+    if checkpoint is None:
+        notice(f"{folder.path} has no checkpoint yet, so the run starts at step 1")
+    else:
+        check_resumable(checkpoint, settings_of(plan, inputs.record))
+    return checkpoint

@@ -5,123 +5,180 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from lorapass.errors import RunError
 from lorapass.plan import Plan
 from lorapass.plan_file import plan_to_toml
+from lorapass.training.checkpoints import Checkpoints
+from lorapass.training.durable import append_line, rename_folder, replace_file
+from lorapass.training.folder_lock import locked
+from lorapass.training.tensorboard_log import remove_event_files
 
 FORMAT_VERSION = 1  # of training.json and of the lines of metrics.jsonl
 PLAN_FILE = "plan.toml"
 SETTINGS_FILE = "training.json"
 METRICS_FILE = "metrics.jsonl"
-RUN_FILES = (
-    PLAN_FILE,
-    SETTINGS_FILE,
-    METRICS_FILE,
-    "adapter_config.json",
-    "adapter_model.safetensors",
-)
+PLOT_FILE = "loss.png"
+RESULT_FILES = ("adapter_config.json", "adapter_model.safetensors", PLOT_FILE)
+RUN_FILES = (PLAN_FILE, SETTINGS_FILE, METRICS_FILE, *RESULT_FILES)
+CHECKPOINTS_FOLDER = "checkpoints"
+TENSORBOARD_FOLDER = "tensorboard"
+REPLACEMENT_FOLDER = "unfinished-run"
+_MOVING_IN = ".finished-run"
+
+Metrics = dict[str, float]
 
 
 class RunFolder:
-    """Entering checks the folder. Nothing is left in it unless a step is recorded.
+    """Entering locks and checks the folder. Nothing in it changes until a step is recorded.
 
     A run that replaces another writes to a subfolder, and moves in once it has an adapter.
     """
 
-    def __init__(self, path: Path, overwrite: bool = False) -> None:
+    def __init__(self, path: Path, overwrite: bool = False, resume: bool = False) -> None:
         self.path = path
-        self._overwrite = overwrite
-        self._working = path
-        self._created: list[Path] = []
-        self._descriptions: dict[str, str] = {}
+        self.working = path
+        self._overwrite, self._resume = overwrite, resume
+        self._resumed_step = 0
+        self._unwritten: dict[str, bytes] = {}
 
     def __enter__(self) -> Self:
-        try:
-            with self._reporting_os_errors():
-                self._prepare()
-        except BaseException:
-            self._clean_up()
-            raise
+        with contextlib.ExitStack() as cleanup, self.reporting_os_errors():
+            if self.path.exists() and not self.path.is_dir():
+                raise RunError(f"--out {self.path} is a file, not a folder")
+            for folder in reversed((self.path, *self.path.parents)):
+                if not folder.exists():
+                    cleanup.callback(_remove_if_empty, folder)
+            self.path.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(locked(self.path))
+            self._move_in()
+            self._choose_working_folder()
+            cleanup.callback(self._tidy)
+            with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
+                probe.write(b"\0")
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._clean_up()
+        self._cleanup.close()
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return _checkpoints_in(self.working)
 
     @property
     def metrics_path(self) -> Path:
         """Where this run's metrics are written as it goes."""
-        return self._working / METRICS_FILE
+        return self.working / METRICS_FILE
 
-    def describe(self, plan: Plan, settings: Mapping[str, Any]) -> None:
-        """Say what the run is. It is written with the first step."""
-        record = {"format_version": FORMAT_VERSION, **settings}
-        self._descriptions = {
-            METRICS_FILE: "",
-            PLAN_FILE: plan_to_toml(plan),
-            SETTINGS_FILE: json.dumps(record, indent=2, default=os.fspath) + "\n",
+    def describe(self, plan: Plan, record: Mapping[str, Any], history: list[Metrics]) -> None:
+        """Say what the run is, and which steps it has behind it. Both are written with the next."""
+        settings = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n"
+        self._resumed_step = len(history)
+        self._unwritten = {
+            PLAN_FILE: plan_to_toml(plan).encode(),
+            SETTINGS_FILE: settings.encode(),
+            METRICS_FILE: metrics_file(history),
         }
 
-    def record(self, metrics: Mapping[str, float]) -> None:
+    def begin(self) -> None:
+        """Write what `describe` was told, unless that is done."""
+        if not self._unwritten:
+            return
+        with self.reporting_os_errors():
+            if self.working != self.path and not self._resumed_step:
+                shutil.rmtree(self.working, ignore_errors=True)
+                self.working.mkdir()
+            self.checkpoints.set_aside_after(self._resumed_step)
+            remove_event_files(self.working / TENSORBOARD_FOLDER)
+            for name, content in self._unwritten.items():
+                replace_file(self.working / name, content)
+        self._unwritten = {}
+
+    def record(self, metrics: Metrics) -> None:
         """Append one step's line."""
-        line = json.dumps(metrics, allow_nan=False) + "\n"
-        with self._reporting_os_errors():
-            for name, content in self._descriptions.items():
-                # Exclusive, in case another run took the folder while this one loaded.
-                with (self._working / name).open("x", encoding="utf-8") as file:
-                    file.write(content)
-            self._descriptions = {}
-            with self.metrics_path.open("a", encoding="utf-8") as file:
-                file.write(line)
+        self.begin()
+        with self.reporting_os_errors():
+            append_line(self.metrics_path, json.dumps(metrics, allow_nan=False))
 
-    def publish(self, save_adapter: Callable[[Path], object]) -> None:
-        """Write the adapter, and only then replace an earlier run."""
-        with self._reporting_os_errors():
-            save_adapter(self._working)
-            # From here on the subfolder holds a result, which a failed move must not discard.
-            finished, self._working = self._working, self.path
-            if finished != self.path:
-                for file in sorted(finished.iterdir()):
-                    file.replace(self.path / file.name)
-                finished.rmdir()
-
-    def _prepare(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise RunError(f"--out {self.path} is a file, not a folder")
-        earlier = [name for name in RUN_FILES if os.path.lexists(self.path / name)]
-        if earlier and not self._overwrite:
-            raise RunError(
-                f"--out {self.path} already holds a run ({', '.join(earlier)}). "
-                "Choose another folder, or pass --overwrite to replace it."
-            )
-        for name in earlier:
-            if (self.path / name).is_dir():
-                raise RunError(f"--out {self.path}: {name} is a folder, and cannot be replaced")
-        self._created = [
-            folder for folder in (self.path, *self.path.parents) if not folder.exists()
-        ]
-        self.path.mkdir(parents=True, exist_ok=True)
-        if earlier:
-            self._working = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self.path))
-        with tempfile.TemporaryFile(dir=self._working, buffering=0) as probe:
-            probe.write(b"\0")
-
-    def _clean_up(self) -> None:
-        if self._working != self.path:
-            shutil.rmtree(self._working, ignore_errors=True)
-        for folder in self._created:
-            with contextlib.suppress(OSError):  # Only an empty folder goes.
-                folder.rmdir()
+    def publish(self) -> None:
+        """Call this when `working` holds the adapter: only now is an earlier run replaced."""
+        if self.working == self.path:
+            return
+        with self.reporting_os_errors():
+            # From here on the subfolder holds a result, which no failure may discard.
+            finished, self.working = self.working, self.path
+            self.checkpoints.discard_all()
+            remove_event_files(self.path / TENSORBOARD_FOLDER)
+            (self.path / PLOT_FILE).unlink(missing_ok=True)
+            rename_folder(finished, self.path / _MOVING_IN)
+            self._move_in()
 
     @contextlib.contextmanager
-    def _reporting_os_errors(self) -> Iterator[None]:
+    def reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             reason = error.strerror or error
-            if isinstance(error, FileExistsError):
-                reason = f"{error.filename} already exists"
             raise RunError(f"cannot write to --out {self.path}: {reason}") from None
+
+    def _choose_working_folder(self) -> None:
+        earlier = [name for name in RUN_FILES if os.path.lexists(self.path / name)]
+        for name in earlier:
+            if (self.path / name).is_dir():
+                raise RunError(f"--out {self.path}: {name} is a folder, and cannot be replaced")
+        replacement = self.path / REPLACEMENT_FOLDER
+        if self.checkpoints.steps():
+            earlier.append(CHECKPOINTS_FOLDER)
+        if _checkpoints_in(replacement).steps():
+            earlier.append(REPLACEMENT_FOLDER)
+        can_resume = CHECKPOINTS_FOLDER in earlier or REPLACEMENT_FOLDER in earlier
+        if (self._overwrite and earlier) or (self._resume and REPLACEMENT_FOLDER in earlier):
+            self.working = replacement
+        elif earlier and not self._resume:
+            raise RunError(
+                f"--out {self.path} already holds a run ({', '.join(earlier)}). Choose another "
+                f"folder, or pass {'--resume to continue it or ' * can_resume}--overwrite to "
+                "replace it."
+            )
+        elif not can_resume and set(earlier) & set(RESULT_FILES):
+            raise RunError(
+                f"--out {self.path} holds a finished run with no checkpoint, so --resume cannot "
+                "continue it. Choose another folder, or pass --overwrite in place of --resume."
+            )
+
+    def _move_in(self) -> None:
+        """Safe to repeat, so the next run completes a move that a kill has cut short."""
+        finished = self.path / _MOVING_IN
+        if finished.is_dir():
+            _merge_folder(finished, self.path)
+
+    def _tidy(self) -> None:
+        self.checkpoints.tidy()
+        if self.working != self.path and not self.checkpoints.steps():
+            shutil.rmtree(self.working, ignore_errors=True)
+
+
+def metrics_file(history: list[Metrics]) -> bytes:
+    return "".join(json.dumps(metrics, allow_nan=False) + "\n" for metrics in history).encode()
+
+
+def _checkpoints_in(folder: Path) -> Checkpoints:
+    return Checkpoints(folder / CHECKPOINTS_FOLDER)
+
+
+def _merge_folder(source: Path, target: Path) -> None:
+    for path in sorted(source.iterdir()):
+        if path.is_dir() and (target / path.name).is_dir():
+            _merge_folder(path, target / path.name)
+        else:
+            path.replace(target / path.name)
+    source.rmdir()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,18 +1,20 @@
 """The choices of a training run that are not part of the plan."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorapass.data.options import DataOptions
 from lorapass.errors import RunError, did_you_mean
 from lorapass.training import schedule
 
+_COUNTS = ("steps", "batch_size", "max_length", "eval_every", "save_every", "keep_checkpoints")
 _MAX_COUNT = 10**9
 
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """Each field is the flag of `lorapass train` that has its name."""
+    """Each field but `data_options` is the flag of `lorapass train` that has its name."""
 
     model: str
     data: Path
@@ -27,9 +29,16 @@ class TrainingSettings:
     max_grad_norm: float = 1.0
     eval_data: Path | None = None
     eval_every: int | None = None
+    save_every: int | None = None
+    keep_checkpoints: int = 2
+    overwrite: bool = False
+    resume: bool = False
+    retune: bool = False
+    tensorboard: bool = False
+    data_options: DataOptions = field(default_factory=DataOptions)
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "max_length", "eval_every"):
+        for name in _COUNTS:
             count = getattr(self, name)
             is_count = count is None or 1 <= count <= _MAX_COUNT
             self._require(is_count, name, f"from 1 to {_MAX_COUNT:,}")
@@ -51,6 +60,12 @@ class TrainingSettings:
         )
         if self.eval_every is not None and self.eval_data is None:
             raise RunError(f"--eval-every {self.eval_every} needs --eval-data")
+        if self.data_options.eval_split is not None and self.eval_data is None:
+            raise RunError(f"--eval-split {self.data_options.eval_split} needs --eval-data")
+        if self.resume and self.overwrite:
+            raise RunError("--resume and --overwrite cannot be used together")
+        if self.retune and not self.resume:
+            raise RunError("--retune needs --resume")
 
     def total_steps(self, rows: int) -> int:
         """One epoch by default. Given both `steps` and `epochs`, the shorter ends the run."""

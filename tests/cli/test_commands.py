@@ -13,17 +13,9 @@ from lorapass.data.examples import load_examples
 from lorapass.plan_file import read_plan
 from lorapass.training.schedule import learning_rate
 from tests.checkpoints import SUMS, save_checkpoint, tiny_tokenizer, write_rows
+from tests.cli.runs import contents, metrics_of
 
 STEPS = 60
-
-
-def metrics_of(run):
-    lines = (run / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line, parse_constant=pytest.fail) for line in lines]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +27,7 @@ def trained(cli, checkpoint, rows, tmp_path_factory):
         *("train", "--model", checkpoint, "--data", rows, "--out", folder / "run"),
         *("--steps", STEPS, "--lr", 0.02, "--eval-data", rows, "--eval-every", 25),
         *("--plan", folder / "mine.toml", "--rank", 8, "--no-double-quant"),
+        *("--save-every", 25),
     )
     assert result.exit_code == 0, result.stderr
     return folder / "run", result
@@ -50,6 +43,12 @@ def test_a_run_learns_and_records_itself(trained):
     assert read_plan(run / "plan.toml") == Plan(rank=8, quant="int8", seed=3, double_quant=False)
     recorded = json.loads((run / "training.json").read_text())
     assert recorded.items() >= {"format_version": 1, "lr": 0.02, "max_length": 1024}.items()
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == [
+        "step-00000050",
+        "step-00000060",
+    ]
+    assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert f"{metrics[-1]['eval_loss']:.4f}" in (run / "README.md").read_text()
     assert result.stdout.startswith("Saved the adapter")
     assert f"step {STEPS}/{STEPS}  loss" in result.stderr
 
@@ -92,6 +91,7 @@ def test_an_earlier_run_is_kept_until_a_new_one_has_an_adapter(
         assert (result.exit_code, cause in result.stderr) == (2, True), result.stderr
         assert contents(run) == earlier
     assert cli(*train, "--overwrite", "--steps", 1).exit_code == 0
+    assert contents(run).keys() == {name for name in earlier if "checkpoints" not in name}
     assert all(content != earlier[name] for name, content in contents(run).items())
     assert len(metrics_of(run)) == 1
 

@@ -5,21 +5,10 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 
 from safetensors.torch import load_file
 
-from tests.cli.test_commands import metrics_of
-
-
-@contextlib.contextmanager
-def started(*arguments, **options):
-    command = [sys.executable, "-P", "-m", "lorapass", *map(str, arguments)]
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+from tests.cli.runs import LORAPASS, metrics_of, started
 
 
 def test_ctrl_c_on_a_terminal_saves_the_last_whole_step(cli, checkpoint, rows, tmp_path):
@@ -28,7 +17,7 @@ def test_ctrl_c_on_a_terminal_saves_the_last_whole_step(cli, checkpoint, rows, t
     screen, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
     endless = (*train, "--steps", 10**6, "--out", tmp_path / "stopped")
-    with started(*endless, stderr=terminal, env=environment) as process:
+    with started(*LORAPASS, *endless, stderr=terminal, env=environment) as process:
         os.close(terminal)
         shown = b""
         while b" left" not in shown:
@@ -42,6 +31,7 @@ def test_ctrl_c_on_a_terminal_saves_the_last_whole_step(cli, checkpoint, rows, t
     os.close(screen)
     steps = len(metrics_of(tmp_path / "stopped"))
     assert f"after step {steps} of" in shown.decode()
+    assert (tmp_path / "stopped" / "checkpoints" / f"step-{steps:08d}").is_dir()
     assert "━" in shown.decode()
     assert "tokens/s" in shown.decode()
 
@@ -54,7 +44,7 @@ def test_ctrl_c_on_a_terminal_saves_the_last_whole_step(cli, checkpoint, rows, t
 
 def test_a_run_outlives_the_reader_of_its_progress(checkpoint, rows, tmp_path):
     train = ("train", "--model", checkpoint, "--data", rows, "--out", tmp_path)
-    with started(*train, stderr=subprocess.PIPE) as process:
+    with started(*LORAPASS, *train, stderr=subprocess.PIPE) as process:
         process.stderr.close()
         assert process.wait() == 0
     assert (tmp_path / "adapter_model.safetensors").exists()
@@ -62,7 +52,7 @@ def test_a_run_outlives_the_reader_of_its_progress(checkpoint, rows, tmp_path):
 
 def test_a_closed_pipe_ends_generation_quietly(checkpoint):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with started("generate", "--model", checkpoint, "hi", **pipes) as process:
+    with started(*LORAPASS, "generate", "--model", checkpoint, "hi", **pipes) as process:
         process.stdout.close()
         assert "BrokenPipe" not in process.stderr.read()
         assert process.wait() == 1

@@ -38,9 +38,12 @@ def assert_refused(result, cause):
         ("--out typo.toml", "is a file"),
         ("--out typo.toml/run", "cannot write to --out"),
         ("--out=", "is empty"),
-        ("--tp 2", "not implemented in this version"),
-        ("--resume", "--resume is not implemented in this version"),
-        ("--save-every 5", "--save-every is not implemented in this version"),
+        ("--save-every 0", "--save-every 0"),
+        ("--keep-checkpoints 0", "--keep-checkpoints 0"),
+        ("--resume --overwrite", "cannot be used together"),
+        ("--retune", "needs --resume"),
+        ("--timeout 0", "--timeout"),
+        ("--eval-split test", "needs --eval-data"),
         ("--device cpu", "--device is not implemented in this version"),
     ],
 )
@@ -53,6 +56,12 @@ def test_train_refuses_before_weights_load_and_leaves_nothing(
     result = cli("train", "--model", checkpoint, "--data", rows, "--out", "a/b", *flags.split())
     assert_refused(result, cause)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "typo.toml"]
+
+
+def test_tensorboard_is_asked_for_before_weights_load(cli, checkpoint, rows, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    train = ("train", "--model", checkpoint, "--data", rows, "--out", tmp_path)
+    assert_refused(cli(*train, "--tensorboard"), "pip install tensorboard")
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
@@ -75,9 +84,7 @@ def test_generate_refuses_before_weights_load(cli, checkpoint, arguments, cause)
     assert_refused(cli("generate", "--model", checkpoint, *arguments), cause)
 
 
-@pytest.mark.parametrize(
-    "line", ["preview f --model m", "merge", "plan m --ranks 2", "verify m", "inspect m --html f"]
-)
+@pytest.mark.parametrize("line", ["merge", "plan m --ranks 2", "verify m", "inspect m --html f"])
 def test_reserved_names_say_so(cli, line):
     assert_refused(cli(*line.split()), "not implemented in this version")
 
@@ -85,7 +92,7 @@ def test_reserved_names_say_so(cli, line):
 def test_help_shows_only_what_exists(cli):
     shown = cli("--help").stdout + cli("train", "--help").stdout
     assert "--no-double-quant" in shown
-    assert not [name for name in ("merge", "--resume", "--tp", "--dora") if name in shown]
+    assert not [name for name in ("merge", "--device", "--dora") if name in shown]
 
 
 @pytest.mark.parametrize("before", [["--data"], ["--data", "rows"]])

@@ -10,7 +10,8 @@ from lorapass.data.batches import collate, evaluation_batches
 from lorapass.data.examples import load_examples
 from lorapass.errors import RunError
 from lorapass.training.interruption import Interruption
-from lorapass.training.loop import mean_loss, train_steps
+from lorapass.training.loop import Loop, mean_loss
+from lorapass.training.ranks import Ranks
 from lorapass.training.settings import TrainingSettings
 from tests.checkpoints import tiny_tokenizer, write_rows
 from tests.models import tiny_model
@@ -23,10 +24,15 @@ def model(monkeypatch):
         loss.backward()
         return loss.detach()
 
+    def evaluate(model, batch):
+        with torch.no_grad():
+            return model(**batch).loss
+
     def clip(model, max_norm):
         return torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
 
     monkeypatch.setitem(vars(lorapass), "step", step)
+    monkeypatch.setitem(vars(lorapass), "evaluate", evaluate)
     monkeypatch.setitem(vars(lorapass), "clip_grad_norm_", clip)
     return tiny_model("llama", vocab_size=320)
 
@@ -39,8 +45,8 @@ def examples(tmp_path, model):
 @pytest.fixture
 def steps(model, examples):
     settings = TrainingSettings("", examples.path, 4, eval_data=examples.path, eval_every=2)
-    with Interruption() as interruption:
-        yield train_steps(model, settings, 0, examples, examples, interruption)
+    with Interruption(Ranks(lorapass.Plan())) as interruption:
+        yield Loop(model, settings, 0, examples, examples, interruption).run()
 
 
 def weights(model):
@@ -49,24 +55,34 @@ def weights(model):
 
 def test_evaluation_weighs_batches_by_their_labels(model, examples):
     whole = model(**collate(examples, range(len(examples)))).loss.item()
-    assert mean_loss(model, evaluation_batches(examples, 3)) == pytest.approx(whole, rel=1e-5)
-    assert model.training
+    mean = mean_loss(lambda batch: lorapass.evaluate(model, batch), evaluation_batches(examples, 3))
+    assert mean == pytest.approx(whole, rel=1e-5)
 
 
-@pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_drops_the_step_in_flight(model, steps, presses):
+@pytest.mark.parametrize(
+    ("signals", "finished"),
+    [([signal.SIGINT], [2]), ([signal.SIGTERM] * 2, [2]), ([signal.SIGINT] * 2, [])],
+)
+def test_only_a_second_ctrl_c_drops_the_step_in_flight(model, steps, signals, finished):
     def press(*_):
-        for _ in range(presses):
-            signal.raise_signal(signal.SIGINT)
-        went_on.append(True)
+        for number in signals:
+            signal.raise_signal(number)
 
-    went_on = []
     next(steps)
     before = weights(model)
     model.register_forward_pre_hook(press)
-    assert list(steps) == []
-    assert torch.equal(weights(model), before)
-    assert bool(went_on) == (presses == 1)
+    assert [metrics["step"] for metrics in steps] == finished
+    assert torch.equal(weights(model), before) == (not finished)
+
+
+def test_an_error_after_a_stop_request_is_still_an_error(model, steps):
+    def fail(*_):
+        signal.raise_signal(signal.SIGTERM)
+        raise RunError("broken")
+
+    model.register_forward_pre_hook(fail)
+    with pytest.raises(RunError, match="broken"):
+        next(steps)
 
 
 def test_ctrl_c_never_splits_an_optimizer_step(steps, monkeypatch):
@@ -80,7 +96,7 @@ def test_ctrl_c_never_splits_an_optimizer_step(steps, monkeypatch):
 
 def test_ctrl_c_in_evaluation_keeps_the_step_but_no_partial_loss(model, steps):
     model.register_forward_pre_hook(
-        lambda module, _: None if module.training else signal.raise_signal(signal.SIGINT)
+        lambda module, _: None if torch.is_grad_enabled() else signal.raise_signal(signal.SIGINT)
     )
     assert [(line["step"], "eval_loss" in line) for line in steps] == [(1, False), (2, False)]
 

@@ -1,0 +1,28 @@
+"""How a run reports to whoever started it."""
+
+from dataclasses import dataclass
+
+from lorapass.training.run_folder import Metrics
+
+
+@dataclass(frozen=True)
+class Outcome:
+    planned_steps: int
+    last_metrics: Metrics | None  # None if no step ended, and so nothing was saved
+    signal: int  # the signal that stopped the run, or 0
+
+
+class Observer:
+    """Is told how a run goes. This one says nothing."""
+
+    def status(self, line: str) -> None:
+        """A fact about the run."""
+
+    def started(self, steps: int, done: int) -> None:
+        """The run has `steps` in all, of which an earlier process took `done`."""
+
+    def stepped(self, metrics: Metrics) -> None:
+        """A line was added to metrics.jsonl."""
+
+    def ended(self, outcome: Outcome) -> None:
+        """Everything is saved. Other ranks wait for this, as their exit would end this one."""

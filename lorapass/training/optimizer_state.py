@@ -1,0 +1,45 @@
+"""The adapter and its optimizer's state under PEFT's keys, which no layout changes."""
+
+import safetensors.torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lorapass.adapter_files import WEIGHTS_FILE
+from lorapass.adapters import parameters_by_key
+from lorapass.errors import RunError
+from lorapass.training.checkpoints import Checkpoint
+from lorapass.training.ranks import Ranks
+
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+def gather_optimizer_file(model: nn.Module, optimizer: Optimizer, ranks: Ranks) -> bytes:
+    """Collective. On rank 0 it holds the state of all stages, as `<key>/<name>`."""
+    parameters = parameters_by_key(model)
+    # Replicas hold equal state, so each key's first holder alone sends it.
+    sent_by_others = {key for keys in ranks.gather(list(parameters))[: ranks.rank] for key in keys}
+    own: dict[str, Tensor] = {
+        f"{key}/{name}": value
+        for key, parameter in parameters.items()
+        if key not in sent_by_others
+        for name, value in optimizer.state.get(parameter, {}).items()
+    }
+    parts = ranks.gather_on_first(own)
+    return safetensors.torch.save({key: value for part in parts for key, value in part.items()})
+
+
+def restore_tensors(checkpoint: Checkpoint, model: nn.Module, optimizer: Optimizer) -> None:
+    """Give this rank's parameters their values and their optimizer state."""
+    weights = safetensors.torch.load(checkpoint.files[WEIGHTS_FILE])
+    parameters = parameters_by_key(model)
+    for key, parameter in parameters.items():
+        if key not in weights or weights[key].shape != parameter.shape:
+            raise RunError(
+                f"cannot resume from {checkpoint.path}: it has no {key} of shape "
+                f"{list(parameter.shape)}"
+            )
+        parameter.detach().copy_(weights[key])
+    for stored_key, value in safetensors.torch.load(checkpoint.files[OPTIMIZER_FILE]).items():
+        key, _, name = stored_key.rpartition("/")
+        if key in parameters:
+            optimizer.state[parameters[key]][name] = value.to(parameters[key].device, copy=True)

@@ -1,0 +1,126 @@
+"""What the ranks of a run tell each other between steps. With one rank, nothing is sent."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+from lorapass.errors import LorapassError, RunError
+from lorapass.notices import logger, notice
+from lorapass.plan import Plan
+
+Value = TypeVar("Value")
+
+
+class PeerError(RunError):
+    """Another rank died or hangs."""
+
+
+def is_launched() -> bool:
+    """Whether torchrun, or anything that sets its variables, started this process."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_first_rank() -> bool:
+    return not is_launched() or os.environ["RANK"] == "0"
+
+
+class _NoticeCollector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage().removeprefix("lorapass: "))
+
+
+class Ranks:
+    """Every method is collective. While entered, it collects this rank's notices."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.rank, self.count = 0, 1
+        self._notices = _NoticeCollector()
+        self._shown: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if is_launched():
+            logger.addHandler(self._notices)
+            import datetime
+
+            import torch.distributed as dist
+
+            seconds = float(os.environ.get("LORAPASS_TIMEOUT", 600))
+            dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=seconds))
+            self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        logger.removeHandler(self._notices)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def on_first(self, work: Callable[[], Value]) -> Value:
+        """Rank 0 does `work`. Every rank gets its result, or raises its refusal."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_first:
+            try:
+                outcome[0] = work()
+            except LorapassError as error:
+                outcome[1] = error
+        with self._talking() as dist:
+            dist.broadcast_object_list(outcome, src=0)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            with self._talking() as dist:
+                dist.all_gather_object(values, value)
+        return values
+
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """Each rank's value on rank 0, and nothing on the others."""
+        values = [value] * self.count if self.is_first else None
+        if self.count > 1:
+            with self._talking() as dist:
+                dist.gather_object(value, values, dst=0)
+        return values or []
+
+    def largest(self, number: int) -> int:
+        if self.count == 1:
+            return number
+        import torch
+
+        numbers = torch.tensor([number])
+        with self._talking() as dist:
+            dist.all_reduce(numbers, dist.ReduceOp.MAX)
+        return int(numbers)
+
+    def relay_notices(self) -> None:
+        """Rank 0 gives the notices that only other ranks had, such as a host's missing kernel."""
+        if not self.largest(len(self._notices.messages)):
+            return
+        for rank, messages in enumerate(self.gather_on_first(list(self._notices.messages))):
+            for message in messages:
+                if rank and message not in self._shown:
+                    notice(f"rank {rank}: {message}")
+                self._shown.add(message)
+        self._notices.messages.clear()
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[Any]:
+        import torch.distributed as dist
+
+        try:
+            yield dist
+        except RuntimeError as error:
+            raise PeerError(f"another rank died or hangs: {error}") from None

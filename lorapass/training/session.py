@@ -1,0 +1,146 @@
+"""The part of a run that one set of processes does: restore, step, save."""
+
+import json
+from typing import Any
+
+import lorapass
+from lorapass.compiler.forward import compiled_of
+from lorapass.errors import LorapassError, RunError
+from lorapass.plan import Plan
+from lorapass.training.checkpoints import Checkpoint
+from lorapass.training.differences import report_new_choices, settings_of
+from lorapass.training.durable import replace_file
+from lorapass.training.loop import Loop
+from lorapass.training.model_card import write_model_card
+from lorapass.training.observer import Observer
+from lorapass.training.optimizer_state import OPTIMIZER_FILE, gather_optimizer_file, restore_tensors
+from lorapass.training.ranks import PeerError, Ranks
+from lorapass.training.run_folder import (
+    METRICS_FILE,
+    PLOT_FILE,
+    TENSORBOARD_FOLDER,
+    Metrics,
+    RunFolder,
+    metrics_file,
+)
+from lorapass.training.settings import TrainingSettings
+from lorapass.training.tensorboard_log import TensorBoardLog
+from lorapass.transforming import resolved_choices
+
+
+class Session:
+    """Every public method is collective. Only rank 0 touches the folder."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        settings: TrainingSettings,
+        plan: Plan,
+        record: dict[str, Any],
+        folder: RunFolder,
+        ranks: Ranks,
+    ) -> None:
+        self.history: list[Metrics] = []
+        self._loop, self._settings, self._plan, self._record = loop, settings, plan, record
+        self._folder, self._ranks = folder, ranks
+        self._compiled = compiled_of(loop.model)
+        # As of the last whole step: an abandoned one has advanced the model's own counter.
+        self._dropout_steps = self._compiled.dropout_steps
+        self._checkpointed_step = 0
+        self._tensorboard: TensorBoardLog | None = None
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        restore_tensors(checkpoint, self._loop.model, self._loop.optimizer)
+        self._compiled.dropout_steps = self._dropout_steps = checkpoint.state["dropout_steps"]
+        self._checkpointed_step = checkpoint.step
+        self.history = [json.loads(line) for line in checkpoint.files[METRICS_FILE].splitlines()]
+        report_new_choices(checkpoint.state["resolved_choices"], self._resolved_choices())
+        if "eval_loss" not in self.history[-1]:  # The stop may have cut an evaluation short.
+            self.history[-1] |= self._loop.evaluation_after(checkpoint.step)
+
+    def train(self, observer: Observer) -> None:
+        self._folder.describe(self._plan, self._record, self.history)
+        observer.started(self._loop.steps, len(self.history))
+        try:
+            for metrics in self._loop.run(len(self.history) + 1):
+                self._note_step(metrics)
+                self._ranks.relay_notices()
+                observer.stepped(metrics)
+                every = self._settings.save_every
+                if every and metrics["step"] % every == 0:
+                    self.save_checkpoint()
+            if self.history and self._ranks.is_first:
+                self._begin_writing()
+        except PeerError:
+            raise
+        except LorapassError as error:
+            if not self._checkpointed_step:
+                raise
+            kept = self._folder.checkpoints.path(self._checkpointed_step)
+            message = f"{str(error).rstrip('.')}. The last checkpoint is whole: {kept}"
+            raise RunError(message) from None
+        finally:
+            if self._tensorboard is not None:
+                with self._folder.reporting_os_errors():
+                    self._tensorboard.close()
+
+    def save_checkpoint(self) -> None:
+        step, checkpoints = len(self.history), self._folder.checkpoints
+        if step == self._checkpointed_step:
+            return
+        optimizer_file = gather_optimizer_file(self._loop.model, self._loop.optimizer, self._ranks)
+
+        @self._folder.reporting_os_errors()
+        def commit() -> None:
+            state = {
+                "dropout_steps": self._dropout_steps,
+                "resolved_choices": self._resolved_choices(),
+                "settings": settings_of(self._plan, self._record),
+            }
+            files = {OPTIMIZER_FILE: optimizer_file, METRICS_FILE: metrics_file(self.history)}
+            checkpoints.commit_draft(step, state, files, self._settings.keep_checkpoints)
+
+        draft = self._ranks.on_first(self._folder.reporting_os_errors()(checkpoints.begin_draft))
+        lorapass.save_adapter(self._loop.model, draft)
+        self._ranks.on_first(commit)
+        self._checkpointed_step = step
+
+    def save_results(self) -> None:
+        """The adapter first: it is what a failure of the rest must not cost."""
+        lorapass.save_adapter(self._loop.model, self._folder.working)
+        self._ranks.on_first(self._publish)
+
+    def _publish(self) -> None:
+        self._folder.publish()
+
+        # matplotlib would add to the peak memory of every rank.
+        from lorapass.training.loss_plot import loss_plot_png
+
+        with self._folder.reporting_os_errors():
+            replace_file(self._folder.path / PLOT_FILE, loss_plot_png(self.history))
+            write_model_card(self._folder.path, self._plan, self._record, self.history)
+
+    def _note_step(self, metrics: Metrics) -> None:
+        if self._ranks.is_first:
+            self._begin_writing()
+            self._folder.record(metrics)
+            self._log(metrics)
+        self.history.append(metrics)
+        self._dropout_steps = self._compiled.dropout_steps
+
+    def _begin_writing(self) -> None:
+        self._folder.begin()
+        if self._settings.tensorboard and self._tensorboard is None:
+            with self._folder.reporting_os_errors():
+                self._tensorboard = TensorBoardLog(self._folder.working / TENSORBOARD_FOLDER)
+            for metrics in self.history:
+                self._log(metrics)
+
+    def _log(self, metrics: Metrics) -> None:
+        if self._tensorboard is not None:
+            with self._folder.reporting_os_errors():
+                self._tensorboard.add(metrics)
+
+    def _resolved_choices(self) -> dict[str, Any]:
+        """As JSON would give them back, so that they compare equal to stored ones."""
+        return json.loads(json.dumps(resolved_choices(self._loop.model)))

@@ -1,0 +1,137 @@
+"""Starting runs in processes of their own, and reading what they leave."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from lorapass.cli import main
+
+LORAPASS = (sys.executable, "-P", "-m", "lorapass")
+DEADLINE = 300
+
+_WARM = multiprocessing.get_context("forkserver")
+
+
+def metrics_of(run):
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines]
+
+
+def curve_of(run):
+    """The metrics without what depends on the clock."""
+    return [{**line, "tokens_per_s": None} for line in metrics_of(run)]
+
+
+def steps_in(run):
+    """Safe while the run writes."""
+    with contextlib.suppress(FileNotFoundError):
+        return (run / "metrics.jsonl").read_text().count("\n")
+    return 0
+
+
+def adapter_of(run):
+    return (run / "adapter_model.safetensors").read_bytes()
+
+
+def checkpoints_of(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def wait_until(condition, unless=lambda: False):
+    deadline = time.monotonic() + DEADLINE
+    while True:
+        has_ended = unless()
+        if found := condition():
+            return found
+        assert not has_ended, "the process ended too early"
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextlib.contextmanager
+def started(*command, **options):
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def forked(work, *arguments, log, environment=None):
+    """A process that exits with the result of `work`, and appends all it prints to `log`."""
+    _WARM.set_forkserver_preload(["tests.cli.warm_up"])
+    environment = {**os.environ, **(environment or {})}
+    process = _WARM.Process(target=_run_forked, args=(work, arguments, log, environment))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+@contextlib.contextmanager
+def forked_ranks(*arguments, ranks, logs, own_arguments=None):
+    """`lorapass ARGUMENTS` in `ranks` processes that no launcher watches. Rank n logs to n.log."""
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_PORT": str(free_port()), "LOCAL_WORLD_SIZE": str(ranks)}
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            words = list(map(str, (*arguments, *(own_arguments or {}).get(rank, ()))))
+            process = forked(_command, words, log=logs / f"{rank}.log", environment=own)
+            processes.append(stack.enter_context(process))
+        yield processes
+
+
+def statuses_of(processes):
+    for process in processes:
+        process.join(DEADLINE)
+    return [process.exitcode for process in processes]
+
+
+def any_ended(processes):
+    return lambda: not all(process.is_alive() for process in processes)
+
+
+def _command(words):
+    main(words, prog_name="lorapass")
+
+
+def _run_forked(work, arguments, log, environment):
+    import torch
+
+    torch.set_num_threads(1)
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.exit(work(*arguments))
