@@ -11,6 +11,7 @@ from typing import Any
 from lorapass.data.examples import Examples, load_examples
 from lorapass.data.options import DataOptions
 from lorapass.data.rows import check_rows
+from lorapass.data.sources import is_pipe
 from lorapass.errors import DataError
 from lorapass.training.settings import TrainingSettings
 
@@ -25,7 +26,7 @@ class Inputs:
 def check_data(settings: TrainingSettings, readers: int) -> None:
     """Needs neither torch nor transformers, which take seconds to import."""
     for path, options in _sources(settings):
-        if readers > 1 and (path.is_fifo() or path.is_char_device()):
+        if readers > 1 and is_pipe(path):
             raise DataError(f"{path} is a pipe, but each of {readers} ranks reads it: name a file")
         check_rows(path, options)
 

@@ -32,6 +32,9 @@ def assert_refused(result, cause):
         ("--eval-every 2", "needs --eval-data"),
         ("--max-length 2", "--max-length 2 leaves no labels"),
         ("--data broken.jsonl", "broken.jsonl, row 501"),
+        ("--data empty.jsonl", "empty.jsonl is empty"),
+        ("--data nested.jsonl", "nested.jsonl, row 1"),
+        ("--prompt-column questoin", "Did you mean 'question'"),
         ("--eval-data broken.jsonl", "broken.jsonl, row 501"),
         ("--data .", "broken.jsonl, row 501"),
         ("--model ./absent", "absent"),
@@ -53,9 +56,12 @@ def test_train_refuses_before_weights_load_and_leaves_nothing(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "typo.toml").write_text("rnak = 4")
     (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n' * 500 + "{")
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "nested.jsonl").write_text('{"text": ' + "[" * 10**5)
+    inputs = set(tmp_path.iterdir())
     result = cli("train", "--model", checkpoint, "--data", rows, "--out", "a/b", *flags.split())
     assert_refused(result, cause)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "typo.toml"]
+    assert set(tmp_path.iterdir()) == inputs
 
 
 def test_tensorboard_is_asked_for_before_weights_load(cli, checkpoint, rows, tmp_path, monkeypatch):
