@@ -26,13 +26,14 @@ add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall
 
 add_library(native MODULE
   ${SOURCES}/abi.cpp
+  ${SOURCES}/attention.cpp
   ${SOURCES}/cpu.cpp
   ${SOURCES}/linear.cpp
   ${SOURCES}/partition.cpp
   ${SOURCES}/scratch.cpp)
 set_target_properties(native PROPERTIES OUTPUT_NAME lorapass PREFIX lib SUFFIX .so)
 
-# Compiles the tile template for one instruction set, if the compiler knows its flags.
+# Compiles `tiles/` and `ops/` for one instruction set, if the compiler knows its flags.
 include(CheckCXXCompilerFlag)
 function(add_path name)
   if(ARGN)
@@ -43,7 +44,7 @@ function(add_path name)
       return()
     endif()
   endif()
-  add_library(${name} OBJECT ${SOURCES}/tiles/engine.cpp)
+  add_library(${name} OBJECT ${SOURCES}/tiles/engine.cpp ${SOURCES}/ops/operations.cpp)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_compile_definitions(${name} PRIVATE
     LORAPASS_PATH=${name} LORAPASS_ISA_HEADER="isa/${name}.h")

@@ -1,4 +1,4 @@
-"""Let attention skip the upper triangle when its mask turns out to be plainly causal."""
+"""Let torch's attention skip the upper triangle when its mask turns out to be plainly causal."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ from torch import fx
 from lorapass.passes.ir import Program, argument, call, replace, type_of
 from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.attention import is_causal_mask, masked_attention
+from lorapass.runtime.op import Op
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class DetectCausalMasks:
         for node in program.nodes:
             if op_name(node) != "attention" or not 3 <= len(node.args) <= 6:
                 continue
-            mask = argument(node, 3, "attn_mask")
+            mask = None if isinstance(node.target, Op) else argument(node, 3, "attn_mask")
             if mask is None or argument(node, 5, "is_causal", False) is not False:
                 continue
             kind = type_of(mask)

@@ -23,32 +23,48 @@ from lorapass.passes.ir import (
     value_of,
 )
 from lorapass.passes.vocabulary import LAYOUT, POINTWISE, op_name
+from lorapass.runtime.native_attention import Attention
+from lorapass.runtime.sites import activation_dtype
 
-_CARRIERS = LAYOUT | POINTWISE
+_CARRIERS = LAYOUT | POINTWISE | {"gated_activation", "rotary"}
 
 
 @dataclass(frozen=True)
 class NarrowInteriors:
-    """Attention runs in bf16, and so does each stretch of simple ops between two matmuls."""
+    """Attention gets bf16, and so does each stretch of simple ops between two matmuls.
+
+    A norm that only linears read writes bf16.
+    """
 
     arithmetic: torch.dtype
     autocast: bool = False
     name = "narrow-interiors"
 
     def apply(self, program: Program) -> None:
-        if self.arithmetic != torch.bfloat16 or self.autocast:
+        if activation_dtype(self.arithmetic) != torch.bfloat16 or self.autocast:
             return
-        narrow = _interior_nodes(program)
+        # Without bf16 instructions, torch's attention is much slower in bf16.
+        attentions = {
+            node
+            for node in program.nodes
+            if _is_attention(node)
+            and (self.arithmetic == torch.bfloat16 or isinstance(node.target, Attention))
+        }
+        narrow = _interior_nodes(program, attentions)
         casts: dict[fx.Node, fx.Node] = {}
         for node in program.nodes:
-            if node in narrow or _is_attention(node):
+            if node in narrow or node in attentions:
                 self._narrow(node, casts, keep=node in narrow)
+            elif op_name(node) == "frozen_rms_norm" and all(map(_is_linear, node.users)):
+                node.update_arg(2, torch.bfloat16)
+                node.meta["value"] = _narrowed(value_of(node))
 
     def _narrow(self, node: fx.Node, casts: dict[fx.Node, fx.Node], keep: bool) -> None:
         if _is_linear_result(node):
             _narrow_linear_result(node)
         else:
-            for source in tensor_inputs(node):
+            # A rotary's tables are small, and it reads them in any dtype.
+            for source in tensor_inputs(node)[: 1 if op_name(node) == "rotary" else None]:
                 if is_tensor(source) and type_of(source).dtype == torch.float32:
                     if type_of(source).mutated:
                         casts[source] = cast(node, source, torch.bfloat16)
@@ -61,11 +77,11 @@ class NarrowInteriors:
             node.replace_all_uses_with(wide, lambda user: user is not wide)
 
 
-def _interior_nodes(program: Program) -> set[fx.Node]:
+def _interior_nodes(program: Program, attentions: set[fx.Node]) -> set[fx.Node]:
     candidates: nx.Graph[fx.Node] = nx.Graph()
     after_matmul: set[fx.Node] = set()
     for node in program.nodes:
-        produces = _is_linear_result(node) or _is_attention(node)
+        produces = _is_linear_result(node) or node in attentions
         if produces or any(source in after_matmul for source in tensor_inputs(node)):
             after_matmul.add(node)
             if _is_fp32(node) and (produces or op_name(node) in _CARRIERS):
@@ -74,10 +90,10 @@ def _interior_nodes(program: Program) -> set[fx.Node]:
                 candidates.add_edges_from((s, node) for s in sources if s in candidates)
 
     def is_enclosed(node: fx.Node) -> bool:
-        is_source = _is_linear_result(node) or _is_attention(node)
+        is_source = _is_linear_result(node) or node in attentions
         sources = [] if is_source else tensor_inputs(node)
         return all(s in candidates or s not in after_matmul for s in sources) and all(
-            user in candidates or op_name(user) == "lora_linears" for user in node.users
+            user in candidates or _is_linear(user) for user in node.users
         )
 
     stretches = nx.connected_components(candidates)
@@ -92,8 +108,12 @@ def _is_attention(node: fx.Node) -> bool:
     return mask is None or type_of(mask).dtype == torch.bool
 
 
+def _is_linear(node: Any) -> bool:
+    return op_name(node) == "lora_linears"
+
+
 def _is_linear_result(node: fx.Node) -> bool:
-    return op_name(node) == "getitem" and op_name(node.args[0]) == "lora_linears"
+    return op_name(node) == "getitem" and _is_linear(node.args[0])
 
 
 def _is_fp32(node: fx.Node) -> bool:

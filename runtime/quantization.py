@@ -46,15 +46,14 @@ def quantize(weight: Tensor, format: WeightFormat) -> Tensor:
         weight = weight.float()
     if format.quant == "int8":
         return _join(format, *_quantize_int8(weight, format.block_size))
-    codes, state = _bitsandbytes().quantize_4bit(
-        weight,
-        blocksize=format.block_size,
-        compress_statistics=format.double_quant,
-        quant_type=format.quant,
-    )
+    codes, scales = _quantize_4bit(weight, format)
     if not format.double_quant:
-        return _join(format, codes, state.absmax)
-    return _join(format, codes, state.absmax, torch.cat([state.state2.absmax, state.offset[None]]))
+        return _join(format, codes, scales)
+    offset = scales.mean()
+    scale_codes, state = _bitsandbytes().quantize_blockwise(
+        scales - offset, scale_table().to(scales.device), blocksize=BLOCKS_PER_NESTED_SCALE
+    )
+    return _join(format, codes, scale_codes, torch.cat([state.absmax, offset[None]]))
 
 
 def dequantize(stored: Tensor, format: WeightFormat) -> Tensor:
@@ -98,6 +97,18 @@ def take_shard(stored: Tensor, whole: WeightFormat, shard: WeightFormat) -> Tens
         pairs = F.pad(kept, (0, kept.numel() % 2)).view(-1, 2)
         kept = pairs[:, 0] << 4 | pairs[:, 1]
     return _join(shard, kept, scales[_scale_blocks(shard)], nested)
+
+
+def _quantize_4bit(weight: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
+    # The kernels import this module.
+    from lorapass.runtime.kernels import operations_for
+
+    if weight.is_cpu and (operations := operations_for(weight.device)) is not None:
+        return operations.quantize(weight, code_table(format.quant), format.block_size)
+    codes, state = _bitsandbytes().quantize_4bit(
+        weight, blocksize=format.block_size, quant_type=format.quant
+    )
+    return codes, state.absmax
 
 
 def _quantize_int8(weight: Tensor, block_size: int) -> tuple[Tensor, Tensor]:

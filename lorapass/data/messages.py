@@ -35,10 +35,6 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(plain_name(str(key)) in _ROLE_KEYS for key in value)
 
 
-def opens_with_message(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and is_message(value[0])
-
-
 def read_messages(value: Any, name: str, note: Note) -> list[Message]:
     entries = list_of(value, name)
     check_message_count(len(entries))
@@ -106,7 +102,7 @@ def _message(role: str, fields: dict[str, Any], note: Note) -> Message:
             raise DataError(f"'content' is missing; the fields are {listed(fields)}")
     if role == _CALL and key:
         role, calls, key = "assistant", _calls(fields[key]), None
-    message = Message(role=role, content=read_content(fields[key], key, role) if key else "")
+    message = Message(role=role, content=_content(fields[key], key, role) if key else "")
     if calls:
         message["tool_calls"] = calls
     if role == "tool" and fields.get("tool_call_id"):
@@ -131,9 +127,7 @@ def _finish_answer(message: Message, fields: dict[str, Any], note: Note) -> None
             note(f"with an assistant turn that is not trained, as its {key!r} asks")
 
 
-def read_content(value: Any, name: str, role: str) -> str:
-    if value is None and role == "system":
-        return ""
+def _content(value: Any, name: str, role: str) -> str:
     has_parts = isinstance(value, list) and any(isinstance(p, dict) and "text" in p for p in value)
     if role == "tool" and not (isinstance(value, str) or has_parts):
         return json_text(value, name)

@@ -4,23 +4,41 @@
 #include <atomic>
 #include <new>
 
+#include "attention.h"
 #include "engine.h"
+#include "integers.h"
 #include "linear.h"
+#include "operations.h"
 #include "team.h"
 
 using namespace lorapass;
 
 namespace {
 
-template <class Operation>
-Status run(Operation operation, const LinearCall& call, const Part* parts) {
-  const Engine* engine = find_engine(call.path, call.arithmetic);
-  if (!engine) return Status::kUnsupportedPath;
+// Waking a thread for fewer elements costs more than it saves.
+constexpr int64_t kElementsPerThread = 16 << 10;
+
+template <class Function, class Table, class... Arguments>
+Status run(Function function, const Table* table, const Arguments&... arguments) {
+  if (!table) return Status::kUnsupportedPath;
   try {
-    operation(*engine, call, parts);
+    function(*table, arguments...);
   } catch (const std::bad_alloc&) {
     return Status::kOutOfMemory;
   }
+  return Status::kOk;
+}
+
+template <class Call>
+Status run_rows(RowFunction<Call> Operations::*function, const Call& call, int64_t rows,
+                int64_t cols) {
+  const Operations* operations = find_operations(call.launch.path);
+  if (!operations) return Status::kUnsupportedPath;
+  const int64_t threads = least(call.launch.threads, 1 + rows * cols / kElementsPerThread);
+  run_team(threads, [&](Worker worker) {
+    (operations->*function)(call, rows * worker.index / worker.count,
+                            rows * (worker.index + 1) / worker.count);
+  });
   return Status::kOk;
 }
 
@@ -35,11 +53,11 @@ int64_t lorapass_can_run(Path path, Arithmetic arithmetic) {
 }
 
 Status lorapass_linear_forward(const LinearCall* call, const Part* parts) {
-  return run(linear_forward, *call, parts);
+  return run(linear_forward, find_engine(call->path, call->arithmetic), *call, parts);
 }
 
 Status lorapass_linear_backward(const LinearCall* call, const Part* parts) {
-  return run(linear_backward, *call, parts);
+  return run(linear_backward, find_engine(call->path, call->arithmetic), *call, parts);
 }
 
 int64_t lorapass_spin(Path path, Arithmetic arithmetic, int64_t threads, int64_t operations) {
@@ -48,4 +66,39 @@ int64_t lorapass_spin(Path path, Arithmetic arithmetic, int64_t threads, int64_t
   std::atomic<int64_t> done{0};
   run_team(threads, [&](Worker worker) { done += engine->spin(operations / worker.count); });
   return done;
+}
+
+int64_t lorapass_has_amx() { return has_amx(); }
+
+Status lorapass_attention_forward(const AttentionCall* call) {
+  return run(attention_forward, find_operations(call->launch.path), *call);
+}
+
+Status lorapass_attention_backward(const AttentionCall* call) {
+  return run(attention_backward, find_operations(call->launch.path), *call);
+}
+
+int64_t lorapass_find_ranges(const uint8_t* mask, int64_t rows, int64_t keys, KeyRange* ranges) {
+  return find_ranges(mask, rows, keys, ranges);
+}
+
+Status lorapass_rms_norm(const NormCall* call) {
+  return run_rows(&Operations::rms_norm, *call, call->x.rows, call->x.cols);
+}
+
+Status lorapass_gate(const GateCall* call) {
+  return run_rows(&Operations::gate, *call, call->gate.rows, call->gate.cols);
+}
+
+Status lorapass_rotary(const RotaryCall* call) {
+  return run_rows(&Operations::rotary, *call, call->batch * call->tokens, call->heads * call->width);
+}
+
+Status lorapass_scan_logits(const ScanCall* call) {
+  return run_rows(&Operations::scan_logits, *call, call->logits.rows, call->logits.cols);
+}
+
+Status lorapass_quantize(const QuantizeCall* call) {
+  const int64_t blocks = ceil_div(call->count, call->block_size);
+  return run_rows(&Operations::quantize, *call, blocks, call->block_size);
 }

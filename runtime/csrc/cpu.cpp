@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "engine.h"
+#include "operations.h"
 
 #ifdef LORAPASS_X86
 #include <cpuid.h>
@@ -12,6 +13,7 @@ namespace lorapass {
 #define LORAPASS_DECLARE_PATH(name)            \
   namespace name {                             \
   const Engine* engine(Arithmetic arithmetic); \
+  extern const Operations operations;          \
   }
 LORAPASS_DECLARE_PATH(avx512bf16)
 LORAPASS_DECLARE_PATH(avx512)
@@ -67,6 +69,29 @@ const Engine* find_engine(Path path, Arithmetic arithmetic) {
   if (path == Path::kAvx2) return avx2::engine(arithmetic);
 #endif
   return path == Path::kPortable ? portable::engine(arithmetic) : nullptr;
+}
+
+const Operations* find_operations(Path path) {
+  if (!find_engine(path, Arithmetic::kFloat32)) return nullptr;
+#ifdef LORAPASS_HAS_avx512bf16
+  if (path == Path::kAvx512Bf16) return &avx512bf16::operations;
+#endif
+#ifdef LORAPASS_HAS_avx512
+  if (path == Path::kAvx512) return &avx512::operations;
+#endif
+#ifdef LORAPASS_HAS_avx2
+  if (path == Path::kAvx2) return &avx2::operations;
+#endif
+  return &portable::operations;
+}
+
+bool has_amx() {
+#ifdef LORAPASS_X86
+  constexpr unsigned kAmxBf16 = 1 << 22;
+  return has_all(cpuid(7, 0).edx, kAmxBf16);
+#else
+  return false;
+#endif
 }
 
 int64_t cache_bytes() {

@@ -20,6 +20,9 @@ struct Engine {
 // Null if this build or this machine lacks the path, or instructions for the arithmetic.
 const Engine* find_engine(Path path, Arithmetic arithmetic);
 
+// Whether the CPU has matrix units for bfloat16, which torch uses and no engine does.
+bool has_amx();
+
 // The size of one core's second-level cache.
 int64_t cache_bytes();
 

@@ -15,19 +15,27 @@ from lorapass.runtime.formats import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import code_table, scale_table
 
-VERSION = 2
+VERSION = 3
 PATHS = ("avx512bf16", "avx512", "avx2", "portable")  # fastest first
 ARITHMETICS = {torch.bfloat16: 1, torch.int16: 2, torch.float32: 0}  # fastest first
-OUT_OF_MEMORY = 1
+_OUT_OF_MEMORY = 1
 
 ACTIVATION_ENCODINGS = {torch.float32: 0, torch.bfloat16: 1}
-_DENSE_ENCODINGS = {**ACTIVATION_ENCODINGS, torch.float16: 2}
+DENSE_ENCODINGS = {**ACTIVATION_ENCODINGS, torch.float16: 2}
 _QUANTIZED_ENCODINGS = {"nf4": 3, "fp4": 3, "int8": 4}
 
 _MATRIX = "QqqqqQ"
 _MASK = "QQqqd"
 LINEAR_CALL = struct.Struct(f"=qqqqq{_MATRIX}{_MATRIX}")
 PART = struct.Struct(f"={_MATRIX}q{_MATRIX}QqQQQQQd{_MASK}")
+_LAUNCH = "=qq"
+_HEADS = "Qqqqq"
+ATTENTION_CALL = struct.Struct(f"{_LAUNCH}qqqqqqqdqQqQ{8 * _HEADS}")
+NORM_CALL = struct.Struct(f"{_LAUNCH}dQ{3 * _MATRIX}")
+GATE_CALL = struct.Struct(f"{_LAUNCH}q{5 * _MATRIX}")
+ROTARY_CALL = struct.Struct(f"{_LAUNCH}qqqqq{4 * _HEADS}")
+SCAN_CALL = struct.Struct(f"{_LAUNCH}{_MATRIX}QqQQQQ")
+QUANTIZE_CALL = struct.Struct(f"{_LAUNCH}QqqqQQQQ")
 
 Fields = tuple[int, ...]
 NO_MATRIX: Fields = (0,) * len(_MATRIX)
@@ -47,6 +55,23 @@ def activation_fields(name: str, tensor: Tensor, rows: int, cols: int, written: 
     return _address(name, tensor), rows, cols, row_stride, encoding, 0
 
 
+def heads_fields(name: str, tensor: Tensor | None, shape: tuple[int, ...], written: bool) -> Fields:
+    """A `Heads`."""
+    if tensor is None:
+        return (0,) * len(_HEADS)
+    encoding = ACTIVATION_ENCODINGS.get(tensor.dtype)
+    if encoding is None or tensor.shape != shape:
+        _refuse(name, tensor, f"float32 or bfloat16 of shape {list(shape)}")
+    *strides, feature_stride = tensor.stride()
+    if feature_stride != 1 and shape[-1] > 1 and tensor.numel():
+        _refuse(name, tensor, "contiguous in its last dimension")
+    if written and min(strides) < shape[-1] and tensor.numel():
+        rows = zip(shape, strides, strict=False)
+        if any(size > 1 and stride < shape[-1] for size, stride in rows):
+            _refuse(name, tensor, "free of overlapping rows")
+    return _address(name, tensor), *strides, encoding
+
+
 def weight_fields(weight: Tensor, format: WeightFormat) -> Fields:
     """A `Matrix`, and whether it is transposed."""
     rows, cols = format.rows, format.cols
@@ -56,7 +81,7 @@ def weight_fields(weight: Tensor, format: WeightFormat) -> Fields:
         if weight.dtype != torch.uint8 or weight.shape != layout.shape or weight.stride() != (1,):
             _refuse("weight", weight, f"contiguous uint8 of shape {list(layout.shape)}")
         return address, rows, cols, cols, layout.encoding, ctypes.addressof(layout.fields), False
-    encoding = _DENSE_ENCODINGS.get(weight.dtype)
+    encoding = DENSE_ENCODINGS.get(weight.dtype)
     if encoding is None or weight.shape != (rows, cols):
         _refuse("weight", weight, f"float32, bfloat16 or float16 of shape {[rows, cols]}")
     row_stride, col_stride = weight.stride()
@@ -69,9 +94,21 @@ def weight_fields(weight: Tensor, format: WeightFormat) -> Fields:
 
 def floats_address(name: str, tensor: Tensor, *shape: int) -> int:
     """A pointer to contiguous fp32."""
-    if tensor.dtype != torch.float32 or tensor.shape != shape or not tensor.is_contiguous():
-        _refuse(name, tensor, f"contiguous float32 of shape {list(shape)}")
+    return contiguous_address(name, tensor, torch.float32, *shape)
+
+
+def contiguous_address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous():
+        dtype_name = str(dtype).removeprefix("torch.")
+        _refuse(name, tensor, f"contiguous {dtype_name} of shape {list(shape)}")
     return _address(name, tensor)
+
+
+def check_status(status: int, path: str) -> None:
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("the native kernel could not allocate its scratch memory")
+    if status:
+        raise RuntimeError(f"this machine cannot run the {path} kernel")
 
 
 def mask_fields(mask: Mask | None) -> tuple[int, int, int, int, float]:

@@ -11,6 +11,7 @@ from lorapass.runtime.kernels.abi import ARITHMETICS, PATHS
 from lorapass.runtime.kernels.interface import Kernel
 from lorapass.runtime.kernels.library import LibraryError, find_library, load_library
 from lorapass.runtime.kernels.native import NativeKernel
+from lorapass.runtime.kernels.operations import Operations
 from lorapass.runtime.kernels.pytorch import PyTorchKernel
 
 VARIABLE = "LORAPASS_KERNEL"
@@ -20,6 +21,12 @@ KERNEL_NAMES = (*PATHS, PyTorchKernel.name)
 def kernel_for(device: torch.device) -> Kernel:
     """The fastest kernel for `device`, or the one that `LORAPASS_KERNEL` names."""
     return _choose(device.type, os.environ.get(VARIABLE, ""))
+
+
+def operations_for(device: torch.device) -> Operations | None:
+    """The native code besides the linears. None where the PyTorch kernel runs."""
+    kernel = kernel_for(device)
+    return kernel.operations if isinstance(kernel, NativeKernel) else None
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lorapass.runtime.kernels import abi
 from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.kernels.operations import Operations
 
 _CPU = torch.device("cpu")
 
@@ -28,6 +29,7 @@ class NativeKernel:
             if library.lorapass_can_run(self._path, code)
         )
         self.fastest_arithmetic = self.arithmetics[0]
+        self.operations = Operations(library, name)
 
     def forward(
         self,
@@ -105,11 +107,7 @@ class NativeKernel:
         call = abi.LINEAR_CALL.pack(
             self._path, code, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x
         )
-        status = function(call, b"".join(parts))
-        if status == abi.OUT_OF_MEMORY:
-            raise MemoryError("the native kernel could not allocate its scratch memory")
-        if status:
-            raise RuntimeError(f"this machine cannot run the {self.name} kernel")
+        abi.check_status(function(call, b"".join(parts)), self.name)
 
 
 def _rank(part: Part) -> int:

@@ -3,6 +3,7 @@
 
 #include "tiles/blocked.h"
 #include "tiles/dots.h"
+#include "tiles/transpose.h"
 
 #ifdef LORAPASS_HAS_INT16
 #include "tiles/int16/blocked.h"
@@ -20,21 +21,6 @@ void compute(const Product& product, const Region& region, char* memory) {
     compute_dots<Math>(product, region, scratch);
   } else {
     compute_blocked<Math>(product, region, scratch);
-  }
-}
-
-void transpose(const float* source, int64_t rows, int64_t cols, float* target, int64_t stride) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t col = 0; col < cols; col += kLanes) {
-      Floats square[kLanes] = {};
-      for (int i = 0; i < least(kLanes, rows - row); ++i) {
-        square[i] = load_some(source + (row + i) * cols + col, Encoding::kFloat32, cols - col);
-      }
-      transpose_square(square);
-      for (int i = 0; i < least(kLanes, cols - col); ++i) {
-        store_some(target + (col + i) * stride + row, Encoding::kFloat32, rows - row, square[i]);
-      }
-    }
   }
 }
 

@@ -1,6 +1,6 @@
 // Vector operations that every instruction set shares, on top of its header in `isa/`.
 //
-// Everything in `tiles/` is compiled once per path, in a namespace of the path's name. It must call
+// `tiles/` and `ops/` are compiled once per path, in a namespace of the path's name. They must call
 // no inline function or template from outside that namespace: the linker keeps one copy of those.
 #pragma once
 

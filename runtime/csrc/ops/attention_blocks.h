@@ -1,0 +1,153 @@
+// The operands of one attention task, in fp32.
+//
+// The query heads that share a key head count as one list of queries, by token and then by head.
+// Scores are held as `[keys, queries]`: a query is a lane, so softmax never sums across lanes.
+#pragma once
+
+#include "operations.h"
+#include "ops/elements.h"
+#include "ops/small_product.h"
+#include "tiles/transpose.h"
+
+namespace lorapass::LORAPASS_PATH {
+
+constexpr int64_t kBlockQueries = round_up(48, kTileCols);
+constexpr int64_t kBlockKeys = 96;
+
+// Hands out a task's scratch. Given none, it only counts.
+class Arena {
+ public:
+  explicit Arena(float* memory) : memory_(memory) {}
+
+  Dense take(int64_t rows, int64_t cols) {
+    const Dense matrix{memory_ ? memory_ + used : nullptr, round_up(cols, kLanes)};
+    used += round_up(rows * matrix.stride, kLineBytes / 4);
+    return matrix;
+  }
+
+  int64_t used = 0;
+
+ private:
+  float* memory_;
+};
+
+inline void clear(const Dense& matrix, int64_t rows) {
+  std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
+}
+
+inline void read_row(const Row row, int64_t width, float factor, float* target) {
+  for_each_vector(width, [&](int64_t col, int64_t count) LORAPASS_INLINE_LAMBDA {
+    store(target + col, row.read(col, count) * factor);
+  });
+}
+
+// A block's queries, both as rows and as lanes.
+struct BothWays {
+  BothWays(Arena& arena, int64_t width)
+      : width(width),
+        rows(arena.take(kBlockQueries, width)),
+        lanes(arena.take(rows.stride, kBlockQueries)) {}
+
+  int64_t width;
+  Dense rows, lanes;
+};
+
+class QueryBlock {
+ public:
+  QueryBlock(const AttentionCall& call, const AttentionTask& task, int64_t first)
+      : count(least(kBlockQueries, call.queries * call.group - first)),
+        lanes(round_up(count, kLanes)),
+        log_sums(call.log_sums + first +
+                 (task.sequence * call.key_heads + task.key_head) * call.queries * call.group),
+        sequence_(task.sequence),
+        any_{call.keys, 0},
+        all_{0, call.keys} {
+    int64_t token = first / call.group, member = first % call.group;
+    for (int64_t i = 0; i < count; ++i) {
+      tokens_[i] = token;
+      heads_[i] = task.key_head * call.group + member;
+      KeyRange range{0, call.is_causal ? token + 1 : call.keys};
+      if (call.ranges) range = call.ranges[task.sequence * call.ranges_stride + token];
+      range = {least(most(range.first, 0), call.keys), most(least(range.end, call.keys), 0)};
+      firsts_[i] = static_cast<int32_t>(range.first);
+      ends_[i] = static_cast<int32_t>(range.end);
+      if (range.first < range.end) any_ = {least(any_.first, range.first), most(any_.end, range.end)};
+      all_ = {most(all_.first, range.first), least(all_.end, range.end)};
+      if (++member == call.group) member = 0, ++token;
+    }
+  }
+
+  Row row(const Heads& heads, int64_t i) const {
+    return row_of(heads, sequence_, heads_[i], tokens_[i]);
+  }
+
+  void read(const Heads& heads, float factor, const BothWays& target) const {
+    for (int64_t i = 0; i < count; ++i) read_row(row(heads, i), target.width, factor, target.rows.at(i));
+    clear(target.rows.from(count), lanes - count);
+    transpose(target.rows.data, lanes, target.rows.stride, target.lanes.data, kBlockQueries);
+  }
+
+  // Writes each lane of `source`, times its factor.
+  void write(const BothWays& source, const float* factors, const Heads& heads) const {
+    const Dense& rows = source.rows;
+    transpose(source.lanes.data, rows.stride, kBlockQueries, rows.data, rows.stride);
+    for (int64_t i = 0; i < count; ++i) {
+      const Row target = row(heads, i);
+      for_each_vector(source.width, [&](int64_t col, int64_t some) LORAPASS_INLINE_LAMBDA {
+        target.write(col, some, load(rows.at(i, col)) * factors[i]);
+      });
+    }
+  }
+
+  // Calls `visit(first, count)` for the blocks of the keys that any query attends to.
+  template <class Visit>
+  void for_each_key_block(Visit visit) const {
+    const int64_t size = even_piece(any_.end - any_.first, kBlockKeys, kTileRows);
+    for (int64_t key = any_.first; key < any_.end; key += size) visit(key, least(size, any_.end - key));
+  }
+
+  // Sets the scores outside each query's range to minus infinity.
+  void hide(const Dense& scores, int64_t first_key, int64_t keys) const {
+    for (int64_t j = 0; j < keys; ++j) {
+      const auto key = static_cast<int32_t>(first_key + j);
+      if (all_.first <= key && key < all_.end) continue;
+      for (int64_t at = 0; at < lanes; at += kLanes) {
+        const Ints is_seen = (load<Ints>(firsts_ + at) <= key) & (key < load<Ints>(ends_ + at));
+        store(scores.at(j, at), is_seen ? load(scores.at(j, at)) : splat(-kInfinity));
+      }
+    }
+  }
+
+  const int64_t count, lanes;
+  float* const log_sums;
+
+ private:
+  int64_t sequence_, heads_[kBlockQueries], tokens_[kBlockQueries];
+  int32_t firsts_[kBlockQueries] = {}, ends_[kBlockQueries] = {};
+  KeyRange any_, all_;  // the keys that any query attends to, and that all do
+};
+
+template <class Visit>
+void for_each_query_block(const AttentionCall& call, const AttentionTask& task, Visit visit) {
+  for (int64_t first = task.slice * kBlockQueries; first < call.queries * call.group;
+       first += task.slices * kBlockQueries) {
+    visit(QueryBlock(call, task, first));
+  }
+}
+
+// A matrix for the keys and one for the values.
+struct KeysAndValues {
+  KeysAndValues(Arena& arena, const AttentionCall& call)
+      : keys(arena.take(call.keys, call.key_width)), values(arena.take(call.keys, call.value_width)) {}
+
+  void read(const AttentionCall& call, const AttentionTask& task) const {
+    for (int64_t j = 0; j < call.keys; ++j) {
+      read_row(row_of(call.key, task.sequence, task.key_head, j), call.key_width, 1, keys.at(j));
+      read_row(row_of(call.value, task.sequence, task.key_head, j), call.value_width, 1, values.at(j));
+    }
+  }
+
+  Dense keys, values;
+};
+
+}  // namespace lorapass::LORAPASS_PATH
