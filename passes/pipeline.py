@@ -11,6 +11,8 @@ from lorapass.passes.lift import LiftLinears
 from lorapass.passes.loss import FuseLoss
 from lorapass.passes.lower import LowerLinears
 from lorapass.passes.narrow import NarrowInteriors
+from lorapass.passes.native_attention import LowerAttention
+from lorapass.passes.pointwise import FusePointwise
 from lorapass.passes.recompute import Recompute
 from lorapass.passes.siblings import FuseSiblings
 from lorapass.passes.simplify import Simplify
@@ -28,6 +30,8 @@ def standard_passes(arithmetic: torch.dtype, recompute: bool, autocast: bool) ->
         FuseSiblings(),
         FuseLoss(),
         WidenActivations(autocast),
+        FusePointwise(),
+        LowerAttention(arithmetic),
         NarrowInteriors(arithmetic, autocast),
         DetectCausalMasks(),
         Recompute(everything=recompute),
