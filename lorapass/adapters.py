@@ -14,8 +14,10 @@ from lorapass.adapter_files import WEIGHTS_FILE, read_config, read_tensors, writ
 from lorapass.compiler.bind import adapter_parameters
 from lorapass.compiler.forward import compiled_of
 from lorapass.compiler.targets import matches
+from lorapass.distributed.agreement import failing_together
 from lorapass.errors import AdapterError
 from lorapass.plan import Plan
+from lorapass.runtime.parallel.collectives import sum_together
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # PEFT adds a copy of the frozen head to an adapter that targets it.
@@ -23,30 +25,53 @@ _BASE_COPY = re.compile(r".*\.base_layer\.(weight|bias)")
 
 
 def adapter_state(model: nn.Module, grads: bool = False) -> dict[str, Tensor]:
-    """Copies of the adapter's tensors, or of their gradients (zeros where there is none)."""
-    parameters = parameters_by_key(model)
-    if not grads:
-        return {key: parameter.detach().clone() for key, parameter in parameters.items()}
-    return {
-        key: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
-        for key, parameter in parameters.items()
-    }
+    """Copies of the adapter's tensors, or of their gradients (zeros where there is none).
+
+    Under a pipeline every rank must call it, and each gets every stage's.
+    """
+    compiled, own = compiled_of(model), parameters_by_key(model)
+    state = {}
+    for key, shape in _shapes_by_key(model).items():
+        tensor: Tensor | None = own.get(key)
+        tensor = tensor.grad if grads and tensor is not None else tensor
+        if tensor is None:
+            state[key] = torch.zeros(shape, dtype=torch.float32, device=compiled.device)
+        else:
+            state[key] = tensor.detach().clone()
+    if compiled.mesh.pp is not None:
+        sums = sum_together(compiled.mesh.pp, list(state.values()))
+        state = {key: tensor.clone() for key, tensor in zip(state, sums, strict=True)}
+    return state
 
 
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write the adapter in PEFT's format. On failure, an earlier one in `folder` stays whole."""
+    """Write the adapter in PEFT's format. On failure, an earlier one in `folder` stays whole.
+
+    Every rank must call it. Rank 0 writes, and none returns before it has.
+    """
+    compiled = compiled_of(model)
     tensors = {key: tensor.cpu() for key, tensor in adapter_state(model).items()}
-    _check_finite(tensors, "the adapter was not saved")
-    write_adapter(Path(folder), _peft_config(model), tensors)
+    with failing_together(compiled.decisions.plan.world_size > 1):
+        _check_finite(tensors, "the adapter was not saved")
+        if not any(compiled.decisions.place):
+            write_adapter(Path(folder), _peft_config(model), tensors)
 
 
 def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Replace the adapter's values by those in `folder`. A mismatch changes nothing."""
-    folder, plan = Path(folder), compiled_of(model).decisions.plan
-    config, stored = read_config(folder), _adapter_tensors(Path(folder))
-    parameters = parameters_by_key(model)
-    for key in [*parameters, *stored]:
-        ours, theirs = _shape_text(parameters.get(key)), _shape_text(stored.get(key))
+    with failing_together(compiled_of(model).decisions.plan.world_size > 1):
+        stored = _fitting_tensors(model, Path(folder))
+    with torch.no_grad():
+        for key, parameter in parameters_by_key(model).items():
+            parameter.copy_(stored[key])
+
+
+def _fitting_tensors(model: nn.Module, folder: Path) -> dict[str, Tensor]:
+    plan, shapes = compiled_of(model).decisions.plan, _shapes_by_key(model)
+    config, stored = read_config(folder), _adapter_tensors(folder)
+    for key in [*shapes, *stored]:
+        ours = shapes.get(key, "absent")
+        theirs = list(stored[key].shape) if key in stored else "absent"
         if ours != theirs:
             raise AdapterError(
                 f"{folder} does not fit this model and plan: {key} is {theirs} in the file "
@@ -58,9 +83,7 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             f"has rank={plan.rank} and alpha={plan.alpha}"
         )
     _check_finite(stored, f"{folder} was not loaded")
-    with torch.no_grad():
-        for key, parameter in parameters.items():
-            parameter.copy_(stored[key])
+    return stored
 
 
 def plan_for_adapter(folder: str | os.PathLike[str], base: Plan) -> Plan:
@@ -83,11 +106,24 @@ def parameters_by_key(model: nn.Module) -> dict[str, nn.Parameter]:
     """This rank's trainable parameters, under PEFT's keys."""
     compiled = compiled_of(model)
     return {
-        f"base_model.model.{site.name}.lora_{half}.weight": parameter
+        _key(site.name, half): parameter
         for site in compiled.decisions.sites
-        if site.rank
+        if site.rank and compiled.decisions.holds(site.shared_as)
         for half, parameter in zip("AB", adapter_parameters(compiled.model, site), strict=True)
     }
+
+
+def _shapes_by_key(model: nn.Module) -> dict[str, list[int]]:
+    shapes = {}
+    for site in (site for site in compiled_of(model).decisions.sites if site.rank):
+        format = site.site.whole_format
+        shapes[_key(site.name, "A")] = [site.rank, format.cols]
+        shapes[_key(site.name, "B")] = [format.rows, site.rank]
+    return shapes
+
+
+def _key(module: str, half: str) -> str:
+    return f"base_model.model.{module}.lora_{half}.weight"
 
 
 def _peft_config(model: nn.Module) -> dict[str, Any]:
@@ -123,10 +159,6 @@ def _target_modules(model: nn.Module, adapted: list[str]) -> list[str] | str:
         if not any(matches(names, other) for other in others):
             return names
     return "|".join(map(re.escape, adapted))
-
-
-def _shape_text(tensor: Tensor | None) -> str:
-    return "absent" if tensor is None else str(list(tensor.shape))
 
 
 def _check_finite(tensors: dict[str, Tensor], consequence: str) -> None:

@@ -1,27 +1,35 @@
 """`inspect`: run the compiler on a weightless twin, and compute nothing."""
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from lorapass.capture.dynamo import Traced, first_line, placeholder_results
-from lorapass.compiler.bind import bind_twin, stored_weights
-from lorapass.compiler.decide import Decisions, decide
+from lorapass.compiler.bind import bind_twin, weight_names
+from lorapass.compiler.decide import decide
+from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.forward import compiled_of, is_transformed
 from lorapass.compiler.huggingface import adopt_checkpointing
 from lorapass.compiler.layers import unbind_weights
 from lorapass.compiler.rewriter import rewrite
-from lorapass.errors import PassError
+from lorapass.compiler.staged import scalar_result, stages_of
+from lorapass.errors import PassError, PlanError
 from lorapass.passes.ir import Program, Skip
+from lorapass.passes.parallel.traffic import Collective, collectives_in, collectives_of_stages
 from lorapass.passes.printing import format_program
 from lorapass.passes.siblings import FuseSiblings, sibling_groups
+from lorapass.passes.sizes import SizeValues
 from lorapass.plan import Plan
 from lorapass.report import Report
+from lorapass.runtime.formats import ceil_div
 from lorapass.transforming import check_model, checked_plan, describe_kernel, twin_of
+
+DEFAULT_BATCH_SHAPE = (4, 512)
 
 
 def inspect(
@@ -29,10 +37,12 @@ def inspect(
     plan: Plan | None = None,
     *,
     example: Mapping[str, Any] | None = None,
+    batch_shape: tuple[int, int] = DEFAULT_BATCH_SHAPE,
 ) -> Report:
     """What `plan` does to a model. It changes nothing and needs no weights.
 
-    For a transformed model, `plan` defaults to the one that it was transformed with.
+    For a transformed model, `plan` defaults to the one that it was transformed with. Bytes are
+    for a batch of `batch_shape` rows and tokens.
     """
     if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
         decided = compiled_of(model_or_name).decisions
@@ -42,11 +52,20 @@ def inspect(
     name, twin = _plain_twin(model_or_name)
     decisions = decide(twin, plan, example)
     bind_twin(twin, decisions)
-    recording = _Recording(twin, decisions)
+    recording = _Recording(twin, decisions, batch_shape)
     recording.trace()
     graphs = {step: "\n-- next graph --\n".join(texts) for step, texts in recording.texts.items()}
     skipped = list(dict.fromkeys([*decisions.skipped, *recording.skipped]))
-    return Report(name, kernel, decisions, skipped, recording.fused, graphs)
+    return Report(
+        name,
+        kernel,
+        decisions,
+        skipped,
+        recording.fused,
+        graphs,
+        batch_shape,
+        recording.collectives,
+    )
 
 
 def _plain_twin(model_or_name: Any) -> tuple[str, nn.Module]:
@@ -59,17 +78,20 @@ def _plain_twin(model_or_name: Any) -> tuple[str, nn.Module]:
     twin = twin_of(model_or_name)
     if is_transformed(twin):
         compiled_of(twin).uninstall()
-        for module in twin.modules():
-            unbind_weights(module)
+        unbind_weights(twin)
     return type(twin).__name__, twin
 
 
 class _Recording:
     """A Dynamo backend that keeps what the passes do, and runs none of it."""
 
-    def __init__(self, twin: nn.Module, decisions: Decisions) -> None:
+    def __init__(self, twin: nn.Module, decisions: Decisions, batch_shape: tuple[int, int]) -> None:
         self._twin, self._decisions = twin, decisions
-        self._names = {id(weight): name for name, weight in stored_weights(twin, decisions)}
+        self._names = weight_names(twin, decisions)
+        plan = decisions.plan
+        rows = ceil_div(batch_shape[0], plan.dp * plan.microbatches)
+        self._microbatch_shape = (rows, batch_shape[1])
+        self.collectives: list[Collective] = []
         self.texts: dict[str, list[str]] = defaultdict(list)
         self.skipped: list[Skip] = []
         self.fused: list[list[str]] = []
@@ -82,8 +104,8 @@ class _Recording:
         adopt_checkpointing(self._twin)
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                Traced(self._twin.forward, self._backend)(**example)
-        except PassError:
+                Traced(self._twin.forward, self._backend, self._decisions.plan.pp > 1)(**example)
+        except (PassError, PlanError):
             raise
         except Exception as error:
             self.skipped.append(Skip("model", "trace", f"it stopped early: {first_line(error)}"))
@@ -91,8 +113,28 @@ class _Recording:
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         stand_in = placeholder_results(module)
         program = rewrite(module, inputs, self._decisions.plan, self._names, self._observe)
+        self._list_collectives(program, inputs)
         self.skipped += program.skipped
         return stand_in
+
+    def _list_collectives(self, program: Program, inputs: Sequence[Any]) -> None:
+        found = list(collectives_in(program))
+        if self._decisions.plan.pp > 1:
+            stages = stages_of(program, self._decisions, scalar_result(program))
+            found = list(collectives_of_stages(stages))
+            texts = (f"-- stage {n} --\n{format_program(s.program)}" for n, s in enumerate(stages))
+            self.texts["cut-stages"].append("\n".join(texts))
+        sizes = SizeValues(program, inputs, self._decisions.plan.tp, 0)
+        example = (v for v in (self._decisions.example or {}).values() if isinstance(v, Tensor))
+        # A dynamic size that was the example's rows, or its tokens, becomes the batch's.
+        asked = dict(
+            zip(next(example, torch.empty(())).shape, self._microbatch_shape, strict=False)
+        )
+        sizes.known = {symbol: asked.get(size, size) for symbol, size in sizes.known.items()}
+        for collective in found:
+            with contextlib.suppress(TypeError):  # Its size depends on data.
+                collective = collective._replace(bytes=sizes.of(collective.bytes))
+            self.collectives.append(collective)
 
     def _observe(self, step: str, program: Program) -> None:
         self.texts[step].append(format_program(program))

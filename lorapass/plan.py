@@ -11,13 +11,10 @@ from lorapass.errors import PlanError, did_you_mean
 
 ALL_LINEAR = "all-linear"
 MAX_RANK = 4096
+MAX_COUNT = 65536
 
 # Settings whose names are reserved: any value but the default is refused.
-NOT_IMPLEMENTED = (
-    *("tp", "sp", "mc2"),
-    *("pp", "microbatches", "schedule", "dp"),
-    *("rslora", "dora", "train_modules"),
-)
+NOT_IMPLEMENTED = ("rslora", "dora", "train_modules")
 
 
 def _setting(default: Any, help: str, choices: tuple[Any, ...] = ()) -> Any:
@@ -46,7 +43,9 @@ class Plan:
     )
     tp: int = _setting(1, "Tensor-parallel ranks.")
     sp: bool = _setting(False, "Split activations by token between tensor-parallel regions.")
-    mc2: str = _setting("auto", "Fuse matmuls with their collectives.", ("auto", "on", "off"))
+    mc2: str = _setting(
+        "auto", "Fuse matmuls with their collectives.", ("auto", "on", "off", "unfused")
+    )
     pp: int = _setting(1, "Pipeline stages.")
     microbatches: int = _setting(1, "Micro-batches in each step.")
     schedule: str = _setting("1f1b", "Pipeline schedule.", ("1f1b", "gpipe", "interleaved"))
@@ -54,13 +53,16 @@ class Plan:
     rslora: bool = _setting(False, "Scale by alpha / sqrt(rank).")
     dora: bool = _setting(False, "Train each output's magnitude apart from its direction.")
     train_modules: Sequence[str] = _setting((), "Modules to train whole.")
+    cuts: Sequence[str] = _setting(
+        (), "The modules at which pipeline stages after the first begin."
+    )
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         check_setting_names(settings)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name in ("targets", "train_modules"):
+        for name in ("targets", "train_modules", "cuts"):
             object.__setattr__(self, name, _frozen_names(name, getattr(self, name)))
         for field in dataclasses.fields(self):
             _check_kind(field, getattr(self, field.name))
@@ -84,7 +86,9 @@ class Plan:
         _require(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
         _require(0 <= self.seed < 2**63, "seed", self.seed, "from 0 to 2**63 - 1")
         for name in ("tp", "pp", "microbatches", "dp"):
-            _require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+            count = getattr(self, name)
+            _require(1 <= count <= MAX_COUNT, name, count, f"at least 1 and at most {MAX_COUNT}")
+        _require(self.pp > 1 or not self.cuts, "cuts", self.cuts, "empty unless pp is above 1")
 
     def _check_targets(self) -> None:
         _require(bool(self.targets), "targets", self.targets, "at least one name, or a regex")

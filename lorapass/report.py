@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lorapass.compiler.decide import Decisions, SiteDecision
+from lorapass.compiler.decisions import Decisions, SiteDecision
+from lorapass.compiler.staging import idle_share
 from lorapass.errors import PlanError, did_you_mean
 from lorapass.passes.ir import Skip
+from lorapass.passes.parallel.traffic import ALL_REDUCE, SEND, Collective
+from lorapass.runtime.formats import ceil_div
 
 FORMAT_VERSION = 1
 
@@ -24,6 +27,8 @@ class Report:
     skipped: Sequence[Skip]
     fused: Sequence[Sequence[str]]
     graphs: Mapping[str, str]
+    batch_shape: tuple[int, int]
+    collectives: Sequence[Collective]
 
     @property
     def pass_names(self) -> tuple[str, ...]:
@@ -50,20 +55,65 @@ class Report:
             "model": self.model,
             "plan": {k: list(v) if isinstance(v, tuple) else v for k, v in plan.items()},
             "kernel": self.kernel,
-            "sites": [_site_dict(site) for site in self.decisions.sites],
+            "sites": [_site_dict(site, self.decisions) for site in self.decisions.sites],
+            "batch_shape": list(self.batch_shape),
+            "collectives": self._collective_dicts(),
+            "stages": [
+                {"stage": stage, "pp_rank": stage % self.decisions.plan.pp, "cost": cost}
+                for stage, cost in enumerate(self.decisions.pipeline.costs)
+            ],
+            "idle_share": idle_share(self.decisions.pipeline.costs, self.decisions.plan),
             "fused": [list(group) for group in self.fused],
             "skipped": [{"name": s.name, "pass": s.by, "reason": s.reason} for s in self.skipped],
             "passes": [{"name": name, "ops": _ops(text)} for name, text in self.graphs.items()],
         }
 
+    def _collective_dicts(self) -> list[dict[str, Any]]:
+        plan, (rows, length) = self.decisions.plan, self.batch_shape
+        tokens = ceil_div(rows, plan.dp * plan.microbatches) * length
+        found: list[dict[str, Any]] = [
+            {
+                "name": each.name,
+                "kind": each.kind,
+                "phase": each.phase,
+                "group": "pp" if each.kind == SEND else "tp",
+                "stage": each.stage,
+                "bytes": each.bytes if isinstance(each.bytes, int) else None,
+                "mc2": tokens >= each.fused_from[0],
+                "mc2_across_hosts": tokens >= each.fused_from[1],
+            }
+            for each in self.collectives
+        ]
+        for stage in range(len(self.decisions.pipeline.costs) if plan.dp > 1 else 0):
+            sites = (s for s in self.decisions.sites if self.decisions.stage_of(s) == stage)
+            name = {"name": "adapter gradients", "kind": ALL_REDUCE, "phase": "step", "group": "dp"}
+            fusion = {"mc2": False, "mc2_across_hosts": False}
+            found.append({**name, "stage": stage, "bytes": 4 * _trained(sites), **fusion})
+        return found
+
     def __str__(self) -> str:
-        sites = self.decisions.sites
-        trained = sum(site.rank * sum(site.site.shape) for site in sites)
+        data, plan = self.to_dict(), self.decisions.plan
+        columns = [
+            "shape",
+            "format",
+            "rank",
+            *["shard"] * (plan.tp > 1),
+            *["stage"] * (plan.pp > 1),
+        ]
+        sites = ((site["name"], *(_cell(site[c]) for c in columns)) for site in data["sites"])
+        fields = ("kind", "phase", "bytes", "mc2", "mc2_across_hosts")
+        collectives = ((c["name"], *(_cell(c[f]) for f in fields)) for c in data["collectives"])
+        stages = ((f"{s['stage']}:", str(s["pp_rank"]), f"{s['cost']:.1%}") for s in data["stages"])
+        title = f"collective, for a batch of {_cell(data['batch_shape'])}"
         sections = [
-            f"{_printable(self.model)}: {len(sites)} linears, {trained:,} adapter parameters",
+            f"{_printable(self.model)}: {len(data['sites'])} linears, "
+            f"{_trained(self.decisions.sites):,} adapter parameters",
             self.kernel,
-            _table(("site", "out x in", "format", "rank"), map(_site_row, sites)),
+            _table(("site", *columns), sites),
             _table(("run as one op",), ((" + ".join(group),) for group in self.fused)),
+            _table((title, *(field.replace("_", " ") for field in fields)), collectives),
+            _table(("stage", "pp rank", "cost"), stages if plan.pp > 1 else ()),
+            f"expected idle share: {data['idle_share']:.1%}" if plan.pp > 1 else "",
             _table(("skipped", "by", "reason"), map(dataclasses.astuple, self.skipped)),
             _table(("pass", "ops after"), ((n, str(_ops(t))) for n, t in self.graphs.items())),
         ]
@@ -72,21 +122,28 @@ class Report:
     __repr__ = __str__
 
 
-def _site_dict(decision: SiteDecision) -> dict[str, Any]:
-    format = decision.site.format
+def _site_dict(decision: SiteDecision, decisions: Decisions) -> dict[str, Any]:
+    format, sharding = decision.site.whole_format, decision.site.sharding
     return {
         "name": decision.name,
         "format": format.quant,
         "rank": decision.rank,
-        "shard": None,
-        "stage": 0,
+        "shard": sharding.role if sharding is not None and sharding.divides else None,
+        "stage": decisions.stage_of(decision),
         "shape": [format.rows, format.cols],
     }
 
 
-def _site_row(decision: SiteDecision) -> tuple[str, ...]:
-    format = decision.site.format
-    return decision.name, f"{format.rows} x {format.cols}", format.quant, str(decision.rank or "-")
+def _trained(sites: Iterable[SiteDecision]) -> int:
+    return sum(site.rank * sum(site.site.shape) for site in sites)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return " x ".join(map(str, value))
+    if isinstance(value, bool):
+        return "fused" if value else "-"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else value
 
 
 def _ops(graph: str) -> int:

@@ -1,38 +1,52 @@
-"""One training step, and clipping."""
+"""One training step, evaluation, and clipping, under any layout."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lorapass.compiler.forward import compiled_of
+from lorapass.compiler.forward import CompiledModel, compiled_of
+from lorapass.distributed.microbatches import Batch, Microbatch, microbatches_of
+from lorapass.distributed.replicas import summing_gradients
 from lorapass.errors import DataError, PlanError
+from lorapass.runtime.schedules import run_schedule
 
 IGNORED_LABEL = -100
 
 
-def step(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+def step(model: nn.Module, batch: Batch) -> Tensor:
     """Run forward and backward on the model's keyword arguments, and return the loss.
 
-    Gradients accumulate in `.grad`.
+    Gradients accumulate in `.grad`. Under `no_grad` it runs forward alone.
     """
-    compiled_of(model)
-    _check_batch(batch)
-    with torch.enable_grad():
-        loss = _loss_in(model(**batch), batch)
-        loss.backward()
-    return loss.detach()
+    compiled = compiled_of(model)
+    plan, mesh = compiled.decisions.plan, compiled.mesh
+    if not isinstance(batch, Mapping):
+        raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
+    with compiled.one_step(batch):
+        _require_labels(batch)
+        if plan.dp == plan.pp == plan.microbatches == 1:
+            with compiled.randomness():
+                return _run(model, batch, 1)
+        microbatches = microbatches_of(batch, plan, mesh.place.dp, compiled.decisions.labelling)
+        with summing_gradients(model, mesh.dp):
+            run = _run_stages if plan.pp > 1 else _run_in_turn
+            losses = run(model, compiled, microbatches) if microbatches else []
+    loss = sum(losses, torch.zeros((), device=compiled.device))
+    for group in filter(None, (mesh.pp, mesh.dp)):
+        loss = group.all_reduce(loss)
+    return loss
 
 
-def evaluate(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+def evaluate(model: nn.Module, batch: Batch) -> Tensor:
     """The loss that `step` would return, in eval mode and without gradients."""
     compiled_of(model)
-    _check_batch(batch)
     modes = [(module, module.training) for module in model.modules()]
     try:
         with torch.no_grad():
-            return _loss_in(model.eval()(**batch), batch)
+            return step(model.eval(), batch)
     finally:
         for module, training in modes:
             module.training = training
@@ -40,22 +54,58 @@ def evaluate(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
 
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients so that their norm is at most `max_norm`. Return the norm before."""
-    compiled_of(model)
+    stages = compiled_of(model).mesh.pp
     if not max_norm >= 0:
         raise PlanError(f"max_norm={max_norm!r} is invalid: it must be at least 0")
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return nn.utils.clip_grad_norm_(trained, max_norm, foreach=True)
+    trained = [p for p in model.parameters() if p.requires_grad and p.grad is not None]
+    norm = nn.utils.get_total_norm([p.grad for p in trained if p.grad is not None], foreach=True)
+    if stages is not None:
+        norm = stages.all_reduce(norm.square()).sqrt()
+    if max_norm < math.inf:
+        nn.utils.clip_grads_with_norm_(trained, max_norm, norm, foreach=True)
+    return norm
 
 
-def _check_batch(batch: Mapping[str, Any]) -> None:
-    if not isinstance(batch, Mapping):
-        raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
+def _run(model: nn.Module, batch: Batch, weight: float) -> Tensor:
+    loss = _loss_in(model(**batch), batch)
+    loss = loss if weight == 1 else loss.float() * weight
+    if torch.is_grad_enabled():
+        loss.backward()
+    return loss.detach()
+
+
+def _run_in_turn(
+    model: nn.Module, compiled: CompiledModel, microbatches: Sequence[Microbatch]
+) -> list[Tensor]:
+    losses = []
+    for microbatch in microbatches:
+        with compiled.randomness(microbatch.rows):
+            losses.append(_run(model, microbatch.batch, microbatch.weight).reshape(()))
+    return losses
+
+
+def _run_stages(
+    model: nn.Module, compiled: CompiledModel, microbatches: Sequence[Microbatch]
+) -> list[Tensor]:
+    calls, outputs = zip(*(compiled.record(each.batch) for each in microbatches), strict=True)
+    work = calls[-1].graph.work(
+        calls,
+        _loss_in(outputs[-1], microbatches[-1].batch),
+        lambda number, stage: compiled.randomness(microbatches[number].rows, stage),
+    )
+    assert compiled.mesh.pp is not None
+    weights = [microbatch.weight for microbatch in microbatches]
+    schedule, group = compiled.decisions.plan.schedule, compiled.mesh.pp.process_group
+    return run_schedule(schedule, work, weights, group, compiled.device)
+
+
+def _require_labels(batch: Batch) -> None:
     labels = batch.get("labels")
     if isinstance(labels, Tensor) and not (labels != IGNORED_LABEL).any():
         raise DataError("the batch has no labelled token, so its mean loss is undefined")
 
 
-def _loss_in(output: Any, batch: Mapping[str, Any]) -> Tensor:
+def _loss_in(output: Any, batch: Batch) -> Tensor:
     if isinstance(output, Mapping):
         candidates = [output.get("loss")]
     elif isinstance(output, tuple | list):

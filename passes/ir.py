@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx, nn
 
-from lorapass.passes.vocabulary import PURE, op_name
+from lorapass.passes.vocabulary import PURE, op_name, write_targets
 
 # A dynamic size is an expression, so comparing two of them adds no guard to the trace.
 Shape = tuple[Any, ...]
@@ -44,11 +45,15 @@ class Skip:
 
 @dataclass
 class Program:
-    """A graph under rewriting. `names` maps the inputs that are weights to their site's name."""
+    """A graph under rewriting. `names` maps the inputs that are weights to their site's name.
+
+    A pipeline stage's inputs and results may be shards; those of any other graph are whole.
+    """
 
     module: fx.GraphModule
     names: Mapping[fx.Node, str] = field(default_factory=dict)
     skipped: list[Skip] = field(default_factory=list)
+    is_stage: bool = False
 
     @property
     def graph(self) -> fx.Graph:
@@ -81,27 +86,39 @@ class Pass(Protocol):
     def apply(self, program: Program) -> None: ...
 
 
-def describe_value(value: Any) -> Any:
+def describe_value(value: Any, is_written: Callable[[Any], Any] = lambda tensor: False) -> Any:
     """A `TensorType`, a size, or a tuple of these; None for anything else."""
     if isinstance(value, torch.Tensor):
-        mutated = not value.is_inference() and value._version > 0
         shape = tuple(describe_value(size) for size in value.shape)
-        is_parameter = isinstance(value, nn.Parameter)
+        mutated, is_parameter = bool(is_written(value)), isinstance(value, nn.Parameter)
         return TensorType(shape, value.dtype, value.requires_grad, mutated, is_parameter)
     if isinstance(value, torch.SymInt):
         expression = value.node.expr
         return int(expression) if expression.is_number else expression
     if isinstance(value, tuple | list):
-        return tuple(describe_value(item) for item in value)
+        return tuple(describe_value(item, is_written) for item in value)
     return value if type(value) is int else None
 
 
-def annotate(node: fx.Node, example: Any) -> None:
-    """Describe a node by the value, real or fake, that it had while it was traced."""
-    node.meta["value"] = describe_value(example)
-    if isinstance(example, torch.Tensor):
-        node.meta["device"] = example.device
-        node.meta["writes"] = 0 if example.is_inference() else example._version
+def annotate(examples: Mapping[fx.Node, Any]) -> None:
+    """Describe a graph's nodes by the values, real or fake, that they had while it was traced."""
+
+    def memory_of(tensor: Any) -> Any:
+        is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+        return tensor.untyped_storage()._cdata if is_dense else None
+
+    targets = (examples.get(target) for node in examples for target in write_targets(node))
+    writers = Counter(map(memory_of, targets))
+
+    def writes_to(tensor: torch.Tensor) -> int:
+        # A version also counts the writes of the op that made the tensor.
+        version = 2**31 if tensor.is_inference() else tensor._version
+        return min(version, writers[memory_of(tensor)])
+
+    for node, example in examples.items():
+        node.meta["value"] = describe_value(example, writes_to)
+        if isinstance(example, torch.Tensor):
+            node.meta.update(device=example.device, writes=writes_to(example))
 
 
 def value_of(node: Any) -> Any:

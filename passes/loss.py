@@ -27,7 +27,7 @@ from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.loss import HeadLoss, LogitMap, token_numbers
 
 _MOVES = RESHAPES | PERMUTES | {"getitem"}
-_NEUTRAL = CASTS | {"contiguous", "clone"}
+_NEUTRAL = CASTS | {"contiguous", "clone", "gather_features"}
 _ARITHMETIC = {"mul", "div", "tanh"}
 
 
@@ -107,6 +107,8 @@ def _check_head(head: Any) -> None:
     x, ((weight, bias, *_), *siblings), _ = head.args
     if siblings or head.target.sites[0].format.is_quantized:
         raise _UnfusableError("the linear before the loss is not an unquantized head")
+    if (sharding := head.target.sites[0].sharding) and not sharding.partitions_outputs:
+        raise _UnfusableError("the head is not divided by class")
     if type_of(x).mutated:
         raise _UnfusableError("the head's input is changed in place")
     if any(tensor is not None and type_of(tensor).requires_grad for tensor in (weight, bias)):

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir import Program, call, erase_unused, item, replace, type_of
+from lorapass.passes.ir import Program, argument, call, erase_unused, item, replace, type_of
+from lorapass.passes.parallel.lowering import lower_sharded
 from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.linear import LoraLinears
+from lorapass.runtime.parallel.embedding import ShardedEmbedding
 from lorapass.runtime.sites import Site
 from lorapass.runtime.weights import lazy_weight
 
@@ -25,6 +27,8 @@ class LowerLinears:
         for node in program.nodes:
             if op_name(node) == "lifted_linear":
                 self._lower(node)
+            elif op_name(node) == "embedding":
+                _lower_embedding(node)
         erase_unused(program)
         for node in program.nodes:
             if op_name(node) == "site_weight":
@@ -44,6 +48,20 @@ class LowerLinears:
             rows, cols = type_of(weight).shape[:: -1 if transposed else 1]
             site = Site(WeightFormat("none", rows, cols), transposed)
             operands = (weight, bias, None, None, None)
+        if site.sharding is not None:
+            replace(node, lower_sharded(node, site, self.arithmetic, x, operands))
+            return
         op = LoraLinears((site,), self.arithmetic)
         group = call(node, op, (x, [operands], [dtype]), (type_of(node),))
         replace(node, item(node, group, 0))
+
+
+def _lower_embedding(node: fx.Node) -> None:
+    table = argument(node, 1, "weight")
+    if op_name(table) != "site_weight" or argument(node, 3, "max_norm") is not None:
+        return
+    stored, a, _, _, encoded, dtype = table.args
+    site = Site.decode(encoded)
+    if site.sharding is not None and site.is_sharded_table and a is None:
+        arguments = (argument(node, 0, "input"), stored, dtype)
+        replace(node, call(node, ShardedEmbedding(site.sharding), arguments, type_of(node)))

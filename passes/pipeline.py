@@ -1,6 +1,7 @@
 """The passes in their order."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -11,8 +12,11 @@ from lorapass.passes.lift import LiftLinears
 from lorapass.passes.loss import FuseLoss
 from lorapass.passes.lower import LowerLinears
 from lorapass.passes.narrow import NarrowInteriors
-from lorapass.passes.native_attention import LowerAttention
-from lorapass.passes.pointwise import FusePointwise
+from lorapass.passes.parallel.buckets import BucketGradients
+from lorapass.passes.parallel.indexing import SpellSlices
+from lorapass.passes.parallel.mc2 import FuseCollectives
+from lorapass.passes.parallel.sequence import SplitSequence
+from lorapass.passes.parallel.tensor import ShardRegions
 from lorapass.passes.recompute import Recompute
 from lorapass.passes.siblings import FuseSiblings
 from lorapass.passes.simplify import Simplify
@@ -23,18 +27,36 @@ from lorapass.passes.widen import WidenActivations
 CANONICAL: tuple[Pass, ...] = (InlineCheckpoints(), Simplify(), LiftLinears())
 
 
-def standard_passes(arithmetic: torch.dtype, recompute: bool, autocast: bool) -> list[Pass]:
+@dataclass(frozen=True)
+class Options:
+    """`recompute` is False for the model's own checkpoints only, and None for not yet."""
+
+    arithmetic: torch.dtype
+    autocast: bool
+    recompute: bool | None
+    is_sharded: bool
+    splits_tokens: bool
+    mc2: str
+
+
+def standard_passes(options: Options) -> list[Pass]:
+    arithmetic, autocast = options.arithmetic, options.autocast
+
+    def if_sharded(*passes: Pass, wanted: bool = True) -> tuple[Pass, ...]:
+        return passes if options.is_sharded and wanted else ()
+
     return [
         *CANONICAL,
         LowerLinears(arithmetic),
+        *if_sharded(BucketGradients(), SpellSlices(), ShardRegions()),
         FuseSiblings(),
         FuseLoss(),
+        *if_sharded(SplitSequence(), wanted=options.splits_tokens),
+        *if_sharded(FuseCollectives(options.mc2)),
         WidenActivations(autocast),
-        FusePointwise(),
-        LowerAttention(arithmetic),
         NarrowInteriors(arithmetic, autocast),
         DetectCausalMasks(),
-        Recompute(everything=recompute),
+        *([] if options.recompute is None else [Recompute(everything=options.recompute)]),
     ]
 
 

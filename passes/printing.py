@@ -11,7 +11,9 @@ from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.op import Op
 
 # Dynamo spells an input's path into its name.
-_PATH_NOISE = re.compile(r"^l_(self|args_0|model|kwargs)?_?|(modules|parameters|buffers)_|_$", re.I)
+_PATH_NOISE = re.compile(
+    r"^l_(function_)?_*(self|args_0|model|kwargs)?_?|(modules|parameters|buffers)_|_$", re.I
+)
 
 
 def format_program(program: Program) -> str:

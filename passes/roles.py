@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from lorapass.passes.ir import Program, tensor_inputs, types_in
+from lorapass.passes.ir import Program, argument, tensor_inputs, types_in
 from lorapass.passes.vocabulary import CASTS, LAYOUT, POINTWISE, op_name
 
 _SCORING = CASTS | LAYOUT | POINTWISE | {"softmax", "log_softmax"}
@@ -19,9 +19,19 @@ class Usage:
     # For each matmul on it, whether it stood as [in, out].
     layouts: set[bool] = field(default_factory=set)
     has_other_use: bool = False
+    is_looked_up: bool = False
     feeds_loss: bool = False
     is_returned: bool = False
     routes: bool = False
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """The loss counts the labels under `key`, but for the first `shift` of each row."""
+
+    key: str
+    shift: int
+    ignore_index: int
 
 
 def parameter_usage(program: Program) -> dict[str, Usage]:
@@ -31,6 +41,9 @@ def parameter_usage(program: Program) -> dict[str, Usage]:
     for weight, name in program.names.items():
         usage = usages[name] = Usage()
         for user in weight.users:
+            if op_name(user) == "embedding" and argument(user, 3, "max_norm") is None:
+                usage.is_looked_up = True
+                continue
             if op_name(user) != "lifted_linear" or user.args[1] is not weight:
                 usage.has_other_use = True
                 continue

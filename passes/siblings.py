@@ -9,6 +9,7 @@ from torch import fx
 from lorapass.passes.ir import Program, call, type_of, value_of
 from lorapass.passes.vocabulary import MODE_SWITCHES, op_name
 from lorapass.runtime.linear import LoraLinears
+from lorapass.runtime.sharding import ROW
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,10 @@ class FuseSiblings:
             if op_name(node) in MODE_SWITCHES:
                 first_reader.clear()
             elif isinstance(node.target, LoraLinears):
-                x = node.args[0]
+                sharding = node.target.sites[0].sharding
+                # Only columns can share a collective, and only with each other.
+                is_row = sharding is not None and sharding.role == ROW
+                x = node if is_row else (node.args[0], sharding is None)
                 first = first_reader.setdefault(x, node)
                 if first is node:
                     continue

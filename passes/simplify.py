@@ -43,6 +43,8 @@ class Simplify:
                 _substitute(node, sizes.build(value_of(node)))
             elif _returns_its_input(node):
                 replace(node, node.all_input_nodes[0])
+            else:
+                _forget_model_tensor(node, sizes)
         erase_unused(program)
         for node in program.nodes:
             _write_out_of_place(node)
@@ -58,6 +60,18 @@ def _substitute(node: fx.Node, size: Any) -> None:
         if user.op != "output":
             user.args = fx.map_arg(user.args, lambda arg: size if arg is node else arg)
             user.kwargs = fx.map_arg(user.kwargs, lambda arg: size if arg is node else arg)
+
+
+def _forget_model_tensor(node: fx.Node, sizes: Sizes) -> None:
+    """`x.type_as(y)` and `x.view_as(y)` need nothing of `y` that its type does not say."""
+    name = op_name(node)
+    if node.op != "call_method" or len(node.args) != 2 or not is_tensor(node.args[1]):
+        return
+    x: Any = node.args[0]
+    if name in ("to", "type_as") and node.meta.get("device") == x.meta.get("device"):
+        node.target, node.args = "to", (x, type_of(node).dtype)
+    elif name in ("view_as", "reshape_as", "expand_as") and sizes.can_build(type_of(node).shape):
+        node.target, node.args = name.removesuffix("_as"), (x, sizes.build(type_of(node).shape))
 
 
 def _returns_its_input(node: fx.Node) -> bool:

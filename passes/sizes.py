@@ -2,12 +2,18 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
 
 from lorapass.passes.ir import Program, call, is_tensor, type_of, value_of
+from lorapass.runtime.transports.interface import even_spans, length
+
+# The number of tokens that this rank has, of so many.
+shard_of = sympy.Function("shard", integer=True)
 
 _OPERATORS = {
     "Add": operator.add,
@@ -71,3 +77,34 @@ class Sizes:
         self._last = call(self._last.next, target, args, None)
         self._last.meta.pop("recompute", None)
         return self._last
+
+
+class SizeValues:
+    """What dynamic sizes come to for one call, on the rank at `place` among `ranks`.
+
+    `inputs` need only the shapes of the graph's tensors, and the values of its sizes.
+    """
+
+    def __init__(self, program: Program, inputs: Sequence[Any], ranks: int, place: int) -> None:
+        self._ranks, self._place = ranks, place
+        self.known: dict[Any, int] = {}
+        for node, value in zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            sizes = type_of(node).shape if is_tensor(node) else [value_of(node)]
+            for size, number in zip(sizes, getattr(value, "shape", [value]), strict=False):
+                if isinstance(size, sympy.Symbol):
+                    self.known[size] = (
+                        number.node.hint if isinstance(number, torch.SymInt) else number
+                    )
+
+    def of(self, size: Any) -> Any:
+        """A size or a shape. Raises `TypeError` if it depends on data."""
+        if isinstance(size, tuple):
+            return tuple(map(self.of, size))
+        return (
+            size
+            if isinstance(size, int)
+            else int(size.subs(self.known).replace(shard_of, self._own))
+        )
+
+    def _own(self, tokens: Any) -> Any:
+        return sympy.Integer(length(even_spans(int(tokens), self._ranks)[self._place]))

@@ -7,6 +7,7 @@ from torch import fx
 
 from lorapass.errors import PassError
 from lorapass.passes.ir import Program, TensorType, is_tensor, type_of, value_of
+from lorapass.passes.parallel.layouts import LayoutError, check_layouts
 from lorapass.passes.printing import format_node
 from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.linear import LoraLinears
@@ -31,6 +32,11 @@ class Verifier:
         for node in program.nodes:
             if fault := _fault_of(node):
                 raise PassError(f"after {after}: {fault}\n  {format_node(node)}")
+        try:
+            if not program.is_stage:
+                check_layouts(program.graph)
+        except LayoutError as error:
+            raise PassError(f"after {after}: {error}\n  {format_node(error.node)}") from None
         if (results := _result_types(program)) != self._results:
             raise PassError(f"after {after}: the graph returns {results}, not {self._results}")
         if lost := self._trained - _trained_inputs(program):
@@ -84,7 +90,9 @@ def _linears_fault(node: Any) -> str | None:
     for site, tensors, dtype, result in zip(sites, operands, dtypes, results, strict=True):
         if fault := _site_fault(site, x, Operands(*tensors)):
             return fault
-        if (result.shape, result.dtype) != ((*type_of(x).shape[:-1], site.format.rows), dtype):
+        regroups = getattr(node.target, "splits_tokens", False)
+        leading = (result if regroups else type_of(x)).shape[:-1]
+        if (result.shape, result.dtype) != ((*leading, site.format.rows), dtype):
             return "a result's type does not follow from its site"
     return None
 
@@ -98,12 +106,13 @@ def _site_fault(site: Site, x: fx.Node, operands: Operands) -> str | None:
         torch.uint8,
     ):
         return "the stored weight is not of its format"
-    if operands.bias is not None and type_of(operands.bias).shape != (format.rows,):
+    whole = site.whole_format
+    if operands.bias is not None and type_of(operands.bias).shape != (whole.rows,):
         return "the bias does not fit the weight"
     if (operands.a is None) != (operands.b is None):
         return "half of an adapter is missing"
     if operands.a is not None:
         (rank, cols), b_shape = type_of(operands.a).shape, type_of(operands.b).shape
-        if (cols, b_shape) != (format.cols, (format.rows, rank)):
+        if (cols, b_shape) != (whole.cols, (whole.rows, rank)):
             return "the adapter does not fit the weight"
     return None

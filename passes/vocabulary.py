@@ -41,7 +41,8 @@ RESHAPES = _names("view reshape flatten unflatten squeeze unsqueeze")
 PERMUTES = _names("transpose permute t T mT")
 # They move or repeat elements and compute nothing.
 LAYOUT = RESHAPES | PERMUTES | _names(
-    "getitem narrow select expand contiguous clone split chunk unbind cat stack repeat_interleave"
+    "getitem narrow select expand contiguous clone split chunk unbind cat stack repeat_interleave "
+    "take_shard"
 )  # fmt: skip
 ACTIVATIONS = _names(
     "relu relu6 gelu silu mish elu selu celu leaky_relu softplus sigmoid tanh hardswish hardtanh"
@@ -51,12 +52,20 @@ POINTWISE = ACTIVATIONS | _names(
     "add sub rsub mul div rtruediv rdiv neg pow square sqrt rsqrt reciprocal exp log log1p erf abs "
     "sin cos clamp clamp_min clamp_max maximum minimum where masked_fill"
 )
+# They combine elements along the dims in an argument: its position, its name and its default.
+ALONG_DIMS: dict[str, tuple[int, str, Any]] = {
+    **dict.fromkeys(_names("mean sum amax amin var std logsumexp"), (1, "dim", None)),
+    **dict.fromkeys(_names("softmax log_softmax cumsum"), (1, "dim", None)),
+    **dict.fromkeys(_names("layer_norm rms_norm"), (1, "normalized_shape", None)),
+    "normalize": (2, "dim", 1),
+}
 MATMUL_OPS = _names("lora_linears")
 # They change how the ops after them run.
 MODE_SWITCHES = _names("_set_grad_enabled _enter_autocast _exit_autocast")
+_WRITE_WITHOUT_SAYING = _names("setitem iand ior ixor ipow imod ifloordiv ilshift irshift")
 # Unused, they can be erased.
 PURE = (LAYOUT | POINTWISE | CASTS) | _names(
-    "size shape numel floordiv arange _log_api_usage_once site_weight"
+    "size shape numel floordiv arange _log_api_usage_once site_weight gather_features enter"
 )
 
 
@@ -74,6 +83,21 @@ def op_name(node: Any) -> str:
     name, inplace_position = _name_of_target(node.target)
     inplace = node.kwargs.get("inplace") or any(node.args[inplace_position:][:1])
     return f"{name}_" if inplace or node.kwargs.get("out") is not None else name
+
+
+def write_targets(node: fx.Node) -> list[fx.Node]:
+    """The inputs that the op could change."""
+    name = op_name(node)
+    if not node.op.startswith("call"):
+        return []
+    if (
+        not name
+        or name in ("batch_norm", "instance_norm")
+        or "out" in node.kwargs
+        or "foreach" in name
+    ):
+        return node.all_input_nodes
+    return node.all_input_nodes[:1] if name.endswith("_") or name in _WRITE_WITHOUT_SAYING else []
 
 
 @functools.cache

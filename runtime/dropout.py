@@ -1,18 +1,32 @@
-"""Where the keys of adapter dropout come from.
+"""Where the masks of adapter dropout come from.
 
-A key must be the same when a forward pass is recomputed, whoever recomputes it. Every form of
-checkpointing restores torch's random state, so the step's key travels there, as its seed.
+A mask must be the same when a forward pass is recomputed, whoever recomputes it. Every form of
+checkpointing restores torch's random state, so a pass is recognised by the seed that it sets there.
 """
 
 import contextlib
 import hashlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
+
+from lorapass.runtime.masks import Mask
 
 _KEY_BITS = 48
 # Marks a seed as ours.
 _TAG = 0x4C70
+_REMEMBERED_PASSES = 2**14
+
+
+class Rows(NamedTuple):
+    """The place of a micro-batch in its whole batch."""
+
+    first: int = 0
+    size: int = 1
+
+
+_PASSES: dict[int, tuple[int, Rows]] = {}
 
 
 def stable_hash(*values: object) -> int:
@@ -22,18 +36,24 @@ def stable_hash(*values: object) -> int:
 
 
 @contextlib.contextmanager
-def dropout_step(seed: int, step: int) -> Iterator[None]:
-    """Make the masks inside a function of `seed` and `step`. The caller's random state stays."""
+def dropout_step(seed: int, step: int, rows: Rows | None = None, stage: int = 0) -> Iterator[None]:
+    """Make the adapter masks inside a function of `seed`, `step` and each token's place.
+
+    torch's own dropout differs for each micro-batch and stage. The caller's random state stays.
+    """
+    mark = _TAG << _KEY_BITS | stable_hash(seed, step, rows, stage) % 2**_KEY_BITS
+    _PASSES.pop(mark, None)
+    _PASSES[mark] = stable_hash(seed, step), rows or Rows()
+    if len(_PASSES) > _REMEMBERED_PASSES:
+        del _PASSES[next(iter(_PASSES))]
     with torch.random.fork_rng(devices=[]):
-        key = stable_hash(seed, step) % 2**_KEY_BITS
-        torch.default_generator.manual_seed(_TAG << _KEY_BITS | key)
+        torch.default_generator.manual_seed(mark)
         yield
 
 
-def mask_key(salt: int) -> int:
-    """The key of one site's mask in the current step."""
-    seed = torch.initial_seed()
-    if seed >> _KEY_BITS != _TAG:
-        # A submodule was called by itself: it draws a fresh mask, as torch's dropout would.
-        seed = int(torch.randint(2**62, ()))
-    return stable_hash(seed, salt)
+def current_mask(probability: float, salt: int, tokens: int) -> Mask:
+    """One site's mask over its `tokens`, which are flattened row by row."""
+    known = _PASSES.get(torch.initial_seed())
+    # A submodule that is called by itself draws a fresh mask, as torch's dropout would.
+    key, rows = known or (int(torch.randint(2**62, ())), Rows())
+    return Mask(probability, stable_hash(key, salt), rows.first * tokens // rows.size)

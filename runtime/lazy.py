@@ -102,11 +102,13 @@ class Deferred(Op):
 
     def __call__(self, inputs: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         # An optimizer may change parameters before the result is read.
-        inputs = [
-            value.clone() if isinstance(value, nn.Parameter) and value.requires_grad else value
-            for value in inputs
-        ]
+        inputs = [value.clone() if _is_trained(value) else value for value in inputs]
         return LazyTensor.of(Recipe(self._compute_as, [dtype, *inputs], shape, dtype))
 
     def _compute_as(self, dtype: torch.dtype, *inputs: Any) -> Tensor:
         return self.compute(*inputs).to(dtype)
+
+
+def _is_trained(value: Any) -> bool:
+    base = value._base if isinstance(value, Tensor) and value._is_view() else value
+    return isinstance(base, nn.Parameter) and base.requires_grad

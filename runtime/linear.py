@@ -41,9 +41,9 @@ class _QuickBackward(torch.autograd.Function):
     def forward(
         ctx: Any, op: LoraLinears, dtypes: Sequence[torch.dtype], x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
-        operands = [Operands(*flat[at : at + _OPERANDS]) for at in range(0, len(flat), _OPERANDS)]
-        parts = [site.part(tensors) for site, tensors in zip(op.sites, operands, strict=True)]
+        operands = unflatten_operands(flat)
         rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
+        parts = [site.part(each, len(rows)) for site, each in zip(op.sites, operands, strict=True)]
         outputs = [
             x.new_empty((*x.shape[:-1], part.format.rows), dtype=kernel_dtype(dtype))
             for part, dtype in zip(parts, dtypes, strict=True)
@@ -84,6 +84,10 @@ class _QuickBackward(torch.autograd.Function):
                 None,
             ]
         return tuple(results)
+
+
+def unflatten_operands(flat: Sequence[Any]) -> list[Operands]:
+    return [Operands(*flat[at : at + _OPERANDS]) for at in range(0, len(flat), _OPERANDS)]
 
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:

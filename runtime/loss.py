@@ -9,6 +9,9 @@ attention scans keys. With logits `z = f(x W^T + bias)`, softmax `p` and label `
 The scan sums the first term as it goes, so backward only scales it. The label's term stays out of
 the rounded matmul, where it would cancel. An adapter is `r` more columns: `s x A^T` beside `x`, and
 `B` beside `W`. Only `dB` needs a second scan.
+
+Where the head is divided by vocabulary, each rank scans its classes, and the ranks merge their
+running sums as one rank merges its chunks.
 """
 
 import math
@@ -25,6 +28,8 @@ from lorapass.runtime.formats import WeightFormat, ceil_div
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix
 from lorapass.runtime.op import Op
+from lorapass.runtime.parallel.collectives import Enter, group_of
+from lorapass.runtime.sharding import Peers
 from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
 
 # A chunk of logits this large stays in the last-level cache.
@@ -73,17 +78,20 @@ class HeadLoss(Op):
     ) -> Tensor:
         if tokens.shape != labels.shape:
             raise DataError(f"{tuple(labels.shape)} labels for {tuple(tokens.shape)} tokens")
-        weight, bias, a, b, salt = Operands(*operands)
+        weight, bias, a, b, salt = self.site.own(Operands(*operands))
         labelled = labels != self.ignore_index
         tokens, targets = tokens[labelled], labels[labelled].long()
         self._check(targets)
         with torch.autocast(x.device.type, enabled=False):
             all_rows = as_matrix(x)
             rows = all_rows.index_select(0, tokens).float()
+            if (sharding := self.site.sharding) is not None:
+                targets = targets - sharding.own_ranges[0][0]
+                rows = Enter(sharding.peers)(rows)[0] if rows.requires_grad else rows
             projection = None
             if a is not None:
                 dropped = rows
-                if (mask := self.site.mask(salt)) is not None:
+                if (mask := self.site.mask(salt, len(all_rows))) is not None:
                     dropped = rows * mask.factors(len(all_rows), x.shape[-1], x.device)[tokens]
                 projection = self.site.scale * (dropped @ a.float().T)
             head = _Head(self, self.site.matrix(weight), fp32(bias), torch.is_grad_enabled())
@@ -94,10 +102,10 @@ class HeadLoss(Op):
 
     def describe(self) -> str:
         cap = "" if self.logit_map.cap is None else f", soft cap {self.logit_map.cap:g}"
-        return f"{self.site.format.rows} classes, {self.reduction}{cap}"
+        return f"{self.site.whole_format.rows} classes, {self.reduction}{cap}"
 
     def _check(self, targets: Tensor) -> None:
-        classes = self.site.format.rows
+        classes = self.site.whole_format.rows
         outside = targets[(targets < 0) | (targets >= classes)]
         if outside.numel():
             raise DataError(f"label {int(outside[0])} is outside the model's {classes} classes")
@@ -177,14 +185,21 @@ class _TokenLosses(torch.autograd.Function):
             if b is not None:
                 grad_projection.mul_(decay).addmm_(weights, b[chunk.classes])
 
+        if (sharding := head.op.site.sharding) is not None:
+            own_peak = peak
+            peak, others, label_logits = _merge_ranks(sharding.peers, peak, others, label_logits)
+            decay = (own_peak - peak).exp_()
+            grad_rows.mul_(decay)
+            grad_projection.mul_(decay)
         total = others + (label_logits - peak).exp()
         log_total = peak + total.log()
         if wants_grad:
-            label_weight = others * label_flattening
+            places = targets.clamp(0, len(head.weight) - 1)
+            label_weight = others * label_flattening * (places == targets)[:, None]
             factor = head.op.logit_map.slope / total
-            grad_rows.sub_(label_weight * head.weight[targets]).mul_(factor)
+            grad_rows.sub_(label_weight * head.weight[places]).mul_(factor)
             if b is not None:
-                grad_projection.sub_(label_weight * b[targets]).mul_(factor)
+                grad_projection.sub_(label_weight * b[places]).mul_(factor)
             rescan = () if b is None else (log_total, targets, rows, projection, b)
             ctx.save_for_backward(grad_rows, grad_projection, *rescan)
             ctx.head = head
@@ -200,6 +215,18 @@ class _TokenLosses(torch.autograd.Function):
         with torch.autocast(grad.device.type, enabled=False):
             grad_b = _grad_of_b(ctx.head, grad, *rescan)
         return None, None, grad_rows * grad, grad_projection * grad, grad_b
+
+
+def _merge_ranks(
+    peers: Peers, peak: Tensor, others: Tensor, label_logits: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Over all classes. A label's logit is 0 on the ranks that lack its class."""
+    group, tokens = group_of(peers), len(peak)
+    own = torch.cat([peak, others, label_logits], 1)
+    everyone = group.all_gather(own, group.spans(group.size * tokens))
+    peaks, sums, logits = everyone.view(group.size, tokens, 3).split(1, 2)
+    peak = peaks.amax(0)
+    return peak, (sums * (peaks - peak).exp()).sum(0), logits.sum(0)
 
 
 def _grad_of_b(

@@ -28,6 +28,10 @@ class Mask(NamedTuple):
     def threshold(self) -> int:
         return int(self.probability * 2**32)
 
+    def skipping(self, tokens: int) -> "Mask":
+        """The same mask, from a later token on."""
+        return self._replace(first_token=self.first_token + tokens)
+
     def factors(self, tokens: int, features: int, device: torch.device | str = "cpu") -> Tensor:
         """The mask in fp32: 0 where dropped, `1 / (1 - probability)` where kept."""
         token = torch.arange(self.first_token, self.first_token + tokens, device=device)

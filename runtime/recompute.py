@@ -1,6 +1,5 @@
 """Activation checkpointing as an op."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from lorapass.runtime.op import Op
 class Recomputed(Op):
     """Runs `body` now, keeping only its inputs, and again when backward reaches it."""
 
-    body: Callable[..., Any]
+    body: Any
 
     def __call__(self, *inputs: Any) -> Any:
         return checkpoint(self.body, *inputs, use_reentrant=False)

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lorapass.runtime.dropout import mask_key
-from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.dropout import current_mask
+from lorapass.runtime.formats import WeightFormat, Window
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.masks import Mask
+from lorapass.runtime.quantization import shard_format
+from lorapass.runtime.sharding import COLUMN, Sharding
 
 
 class Operands(NamedTuple):
@@ -29,7 +31,8 @@ class Operands(NamedTuple):
 class Site:
     """It has no name, so that equal layers can share one traced graph.
 
-    `transposed` says that the model sees the weight as `[in, out]`, as Conv1D does.
+    `transposed` says that the model sees the weight as `[in, out]`, as Conv1D does. With a
+    `sharding`, `format` is that of this rank's shard; the bias and the adapter stay whole.
     """
 
     format: WeightFormat
@@ -37,12 +40,32 @@ class Site:
     scale: float = 1.0
     dropout: float = 0.0
     precision: str = "auto"
+    sharding: Sharding | None = None
+
+    @property
+    def whole_format(self) -> WeightFormat:
+        if self.format.window is None:
+            return self.format
+        rows, cols = self.format.window[:2]
+        return dataclasses.replace(self.format, rows=rows, cols=cols, window=None)
 
     @property
     def shape(self) -> tuple[int, int]:
         """The weight's shape as the model sees it."""
-        rows, cols = self.format.rows, self.format.cols
+        rows, cols = self.whole_format.rows, self.whole_format.cols
         return (cols, rows) if self.transposed else (rows, cols)
+
+    @property
+    def is_sharded_table(self) -> bool:
+        """Whether an embedding can look its rows up where they are."""
+        is_plain = not (self.transposed or self.format.is_quantized)
+        return is_plain and self.sharding is not None and self.sharding.partitions_outputs
+
+    def sharded(self, sharding: Sharding) -> "Site":
+        whole = self.whole_format
+        cols = whole.cols if sharding.role == COLUMN else sharding.own_count
+        format = shard_format(whole, sharding.window(whole.rows, whole.cols), cols)
+        return dataclasses.replace(self, format=format, sharding=sharding)
 
     def matrix(self, weight: Tensor) -> Tensor:
         """The stored weight, laid out as kernels take it."""
@@ -51,14 +74,29 @@ class Site:
         weight = weight if 1 in weight.stride() else weight.contiguous()
         return weight.T if self.transposed else weight
 
-    def mask(self, salt: Tensor | None) -> Mask | None:
-        return None if salt is None else Mask(self.dropout, mask_key(int(salt)))
+    def mask(self, salt: Tensor | None, tokens: int) -> Mask | None:
+        if salt is None:
+            return None
+        first_feature = self.format.window.first_col if self.format.window else 0
+        return current_mask(self.dropout, int(salt), tokens)._replace(first_feature=first_feature)
 
-    def part(self, operands: Operands) -> Part:
+    def own(self, operands: Operands) -> Operands:
+        """This rank's part of the operands. Of a row's ranks, only the first adds the bias."""
         weight, bias, a, b, salt = operands
+        if self.sharding is None:
+            return operands
+        if self.sharding.role == COLUMN:
+            bias, b = (t if t is None else self.sharding.take(t, 0) for t in (bias, b))
+        else:
+            bias = None if self.sharding.peers.place else bias
+            a = a if a is None else self.sharding.take(a, 1)
+        return Operands(weight, bias, a, b, salt)
+
+    def part(self, operands: Operands, tokens: int) -> Part:
+        weight, bias, a, b, salt = self.own(operands)
         return Part(
             self.matrix(weight), self.format, fp32(bias), fp32(a), fp32(b), self.scale,
-            self.mask(salt),
+            self.mask(salt, tokens),
         )  # fmt: skip
 
     def encode(self) -> str:
@@ -69,7 +107,12 @@ class Site:
     @functools.cache
     def decode(text: str) -> "Site":
         fields = json.loads(text)
-        return Site(**{**fields, "format": WeightFormat(**fields["format"])})
+        format, sharding = fields.pop("format"), fields.pop("sharding")
+        if format["window"] is not None:
+            rows, cols, ranges, first_col = format["window"]
+            format["window"] = Window(rows, cols, tuple(map(tuple, ranges)), first_col)
+        sharding = sharding and Sharding.from_fields(sharding)
+        return Site(WeightFormat(**format), sharding=sharding, **fields)
 
 
 def arithmetic_for(precision: str, device: torch.device) -> torch.dtype:

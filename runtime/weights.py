@@ -16,6 +16,8 @@ from lorapass.errors import ModelError
 from lorapass.notices import notice
 from lorapass.runtime.lazy import LazyTensor, Recipe
 from lorapass.runtime.linear import LoraLinears
+from lorapass.runtime.parallel.embedding import ShardedEmbedding
+from lorapass.runtime.parallel.weights import whole_linear, whole_matrix
 from lorapass.runtime.quantization import dequantize
 from lorapass.runtime.sites import Operands, Site, arithmetic_for
 
@@ -28,6 +30,8 @@ def _merged(
 ) -> Tensor:
     with torch.autocast(stored.device.type, enabled=False):
         weight = dequantize(site.matrix(stored), site.format)
+        if site.sharding is not None:
+            weight = whole_matrix(site, weight)
         if a is not None and b is not None:
             weight = torch.addmm(weight, b.float(), a.float(), alpha=site.scale)
     return (weight.T if site.transposed else weight).to(dtype).contiguous()
@@ -105,6 +109,11 @@ class LazyWeight(LazyTensor):
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
             if _is_weight(named["weight"], input_first=False):
                 return named["weight"].linear(named["input"], named.get("bias"))
+        elif func is F.embedding and _is_sharded_table(args[1], kwargs or {}):
+            table = args[1]
+            return ShardedEmbedding(table.site.sharding)(
+                args[0], table.operands.weight, table.dtype
+            )
         elif not kwargs:
             if func in _MATMULS and _is_weight(args[1], input_first=True):
                 return args[1].linear(args[0], None)
@@ -121,8 +130,17 @@ class LazyWeight(LazyTensor):
         x = x.recipe.value if isinstance(x, LazyTensor) else x
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        op = LoraLinears((self.site,), arithmetic_for(self.site.precision, x.device))
-        return op(x, [self.operands._replace(bias=bias)], [dtype])[0]
+        arithmetic = arithmetic_for(self.site.precision, x.device)
+        operands = self.operands._replace(bias=bias)
+        if self.site.sharding is not None:
+            return whole_linear(self.site, arithmetic, x, operands, dtype)
+        return LoraLinears((self.site,), arithmetic)(x, [operands], [dtype])[0]
+
+
+def _is_sharded_table(value: Any, options: dict[str, Any]) -> bool:
+    if not _is_weight(value, input_first=False) or options.get("max_norm") is not None:
+        return False
+    return value.site.is_sharded_table and value.operands.a is None
 
 
 def _is_weight(value: Any, input_first: bool) -> bool:

@@ -26,10 +26,23 @@ FAMILIES = {
     "falcon": ("falcon", {**_FALCON, "bias": True}),
     "bloom": ("bloom", {"hidden_size": 48, "n_layer": 2, "n_head": 6}),
 }  # fmt: skip
+# Each packs or groups its heads in a way of its own.
+MORE_FAMILIES = {
+    "llama-9-3": ("llama", {**_LLAMA_LIKE, "hidden_size": 72, "num_attention_heads": 9,
+                            "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}),
+    "llama-2-1": ("llama", {**_LLAMA_LIKE, "num_attention_heads": 2, "num_key_value_heads": 1}),
+    "qwen3": ("qwen3", {**_LLAMA_LIKE, "head_dim": 12}),
+    "neox": ("gpt_neox", {**_FALCON, "intermediate_size": 88, "rotary_pct": 0.5}),
+    "falcon-grouped": ("falcon", {**_FALCON, "new_decoder_architecture": True, "num_kv_heads": 3}),
+    "falcon-alibi": ("falcon", {**_FALCON, "alibi": True, "multi_query": False,
+                                "parallel_attn": False, "bias": True}),
+    "olmo2": ("olmo2", _LLAMA_LIKE),
+    "gemma3": ("gemma3_text", {**_LLAMA_LIKE, "head_dim": 12, "sliding_window": 5}),
+}  # fmt: skip
 
 
 def tiny_model(family, **overrides):
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | MORE_FAMILIES)[family]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **{**_SMALL, **settings, **overrides})
     return randomized(transformers.AutoModelForCausalLM.from_config(config))

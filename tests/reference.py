@@ -8,6 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import lorapass
+from lorapass.adapters import parameters_by_key
+from lorapass.runtime.dropout import current_mask, dropout_step, stable_hash
 
 
 def decoded(weight, plan):
@@ -27,11 +29,22 @@ def decoded(weight, plan):
 
 def randomize_adapter(model):
     """With B = 0, every gradient of A would be 0 and match anything."""
-    generator = torch.Generator().manual_seed(2)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.copy_(0.05 * torch.randn(parameter.shape, generator=generator))
+        for key, parameter in parameters_by_key(model).items():
+            generator = torch.Generator().manual_seed(stable_hash(key))
+            parameter.copy_(0.05 * torch.randn(parameter.shape, generator=generator))
+
+
+def masks_of_step(step, probability, seed=0):
+    """The masks of one process that takes the whole batch at once."""
+
+    def mask_of(name, x):
+        tokens = x[..., 0].numel()
+        with dropout_step(seed, step):
+            mask = current_mask(probability, stable_hash(name), tokens)
+        return mask.factors(tokens, x.shape[-1]).view_as(x)
+
+    return mask_of
 
 
 class Reference:

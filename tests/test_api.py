@@ -183,5 +183,5 @@ def test_bad_batches_are_refused(pair):
         lorapass.step(model, {**batch, "labels": torch.full_like(batch["labels"], -100)})
     with pytest.raises(lorapass.LorapassError, match="add labels"):
         lorapass.step(model, {"input_ids": batch["input_ids"]})
-    with pytest.raises(lorapass.LorapassError, match="call lorapass.transform"):
+    with pytest.raises(lorapass.LorapassError, match="has no adapter"):
         lorapass.step(tiny_model("llama"), batch)

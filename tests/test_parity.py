@@ -5,12 +5,11 @@ import torch
 
 import lorapass
 from lorapass.compiler.forward import compiled_of
-from lorapass.runtime.dropout import dropout_step, mask_key, stable_hash
-from lorapass.runtime.masks import Mask
 from tests.models import FAMILIES, ragged_batch, tiny_model
 from tests.reference import (
     assert_same_grads,
     assert_same_step,
+    masks_of_step,
     relative_error,
     transformed_pair,
 )
@@ -31,15 +30,6 @@ def test_ragged_steps_accumulate_around_an_evaluation(family, notices):
     assert_same_step(model, reference, ragged_batch((17, 17, 17, 17), seed=2))
     assert compiled_of(model).rewriter.graphs_traced == 2
     assert notices() == []
-
-
-def masks_of_step(step, probability, seed=0):
-    def mask_of(name, x):
-        with dropout_step(seed, step):
-            mask = Mask(probability, mask_key(stable_hash(name)))
-        return mask.factors(x[..., 0].numel(), x.shape[-1]).view_as(x)
-
-    return mask_of
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,12 @@ class TraceError(Exception):
 
 
 class Traced:
-    """`function`, with each graph that Dynamo finds in it replaced by what `backend` makes."""
+    """`function`, with each graph that Dynamo finds in it replaced by what `backend` makes.
 
-    def __init__(self, function: Callable[..., Any], backend: Backend) -> None:
+    With `whole`, a graph break is an error.
+    """
+
+    def __init__(self, function: Callable[..., Any], backend: Backend, whole: bool = False) -> None:
         def entry(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
@@ -39,7 +42,7 @@ class Traced:
         options: dict[str, Any] = {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             options["isolate_recompiles"] = True
-        self._compiled = torch.compile(own, backend=backend, **options)
+        self._compiled = torch.compile(own, backend=backend, fullgraph=whole, **options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_with_dynamic_sizes, args))
@@ -83,10 +86,8 @@ def _with_dynamic_sizes(value: Any) -> Any:
 
 def as_program(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str]) -> Program:
     """The IR of a graph from Dynamo. `names` has the site of each weight, by the tensor's id."""
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            for node in part.graph.nodes:
-                annotate(node, node.meta.get("example_value"))
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    annotate({node: node.meta.get("example_value") for graph in graphs for node in graph.nodes})
     placeholders = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
     return Program(module, {n: names[id(value)] for n, value in placeholders if id(value) in names})
 

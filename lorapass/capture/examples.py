@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 ROWS, TOKENS = 3, 7
 _IDS = ("input_ids", "decoder_input_ids")
-_LABELS = ("labels", "label", "targets", "target", "y")
+LABELS = ("labels", "label", "targets", "target", "y")
 
 
 def guess_examples(model: nn.Module) -> Iterator[dict[str, Any]]:
@@ -29,7 +29,7 @@ def guess_examples(model: nn.Module) -> Iterator[dict[str, Any]]:
     main = main if main in named else next(iter(named))
     for value in [_ids()] if main in _IDS else _main_inputs(model):
         example = {main: value, **_other_inputs(named, main, value)}
-        labels = next((name for name in _LABELS if name in named and name != main), None)
+        labels = next((name for name in LABELS if name in named and name != main), None)
         if labels is not None:
             yield {**example, labels: _ids()}
             yield {**example, labels: _ids()[:, 0].contiguous()}
@@ -54,7 +54,7 @@ def _other_inputs(named: Mapping[str, inspect.Parameter], main: str, value: Tens
     others: dict[str, Any] = {}
     for name, parameter in named.items():
         required = parameter.default is parameter.empty
-        if name == main or name in _LABELS:
+        if name == main or name in LABELS:
             continue
         if name in ("attention_mask", *_IDS) or (required and "mask" in name):
             others[name] = _ids()

@@ -16,9 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.capture.dynamo import first_line
+from lorapass.capture.examples import LABELS
 from lorapass.capture.twin import is_stub, stub_like
-from lorapass.passes.ir import Program, annotate, item
+from lorapass.passes.ir import Program, annotate, describe_value, item
 from lorapass.passes.pipeline import CANONICAL, run_passes
+from lorapass.passes.roles import Labelling
 
 _LARGE = 2**16
 
@@ -33,6 +35,7 @@ class Survey:
 
     program: Program
     example: Mapping[str, Any]
+    labelling: Labelling | None
 
 
 def survey(twin: nn.Module, examples: Iterable[Mapping[str, Any]]) -> Survey:
@@ -40,16 +43,32 @@ def survey(twin: nn.Module, examples: Iterable[Mapping[str, Any]]) -> Survey:
     reasons = []
     for example in examples:
         try:
-            program = _record(twin, example)
+            program, targets = _record(twin, example)
         except Exception as error:
             reasons.append(f"{type(error).__name__}: {first_line(error)}")
             continue
         run_passes(program, CANONICAL)
-        return Survey(program, example)
+        return Survey(program, example, _labelling(example, targets))
     raise SurveyError(reasons[0] if reasons else "its forward takes no named argument")
 
 
-def _record(twin: nn.Module, example: Mapping[str, Any]) -> Program:
+def _labelling(example: Mapping[str, Any], targets: list[tuple[Tensor, int]]) -> Labelling | None:
+    """Which of the example's labels reached the last cross-entropy."""
+    key = next((key for key in LABELS if isinstance(example.get(key), Tensor)), None)
+    if key is None or not targets or not example[key].ndim:
+        return None
+    target, ignored = targets[-1]
+    labelled = (example[key] != ignored).reshape(len(example[key]), -1)
+    shifts = [n for n in (0, 1) if labelled[:, n:].sum() == (target != ignored).sum()]
+    # Where no row begins with a label, a shift shows only in the targets' places.
+    if len(shifts) == 2 and torch.equal(target.flatten(), example[key].flatten()):
+        shifts.pop()
+    return Labelling(key, shifts[-1], ignored) if shifts else None
+
+
+def _record(
+    twin: nn.Module, example: Mapping[str, Any]
+) -> tuple[Program, list[tuple[Tensor, int]]]:
     recorder = _Recorder({id(p): name for name, p in twin.named_parameters()})
     modes = [(module, module.training) for module in twin.modules()]
     try:
@@ -61,7 +80,7 @@ def _record(twin: nn.Module, example: Mapping[str, Any]) -> Program:
     finally:
         for module, training in modes:
             module.training = training
-    return recorder.finish(result)
+    return recorder.finish(result), recorder.targets
 
 
 class _Recorder(TorchFunctionMode):
@@ -74,12 +93,16 @@ class _Recorder(TorchFunctionMode):
         self._nodes: dict[int, fx.Node] = {}
         # Holding every value keeps ids unique, and shows later writes to it.
         self._values: dict[fx.Node, Any] = {}
+        # Those of each cross-entropy, with its ignore_index.
+        self.targets: list[tuple[Tensor, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         versions = [tensor._version for tensor in inputs]
         result = _evaluate(func, args, kwargs, inputs)
+        if func is nn.functional.cross_entropy and not args[1].is_floating_point():
+            self.targets.append((args[1], kwargs.get("ignore_index", -100)))
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         writes = versions != [tensor._version for tensor in inputs]
         if writes or any(id(tensor) not in map(id, inputs) for tensor in made):
@@ -89,8 +112,7 @@ class _Recorder(TorchFunctionMode):
     def finish(self, result: Any) -> Program:
         returned = (self._nodes.get(id(leaf)) for leaf in tree_leaves(result))
         self._end.args = (tuple(node for node in returned if node is not None),)
-        for node, value in self._values.items():
-            annotate(node, value)
+        annotate(self._values)
         module = fx.GraphModule(nn.Module(), fx.Graph())
         # Never executed, so no code is generated for it.
         module._graph = self._graph
@@ -108,7 +130,7 @@ class _Recorder(TorchFunctionMode):
                 node = self._graph.call_function(func, tuple(args), dict(kwargs))
         self._bind(node, result)
         if isinstance(result, tuple | list):
-            annotate(node, result)
+            node.meta["value"] = describe_value(result)
             for index, part in enumerate(result):
                 self._bind(item(self._end, node, index), part)
 

@@ -24,6 +24,10 @@ def weightless_twin(model: nn.Module) -> nn.Module:
         id(parameter): nn.Parameter(stub_like(parameter), requires_grad=False)
         for parameter in model.parameters()
     }
+    for module in model.modules():
+        # Another pipeline stage's weights, which a copy would spread out.
+        stubs = (v for v in vars(module).values() if isinstance(v, Tensor) and is_stub(v))
+        copies.update((id(stub), stub) for stub in stubs)
     for buffer in model.buffers():
         is_large = buffer.numel() > _LARGE_BUFFER
         if is_large or buffer.is_meta:

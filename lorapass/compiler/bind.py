@@ -1,19 +1,19 @@
 """Change the model, once, as the decisions say."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from lorapass.capture.twin import stub_like
-from lorapass.compiler.decide import Decisions, SiteDecision
-from lorapass.compiler.layers import Slots, bind_weight
+from lorapass.compiler.decisions import Decisions, SiteDecision
+from lorapass.compiler.layers import Slots, bind_weight, make_absent, stored_weight
 from lorapass.errors import ModelError
 from lorapass.runtime.dropout import stable_hash
-from lorapass.runtime.quantization import quantize
+from lorapass.runtime.quantization import quantize, take_shard
+from lorapass.runtime.sharding import COLUMN
 
 # Gives a parameter's values, from its first path and the parameter as the model has it now.
 Source = Callable[[str, nn.Parameter], Tensor]
@@ -40,71 +40,82 @@ def adapter_parameters(model: nn.Module, site: SiteDecision) -> tuple[nn.Paramet
     return getattr(module, slots.a), getattr(module, slots.b)
 
 
-def stored_weights(model: nn.Module, decisions: Decisions) -> Iterator[tuple[str, Tensor]]:
-    """Each site's name and the tensor that holds its frozen weight."""
-    for site in decisions.sites:
-        module, attribute = owner_of(model, site.parameter)
-        stored = module._buffers.get(Slots.of(attribute).quantized)
-        stored = module._parameters[attribute] if stored is None else stored
-        assert stored is not None
-        yield site.name, stored
+def weight_names(model: nn.Module, decisions: Decisions) -> dict[int, str]:
+    """By the id of the tensor that holds it: each site's name, and each staged weight's path."""
+    paths = {path: path for path in decisions.pipeline.holders}
+    paths |= {site.parameter: site.name for site in (*decisions.tables, *decisions.sites)}
+    return {id(stored_weight(*owner_of(model, path))): name for path, name in paths.items()}
 
 
 @dataclass(frozen=True)
 class _Prepared:
-    values: Tensor
+    """What stands for one parameter from now on, and the dtype that the model sees."""
+
+    stored: Tensor
     dtype: torch.dtype
+    is_absent: bool
 
 
 def _bind(model: nn.Module, decisions: Decisions, source: Source, weightless: bool) -> None:
     plan = decisions.plan
-    sites_of: dict[int, list[SiteDecision]] = defaultdict(list)
-    for site in decisions.sites:
-        sites_of[id(getattr(*owner_of(model, site.parameter)))].append(site)
-
-    prepared = {}
+    changed = [site for site in (*decisions.tables, *decisions.sites) if site.changes_layer]
+    decision_of = {site.shared_as: site for site in changed}
+    prepared: dict[str, _Prepared] = {}
     for name, parameter in model.named_parameters():
-        values = source(name, parameter).detach()
+        is_absent = not (weightless or decisions.holds(name))
+        is_stub = weightless or is_absent
+        values = stub_like(parameter) if is_stub else source(name, parameter).detach()
         widens = plan.precision == "fp32" and values.is_floating_point()
         dtype = torch.float32 if widens else values.dtype
-        sites = sites_of.get(id(parameter))
-        if sites and sites[0].site.format.is_quantized:
-            values = _quantized(values, sites[0], weightless)
-        else:
-            values = stub_like(values, dtype) if weightless else values.to(dtype)
-        prepared[id(parameter)] = _Prepared(values, dtype)
+        stored = _stored(values, dtype, decision_of.get(name), is_stub)
+        prepared[name] = _Prepared(stored, dtype, is_absent)
 
-    originals = {site.name: getattr(*owner_of(model, site.parameter)) for site in decisions.sites}
-    quantized = {key for key, sites in sites_of.items() if sites[0].site.format.is_quantized}
-    _install(model, {key: p.values for key, p in prepared.items() if key not in quantized})
+    _install(model, {id(parameter): prepared[n] for n, parameter in model.named_parameters()})
     if plan.precision == "fp32":
         _widen_buffers(model)
-    for site in decisions.sites:
-        if site.changes_layer:
-            module, attribute = owner_of(model, site.parameter)
-            ready = prepared[id(originals[site.name])]
-            stored = ready.values if site.site.format.is_quantized else getattr(module, attribute)
-            adapter = _initial_adapter(site, plan.seed, weightless) if site.rank else None
-            salt = stable_hash(site.name)
-            bind_weight(module, attribute, site.site, stored, ready.dtype, adapter, salt)
+    for site in changed:
+        ready, salt = prepared[site.shared_as], stable_hash(site.name)
+        is_stub = weightless or ready.is_absent
+        adapter = _initial_adapter(site, plan.seed, is_stub) if site.rank else None
+        owner = owner_of(model, site.parameter)
+        bind_weight(*owner, site.site, ready.stored, ready.dtype, adapter, salt, ready.is_absent)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        # This rank's stage has no adapter, and torch's optimizers refuse an empty list.
+        model.register_parameter("no_adapter_here", nn.Parameter(torch.empty(0)))
 
 
-def _quantized(weight: Tensor, decision: SiteDecision, weightless: bool) -> Tensor:
-    site = decision.site
-    if weightless:
-        return torch.zeros((), dtype=torch.uint8).expand(site.format.sections.end)
-    if weight.numel() and not all(bound.isfinite() for bound in weight.aminmax()):
-        raise ModelError(f"{decision.parameter} holds NaN or infinity, and cannot be quantized")
-    return quantize(weight.T if site.transposed else weight, site.format)
+def _stored(
+    values: Tensor, dtype: torch.dtype, decision: SiteDecision | None, is_stub: bool
+) -> Tensor:
+    """This rank's part of a weight: quantized bytes, or else a frozen parameter."""
+    site = decision.site if decision else None
+    if decision and site and site.format.is_quantized:
+        if is_stub:
+            return torch.zeros((), dtype=torch.uint8).expand(site.format.sections.end)
+        if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
+            raise ModelError(f"{decision.parameter} holds NaN or infinity, and cannot be quantized")
+        whole = quantize(values.T if site.transposed else values, site.whole_format)
+        return whole if site.sharding is None else take_shard(whole, site.whole_format, site.format)
+    if site and site.sharding is not None:
+        dim = int(site.transposed == (site.sharding.role == COLUMN))
+        if is_stub:
+            values = values.narrow(dim, 0, site.sharding.own_count)
+        else:  # A view would keep the whole weight alive.
+            values = site.sharding.take(values, dim).clone(memory_format=torch.contiguous_format)
+    return nn.Parameter(stub_like(values, dtype) if is_stub else values.to(dtype), False)
 
 
-def _install(model: nn.Module, values: dict[int, Tensor]) -> None:
-    """Give parameters new values and freeze them. Those that were tied stay tied."""
-    installed = {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in values.items()}
+def _install(model: nn.Module, prepared: dict[int, _Prepared]) -> None:
+    """Put the unquantized parameters in place. Those that were tied stay tied."""
     for module in model.modules():
-        for name, parameter in module._parameters.items():
-            if id(parameter) in installed:
-                module._parameters[name] = installed[id(parameter)]
+        for name, parameter in list(module._parameters.items()):
+            ready = prepared.get(id(parameter))
+            if ready is None or not isinstance(ready.stored, nn.Parameter):
+                continue
+            if ready.is_absent:
+                make_absent(module, name, ready.stored)
+            else:
+                module._parameters[name] = ready.stored
 
 
 def _widen_buffers(model: nn.Module) -> None:
@@ -116,7 +127,7 @@ def _widen_buffers(model: nn.Module) -> None:
 
 def _initial_adapter(decision: SiteDecision, seed: int, weightless: bool) -> tuple[Tensor, Tensor]:
     """PEFT's distribution, drawn from the seed and the site's name alone."""
-    format = decision.site.format
+    format = decision.site.whole_format
     a_shape, b_shape = (decision.rank, format.cols), (format.rows, decision.rank)
     zero = torch.zeros((), dtype=torch.float32, device="cpu")
     if weightless:

@@ -1,7 +1,6 @@
-"""Turn a plan and a model into plain data. `inspect` prints it and `bind` obeys it."""
+"""Turn a plan and a model into decisions, without touching a weight."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +8,12 @@ from torch import nn
 
 from lorapass.capture.examples import guess_examples
 from lorapass.capture.survey import SurveyError, survey
+from lorapass.compiler.decisions import Decisions, Pipeline, SiteDecision
 from lorapass.compiler.linears import Linear, find_linears, survey_submodules
+from lorapass.compiler.sharding import decide_shards
+from lorapass.compiler.staging import decide_stages
 from lorapass.compiler.targets import check_targets, matches
+from lorapass.distributed.place import Place
 from lorapass.errors import ModelError
 from lorapass.passes.ir import Skip
 from lorapass.passes.roles import parameter_usage
@@ -21,38 +24,24 @@ from lorapass.runtime.sites import Site
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@dataclass(frozen=True)
-class SiteDecision:
-    """What becomes of one linear. A `rank` of 0 means no adapter."""
-
-    name: str
-    parameter: str
-    site: Site
-    rank: int
-
-    @property
-    def changes_layer(self) -> bool:
-        return self.rank > 0 or self.site.format.is_quantized
-
-
-@dataclass(frozen=True)
-class Decisions:
-    """`example` is an input that the model accepts, if one is known."""
-
-    plan: Plan
-    sites: tuple[SiteDecision, ...]
-    skipped: tuple[Skip, ...]
-    example: Mapping[str, Any] | None
-
-
-def decide(twin: nn.Module, plan: Plan, example: Mapping[str, Any] | None = None) -> Decisions:
-    """Decide for the model that `twin` is a weightless copy of."""
-    skipped = []
+def decide(
+    twin: nn.Module,
+    plan: Plan,
+    example: Mapping[str, Any] | None = None,
+    place: Place | None = None,
+) -> Decisions:
+    """Decide for the model that `twin` is a weightless copy of, and by default for rank 0."""
+    skipped, place, surveyed = [], place or Place(), None
     try:
         surveyed = survey(twin, guess_examples(twin) if example is None else [example])
     except SurveyError as error:
         if example is not None:
             raise ModelError(f"the model does not run on the given example: {error}") from None
+        if plan.tp > 1 or plan.pp > 1:
+            raise ModelError(
+                f"tp and pp need the model's graph, but no guessed input runs ({error}): "
+                "pass example="
+            ) from None
         usages = survey_submodules(twin)
         reason = f"no guessed input runs ({error}), so linears are known by class; pass example="
         skipped.append(Skip("model", "survey", reason))
@@ -74,7 +63,19 @@ def decide(twin: nn.Module, plan: Plan, example: Mapping[str, Any] | None = None
             what = "unquantized" if site.rank else "unquantized and without an adapter"
             skipped.append(Skip(linear.name, "decide", f"{reason}, so it stays {what}"))
     skipped += _other_matrices(twin, linears)
-    return Decisions(plan, sites, tuple(skipped), example)
+    tables: tuple[SiteDecision, ...] = ()
+    pipeline = Pipeline()
+    if surveyed is not None and plan.pp > 1:
+        pipeline, left = decide_stages(twin, surveyed.program, sites, plan)
+        skipped += left
+    if surveyed is not None and plan.tp > 1:
+        peers = place.peers(plan)
+        sites, tables, left = decide_shards(twin, surveyed.program, usages, linears, sites, peers)
+        skipped += left
+    elif plan.sp:
+        skipped.append(Skip("sp", "decide", "with tp=1 there are no ranks to split tokens among"))
+    labelling = surveyed.labelling if surveyed else None
+    return Decisions(plan, place, sites, tables, pipeline, tuple(skipped), example, labelling)
 
 
 def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
@@ -96,7 +97,8 @@ def _decide_site(linear: Linear, plan: Plan, is_kept: bool) -> SiteDecision:
     double_quant = plan.double_quant and quant in ("nf4", "fp4")
     format = WeightFormat(quant, *linear.shape, plan.block_size, double_quant)
     site = Site(format, linear.transposed, plan.scale, plan.dropout, plan.precision)
-    return SiteDecision(linear.name, linear.parameter, site, plan.rank if is_target else 0)
+    rank = plan.rank if is_target else 0
+    return SiteDecision(linear.name, linear.parameter, linear.shared_as, site, rank)
 
 
 def _other_matrices(twin: nn.Module, linears: list[Linear]) -> Iterator[Skip]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,15 +10,20 @@ from torch import nn
 
 from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
 from lorapass.compiler import huggingface
-from lorapass.compiler.bind import stored_weights
-from lorapass.compiler.decide import Decisions
+from lorapass.compiler.bind import weight_names
+from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.rewriter import Rewriter
-from lorapass.errors import ModelError
+from lorapass.compiler.staged import Call
+from lorapass.distributed.agreement import agree_on_call
+from lorapass.distributed.mesh import Mesh, mesh_of
+from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
 from lorapass.runtime.allocator import keep_freed_pages
-from lorapass.runtime.dropout import dropout_step
+from lorapass.runtime.dropout import Rows, dropout_step
+from lorapass.runtime.transports.group import Group
 
 _ATTRIBUTE = "_lorapass"
+_WHY_NO_GRAPH = f"Dynamo is switched off, skipped the model, or has traced it {MAX_TRACES} times"
 _UNFUSED = "results are the same, but linears run one by one, with no fused loss or recompute"
 
 
@@ -31,11 +36,12 @@ class CompiledModel:
         self.dropout_steps = 0
         # Whatever the instance already had in place of its class's methods.
         self._replaced = {name: model.__dict__.get(name) for name in ("forward", "generate")}
-        self._runs_eagerly = False
+        self._runs_eagerly = self._has_agreed = self._is_in_step = False
+        self._seed_of_step = 0
         self._reset()
 
     def _reset(self) -> None:
-        self.rewriter = Rewriter(self.decisions.plan)
+        self.rewriter = Rewriter(self.decisions)
         self._traced: Traced | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,57 +67,113 @@ class CompiledModel:
     def original(self, name: str) -> Callable[..., Any]:
         return self._replaced[name] or getattr(type(self.model), name).__get__(self.model)
 
+    @property
+    def mesh(self) -> Mesh:
+        return mesh_of(self.decisions.plan)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._runs_eagerly or huggingface.continues_a_cache(kwargs):
-            return self._forward_eagerly(args, kwargs)
-        huggingface.adopt_checkpointing(self.model)
-        kwargs |= huggingface.training_defaults(self.model, kwargs)
-        try:
-            return self._forward_traced(args, kwargs)
-        except TraceError as error:
-            reason = str(error)
-        # If the call itself is wrong, this raises the model's own error.
-        result = self._forward_eagerly(args, kwargs)
+        self._require_whole_pipeline("calling the model")
+        with self._agreement((args, kwargs), self.mesh.tp), self._own_randomness():
+            if self._runs_eagerly or huggingface.continues_a_cache(kwargs):
+                return self.original("forward")(*args, **kwargs)
+            graphs_run = self.rewriter.graphs_run
+            try:
+                result = self._call_traced(args, kwargs)
+            except TraceError as error:
+                reason = str(error)
+            else:
+                if self.rewriter.graphs_run == graphs_run:
+                    notice(f"this call ran no rewritten graph ({_WHY_NO_GRAPH}): {_UNFUSED}")
+                return result
+            # If the call itself is wrong, this raises the model's own error.
+            result = self.original("forward")(*args, **kwargs)
         notice(f"Dynamo cannot trace this call ({reason}): {_UNFUSED}")
         return result
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Tracing takes far longer than it would save here."""
-        previous, self._runs_eagerly = self._runs_eagerly, True
-        try:
+        self._require_whole_pipeline("generate")
+        with self._agreement((args, kwargs), self.mesh.tp), self._setting("_runs_eagerly"):
             return self.original("generate")(*args, **kwargs)
-        finally:
-            self._runs_eagerly = previous
 
-    def _forward_eagerly(self, args: Any, kwargs: Any) -> Any:
-        with self._dropout():
-            return self.original("forward")(*args, **kwargs)
-
-    def _forward_traced(self, args: Any, kwargs: Any) -> Any:
-        if self._traced is None:
-            keep_freed_pages()
-            weights = stored_weights(self.model, self.decisions)
-            self.rewriter.names = {id(weight): name for name, weight in weights}
-            self._traced = Traced(self.original("forward"), self.rewriter)
-        graphs_run = self.rewriter.graphs_run
-        with self._dropout():
-            result = self._traced(*args, **kwargs)
-        if self.rewriter.graphs_run == graphs_run:
-            notice(
-                "this call ran no rewritten graph (Dynamo is switched off, skipped the model, or "
-                f"has traced it {MAX_TRACES} times): {_UNFUSED}"
-            )
-        return result
+    def record(self, batch: Mapping[str, Any]) -> tuple[Call, Any]:
+        """Under a pipeline: the graph that a batch runs, and an output of stand-ins."""
+        self.rewriter.recorded.clear()
+        try:
+            output = self._call_traced((), dict(batch), whole=True)
+        except TraceError as error:
+            raise PlanError(f"pp needs the model as one graph, but Dynamo says: {error}") from None
+        if len(self.rewriter.recorded) != 1:
+            raise PlanError(f"pp needs a traced graph, but {_WHY_NO_GRAPH}")
+        return self.rewriter.recorded.pop(), output
 
     @contextlib.contextmanager
-    def _dropout(self) -> Iterator[None]:
+    def one_step(self, batch: Mapping[str, Any]) -> Iterator[None]:
+        """All calls inside are parts of one batch, and each sets its own `randomness`."""
         plan = self.decisions.plan
-        if not (plan.dropout and self.model.training):
+        if plan.world_size > 1:
+            agree_on_call(dict(batch), self.model.training)
+        self._begin_step(is_divided=plan.dp * plan.pp * plan.microbatches > 1)
+        with self._setting("_has_agreed"), self._setting("_is_in_step"):
             yield
-            return
-        self.dropout_steps += 1
-        with dropout_step(plan.seed, self.dropout_steps):
+
+    def randomness(
+        self, rows: Rows | None = None, stage: int = 0
+    ) -> contextlib.AbstractContextManager[None]:
+        """Where dropout's masks come from, for the whole batch or for some `rows` of it."""
+        plan = self.decisions.plan
+        if not self.model.training or (rows is None and not plan.dropout):
+            return contextlib.nullcontext()
+        seed = plan.seed if plan.dropout else self._seed_of_step
+        return dropout_step(seed, self.dropout_steps, rows, stage)
+
+    def _begin_step(self, is_divided: bool) -> None:
+        if self.model.training and self.decisions.plan.dropout:
+            self.dropout_steps += 1
+        elif self.model.training and is_divided:
+            self._seed_of_step = int(torch.randint(2**62, (), device="cpu"))
+
+    def _own_randomness(self) -> contextlib.AbstractContextManager[None]:
+        if self._is_in_step:
+            return contextlib.nullcontext()
+        self._begin_step(is_divided=False)
+        return self.randomness()
+
+    def _agreement(
+        self, inputs: Any, group: Group | None
+    ) -> contextlib.AbstractContextManager[None]:
+        if group is not None and not self._has_agreed:
+            agree_on_call(inputs, self.model.training, group.process_group)
+        return self._setting("_has_agreed")
+
+    @contextlib.contextmanager
+    def _setting(self, flag: str) -> Iterator[None]:
+        previous = getattr(self, flag)
+        setattr(self, flag, True)
+        try:
             yield
+        finally:
+            setattr(self, flag, previous)
+
+    def _require_whole_pipeline(self, what: str) -> None:
+        if (stages := self.decisions.plan.pp) > 1:
+            raise PlanError(
+                f"{what} needs every layer, and with pp={stages} this rank has only its stage: "
+                "use lorapass.step or lorapass.evaluate"
+            )
+
+    def _call_traced(self, args: Any, kwargs: dict[str, Any], whole: bool = False) -> Any:
+        huggingface.adopt_checkpointing(self.model)
+        kwargs = kwargs | huggingface.training_defaults(self.model, kwargs)
+        if self._traced is None:
+            keep_freed_pages()
+            self.rewriter.names = weight_names(self.model, self.decisions)
+            self._traced = Traced(self.original("forward"), self.rewriter, whole)
+        return self._traced(*args, **kwargs)
 
 
 class _Method:

@@ -2,6 +2,9 @@
 
 Its `forward` stays, so no spelling of a linear needs code of its own. For a weight named `w` it
 holds `w_quantized` (or still `w`, if unquantized), `w_lora_A`, `w_lora_B` and `w_salt`.
+
+A weight of another pipeline stage is *absent*: it and its adapter are stubs that take no memory and
+are neither parameters nor buffers, so that every rank traces the same graph.
 """
 
 import functools
@@ -40,52 +43,67 @@ def bind_weight(
     dtype: torch.dtype,
     adapter: tuple[Tensor, Tensor] | None,
     salt: int,
+    is_absent: bool,
 ) -> None:
     """Replace a weight by `stored`, which the model will go on seeing as `dtype`."""
-    slots = Slots.of(attribute)
-    if site.format.is_quantized:
+    slots, is_own_tensor = Slots.of(attribute), site.format.is_quantized or is_absent
+    if is_own_tensor:
         delattr(module, attribute)
-        module.register_buffer(slots.quantized, stored)
         # Empty, it follows `module.to(dtype)` in the weight's place.
         module.register_buffer(slots.like, stored.new_empty(0, dtype=dtype), persistent=False)
-    else:
-        module.register_parameter(attribute, _as_frozen_parameter(stored))
+    if is_absent:
+        module.__dict__[slots.quantized] = stored
+    elif site.format.is_quantized:
+        module.register_buffer(slots.quantized, stored)
     if adapter is not None:
-        module.register_parameter(slots.a, nn.Parameter(adapter[0].to(stored.device)))
-        module.register_parameter(slots.b, nn.Parameter(adapter[1].to(stored.device)))
+        for slot, values in zip((slots.a, slots.b), adapter, strict=True):
+            holder: Any = module.__dict__ if is_absent else module._parameters
+            holder[slot] = nn.Parameter(values.to(stored.device))
         if site.dropout:
             salts = torch.tensor(salt, device=stored.device)
             module.register_buffer(slots.salt, salts, persistent=False)
     setattr(module, slots.site, site.encode())
-    kind = _Kind(attribute, site.format.is_quantized, adapter is not None, bool(site.dropout))
+    kind = _Kind(attribute, is_own_tensor, adapter is not None, bool(site.dropout))
     base: Any
     base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
     module.__class__ = _bound_class(base, (*kinds, kind))
 
 
-def unbind_weights(module: nn.Module) -> None:
-    """Undo `bind_weight` on a weightless twin: each quantized weight becomes a stub."""
-    if not hasattr(type(module), "_bound_as"):
-        return
-    module.__class__, kinds = module._bound_as  # type: ignore[misc]
-    for kind in kinds:
-        slots = Slots.of(kind.attribute)
-        if kind.quantized:
-            stub = getattr(module, slots.like).new_zeros(())
-            shape = Site.decode(getattr(module, slots.site)).shape
-            module.register_parameter(kind.attribute, _as_frozen_parameter(stub.expand(shape)))
-        for slot in slots:
-            if hasattr(module, slot):
+def stored_weight(module: nn.Module, attribute: str) -> Tensor:
+    """The tensor that holds a weight, bound or not."""
+    stored = getattr(module, Slots.of(attribute).quantized, None)
+    stored = module._parameters.get(attribute) if stored is None else stored
+    return module.__dict__[attribute] if stored is None else stored
+
+
+def make_absent(module: nn.Module, attribute: str, stub: nn.Parameter) -> None:
+    del module._parameters[attribute]
+    module.__dict__[attribute] = stub
+
+
+def unbind_weights(twin: nn.Module) -> None:
+    """Undo binding on a weightless twin: each weight is a whole stub again, tied as it was."""
+    restored: dict[int, Any] = {}
+    for module in twin.modules():
+        base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
+        module.__class__ = base
+        for kind in kinds:
+            slots, stored = Slots.of(kind.attribute), stored_weight(module, kind.attribute)
+            stub = getattr(module, slots.like, stored).new_zeros(())
+            whole = nn.Parameter(stub.expand(Site.decode(getattr(module, slots.site)).shape), False)
+            is_whole = stored.shape == whole.shape and isinstance(stored, nn.Parameter)
+            module._parameters[kind.attribute] = restored.setdefault(
+                id(stored), stored if is_whole else whole
+            )
+            for slot in filter(functools.partial(hasattr, module), slots):
                 delattr(module, slot)
-
-
-def _as_frozen_parameter(tensor: Tensor) -> nn.Parameter:
-    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+        for name in [name for name, v in vars(module).items() if isinstance(v, nn.Parameter)]:
+            module._parameters[name] = module.__dict__.pop(name)
 
 
 class _Kind(NamedTuple):
     attribute: str
-    quantized: bool
+    is_own_tensor: bool
     adapted: bool
     drops: bool
 
@@ -106,15 +124,15 @@ def _new_bound(base: Any, kinds: tuple[_Kind, ...]) -> nn.Module:
 
 def _weight_property(kind: _Kind) -> property:
     # Dynamo traces the getter for each linear, so it does as little as it can.
-    attribute, quantized, adapted, drops = kind
+    attribute, is_own_tensor, adapted, drops = kind
     stored_at, a_at, b_at, salt_at, site_at, like_at = Slots.of(attribute)
 
     def weight(module: Any) -> Tensor:
-        stored = module._buffers[stored_at] if quantized else module._parameters[attribute]
-        dtype = module._buffers[like_at].dtype if quantized else stored.dtype
+        stored = getattr(module, stored_at) if is_own_tensor else module._parameters[attribute]
+        dtype = module._buffers[like_at].dtype if is_own_tensor else stored.dtype
         a = b = salt = None
         if adapted:
-            a, b = module._parameters[a_at], module._parameters[b_at]
+            a, b = getattr(module, a_at), getattr(module, b_at)
             if drops and module.training:
                 salt = module._buffers[salt_at]
         read = _site_weight if torch.compiler.is_dynamo_compiling() else lazy_weight

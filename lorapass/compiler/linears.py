@@ -9,6 +9,7 @@ from lorapass.capture.examples import guess_examples
 from lorapass.capture.survey import SurveyError, survey
 from lorapass.passes.roles import Usage, parameter_usage
 
+HEAD = "it is the output head"
 _HEAD_WORDS = ("head", "classifier", "score")
 
 
@@ -45,7 +46,7 @@ def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
         rows, cols = weight.shape[:: -1 if transposed else 1]
         reason = None
         if module is declared_head or _acts_as_head(name, usage, rows in vocabularies):
-            reason = "it is the output head"
+            reason = HEAD
         elif usage is not None and usage.routes:
             reason = "it routes tokens to experts"
         elif id(weight) in embeddings:
@@ -80,7 +81,9 @@ def _layout(module: nn.Module, attribute: str, usage: Usage | None, is_table: bo
     """Whether this linear's weight is `[in, out]`. None if it is no linear."""
     if (known := _layout_by_class(module, attribute)) is not None:
         return known
-    if is_table or usage is None or usage.has_other_use or len(usage.layouts) != 1:
+    if is_table or usage is None or usage.has_other_use or usage.is_looked_up:
+        return None
+    if len(usage.layouts) != 1:
         return None
     return next(iter(usage.layouts))
 

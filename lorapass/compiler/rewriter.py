@@ -8,18 +8,26 @@ import torch
 from torch import Tensor, fx
 
 from lorapass.capture.dynamo import as_program, break_reason
+from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.staged import Call, StagedGraph
 from lorapass.notices import notice
 from lorapass.passes.ir import Pass, Program, Skip
-from lorapass.passes.pipeline import run_passes, standard_passes
+from lorapass.passes.pipeline import Options, run_passes, standard_passes
 from lorapass.plan import Plan
 from lorapass.runtime.sites import arithmetic_for
 
 
 def passes_for(plan: Plan, device: torch.device) -> list[Pass]:
     return standard_passes(
-        arithmetic_for(plan.precision, device),
-        recompute=plan.recompute == "full",
-        autocast=torch.is_autocast_enabled(device.type),
+        Options(
+            arithmetic_for(plan.precision, device),
+            autocast=torch.is_autocast_enabled(device.type),
+            # A pipeline recomputes within each stage, once they are cut.
+            recompute=None if plan.pp > 1 else plan.recompute == "full",
+            is_sharded=plan.tp > 1,
+            splits_tokens=plan.sp,
+            mc2=plan.mc2,
+        )
     )
 
 
@@ -44,19 +52,26 @@ def rewrite(
 class Rewriter:
     """Dynamo's caches hold on to it, so it holds nothing of the model."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, decisions: Decisions) -> None:
+        self.decisions = decisions
         self.names: Mapping[int, str] = {}
         self.graphs_traced = 0
         self.graphs_run = 0
+        self.recorded: list[Call] = []
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        program = rewrite(module, inputs, self.plan, self.names)
+        program = rewrite(module, inputs, self.decisions.plan, self.names)
         for skip in program.skipped:
             notice(f"{skip.name}: {skip.reason}")
         self.graphs_traced += 1
+        if self.decisions.plan.pp > 1:
+            return functools.partial(self._record, StagedGraph(program, self.decisions))
         return functools.partial(self._run, fx.GraphModule(module, program.graph).forward)
 
     def _run(self, graph: Callable[..., Any], *inputs: Any) -> Any:
         self.graphs_run += 1
         return graph(*inputs)
+
+    def _record(self, graph: StagedGraph, *inputs: Any) -> Any:
+        self.recorded.append(graph.record(*inputs))
+        return self.recorded[-1].results

@@ -1,0 +1,74 @@
+"""What becomes of a model under a plan, as plain data. `inspect` prints it and `bind` obeys it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorapass.distributed.place import Place
+from lorapass.passes.ir import Skip
+from lorapass.passes.roles import Labelling
+from lorapass.plan import Plan
+from lorapass.runtime.sites import Site
+
+
+@dataclass(frozen=True)
+class SiteDecision:
+    """One linear. `shared_as` is its weight's first path. A `rank` of 0 means no adapter."""
+
+    name: str
+    parameter: str
+    shared_as: str
+    site: Site
+    rank: int
+
+    @property
+    def changes_layer(self) -> bool:
+        return self.rank > 0 or self.site.format.is_quantized or self.site.sharding is not None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """`holders` has the stages that use each matrix, by its first path. Vectors are everywhere.
+
+    Stage `s` runs on the pipeline's rank `s % pp`. `costs` are shares of the whole.
+    """
+
+    costs: tuple[float, ...] = (1.0,)
+    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """For the rank at `place`. `example` is an input that the model accepts, if one is known.
+
+    `tables` are the embeddings that are divided by vocabulary.
+    """
+
+    plan: Plan
+    place: Place
+    sites: tuple[SiteDecision, ...]
+    tables: tuple[SiteDecision, ...]
+    pipeline: Pipeline
+    skipped: tuple[Skip, ...]
+    example: Mapping[str, Any] | None
+    labelling: Labelling | None
+
+    @property
+    def own_stages(self) -> range:
+        return range(self.place.pp, len(self.pipeline.costs), self.plan.pp)
+
+    def holds(self, parameter: str) -> bool:
+        """Whether this rank keeps the parameter of that first path."""
+        stages = self.pipeline.holders.get(parameter)
+        return stages is None or any(stage in self.own_stages for stage in stages)
+
+    def stage_of(self, site: SiteDecision) -> int:
+        """A head that is tied to the embedding runs in the last stage that has its weight."""
+        return self.pipeline.holders.get(site.shared_as, (0,))[-1]
+
+    @property
+    def holders_by_name(self) -> dict[str, tuple[int, ...]]:
+        """Also under the names of sites, as programs know their weights."""
+        holders = self.pipeline.holders
+        sites = (site for site in (*self.tables, *self.sites) if site.shared_as in holders)
+        return {**holders, **{site.name: holders[site.shared_as] for site in sites}}

@@ -1,0 +1,1 @@
+"""A plan's ranks: their groups, their agreement, and their shares of a batch."""

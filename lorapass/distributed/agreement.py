@@ -1,0 +1,83 @@
+"""Checks that the ranks are doing the same thing, before a difference can corrupt or hang them."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from lorapass.errors import DataError, LorapassError
+from lorapass.runtime.dropout import stable_hash
+from lorapass.runtime.transports.failures import reporting_peers
+
+
+def require_same(
+    what: str,
+    facts: Mapping[str, Any],
+    error: type[LorapassError],
+    group: dist.ProcessGroup | None = None,
+) -> None:
+    """Raise on every rank unless all have the same `facts`."""
+    first, *others = _from_everyone((dist.get_rank(), dict(facts)), group)
+    for rank, theirs in others:
+        for key in {**first[1], **theirs}:
+            if first[1].get(key) != theirs.get(key):
+                raise error(
+                    f"the ranks have different {what}: {key} is {first[1].get(key, 'absent')} on "
+                    f"rank {first[0]} and {theirs.get(key, 'absent')} on rank {rank}"
+                )
+
+
+def agree_on_call(inputs: Any, training: bool, group: dist.ProcessGroup | None = None) -> None:
+    """Require the same inputs and modes. Every rank then has the first one's random state."""
+    leaves, _ = tree_flatten_with_path(inputs)
+    tensors = {keystr(path).strip("[']"): t for path, t in leaves if isinstance(t, Tensor)}
+    shapes = {f"the shape of {name}": list(tensor.shape) for name, tensor in tensors.items()}
+    # Floats that each rank has computed may differ in their last bits.
+    exact = {name: tensor for name, tensor in tensors.items() if not tensor.is_floating_point()}
+    facts = {
+        **shapes,
+        **{f"the checksum of {name}": _checksum(tensor) for name, tensor in exact.items()},
+        "training mode": training,
+        "gradient mode": torch.is_grad_enabled(),
+    }
+    random_state = torch.get_rng_state()
+    own = torch.tensor([stable_hash(sorted(facts.items())), _checksum(random_state)])
+    everyone = own.new_empty(dist.get_world_size(group), len(own))
+    with reporting_peers():
+        dist.all_gather(list(everyone), own, group)
+    same_facts, same_random_state = (everyone == own).all(0)
+    if not same_facts:
+        require_same("batches", facts, DataError, group)
+    if not same_random_state:
+        with reporting_peers():
+            dist.broadcast(random_state, group=group, group_src=0)
+        torch.set_rng_state(random_state)
+
+
+@contextlib.contextmanager
+def failing_together(is_distributed: bool) -> Iterator[None]:
+    """No rank goes on until all have left the block. A refusal on one is raised on all."""
+    failure = None
+    try:
+        yield
+    except LorapassError as error:
+        failure = error
+    failures = _from_everyone(failure, None) if is_distributed else []
+    if failure := failure or next(filter(None, failures), None):
+        raise failure
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().numpy().tobytes())
+
+
+def _from_everyone(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
+    values = [None] * dist.get_world_size(group)
+    with reporting_peers():
+        dist.all_gather_object(values, value, group)
+    return values

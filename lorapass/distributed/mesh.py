@@ -1,0 +1,93 @@
+"""Join the other ranks, on a DeviceMesh of dp x pp x tp."""
+
+import atexit
+import dataclasses
+import datetime
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from lorapass.distributed.agreement import require_same
+from lorapass.distributed.place import Place
+from lorapass.errors import PlanError
+from lorapass.plan import Plan
+from lorapass.runtime.transports.failures import reporting_peers, timeout_seconds
+from lorapass.runtime.transports.group import Group, open_group
+
+_DIMS = ("dp", "pp", "tp")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The groups that this rank is in. One of a single rank is None."""
+
+    place: Place = Place()  # noqa: RUF009
+    dp: Group | None = None
+    pp: Group | None = None
+    tp: Group | None = None
+
+
+_MESHES: dict[tuple[Any, ...], Mesh] = {}
+
+
+def join(plan: Plan) -> Mesh:
+    """A collective call. It starts the process group under torchrun, and checks the plan."""
+    if not dist.is_initialized() and _launched_ranks() > 1:
+        with reporting_peers():
+            dist.init_process_group("gloo", timeout=_timeout())
+        atexit.register(_leave)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    if ranks > 1:
+        require_same("plans", dataclasses.asdict(plan), PlanError)
+    if ranks != plan.world_size:
+        raise PlanError(
+            f"the plan needs a world size of {plan.world_size} (tp={plan.tp} x pp={plan.pp} x "
+            f"dp={plan.dp}), but it is {ranks}: start it with torchrun --nproc-per-node "
+            f"{plan.world_size}, or change the plan"
+        )
+    if ranks > 1 and _key(plan) not in _MESHES:
+        _MESHES[_key(plan)] = _new_mesh(plan)
+    return mesh_of(plan)
+
+
+def mesh_of(plan: Plan) -> Mesh:
+    """The mesh that `join` has made."""
+    if plan.world_size == 1:
+        return Mesh()
+    if not dist.is_initialized() or _key(plan) not in _MESHES:
+        raise PlanError("this model is one rank's part, and its process group has ended")
+    return _MESHES[_key(plan)]
+
+
+def _key(plan: Plan) -> tuple[Any, ...]:
+    return dist.group.WORLD, plan.dp, plan.pp, plan.tp, plan.mc2 == "off"
+
+
+def _new_mesh(plan: Plan) -> Mesh:
+    shape = tuple(getattr(plan, dim) for dim in _DIMS)
+    with reporting_peers():
+        mesh = dist.device_mesh.init_device_mesh("cpu", shape, mesh_dim_names=_DIMS)
+    groups = {}
+    for dim in (dim for dim in _DIMS if getattr(plan, dim) > 1):
+        process_group = mesh.get_group(dim)
+        process_group.set_timeout(_timeout())
+        # Stages only ever send through torch's own schedules.
+        groups[dim] = open_group(process_group, "off" if dim == "pp" else plan.mc2)
+    return Mesh(Place.of(dist.get_rank(), plan), **groups)
+
+
+def _launched_ranks() -> int:
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdecimal() and "RANK" in os.environ else 1
+
+
+def _timeout() -> datetime.timedelta:
+    return datetime.timedelta(seconds=timeout_seconds())
+
+
+def _leave() -> None:
+    _MESHES.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

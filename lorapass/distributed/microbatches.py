@@ -1,0 +1,85 @@
+"""Divide a batch by rows, among replicas and into micro-batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.errors import DataError
+from lorapass.notices import notice
+from lorapass.passes.roles import Labelling
+from lorapass.plan import Plan
+from lorapass.runtime.dropout import Rows
+from lorapass.runtime.transports.interface import even_spans, length
+
+Batch = Mapping[str, Any]
+
+# Given this, a transformers model divides the sum of its losses by it, and takes no mean.
+_DIVISOR = "num_items_in_batch"
+# Given these, it takes them as the targets, unshifted.
+_SHIFTED = "shift_labels"
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """The whole batch's loss is the sum of each micro-batch's, times its `weight`."""
+
+    batch: Batch
+    rows: Rows
+    weight: float
+
+
+def microbatches_of(
+    batch: Batch, plan: Plan, replica: int, labelling: Labelling | None
+) -> list[Microbatch]:
+    """One replica's share. Those with no label are left out. A pipeline's all have one shape."""
+    terms, label_keys, ignored = _terms_of_rows(batch, labelling)
+    own = even_spans(len(terms), plan.dp)[replica]
+    spans = [
+        slice(own.start + span.start, own.start + span.stop)
+        for span in even_spans(length(own), min(plan.microbatches, max(length(own), 1)))
+    ]
+    spans = [span for span in spans if terms[span].any()]
+    microbatches = []
+    for span in spans:
+        size = max(map(length, spans)) if plan.pp > 1 else length(span)
+        if size > length(span) and not label_keys:
+            raise DataError(
+                f"{length(own)} rows do not divide into {plan.microbatches} equal micro-batches, "
+                "and this model's loss has no label that marks a row as padding"
+            )
+        # Padding repeats the last row, so that it is valid input whatever the model expects.
+        rows = torch.arange(span.start, span.start + size).clamp_max(span.stop - 1)
+        part = {key: _rows_of(value, rows, len(terms)) for key, value in batch.items()}
+        for key in label_keys:
+            part[key][length(span) :] = ignored
+        share = int(terms[span].sum()) / int(terms.sum())
+        weight = share if batch.get(_DIVISOR) is None else 1.0
+        microbatches.append(Microbatch(part, Rows(span.start, size), weight))
+    return microbatches
+
+
+def _terms_of_rows(batch: Batch, labelling: Labelling | None) -> tuple[Tensor, list[str], int]:
+    """How many terms of the mean each row has; the keys with labels; and the label that is none."""
+    if labelling is not None and isinstance(batch.get(labelling.key), Tensor):
+        keys = [key for key in (labelling.key, _SHIFTED) if isinstance(batch.get(key), Tensor)]
+        counted = batch[keys[-1]] != labelling.ignore_index
+        counted = counted.reshape(len(counted), -1)[:, labelling.shift if len(keys) == 1 else 0 :]
+        if not counted.any():
+            raise DataError("the batch has no labelled token, so its mean loss is undefined")
+        return counted.sum(1).cpu(), keys, labelling.ignore_index
+    sizes = [len(value) for value in batch.values() if isinstance(value, Tensor) and value.ndim]
+    if not sizes or not max(sizes):
+        raise DataError("the batch has no rows to divide")
+    notice("the loss is no cross-entropy on labels: it is taken to be a mean over the batch's rows")
+    return torch.ones(max(sizes, key=sizes.count), dtype=torch.int64), [], 0
+
+
+def _rows_of(value: Any, rows: Tensor, total: int) -> Any:
+    if isinstance(value, Tensor) and value.shape[:1] == (total,):
+        return value[rows]
+    return (
+        [value[row] for row in rows] if isinstance(value, list) and len(value) == total else value
+    )

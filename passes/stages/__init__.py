@@ -1,0 +1,1 @@
+"""Pipeline stages: chosen on the surveyed graph, and cut out of the rewritten one."""

@@ -1,0 +1,47 @@
+"""What happens when another rank dies or hangs."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+
+from lorapass.errors import PeerError, PlanError
+
+VARIABLE = "LORAPASS_TIMEOUT"
+DEFAULT_TIMEOUT_SECONDS = 1800
+
+_TIMED_OUT = re.compile("timed? ?out", re.IGNORECASE)
+_BROKEN = re.compile("gloo|nccl|connection|socket", re.IGNORECASE)
+
+
+def timeout_seconds() -> float:
+    """How long a rank waits for another."""
+    text = os.environ.get(VARIABLE) or str(DEFAULT_TIMEOUT_SECONDS)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < 1e8:
+        raise PlanError(f"{VARIABLE}={text!r} is invalid: it must be a number of seconds above 0")
+    return seconds
+
+
+def hung(who: str) -> PeerError:
+    return PeerError(
+        f"{who} did not answer within {timeout_seconds():g} s ({VARIABLE}): it hangs, or does not "
+        "make the same calls as this rank"
+    )
+
+
+@contextlib.contextmanager
+def reporting_peers() -> Iterator[None]:
+    """Turn a failure of torch.distributed's connections into a `PeerError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if _TIMED_OUT.search(str(error)):
+            raise hung("another rank") from error
+        if _BROKEN.search(str(error)):
+            raise PeerError("another rank has ended: its connection is closed") from error
+        raise

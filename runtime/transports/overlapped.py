@@ -1,0 +1,69 @@
+"""Asynchronous torch.distributed calls: one rank's rows travel while the next are computed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lorapass.runtime.transports.failures import reporting_peers
+from lorapass.runtime.transports.interface import Consume, Produce, even_spans, length, new_sums
+
+# Of an all-reduce, the last piece cannot be hidden.
+_REDUCED_PIECES = 4
+
+
+class Overlapped:
+    """See `interface.Transport`. In turn `n`, each rank sends to the `n`-th rank after it."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self._rank, self._size = group, group.rank(), group.size()
+
+    def gather(self, own: Tensor, spans: Sequence[slice], consume: Consume) -> None:
+        own, arrivals = own.contiguous(), []
+        for turn in range(1, self._size):
+            span = spans[self._rank - turn]
+            rows = own.new_empty(length(span), own.shape[1])
+            arrivals.append((self._exchange(turn, own, rows), rows, span))
+        consume(own, spans[self._rank])
+        for works, rows, span in arrivals:
+            _wait(works)
+            consume(rows, span)
+
+    def scatter(self, produce: Produce, spans: Sequence[slice], like: Tensor, width: int) -> Tensor:
+        own, arrivals = new_sums(like, length(spans[self._rank]), width), []
+        for turn in range(1, self._size):
+            span = spans[(self._rank + turn) % self._size]
+            term, received = new_sums(like, length(span), width), new_sums(like, len(own), width)
+            produce(term, span, False)
+            arrivals.append((self._exchange(turn, term, received), received, term))
+        produce(own, spans[self._rank], False)
+        for works, received, _ in arrivals:
+            _wait(works)
+            own += received
+        return own
+
+    def reduce(self, produce: Produce, spans: Sequence[slice], like: Tensor, width: int) -> Tensor:
+        sums, works = new_sums(like, spans[-1].stop, width), []
+        for span in even_spans(len(sums), min(_REDUCED_PIECES, max(len(sums), 1))):
+            produce(sums[span], span, False)
+            with reporting_peers():
+                works.append(dist.all_reduce(sums[span], group=self._group, async_op=True))
+        _wait(works)
+        return sums
+
+    def _exchange(self, turn: int, sent: Tensor, received: Tensor) -> list[Any]:
+        ends = ((dist.irecv, received, self._rank - turn), (dist.isend, sent, self._rank + turn))
+        ops = [
+            dist.P2POp(op, tensor, group=self._group, group_peer=peer % self._size)
+            for op, tensor, peer in ends
+            if tensor.numel()
+        ]
+        with reporting_peers():
+            return dist.batch_isend_irecv(ops) if ops else []
+
+
+def _wait(works: list[Any]) -> None:
+    with reporting_peers():
+        for work in works:
+            work.wait()
