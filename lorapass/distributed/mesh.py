@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lorapass.distributed.agreement import require_same
+from lorapass.distributed.attempts import start_process_group
 from lorapass.distributed.place import Place
 from lorapass.errors import PlanError
 from lorapass.plan import Plan
@@ -36,7 +37,7 @@ def join(plan: Plan) -> Mesh:
     """A collective call. It starts the process group under torchrun, and checks the plan."""
     if not dist.is_initialized() and _launched_ranks() > 1:
         with reporting_peers():
-            dist.init_process_group("gloo", timeout=_timeout())
+            start_process_group(_timeout())
         atexit.register(_leave)
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if ranks > 1:
