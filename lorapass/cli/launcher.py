@@ -179,7 +179,9 @@ def _environment(ranks: int) -> Iterator[None]:
     saved = dict(os.environ)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"
+    # Under nohup, a hangup must stay ignored.
+    heeds_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT,SIGHUP" if heeds_hangup else "SIGQUIT"
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     logging.disable(logging.CRITICAL)  # The agent's account of a failure would bury its cause.
     try:

@@ -20,8 +20,8 @@ from lorapass.cli.terminal import (
     printable,
     say,
 )
-from lorapass.errors import LorapassError
-from lorapass.training.ranks import PeerError, is_first_rank
+from lorapass.errors import LorapassError, PeerError
+from lorapass.training.ranks import is_first_rank
 
 LAUNCHER_VARIABLE = "LORAPASS_LAUNCHER_PID"
 _PR_SET_PDEATHSIG = 1

@@ -100,15 +100,11 @@ def train(plan: Plan, out: Path, timeout: int | None, **flags: Any) -> None:
     if is_launched():
         with acting_as_a_rank():
             status = _train_here(settings, plan, out)
-    elif _world_size(plan) > 1:
+    elif plan.world_size > 1:
         status = _launch_ranks(settings, plan, out)
     else:
         status = _train_here(settings, plan, out)
     raise click.exceptions.Exit(status)
-
-
-def _world_size(plan: Plan) -> int:
-    return plan.tp * plan.pp * plan.dp
 
 
 def _train_here(settings: TrainingSettings, plan: Plan, out: Path) -> int:
@@ -124,7 +120,7 @@ def _train_here(settings: TrainingSettings, plan: Plan, out: Path) -> int:
 def _launch_ranks(settings: TrainingSettings, plan: Plan, out: Path) -> int:
     from lorapass.training.run import check_before_launch
 
-    check_before_launch(settings, out, _world_size(plan))
+    check_before_launch(settings, out, plan.world_size)
 
     from lorapass.cli.launcher import launch
 
@@ -134,4 +130,4 @@ def _launch_ranks(settings: TrainingSettings, plan: Plan, out: Path) -> int:
         file.write(plan_to_toml(plan).encode())
         # -P: the installed package must win over a checkout in the current folder.
         command = ["-P", "-m", "lorapass", "train", *arguments, f"--plan={file.name}"]
-        return launch(command, _world_size(plan))
+        return launch(command, plan.world_size)

@@ -55,12 +55,11 @@ def check_resumable(checkpoint: Checkpoint, now: Settings) -> None:
 
 def report_new_choices(before: Settings, now: Settings) -> None:
     """Say which "auto" settings now come to something else."""
-    for name in dict.fromkeys([*now, *before]):
-        if now.get(name) != before.get(name):
-            notice(
-                f"{name} now resolves to {now.get(name)}, but to {before.get(name)} in the "
-                "checkpoint, so results may differ by rounding"
-            )
+    for name in _changed(before, now):
+        notice(
+            f"{name} now resolves to {now[name]}, but to {before[name]} in the checkpoint, so "
+            "results may differ by rounding"
+        )
 
 
 def check_ranks_agree(settings_by_rank: Sequence[Settings]) -> None:
@@ -72,7 +71,7 @@ def check_ranks_agree(settings_by_rank: Sequence[Settings]) -> None:
 
 
 def _changed(before: Settings, now: Settings) -> list[str]:
-    """A setting that only one side has comes from another version of lorapass."""
+    """What only one side has belongs to another layout, or another version of lorapass."""
     shared = [name for name in now if name in before and name not in _NEVER_COMPARED]
     return [name for name in shared if before[name] != now[name]]
 

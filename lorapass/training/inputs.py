@@ -1,6 +1,7 @@
 """What a run reads before the weights: its rows, and what identifies its model."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import os
@@ -20,7 +21,15 @@ from lorapass.training.settings import TrainingSettings
 class Inputs:
     examples: Examples
     held_out: Examples | None
-    record: dict[str, Any]  # what training.json holds
+    record: dict[str, Any]  # of the settings and the data
+    repository: Any
+
+    @functools.cached_property
+    def full_record(self) -> dict[str, Any]:
+        """What training.json holds. This fetches the weights, so it waits until they are needed."""
+        from lorapass.training.model_fingerprint import model_fingerprint
+
+        return {**self.record, "model_fingerprint": model_fingerprint(self.repository)}
 
 
 def check_data(settings: TrainingSettings, readers: int) -> None:
@@ -34,7 +43,6 @@ def check_data(settings: TrainingSettings, readers: int) -> None:
 def read_inputs(settings: TrainingSettings) -> Inputs:
     from lorapass.pretrained import Pretrained
     from lorapass.pretrained.repository import find_repository
-    from lorapass.training.model_fingerprint import model_fingerprint
 
     repository = find_repository(settings.model)
     pretrained = Pretrained(repository)
@@ -59,9 +67,8 @@ def read_inputs(settings: TrainingSettings) -> Inputs:
         "data_fingerprint": examples.fingerprint,
         "eval_data_fingerprint": None if held_out is None else held_out.fingerprint,
         "model_revision": repository.revision,
-        "model_fingerprint": model_fingerprint(repository),
     }
-    return Inputs(examples, held_out, json.loads(json.dumps(record, default=os.fspath)))
+    return Inputs(examples, held_out, json.loads(json.dumps(record, default=os.fspath)), repository)
 
 
 def _sources(settings: TrainingSettings) -> list[tuple[Path, DataOptions]]:

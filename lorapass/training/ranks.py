@@ -6,15 +6,11 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
-from lorapass.errors import LorapassError, RunError
+from lorapass.errors import LorapassError
 from lorapass.notices import logger, notice
 from lorapass.plan import Plan
 
 Value = TypeVar("Value")
-
-
-class PeerError(RunError):
-    """Another rank died or hangs."""
 
 
 def is_launched() -> bool:
@@ -47,13 +43,11 @@ class Ranks:
     def __enter__(self) -> Self:
         if is_launched():
             logger.addHandler(self._notices)
-            import datetime
 
-            import torch.distributed as dist
+            from lorapass.distributed.mesh import join
 
-            seconds = float(os.environ.get("LORAPASS_TIMEOUT", 600))
-            dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=seconds))
-            self.rank, self.count = dist.get_rank(), dist.get_world_size()
+            join(self._plan)
+            self.rank, self.count = int(os.environ["RANK"]), self._plan.world_size
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -120,7 +114,7 @@ class Ranks:
     def _talking(self) -> Iterator[Any]:
         import torch.distributed as dist
 
-        try:
+        from lorapass.runtime.transports.failures import reporting_peers
+
+        with reporting_peers():
             yield dist
-        except RuntimeError as error:
-            raise PeerError(f"another rank died or hangs: {error}") from None

@@ -36,7 +36,7 @@ def train(
         if ranks.count == 1:
             check_data(settings, ranks.count)
         inputs = _read_inputs(settings, observer)
-        check_ranks_agree(ranks.gather(settings_of(plan, inputs.record)))
+        check_ranks_agree(ranks.gather(inputs.record))
         checkpoint = None
         if settings.resume:
             checkpoint = ranks.on_first(lambda: _checkpoint_to_resume(folder, plan, inputs))
@@ -46,13 +46,14 @@ def train(
         from lorapass.transforming import describe
 
         model = lorapass.load(settings.model, plan)
+        check_ranks_agree(ranks.gather(inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()
         if folder.working != out:
             observer.status(f"the earlier run stays for now; this one writes to {folder.working}")
         with Interruption(ranks) as interruption:
             loop = Loop(model, settings, plan.seed, inputs.examples, inputs.held_out, interruption)
-            session = Session(loop, settings, plan, inputs.record, folder, ranks)
+            session = Session(loop, settings, plan, inputs.full_record, folder, ranks)
             if checkpoint is not None:
                 observer.status(f"resuming after step {checkpoint.step}, from {checkpoint.path}")
                 session.restore(checkpoint)
@@ -94,5 +95,5 @@ def _checkpoint_to_resume(folder: RunFolder, plan: Plan, inputs: Inputs) -> Chec
     if checkpoint is None:
         notice(f"{folder.path} has no checkpoint yet, so the run starts at step 1")
     else:
-        check_resumable(checkpoint, settings_of(plan, inputs.record))
+        check_resumable(checkpoint, settings_of(plan, inputs.full_record))
     return checkpoint

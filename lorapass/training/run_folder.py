@@ -94,6 +94,8 @@ class RunFolder:
                 self.working.mkdir()
             self.checkpoints.set_aside_after(self._resumed_step)
             remove_event_files(self.working / TENSORBOARD_FOLDER)
+            for left_by_a_kill in self.working.glob(".adapter_*.draft"):
+                left_by_a_kill.unlink()
             for name, content in self._unwritten.items():
                 replace_file(self.working / name, content)
         self._unwritten = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 import lorapass
 from lorapass.compiler.forward import compiled_of
-from lorapass.errors import LorapassError, RunError
+from lorapass.errors import LorapassError, PeerError, RunError
 from lorapass.plan import Plan
 from lorapass.training.checkpoints import Checkpoint
 from lorapass.training.differences import report_new_choices, settings_of
@@ -14,7 +14,7 @@ from lorapass.training.loop import Loop
 from lorapass.training.model_card import write_model_card
 from lorapass.training.observer import Observer
 from lorapass.training.optimizer_state import OPTIMIZER_FILE, gather_optimizer_file, restore_tensors
-from lorapass.training.ranks import PeerError, Ranks
+from lorapass.training.ranks import Ranks
 from lorapass.training.run_folder import (
     METRICS_FILE,
     PLOT_FILE,

@@ -15,6 +15,7 @@ import pytest
 from lorapass.cli import main
 
 LORAPASS = (sys.executable, "-P", "-m", "lorapass")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 DEADLINE = 300
 
 _WARM = multiprocessing.get_context("forkserver")
@@ -27,7 +28,7 @@ def metrics_of(run):
 
 def curve_of(run):
     """The metrics without what depends on the clock."""
-    return [{**line, "tokens_per_s": None} for line in metrics_of(run)]
+    return [{**line, "tokens_per_s": 0} for line in metrics_of(run)]
 
 
 def steps_in(run):
@@ -99,16 +100,19 @@ def forked(work, *arguments, log, environment=None):
 @contextlib.contextmanager
 def forked_ranks(*arguments, ranks, logs, own_arguments=None):
     """`lorapass ARGUMENTS` in `ranks` processes that no launcher watches. Rank n logs to n.log."""
-    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_PORT": str(free_port()), "LOCAL_WORLD_SIZE": str(ranks)}
     with contextlib.ExitStack() as stack:
         processes = []
-        for rank in range(ranks):
-            own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
+        for rank, own in enumerate(rank_environments(ranks) if ranks > 1 else [{}]):
             words = list(map(str, (*arguments, *(own_arguments or {}).get(rank, ()))))
             process = forked(_command, words, log=logs / f"{rank}.log", environment=own)
             processes.append(stack.enter_context(process))
         yield processes
+
+
+def rank_environments(ranks):
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_PORT": str(free_port()), "LOCAL_WORLD_SIZE": str(ranks)}
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 
 def statuses_of(processes):

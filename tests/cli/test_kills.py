@@ -26,13 +26,17 @@ ONE, PIPELINE = (1, ()), (2, ("--pp", 2, "--microbatches", 2))
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_checkpoint(tmp_path_factory.mktemp("model"), attention_dropout=0.1)
+    return save_checkpoint(
+        tmp_path_factory.mktemp("model"), num_hidden_layers=1, attention_dropout=0.1
+    )
 
 
 @pytest.mark.parametrize(
     ("layout", "kills"),
     [
-        pytest.param(ONE, 3, id="one"),
+        pytest.param(ONE, 2, id="one"),
+        pytest.param(PIPELINE, 1, id="pipeline"),
+        pytest.param(PIPELINE, 10, id="pipeline-often", marks=pytest.mark.slow),
         pytest.param(ONE, 20, id="one-often", marks=pytest.mark.slow),
     ],
 )

@@ -3,20 +3,29 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 
 from lorapass.errors import RunError
-from tests.cli.runs import any_ended, forked, is_gone, statuses_of, wait_until
+from tests.cli.runs import (
+    TORCHRUN,
+    any_ended,
+    forked,
+    free_port,
+    is_gone,
+    started,
+    statuses_of,
+    wait_until,
+)
 
 # Each rank waits for the other, then runs its own argument. It outlasts every signal but SIGKILL.
 RANK = """
 import json, os, pathlib, signal, sys, time
 from lorapass.cli.rank_process import acting_as_a_rank
-from lorapass.errors import DataError
-from lorapass.training.ranks import PeerError
+from lorapass.errors import DataError, PeerError
 
 def fail(error):
     raise error
@@ -50,6 +59,7 @@ def launch_two(folder, *acts):
     from lorapass.cli.launcher import launch
 
     torch.set_num_threads(2)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as nohup does
     try:
         return launch(["-c", RANK, str(folder), *acts], ranks=2)
     except RunError as error:
@@ -93,9 +103,10 @@ def test_a_fault_shows_its_traceback_first(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stop_signal_reaches_every_rank(tmp_path, number):
+def test_a_stop_signal_reaches_every_rank_but_a_hangup_none(tmp_path, number):
     with launched(tmp_path, *["stop_on_signal()"] * 2) as launcher:
         ranks_of(launcher, tmp_path)
+        os.kill(launcher.pid, signal.SIGHUP)
         os.kill(launcher.pid, number)
         assert statuses_of([launcher]) == [128 + number]
     assert (tmp_path / "log").read_text() == ""
@@ -120,4 +131,23 @@ def test_ranks_share_the_cores_stay_on_loopback_and_die_with_the_launcher(tmp_pa
         assert listening == [("127.0.0.1", int(ranks[0]["MASTER_PORT"]))]
         processes = [psutil.Process(rank["pid"]) for rank in ranks]
         launcher.kill()
+        wait_until(lambda: all(map(is_gone, processes)))
+
+
+def test_ranks_die_with_torchrun(tmp_path):
+    command = (
+        *TORCHRUN,
+        "--nproc-per-node",
+        2,
+        "--master-port",
+        free_port(),
+        "--log-dir",
+        tmp_path,
+    )
+    command += ("--no-python", sys.executable, "-c", RANK, tmp_path, "wait()", "wait()")
+    with started(*command) as torchrun:
+        wait_until(lambda: len(list(tmp_path.glob("*.json"))) == 2, torchrun.poll)
+        processes = psutil.Process(torchrun.pid).children()
+        assert len(processes) == 2
+        torchrun.kill()
         wait_until(lambda: all(map(is_gone, processes)))
