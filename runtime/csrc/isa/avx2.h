@@ -26,7 +26,9 @@ inline Floats add_pair_products(Floats a, Floats b, Floats sum) {
   return Floats(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 
-// The same over a whole tile, for an even number of words above 0. The loop needs all sixteen
+inline Floats from_int32(Floats sum) { return _mm256_cvtepi32_ps(__m256i(sum)); }
+
+// Pair products over a whole tile, for an even number of words above 0. The loop needs all sixteen
 // registers, and compilers spill in it.
 template <int kStrideBytes>
 inline void sum_pair_tile(const void* left, const float* panel, int64_t words,

@@ -33,6 +33,12 @@ inline Floats add_pair_products(Floats a, Floats b, Floats sum) {
   return sum;
 }
 
+// With the intrinsic, GCC keeps a second copy of each sum through the loop before it, and spills.
+inline Floats from_int32(Floats sum) {
+  __asm__("vcvtdq2ps %0, %0" : "+v"(sum));
+  return sum;
+}
+
 constexpr Words kZipOrder = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
 
 inline Floats zip_low(Floats a, Floats b) {

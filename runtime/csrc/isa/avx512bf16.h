@@ -4,6 +4,8 @@
 #include "isa/avx512.h"
 
 #define LORAPASS_HAS_BFLOAT16
+// It would never be chosen here, and takes time to compile.
+#undef LORAPASS_HAS_INT16
 
 namespace lorapass::LORAPASS_PATH {
 

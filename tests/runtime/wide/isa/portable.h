@@ -40,6 +40,8 @@ EMULATED Floats add_pair_products(Floats a, Floats b, Floats sum) {
   return Floats(Words(sum) + low(a) * low(b) + high(a) * high(b));
 }
 
+EMULATED Floats from_int32(Floats sum) { return __builtin_convertvector(Signed(sum), Floats); }
+
 EMULATED Floats zip_low(Floats a, Floats b) {
   return by_lane<Floats>([&](int lane) { return (lane % 2 ? b : a)[lane / 2]; });
 }
