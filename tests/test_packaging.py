@@ -6,16 +6,20 @@ Builds use this environment's build backend and dependencies, so nothing is down
 import json
 import os
 import shutil
-import site
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from lorapass.runtime.kernels.abi import PATHS
+from lorapass.runtime.kernels.choice import native_kernels
+
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ("lorapass", "passes", "runtime", "CMakeLists.txt", "pyproject.toml")
 SOURCES += ("README.md", "LICENSE", ".gitignore")
+# The wheel compiles every path. The other installs save that time.
+ONLY_PORTABLE = " ".join(f"-DCOMPILES_{path}=OFF" for path in PATHS if path != "portable")
 
 PROBE = """
 import json, torch
@@ -48,16 +52,17 @@ def install(source, target, *options, **variables):
 
 def probe(target, cwd=None):
     """Use the installed copy. `-S` keeps this environment's editable install out of sight."""
-    path = os.pathsep.join([str(target), *site.getsitepackages()])
+    packages = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
+    path = os.pathsep.join([str(target), *packages])
     result = run(sys.executable, "-S", "-c", PROBE, cwd=cwd or target.parent, PYTHONPATH=path)
     report = json.loads(result.stdout)
     assert Path(report["file"]).is_relative_to(cwd or target)
     return report["kernel"], result.stderr
 
 
-def check_native_install(target):
+def check_native_install(target, path):
     kernel, notices = probe(target)
-    assert kernel != "pytorch"
+    assert kernel == path
     assert "lorapass:" not in notices
     top_level = {entry.name for entry in target.iterdir() if entry.suffix != ".dist-info"}
     assert top_level == {"lorapass", "bin"}
@@ -91,7 +96,7 @@ def wheel_install(checkout, tmp_path_factory):
 
 
 def test_a_wheel_has_the_native_kernel(wheel_install):
-    check_native_install(wheel_install)
+    check_native_install(wheel_install, next(iter(native_kernels())))
 
 
 def test_sources_that_hide_an_install_are_reported(wheel_install, checkout):
@@ -101,7 +106,8 @@ def test_sources_that_hide_an_install_are_reported(wheel_install, checkout):
 
 
 def test_a_git_url_has_the_native_kernel(checkout, tmp_path):
-    check_native_install(install(f"git+{checkout.as_uri()}", tmp_path / "site"))
+    target = install(f"git+{checkout.as_uri()}", tmp_path / "site", CMAKE_ARGS=ONLY_PORTABLE)
+    check_native_install(target, "portable")
 
 
 def test_without_a_compiler_it_installs_and_says_so(checkout, tmp_path):
@@ -114,6 +120,6 @@ def test_without_a_compiler_it_installs_and_says_so(checkout, tmp_path):
 
 def test_without_openmp_it_installs_and_says_so(checkout, tmp_path):
     option = "--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON"
-    kernel, notices = probe(install(checkout, tmp_path / "site", option))
+    kernel, notices = probe(install(checkout, tmp_path / "site", option, CMAKE_ARGS=ONLY_PORTABLE))
     assert kernel != "pytorch"
     assert "without OpenMP" in notices
