@@ -12,11 +12,13 @@ from lorapass.passes.lift import LiftLinears
 from lorapass.passes.loss import FuseLoss
 from lorapass.passes.lower import LowerLinears
 from lorapass.passes.narrow import NarrowInteriors
+from lorapass.passes.native_attention import LowerAttention
 from lorapass.passes.parallel.buckets import BucketGradients
 from lorapass.passes.parallel.indexing import SpellSlices
 from lorapass.passes.parallel.mc2 import FuseCollectives
 from lorapass.passes.parallel.sequence import SplitSequence
 from lorapass.passes.parallel.tensor import ShardRegions
+from lorapass.passes.pointwise import FusePointwise
 from lorapass.passes.recompute import Recompute
 from lorapass.passes.siblings import FuseSiblings
 from lorapass.passes.simplify import Simplify
@@ -54,6 +56,8 @@ def standard_passes(options: Options) -> list[Pass]:
         *if_sharded(SplitSequence(), wanted=options.splits_tokens),
         *if_sharded(FuseCollectives(options.mc2)),
         WidenActivations(autocast),
+        FusePointwise(),
+        LowerAttention(arithmetic),
         NarrowInteriors(arithmetic, autocast),
         DetectCausalMasks(),
         *([] if options.recompute is None else [Recompute(everything=options.recompute)]),
