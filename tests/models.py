@@ -22,9 +22,9 @@ FAMILIES = {
     "gemma2": ("gemma2", {**_LLAMA_LIKE, "head_dim": 12, "sliding_window": 5,
                           "final_logit_softcapping": 2.0, "attn_implementation": "eager"}),
     "phi3": ("phi3", _LLAMA_LIKE),
-    "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 6, **_NO_DROPOUT}),
+    "gpt2": ("gpt2", {"n_embd": 48, "num_hidden_layers": 2, "n_head": 6, **_NO_DROPOUT}),
     "falcon": ("falcon", {**_FALCON, "bias": True}),
-    "bloom": ("bloom", {"hidden_size": 48, "n_layer": 2, "n_head": 6}),
+    "bloom": ("bloom", {"hidden_size": 48, "num_hidden_layers": 2, "n_head": 6}),
 }  # fmt: skip
 # Each packs or groups its heads in a way of its own.
 MORE_FAMILIES = {

@@ -44,7 +44,7 @@ def test_graphs_before_and_after_a_pass(report):
 
 
 def test_it_changes_nothing_and_agrees_with_transform():
-    model, plan = tiny_model("gpt2", n_layer=1), lorapass.Plan(quant="int8")
+    model, plan = tiny_model("gpt2", num_hidden_layers=1), lorapass.Plan(quant="int8")
     weights, random_state = model.state_dict(), torch.get_rng_state()
     before = lorapass.inspect(model, plan).to_dict()
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)

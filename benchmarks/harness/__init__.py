@@ -3,6 +3,8 @@
 learner      one training loop for every contender
 ours, peer   the contenders: lorapass, and PEFT with bitsandbytes
 measurement  runs a contender in a process of its own, and measures time and memory
-texts        batches of real text
+memory       counts it, for a process and for tensors
+texts        real text
+workloads    batches of it, with an adapter to start from
 report       tables
 """

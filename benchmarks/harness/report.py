@@ -51,6 +51,30 @@ def print_comparison(ours: Measurement, *peers: Measurement) -> None:
     print_losses({each.name: each.losses for each in everyone})
 
 
+def print_layouts(layouts: Sequence[Sequence[Measurement]]) -> None:
+    """Each layout's ranks, beside the first layout. Memory is in MiB, rank by rank."""
+    memory = {
+        "weights_mib": "weights",
+        "weights_but_embedding_mib": "without embedding and head",
+        "saved_mib": "saved for backward",
+        "loading_peak_mib": "loading peak",
+        "peak_over_imports_mib": "peak",
+    }
+    first = layouts[0][0]
+    print(f"{first.description}; memory in MiB for each rank, peaks over imports")
+    rows = (
+        [
+            ranks[0].name,
+            f"{ranks[0].tokens_per_s:.0f}",
+            f"{ranks[0].tokens_per_s / first.tokens_per_s:.2f}x",
+            *(", ".join(f"{getattr(each, figure):.0f}" for each in ranks) for figure in memory),
+            f"{ranks[0].losses[-1]:.4f}",
+        ]
+        for ranks in layouts
+    )
+    print_table(["", "tokens/s", "ratio", *memory.values(), "last loss"], rows)
+
+
 def print_losses(curves: Mapping[str, Sequence[float]]) -> None:
     steps = enumerate(zip(*curves.values(), strict=True), start=1)
     rows = [[str(step), *(f"{loss:.4f}" for loss in losses)] for step, losses in steps]

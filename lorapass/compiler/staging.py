@@ -58,23 +58,21 @@ def _named_starts(
 ) -> list[int]:
     if len(plan.cuts) != count - 1:
         raise PlanError(f"{count} stages need {count - 1} cuts, but cuts names {len(plan.cuts)}")
-    linears = {site.shared_as for site in sites}
-    firsts = [next((name for name in b.weights if name in linears), None) for b in blocks]
     starts = [0]
     for cut in plan.cuts:
         inside = {site.shared_as for site in sites if f"{site.name}.".startswith(f"{cut}.")}
-        found = [index for index, first in enumerate(firsts) if first in inside]
+        found = [index for index, block in enumerate(blocks) if inside.intersection(block.linears)]
         if not inside:
             modules = {site.name.rsplit(".", n)[0] for site in sites for n in range(3)}
             raise PlanError(
                 f"cut {cut!r} names no module with a linear.{did_you_mean(cut, modules)}"
             )
-        if not found or found[-1] <= starts[-1]:
+        if not found or found[0] <= starts[-1] or blocks[found[0]].linears[0] not in inside:
             raise PlanError(
                 f"no stage can begin at cut {cut!r}: name modules such as a layer, its attention "
                 "or its MLP, in the order in which they run, and not the first"
             )
-        starts.append(next(index for index in found if index > starts[-1]))
+        starts.append(found[0])
     return starts
 
 

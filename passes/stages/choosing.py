@@ -23,11 +23,12 @@ _COST_PER_FEATURE = 48
 
 @dataclass(frozen=True)
 class Block:
-    """The work between two neighbouring places to cut. `weights` are in the order of their use."""
+    """The work between two neighbouring places to cut. `linears` are the weights of its matmuls."""
 
     weights: tuple[str, ...]
     cost: float
     bytes_after: float
+    linears: tuple[str, ...] = ()
 
 
 def find_blocks(program: Program, adapted: Collection[str]) -> list[Block]:
@@ -51,6 +52,7 @@ def find_blocks(program: Program, adapted: Collection[str]) -> list[Block]:
             tuple(dict.fromkeys(itertools.chain.from_iterable(uses[start + 1 : end + 1]))),
             sum(map(_cost, nodes[start + 1 : end + 1])),
             crossings.bytes_after(end),
+            tuple(n for i in range(start + 1, end + 1) if _is_linear(nodes[i]) for n in uses[i]),
         )
         for start, end in itertools.pairwise([-1, *ends])
     ]

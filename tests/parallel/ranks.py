@@ -18,8 +18,11 @@ def run_ranks(count, function, *args, may_die=(), **kwargs):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     variables = {
         **{name: value for name, value in os.environ.items() if name.startswith("LORAPASS_")},
-        "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port),
-        "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "GLOO_SOCKET_IFNAME": "lo",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
     processes, waiting, results = [], {}, [None] * count

@@ -42,8 +42,10 @@ SLOW = [pytest.param(*case, marks=pytest.mark.slow) for case in ALL if case not 
 
 @pytest.mark.parametrize(("family", "tp", "sp", "mc2"), QUICK + SLOW)
 def test_families(family, tp, sp, mc2):
+    # Tracing takes most of the time, and grows with the layers.
+    layers = 1 if (family, tp, sp, mc2) in QUICK[1:] else 2
     settings = {"tp": tp, "sp": sp, "mc2": mc2, "dropout": 0.2}
-    held = run_ranks(tp, check_training, family, settings)
+    held = run_ranks(tp, check_training, family, settings, num_hidden_layers=layers)
     for name, module in tiny_model(family).named_modules():
         has_one_head = family == "llama-2-1" and name.endswith(("k_proj", "v_proj"))
         if name in held[0] and not has_one_head:
@@ -60,7 +62,9 @@ def test_families(family, tp, sp, mc2):
 )
 def test_chunks_over_gloo(settings, monkeypatch):
     monkeypatch.setenv("LORAPASS_SHARED_MEMORY", "0")
-    run_ranks(settings["tp"], check_training, "llama", {**settings, "mc2": "on"})
+    run_ranks(
+        settings["tp"], check_training, "llama", {**settings, "mc2": "on"}, num_hidden_layers=1
+    )
 
 
 def check_own_dropout():
