@@ -4,17 +4,20 @@ python benchmarks/kernels.py [--threads N] [--arithmetic bf16] [--only TEXT] [--
 """
 
 import argparse
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.native import NativeKernel
 from lorapass.runtime.masks import Mask
+from lorapass.runtime.native_attention import Attention
 from lorapass.runtime.quantization import dequantize, quantize
 from lorapass.runtime.sites import activation_dtype
 
@@ -125,6 +128,27 @@ def report(kernel: NativeKernel, name: str, options: argparse.Namespace) -> None
         print(line, flush=True)
 
 
+def attention_runs(attend: Callable[..., torch.Tensor], tokens: int) -> list[Callable[[], object]]:
+    """Forward and backward, for two rows and the heads of SmolLM2-135M."""
+    inputs = [torch.randn(2, tokens, n, 64, requires_grad=True).transpose(1, 2) for n in (9, 3, 3)]
+    output = attend(*inputs)
+    grad = torch.randn_like(output)
+    return [
+        lambda: attend(*inputs),
+        lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True),
+    ]
+
+
+def report_attention(kernel: NativeKernel, options: argparse.Namespace) -> None:
+    tokens = options.tokens or 512
+    ours = Attention(kernel.operations, is_causal=True)
+    torchs = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    runs = [*attention_runs(ours, tokens), *attention_runs(torchs, tokens)]
+    ms = [seconds * 1e3 for seconds in best_seconds(runs, options.repeats)]
+    print(f"\ncausal attention in fp32, 2 x {tokens} tokens, forward and backward ms")
+    print(f"lorapass {ms[0]:8.2f} {ms[1]:8.2f}\ntorch    {ms[2]:8.2f} {ms[3]:8.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -143,6 +167,8 @@ def main() -> None:
     available = [name for name, dtype in ARITHMETICS.items() if dtype in kernel.arithmetics]
     for name in [options.arithmetic] if options.arithmetic else available:
         report(kernel, name, options)
+    if options.only in "attention":
+        report_attention(kernel, options)
 
 
 if __name__ == "__main__":
