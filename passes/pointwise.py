@@ -107,7 +107,8 @@ def _torch_norm(node: fx.Node) -> _Norm | None:
 def _spelt_out_norm(node: fx.Node) -> _Norm | None:
     """`x * rsqrt(v)`, `x * v ** -0.5` or `x / sqrt(v)`, with `v = mean(x^2) + epsilon`."""
     roots: list[Any] = [(x, root, "rsqrt", -0.5) for x, root in _either_order(node, "mul")]
-    for x, root, name, power in [*roots, (*_operands(node, "div", 2), "sqrt", 0.5)]:
+    roots.append((*_operands(node, "div", 2), "sqrt", 0.5))
+    for x, root, name, power in roots:
         base, exponent = _operands(root, "pow", 2)
         shifted = base if exponent == power else _operands(root, name, 1)[0]
         for mean, epsilon in _either_order(shifted, "add"):

@@ -91,7 +91,8 @@ Status lorapass_gate(const GateCall* call) {
 }
 
 Status lorapass_rotary(const RotaryCall* call) {
-  return run_rows(&Operations::rotary, *call, call->batch * call->tokens, call->heads * call->width);
+  return run_rows(&Operations::rotary, *call, call->batch * call->tokens,
+                  call->heads * call->width);
 }
 
 Status lorapass_scan_logits(const ScanCall* call) {

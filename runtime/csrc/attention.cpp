@@ -20,7 +20,8 @@ class Tasks {
   explicit Tasks(const AttentionCall& call) : key_heads_(call.key_heads) {
     const int64_t heads = call.batch * call.key_heads;
     const int64_t limit = call.queries * call.group / kMinSliceQueries;
-    while (slices < limit && 10 * heads * slices < 9 * round_up(heads * slices, call.launch.threads)) {
+    while (slices < limit &&
+           10 * heads * slices < 9 * round_up(heads * slices, call.launch.threads)) {
       ++slices;
     }
     count = heads * slices;
@@ -67,7 +68,8 @@ void attention_backward(const Operations& operations, const AttentionCall& call)
   run_team(tasks.threads, [&](Worker worker) {
     for (int64_t index; (index = next++) < tasks.count;) {
       float* share = key_grads + (is_sliced ? index : worker.index) * sizes.key_grads;
-      operations.attention_backward(call, tasks[index], scratch + worker.index * sizes.scratch, share);
+      operations.attention_backward(call, tasks[index], scratch + worker.index * sizes.scratch,
+                                    share);
       if (!is_sliced) operations.write_key_grads(call, tasks[index], share);
     }
     if (!is_sliced) return;

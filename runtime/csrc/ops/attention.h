@@ -72,8 +72,9 @@ inline void attention_forward(const AttentionCall& call, const AttentionTask& ta
         float* sum = output.lanes.at(0, at);
         for (int64_t d = output.width; d; --d, sum += kBlockQueries) store(sum, load(sum) * decay);
       }
-      multiply_small(output.width, block.lanes,
-                     {output.lanes, transposed(scratch.inputs.values.from(key)), scratch.scores, keys, true});
+      multiply_small(
+          output.width, block.lanes,
+          {output.lanes, transposed(scratch.inputs.values.from(key)), scratch.scores, keys, true});
     });
     float factors[kBlockQueries];
     for (int64_t i = 0; i < block.count; ++i) {
@@ -127,8 +128,9 @@ inline void attention_backward(const AttentionCall& call, const AttentionTask& t
     }
     block.for_each_key_block([&](int64_t key, int64_t keys) {
       scratch.score(block, key, keys);
-      multiply_small(keys, block.lanes,
-                     {grad_scores, straight(inputs.values.from(key)), grad.lanes, grad.width, false});
+      multiply_small(
+          keys, block.lanes,
+          {grad_scores, straight(inputs.values.from(key)), grad.lanes, grad.width, false});
       for (int64_t at = 0; at < block.lanes; at += kLanes) {
         differentiate_softmax(weights.at(0, at), grad_scores.at(0, at), keys, load(log_sums + at),
                               load(mean_grads + at));
@@ -137,8 +139,9 @@ inline void attention_backward(const AttentionCall& call, const AttentionTask& t
                      {grads.values.from(key), straight(weights), grad.rows, block.count, true});
       multiply_small(keys, query.width,
                      {grads.keys.from(key), straight(grad_scores), query.rows, block.count, true});
-      multiply_small(query.width, block.lanes,
-                     {grad_query.lanes, transposed(inputs.keys.from(key)), grad_scores, keys, true});
+      multiply_small(
+          query.width, block.lanes,
+          {grad_query.lanes, transposed(inputs.keys.from(key)), grad_scores, keys, true});
     });
     block.write(grad_query, scales, call.grad_query);
   });

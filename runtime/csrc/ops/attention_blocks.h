@@ -71,7 +71,8 @@ class QueryBlock {
       range = {least(most(range.first, 0), call.keys), most(least(range.end, call.keys), 0)};
       firsts_[i] = static_cast<int32_t>(range.first);
       ends_[i] = static_cast<int32_t>(range.end);
-      if (range.first < range.end) any_ = {least(any_.first, range.first), most(any_.end, range.end)};
+      if (range.first < range.end)
+        any_ = {least(any_.first, range.first), most(any_.end, range.end)};
       all_ = {most(all_.first, range.first), least(all_.end, range.end)};
       if (++member == call.group) member = 0, ++token;
     }
@@ -82,7 +83,8 @@ class QueryBlock {
   }
 
   void read(const Heads& heads, float factor, const BothWays& target) const {
-    for (int64_t i = 0; i < count; ++i) read_row(row(heads, i), target.width, factor, target.rows.at(i));
+    for (int64_t i = 0; i < count; ++i)
+      read_row(row(heads, i), target.width, factor, target.rows.at(i));
     clear(target.rows.from(count), lanes - count);
     transpose(target.rows.data, lanes, target.rows.stride, target.lanes.data, kBlockQueries);
   }
@@ -103,7 +105,8 @@ class QueryBlock {
   template <class Visit>
   void for_each_key_block(Visit visit) const {
     const int64_t size = even_piece(any_.end - any_.first, kBlockKeys, kTileRows);
-    for (int64_t key = any_.first; key < any_.end; key += size) visit(key, least(size, any_.end - key));
+    for (int64_t key = any_.first; key < any_.end; key += size)
+      visit(key, least(size, any_.end - key));
   }
 
   // Sets the scores outside each query's range to minus infinity.
@@ -138,12 +141,14 @@ void for_each_query_block(const AttentionCall& call, const AttentionTask& task, 
 // A matrix for the keys and one for the values.
 struct KeysAndValues {
   KeysAndValues(Arena& arena, const AttentionCall& call)
-      : keys(arena.take(call.keys, call.key_width)), values(arena.take(call.keys, call.value_width)) {}
+      : keys(arena.take(call.keys, call.key_width)),
+        values(arena.take(call.keys, call.value_width)) {}
 
   void read(const AttentionCall& call, const AttentionTask& task) const {
     for (int64_t j = 0; j < call.keys; ++j) {
       read_row(row_of(call.key, task.sequence, task.key_head, j), call.key_width, 1, keys.at(j));
-      read_row(row_of(call.value, task.sequence, task.key_head, j), call.value_width, 1, values.at(j));
+      read_row(row_of(call.value, task.sequence, task.key_head, j), call.value_width, 1,
+               values.at(j));
     }
   }
 

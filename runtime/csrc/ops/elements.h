@@ -20,8 +20,8 @@ struct Row {
   }
 };
 
-LORAPASS_INLINE Row row_of(const Matrix& matrix, int64_t row) {
-  return {address_of(matrix, row, 0), matrix.encoding};
+LORAPASS_INLINE Row row_of(const Matrix& matrix, int64_t row, int64_t first_col = 0) {
+  return {address_of(matrix, row, first_col), matrix.encoding};
 }
 
 LORAPASS_INLINE Row row_of(const Heads& heads, int64_t sequence, int64_t head, int64_t token) {

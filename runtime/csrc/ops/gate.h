@@ -1,4 +1,4 @@
-// `activation(gate) * up`. Each activation is x * sigmoid(z), for an odd polynomial z of x.
+// `activation(gate) * up`. Each activation is x * sigmoid(z), for a polynomial z of the sign of x.
 #pragma once
 
 #include "ops/elements.h"
@@ -18,26 +18,39 @@ struct TanhGelu {
   static Floats slope(Floats x) { return multiply_add(x * x, splat(3 * kCubic), splat(kLinear)); }
 };
 
+// A row goes in stretches, each through two short loops. One long chain would fill the scheduler.
+constexpr int64_t kGateStretch = 256;
+
 template <class Function, bool kIsBackward>
 void gate_rows(const GateCall call, int64_t first, int64_t end) {
+  Floats inputs[kGateStretch / kLanes], exponentials[kGateStretch / kLanes];
   for (int64_t row = first; row < end; ++row) {
-    const Row gate = row_of(call.gate, row), up = row_of(call.up, row), grad = row_of(call.grad, row);
-    const Row result = row_of(call.result, row), grad_up = row_of(call.grad_up, row);
-    for_each_vector(call.gate.cols, [&](int64_t col, int64_t count) LORAPASS_INLINE_LAMBDA {
-      const Floats x = gate.read(col, count), z = Function::z(x);
-      // The exponential of -|z| cannot overflow.
-      const Floats small = two_to_the(Floats(Words(z) | 0x80000000) * kLog2E);
-      const Floats upper = 1 / (1 + small), lower = small * upper;
-      const Floats sigmoid = z < 0 ? lower : upper;
-      if (kIsBackward) {
-        const Floats g = grad.read(col, count);
-        const Floats slope = multiply_add(lower * upper * x, Function::slope(x), sigmoid);
-        result.write(col, count, g * up.read(col, count) * slope);
-        grad_up.write(col, count, g * (x * sigmoid));
-      } else {
-        result.write(col, count, x * sigmoid * up.read(col, count));
-      }
-    });
+    for (int64_t start = 0; start < call.gate.cols; start += kGateStretch) {
+      const auto in = [&](const Matrix& matrix) { return row_of(matrix, row, start); };
+      const Row gate = in(call.gate), up = in(call.up), result = in(call.result);
+      const Row grad = kIsBackward ? in(call.grad) : Row{};
+      const Row grad_up = kIsBackward ? in(call.grad_up) : Row{};
+      const int64_t cols = least(kGateStretch, call.gate.cols - start);
+      for_each_vector(cols, [&](int64_t col, int64_t count) LORAPASS_INLINE_LAMBDA {
+        const Floats x = inputs[col / kLanes] = gate.read(col, count);
+        // The exponential of -|z| cannot overflow.
+        exponentials[col / kLanes] =
+            two_to_the(Floats(Words(Function::z(x)) | 0x80000000) * kLog2E);
+      });
+      for_each_vector(cols, [&](int64_t col, int64_t count) LORAPASS_INLINE_LAMBDA {
+        const Floats x = inputs[col / kLanes], small = exponentials[col / kLanes];
+        const Floats upper = 1 / (1 + small), lower = small * upper;
+        const Floats sigmoid = x < 0 ? lower : upper;
+        if (kIsBackward) {
+          const Floats g = grad.read(col, count);
+          const Floats slope = multiply_add(lower * upper * x, Function::slope(x), sigmoid);
+          result.write(col, count, g * up.read(col, count) * slope);
+          grad_up.write(col, count, g * (x * sigmoid));
+        } else {
+          result.write(col, count, x * sigmoid * up.read(col, count));
+        }
+      });
+    }
   }
 }
 

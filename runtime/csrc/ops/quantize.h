@@ -1,5 +1,6 @@
-// 4-bit quantization with the very bytes of bitsandbytes on a CPU. That fixes each rounding: a whole
-// block is multiplied by its scale's reciprocal, and a last, partial one is divided by its scale.
+// 4-bit quantization with the very bytes of bitsandbytes on a CPU. That fixes each rounding: a
+// whole block is multiplied by its scale's reciprocal, and a last, partial one is divided by its
+// scale.
 #pragma once
 
 #include "ops/elements.h"
@@ -29,7 +30,8 @@ inline void quantize(const QuantizeCall& call, int64_t first, int64_t end) {
     bytes[i] = static_cast<uint8_t>(call.order[i / kCodeCount] << 4 | call.order[i % kCodeCount]);
   }
   for (int64_t block = first; block < end; ++block) {
-    const int64_t start = block * call.block_size, size = least(call.block_size, call.count - start);
+    const int64_t start = block * call.block_size,
+                  size = least(call.block_size, call.count - start);
     char* const data = static_cast<char*>(const_cast<void*>(call.values));
     const Row values{data + start * element_bytes(call.encoding), call.encoding};
     const bool is_whole = size == call.block_size;
@@ -38,7 +40,8 @@ inline void quantize(const QuantizeCall& call, int64_t first, int64_t end) {
     call.scales[block] = is_whole ? top : scale;
     uint8_t* const codes = call.codes + start / 2;
     for_each_vector(size, [&](int64_t at, int64_t count) LORAPASS_INLINE_LAMBDA {
-      Floats scaled = is_whole ? values.read(at, count) * reciprocal : values.read(at, count) / scale;
+      Floats scaled =
+          is_whole ? values.read(at, count) * reciprocal : values.read(at, count) / scale;
       if (count % 2) scaled[count] = 0;
       Ints ranks = Ints{} + (kCodeCount - 1);
       LORAPASS_UNROLL

@@ -18,7 +18,8 @@ inline void rotary(const RotaryCall& shared, int64_t first, int64_t end) {
         const Floats x1 = x.read(low, count), x2 = x.read(high, count);
         const Floats sin1 = -sin.read(low, count), sin2 = sin.read(high, count);
         result.write(low, count, x1 * cos.read(low, count) + x2 * (call.is_backward ? sin2 : sin1));
-        result.write(high, count, x2 * cos.read(high, count) + x1 * (call.is_backward ? sin1 : sin2));
+        result.write(high, count,
+                     x2 * cos.read(high, count) + x1 * (call.is_backward ? sin1 : sin2));
       });
     }
   }

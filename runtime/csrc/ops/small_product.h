@@ -39,7 +39,8 @@ void multiply_small_tile(const SmallProduct& product, int64_t row, int64_t col) 
   const int64_t right_stride = product.right.stride;
   const float *left = product.left.data + row * row_stride, *right = product.right.at(0, col);
   Floats sums[kRows][kVectors];
-  for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA { sums[r][v] = Floats{}; });
+  for_each_sum<kRows, kVectors>([&](int r, int v)
+                                    LORAPASS_INLINE_LAMBDA { sums[r][v] = Floats{}; });
   for (int64_t steps = product.depth; steps; --steps, left += depth_stride, right += right_stride) {
     Floats vectors[kVectors];
     LORAPASS_UNROLL

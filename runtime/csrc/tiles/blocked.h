@@ -17,7 +17,8 @@ struct Scratch {
   float partials[kPartialFloats];
 };
 
-// With few rows, reading the right operand is most of the work. Shallow, wide blocks read it in order.
+// With few rows, reading the right operand is most of the work. Shallow, wide blocks read it in
+// order.
 inline int64_t chunk_limit(const Product& product) {
   return product.rows <= kFewRows && !product.terms->right_is_transposed ? 64 : kMaxChunkWords;
 }
@@ -51,7 +52,8 @@ template <class Math>
 void multiply_block(const Chunk& chunk, const Block& block, const Region& region,
                     const Results& results, Scratch& scratch) {
   alignas(kLineBytes) float sums[kTallRows * kTileCols];
-  const Sink to_sums{reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
+  const Sink to_sums{
+      reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
   const int64_t end = region.row + region.rows;
   const bool is_narrow = block.cols <= kTallVectors * kLanes;
   for (int64_t row = region.row, rows; row < end; row += rows) {

@@ -69,7 +69,8 @@ int64_t spin_int16(int64_t operations) {
   alignas(kLineBytes) float panel[kWords * kTileCols] = {};
   const int16::Tile tile{&strip, kWords, panel, panel, {}, panel};
   const Sink sink{reinterpret_cast<char*>(panel), 0, Encoding::kFloat32, 1, nullptr, 0};
-  for (int64_t i = 0; i < operations / kPerTile; ++i) int16::multiply_tile<kTileVectors>(tile, sink);
+  for (int64_t i = 0; i < operations / kPerTile; ++i)
+    int16::multiply_tile<kTileVectors>(tile, sink);
   return operations / kPerTile * kPerTile;
 }
 

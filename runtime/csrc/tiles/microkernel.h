@@ -60,7 +60,8 @@ template <int kRows, int kVectors>
 LORAPASS_INLINE void write_sums(Floats (&sums)[kRows][kVectors], const Sink& sink) {
   if (sink.factor != 1) {
     const Floats factor = splat(sink.factor);
-    for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA { sums[r][v] *= factor; });
+    for_each_sum<kRows, kVectors>([&](int r, int v)
+                                      LORAPASS_INLINE_LAMBDA { sums[r][v] *= factor; });
   }
   if (sink.addend) {
     const float* addend = sink.addend;
@@ -85,7 +86,8 @@ LORAPASS_INLINE void write_sums(Floats (&sums)[kRows][kVectors], const Sink& sin
 template <class Math, int kRows, int kVectors>
 void multiply_tile(const Strip& strip, const float* panel, const Sink& sink) {
   Floats sums[kRows][kVectors];
-  for_each_sum<kRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA { sums[r][v] = Floats{}; });
+  for_each_sum<kRows, kVectors>([&](int r, int v)
+                                    LORAPASS_INLINE_LAMBDA { sums[r][v] = Floats{}; });
   prefetch_target<kRows, kVectors>(sink);
   for (int i = 0; i < strip.span_count; ++i) panel = add_span<Math>(strip.spans[i], panel, sums);
   write_sums(sums, sink);

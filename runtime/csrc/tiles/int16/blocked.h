@@ -56,7 +56,8 @@ class MixedChunks {
     }
     if (takes_shallow) {
       shallow.words = term_->left.matrix.cols;
-      if (shallow.words) shallow.pieces[shallow.piece_count++] = {term_, 0, shallow.words, shallow.words};
+      if (shallow.words)
+        shallow.pieces[shallow.piece_count++] = {term_, 0, shallow.words, shallow.words};
       ++term_;
     }
     shallow.is_last = term_ == end_;
@@ -84,7 +85,8 @@ inline void multiply_block(const MixedChunk& chunk, const Block& deep, const Blo
                            const Region& region, const Results& results, Scratch& scratch) {
   constexpr int64_t kShallowStride = sizeof scratch.shallow / 4 / kTileRows;
   alignas(kLineBytes) float sums[kTileRows * kTileCols];
-  const Sink to_sums{reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
+  const Sink to_sums{
+      reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
   const Span span{{reinterpret_cast<char*>(scratch.shallow), 4 * kShallowStride}, shallow.words};
   const Piece& piece = chunk.deep;
   const int64_t prefetched = ceil_div(kTileRows, ceil_div(deep.cols, kTileCols));

@@ -49,7 +49,8 @@ void multiply_tile(const Tile& tile, const Sink& sink) {
   }
   sum_pairs(tile, sums);
   for_each_sum<kTileRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA {
-    sums[r][v] = from_int32(sums[r][v]) * load(tile.column_steps + v * kLanes) * tile.strip->steps[r];
+    sums[r][v] =
+        from_int32(sums[r][v]) * load(tile.column_steps + v * kLanes) * tile.strip->steps[r];
   });
   add_span<Float32>(tile.shallow, tile.shallow_panel, sums);
   write_sums(sums, sink);

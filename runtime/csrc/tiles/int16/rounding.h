@@ -159,7 +159,8 @@ inline Floats round_columns(float* columns, int64_t depth, int64_t width, float*
   Floats squares = column_squares(columns, depth, width);
   const Floats lifts = lifts_for(squares);
   if (sum_of_lanes(lifts != 1 ? splat(1) : Floats{}) != 0) {
-    for (float* at = columns; at < columns + depth * width; at += width) store(at, load(at) * lifts);
+    for (float* at = columns; at < columns + depth * width; at += width)
+      store(at, load(at) * lifts);
     squares = column_squares(columns, depth, width);
   }
   const Steps found = steps_for(squares, lifts);

@@ -73,7 +73,8 @@ EMULATED CodeTable scale_codes(const float* values, float scale) {
 }
 
 EMULATED Floats look_up(CodeTable table, const uint8_t* codes) {
-  return by_lane<Floats>([&](int lane) { return table[codes[lane / 2] >> (lane % 2 ? 0 : 4) & 15]; });
+  return by_lane<Floats>(
+      [&](int lane) { return table[codes[lane / 2] >> (lane % 2 ? 0 : 4) & 15]; });
 }
 
 EMULATED void store_bfloat16(uint16_t* at, Floats values) {
