@@ -20,7 +20,7 @@ from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from lorapass.cli.rank_process import LAUNCHER_VARIABLE, reported_error
-from lorapass.cli.terminal import EXIT_FAULT, exit_status_of_signal, restore_cursor, say
+from lorapass.cli.terminal import EXIT_FAULT, exit_status_of_signal, leave_progress_bar, say
 from lorapass.errors import RunError
 from lorapass.training.interruption import STOP_SIGNALS
 
@@ -54,8 +54,8 @@ def launch(arguments: Sequence[str], ranks: int) -> int:
                 failures = agent.run().failures
             except SignalException as hangup:
                 return exit_status_of_signal(hangup.sigval)
-        if failures:
-            restore_cursor()
+        if 0 in failures and failures[0].exitcode < 0:
+            leave_progress_bar()
         return supervisor.exit_status(failures)
 
 

@@ -59,11 +59,13 @@ def mute_notices() -> None:
             handler.addFilter(lambda record: False)
 
 
-def restore_cursor() -> None:
-    """A progress bar hides it, and a killed process cannot show it again."""
+def leave_progress_bar() -> None:
+    """For a killed process, whose bar has left the cursor hidden and in the middle of a line."""
     from rich.console import Console
 
-    Console(stderr=True).show_cursor()
+    console = Console(stderr=True)
+    if console.show_cursor():
+        console.line()
 
 
 class _NoticeHandler(logging.Handler):
