@@ -45,10 +45,8 @@ def hosts():
         yield names
 
 
-@pytest.mark.parametrize(
-    "layout",
-    ["--pp 2 --microbatches 2", pytest.param("--tp 2 --sp", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["--pp 2 --microbatches 2", "--tp 2 --sp"])
 def test_torchrun_restarts_a_job_on_two_hosts(
     exact_train, assert_curve_of_one_process, hosts, tmp_path, layout
 ):

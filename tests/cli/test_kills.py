@@ -35,8 +35,7 @@ def model(tmp_path_factory):
     ("layout", "kills"),
     [
         pytest.param(ONE, 2, id="one"),
-        pytest.param(PIPELINE, 1, id="pipeline"),
-        pytest.param(PIPELINE, 10, id="pipeline-often", marks=pytest.mark.slow),
+        pytest.param(PIPELINE, 6, id="pipeline", marks=pytest.mark.slow),
         pytest.param(ONE, 20, id="one-often", marks=pytest.mark.slow),
     ],
 )

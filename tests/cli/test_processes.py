@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 
+import pytest
 from safetensors.torch import load_file
 
 from tests.cli.runs import LORAPASS, metrics_of, started
@@ -42,6 +43,7 @@ def test_ctrl_c_on_a_terminal_saves_the_last_whole_step(cli, checkpoint, rows, t
     assert all(stopped[key].allclose(whole[key], atol=1e-4) for key in whole)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_reader_of_its_progress(checkpoint, rows, tmp_path):
     train = ("train", "--model", checkpoint, "--data", rows, "--out", tmp_path)
     with started(*LORAPASS, *train, stderr=subprocess.PIPE) as process:
@@ -50,6 +52,7 @@ def test_a_run_outlives_the_reader_of_its_progress(checkpoint, rows, tmp_path):
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_generation_quietly(checkpoint):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with started(*LORAPASS, "generate", "--model", checkpoint, "hi", **pipes) as process:
