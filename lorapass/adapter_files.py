@@ -16,26 +16,24 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 FORMAT_VERSION = 1
 _VERSION_KEY = "lorapass_format_version"
+_QUANTIZATION_KEY = "lorapass_quantization"
 _MAX_CONFIG_BYTES = 2**24
 
-# Options of PEFT that change what an adapter computes or holds.
-_UNSUPPORTED = (
-    *("use_rslora", "use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save"),
-    *("rank_pattern", "alpha_pattern", "layer_replication", "trainable_token_indices"),
-    *("target_parameters", "alora_invocation_tokens", "arrow_config"),
-)
-# These initialisations rewrite the base weights, so their adapters do not fit the plain model.
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
-
-def write_adapter(folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+def write_adapter(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: dict[str, Tensor],
+    quantization: Mapping[str, Any],
+) -> None:
     """Both files are written in full before either replaces an earlier one."""
-    metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION)}
-    # safetensors writes the two entries in either order, but equal adapters should be equal files.
-    ours, theirs = (f'"{key}":"{metadata[key]}"'.encode() for key in (_VERSION_KEY, "format"))
-    weights = safetensors.torch.save(tensors, metadata)
+    metadata = {
+        "format": "pt",
+        _VERSION_KEY: str(FORMAT_VERSION),
+        _QUANTIZATION_KEY: json.dumps(quantization),
+    }
     contents = {
-        WEIGHTS_FILE: weights.replace(ours + b"," + theirs, theirs + b"," + ours, 1),
+        WEIGHTS_FILE: _with_sorted_header(safetensors.torch.save(tensors, metadata)),
         CONFIG_FILE: (json.dumps(config, indent=2) + "\n").encode(),
     }
     drafts = {name: folder / f".{name}.{os.getpid()}.draft" for name in contents}
@@ -56,9 +54,24 @@ def write_adapter(folder: Path, config: Mapping[str, Any], tensors: dict[str, Te
         raise AdapterError(f"cannot write an adapter to {folder}: {error.strerror}") from None
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The config of a plain LoRA adapter. Any other kind is refused by the option's name."""
-    path = folder / CONFIG_FILE
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes metadata in any order, but equal adapters should be equal files."""
+    size = int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + content[8 + size :]
+
+
+def read_quantization(folder: Path) -> dict[str, Any]:
+    """The plan's settings for the base, if lorapass wrote the adapter and the file can tell."""
+    try:
+        with safetensors.safe_open(folder / WEIGHTS_FILE, "pt") as file:
+            return dict(json.loads((file.metadata() or {})[_QUANTIZATION_KEY]))
+    except (OSError, SafetensorError, KeyError, ValueError, TypeError):
+        return {}
+
+
+def read_config(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             config = json.loads(file.read(_MAX_CONFIG_BYTES))
@@ -68,19 +81,6 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise AdapterError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise AdapterError(f"{path} must hold a JSON object")
-    if str(config.get("peft_type")).upper() != "LORA":
-        raise AdapterError(f"{path}: peft_type is {config.get('peft_type')!r}, not 'LORA'")
-    for key, kinds in (("r", (int,)), ("lora_alpha", (int, float))):
-        if type(config.get(key)) not in kinds or not 0 < config[key] < float("inf"):
-            raise AdapterError(f"{path}: {key} is {config.get(key)!r}, not a number above 0")
-    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
-    if config.get("bias", "none") != "none":
-        unsupported.append("bias")
-    if str(config.get("init_lora_weights")).startswith(_CHANGES_BASE):
-        unsupported.append("init_lora_weights")
-    if unsupported:
-        key = unsupported[0]
-        raise AdapterError(f"{path}: {key}={config[key]!r} is not implemented in this version")
     return config
 
 

@@ -1,7 +1,5 @@
 """Read, save and load a transformed model's adapter, under PEFT's names."""
 
-import dataclasses
-import math
 import os
 import re
 from pathlib import Path
@@ -10,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.adapter_files import WEIGHTS_FILE, read_config, read_tensors, write_adapter
-from lorapass.compiler.bind import adapter_parameters
-from lorapass.compiler.forward import compiled_of
+from lorapass.adapter_files import write_adapter
+from lorapass.adapter_keys import B, entries_of, parameters_by_key
+from lorapass.compiler.bind import owner_of
+from lorapass.compiler.forward import CompiledModel, compiled_of
+from lorapass.compiler.layers import stored_weight
 from lorapass.compiler.targets import matches
 from lorapass.distributed.agreement import failing_together
-from lorapass.errors import AdapterError
+from lorapass.errors import PlanError
+from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.runtime.parallel.collectives import sum_together
-
-_KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-# PEFT adds a copy of the frozen head to an adapter that targets it.
-_BASE_COPY = re.compile(r".*\.base_layer\.(weight|bias)")
+from lorapass.stored_adapter import StoredAdapter, check_finite
 
 
 def adapter_state(model: nn.Module, grads: bool = False) -> dict[str, Tensor]:
@@ -31,7 +29,7 @@ def adapter_state(model: nn.Module, grads: bool = False) -> dict[str, Tensor]:
     """
     compiled, own = compiled_of(model), parameters_by_key(model)
     state = {}
-    for key, shape in _shapes_by_key(model).items():
+    for key, shape, *_ in entries_of(compiled.decisions):
         tensor: Tensor | None = own.get(key)
         tensor = tensor.grad if grads and tensor is not None else tensor
         if tensor is None:
@@ -52,78 +50,52 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     compiled = compiled_of(model)
     tensors = {key: tensor.cpu() for key, tensor in adapter_state(model).items()}
     with failing_together(compiled.decisions.plan.world_size > 1):
-        _check_finite(tensors, "the adapter was not saved")
+        check_finite(tensors, "the adapter was not saved")
         if not any(compiled.decisions.place):
-            write_adapter(Path(folder), _peft_config(model), tensors)
+            plan = compiled.decisions.plan
+            base = {name: getattr(plan, name) for name in ("quant", "double_quant", "block_size")}
+            write_adapter(Path(folder), _peft_config(model), tensors, base)
 
 
 def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Replace the adapter's values by those in `folder`. A mismatch changes nothing."""
-    with failing_together(compiled_of(model).decisions.plan.world_size > 1):
-        stored = _fitting_tensors(model, Path(folder))
+    compiled = compiled_of(model)
+    with failing_together(compiled.decisions.plan.world_size > 1):
+        stored = StoredAdapter.read(Path(folder))
+        stored.check(compiled.decisions)
     with torch.no_grad():
         for key, parameter in parameters_by_key(model).items():
-            parameter.copy_(stored[key])
+            parameter.copy_(stored.tensors[key])
+        for path, values in stored.frozen_tensors(compiled.decisions).items():
+            _replace_frozen(compiled, path, values)
 
 
-def _fitting_tensors(model: nn.Module, folder: Path) -> dict[str, Tensor]:
-    plan, shapes = compiled_of(model).decisions.plan, _shapes_by_key(model)
-    config, stored = read_config(folder), _adapter_tensors(folder)
-    for key in [*shapes, *stored]:
-        ours = shapes.get(key, "absent")
-        theirs = list(stored[key].shape) if key in stored else "absent"
-        if ours != theirs:
-            raise AdapterError(
-                f"{folder} does not fit this model and plan: {key} is {theirs} in the file "
-                f"and {ours} in the model"
-            )
-    if not math.isclose(config["lora_alpha"] / config["r"], plan.scale):
-        raise AdapterError(
-            f"{folder} has r={config['r']} and lora_alpha={config['lora_alpha']}, but the plan "
-            f"has rank={plan.rank} and alpha={plan.alpha}"
-        )
-    _check_finite(stored, f"{folder} was not loaded")
-    return stored
+def _replace_frozen(compiled: CompiledModel, path: str, values: Tensor) -> None:
+    decisions = compiled.decisions
+    if not decisions.holds(decisions.parameters[path].shared_as):
+        return
+    sites = (s.site for s in (*decisions.sites, *decisions.tables) if s.parameter == path)
+    if (site := next(sites, None)) is not None and site.sharding is not None:
+        values = site.sharding.take(values, site.sharded_dim)
+    held = stored_weight(*owner_of(compiled.model, path))
+    if not torch.equal(held, values.to(held)):
+        notice(f"the adapter replaces the frozen {path}, which save_adapter will not store again")
+        held.copy_(values)
 
 
 def plan_for_adapter(folder: str | os.PathLike[str], base: Plan) -> Plan:
-    """`base` with the rank, alpha and targets of the adapter in `folder`."""
-    folder = Path(folder)
-    config = read_config(folder)
-    # The tensors say which layers have adapters, however the config selected them.
-    found = (_KEY.fullmatch(key) for key in _adapter_tensors(folder))
-    names = sorted({match[1] for match in found if match})
-    if not names:
-        raise AdapterError(f"{folder / WEIGHTS_FILE} holds no LoRA tensor")
-    return dataclasses.replace(base, rank=config["r"], alpha=config["lora_alpha"], targets=names)
+    """`base` with the shape of the adapter in `folder`."""
+    return StoredAdapter.read(Path(folder)).plan_on(base)
 
 
-def _adapter_tensors(folder: Path) -> dict[str, Tensor]:
-    return {k: v for k, v in read_tensors(folder).items() if not _BASE_COPY.fullmatch(k)}
-
-
-def parameters_by_key(model: nn.Module) -> dict[str, nn.Parameter]:
-    """This rank's trainable parameters, under PEFT's keys."""
-    compiled = compiled_of(model)
-    return {
-        _key(site.name, half): parameter
-        for site in compiled.decisions.sites
-        if site.rank and compiled.decisions.holds(site.shared_as)
-        for half, parameter in zip("AB", adapter_parameters(compiled.model, site), strict=True)
-    }
-
-
-def _shapes_by_key(model: nn.Module) -> dict[str, list[int]]:
-    shapes = {}
-    for site in (site for site in compiled_of(model).decisions.sites if site.rank):
-        format = site.site.whole_format
-        shapes[_key(site.name, "A")] = [site.rank, format.cols]
-        shapes[_key(site.name, "B")] = [format.rows, site.rank]
-    return shapes
-
-
-def _key(module: str, half: str) -> str:
-    return f"base_model.model.{module}.lora_{half}.weight"
+def parameter_groups(model: nn.Module, lr: float, loraplus_ratio: float) -> list[dict[str, Any]]:
+    """For a torch optimizer, LoRA+: each `B` learns `loraplus_ratio` times faster than the rest."""
+    if not 0 < loraplus_ratio < float("inf"):
+        raise PlanError(f"loraplus_ratio={loraplus_ratio!r} is invalid: it must be above 0")
+    faster = [parameter for key, parameter in parameters_by_key(model).items() if key.endswith(B)]
+    known = set(map(id, faster))
+    others = [p for p in model.parameters() if p.requires_grad and id(p) not in known]
+    return [{"params": others, "lr": lr}, {"params": faster, "lr": lr * loraplus_ratio}]
 
 
 def _peft_config(model: nn.Module) -> dict[str, Any]:
@@ -139,6 +111,11 @@ def _peft_config(model: nn.Module) -> dict[str, Any]:
         "lora_dropout": plan.dropout,
         "target_modules": _target_modules(model, [site.name for site in adapted]),
         "fan_in_fan_out": all(site.site.transposed for site in adapted),
+        "use_rslora": plan.rslora,
+        "use_dora": plan.dora,
+        "rank_pattern": plan.rank_pattern,
+        "alpha_pattern": plan.alpha_pattern,
+        "modules_to_save": list(plan.train_modules) or None,
         "bias": "none",
         "inference_mode": True,
     }
@@ -159,9 +136,3 @@ def _target_modules(model: nn.Module, adapted: list[str]) -> list[str] | str:
         if not any(matches(names, other) for other in others):
             return names
     return "|".join(map(re.escape, adapted))
-
-
-def _check_finite(tensors: dict[str, Tensor], consequence: str) -> None:
-    for key, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise AdapterError(f"{key} holds NaN or infinity: {consequence}")

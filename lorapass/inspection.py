@@ -1,6 +1,7 @@
 """`inspect`: run the compiler on a weightless twin, and compute nothing."""
 
 import contextlib
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +12,11 @@ from torch import Tensor, fx, nn
 
 from lorapass.capture.dynamo import Traced, first_line, placeholder_results
 from lorapass.compiler.bind import bind_twin, weight_names
+from lorapass.compiler.bitsandbytes import packed_weights
 from lorapass.compiler.decide import decide
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.forward import compiled_of, is_transformed
 from lorapass.compiler.huggingface import adopt_checkpointing
-from lorapass.compiler.layers import unbind_weights
 from lorapass.compiler.rewriter import rewrite
 from lorapass.compiler.staged import scalar_result, stages_of
 from lorapass.errors import PassError, PlanError
@@ -27,7 +28,7 @@ from lorapass.passes.sizes import SizeValues
 from lorapass.plan import Plan
 from lorapass.report import Report
 from lorapass.runtime.formats import ceil_div
-from lorapass.transforming import check_model, checked_plan, describe_kernel, twin_of
+from lorapass.transforming import check_model, checked_plan, describe_kernel, plain_twin, twin_of
 
 DEFAULT_BATCH_SHAPE = (4, 512)
 
@@ -49,8 +50,8 @@ def inspect(
         plan, example = plan or decided.plan, example or decided.example
     plan = checked_plan(plan)
     kernel = describe_kernel(plan, torch.device("cpu"))
-    name, twin = _plain_twin(model_or_name)
-    decisions = decide(twin, plan, example)
+    name, twin, plan, packed = _subject(model_or_name, plan)
+    decisions = decide(twin, plan, example, packed=packed)
     bind_twin(twin, decisions)
     recording = _Recording(twin, decisions, batch_shape)
     recording.trace()
@@ -68,18 +69,21 @@ def inspect(
     )
 
 
-def _plain_twin(model_or_name: Any) -> tuple[str, nn.Module]:
+def _subject(model_or_name: Any, plan: Plan) -> tuple[str, nn.Module, Plan, dict[str, Any]]:
+    """Its name, a plain twin, the plan that its config allows, and its packed formats."""
     if isinstance(model_or_name, str | os.PathLike):
         from lorapass.pretrained import open_pretrained
+        from lorapass.pretrained.packed import quantization_of
 
-        return os.fspath(model_or_name), twin_of(open_pretrained(model_or_name).skeleton())
-    if not (isinstance(model_or_name, nn.Module) and is_transformed(model_or_name)):
-        check_model(model_or_name)
-    twin = twin_of(model_or_name)
-    if is_transformed(twin):
-        compiled_of(twin).uninstall()
-        unbind_weights(twin)
-    return type(twin).__name__, twin
+        pretrained = open_pretrained(model_or_name)
+        plan = dataclasses.replace(plan, **quantization_of(pretrained.config) or {})
+        return os.fspath(model_or_name), twin_of(pretrained.skeleton()), plan, {}
+    name = type(model_or_name).__name__
+    if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
+        return name, plain_twin(model_or_name), plan, {}
+    check_model(model_or_name)
+    formats = {path: weight.format for path, weight in packed_weights(model_or_name).items()}
+    return name, twin_of(model_or_name), plan, formats
 
 
 class _Recording:

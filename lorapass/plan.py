@@ -2,19 +2,30 @@
 
 import dataclasses
 import math
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from lorapass.errors import PlanError, did_you_mean
+from lorapass.peft_config import settings_of
 
 ALL_LINEAR = "all-linear"
 MAX_RANK = 4096
 MAX_COUNT = 65536
 
-# Settings whose names are reserved: any value but the default is refused.
-NOT_IMPLEMENTED = ("rslora", "dora", "train_modules")
+
+class Patterns(dict[str, Any]):
+    """Values by regex, as PEFT's `rank_pattern`: the first that matches the end of a name wins."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+    def value_for(self, name: str, default: Any) -> Any:
+        found = (value for key, value in self.items() if re.match(rf"(.*\.)?({key})$", name))
+        return next(found, default)
 
 
 def _setting(default: Any, help: str, choices: tuple[Any, ...] = ()) -> Any:
@@ -56,24 +67,49 @@ class Plan:
     cuts: Sequence[str] = _setting(
         (), "The modules at which pipeline stages after the first begin."
     )
+    exclude: str | Sequence[str] = _setting((), "Linears to leave out of the targets.")
+    rank_pattern: Mapping[str, int] = _setting(Patterns(), "Other ranks for some modules.")
+    alpha_pattern: Mapping[str, float] = _setting(Patterns(), "Other alphas for some modules.")
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         check_setting_names(settings)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name in ("targets", "train_modules", "cuts"):
+        for name in ("targets", "exclude", "train_modules", "cuts"):
             object.__setattr__(self, name, _frozen_names(name, getattr(self, name)))
+        for name in ("rank_pattern", "alpha_pattern"):
+            object.__setattr__(self, name, _frozen_patterns(name, getattr(self, name)))
         for field in dataclasses.fields(self):
             _check_kind(field, getattr(self, field.name))
         self._check_ranges()
         self._check_targets()
         self._check_implemented()
 
-    @property
-    def scale(self) -> float:
-        """The factor on the adapter's output."""
-        return self.alpha / self.rank
+    def rank_of(self, module: str) -> int:
+        return Patterns(self.rank_pattern).value_for(module, self.rank)
+
+    def alpha_of(self, module: str) -> float:
+        return Patterns(self.alpha_pattern).value_for(module, self.alpha)
+
+    def scale_of(self, module: str) -> float:
+        """The factor on the output of that module's adapter."""
+        rank = self.rank_of(module)
+        return self.alpha_of(module) / (math.sqrt(rank) if self.rslora else rank)
+
+    @classmethod
+    def from_peft(cls, config: Any, **overrides: Any) -> Self:
+        """From a `LoraConfig` or its dict, or from an adapter's folder or config file."""
+        if isinstance(config, str | os.PathLike):
+            from lorapass.adapter_files import CONFIG_FILE, read_config
+
+            path = Path(config, CONFIG_FILE) if Path(config).is_dir() else Path(config)
+            settings = settings_of(read_config(path), str(path), is_trained=True)
+        else:
+            options = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+            public = {key: value for key, value in options.items() if not key.startswith("_")}
+            settings = settings_of(public, type(config).__name__, is_trained=False)
+        return cls(**settings | overrides)
 
     @property
     def world_size(self) -> int:
@@ -92,23 +128,13 @@ class Plan:
 
     def _check_targets(self) -> None:
         _require(bool(self.targets), "targets", self.targets, "at least one name, or a regex")
-        if isinstance(self.targets, str):
-            try:
-                re.compile(self.targets)
-            except re.error as error:
-                raise PlanError(f"targets={self.targets!r} is no valid regex: {error}") from None
+        for name in ("targets", "exclude"):
+            if isinstance(getattr(self, name), str):
+                _check_regex(name, getattr(self, name))
 
     def _check_implemented(self) -> None:
-        asked = [
-            field.name
-            for field in dataclasses.fields(self)
-            if field.name in NOT_IMPLEMENTED and getattr(self, field.name) != field.default
-        ]
         if self.precision == "fp16":
-            asked.append("precision")
-        if asked:
-            value = getattr(self, asked[0])
-            raise PlanError(f"{asked[0]}={value!r} is not implemented in this version of lorapass")
+            raise PlanError("precision='fp16' is not implemented in this version of lorapass")
 
 
 def check_setting_names(names: Iterable[str]) -> None:
@@ -125,13 +151,36 @@ def _require(holds: bool, name: str, value: Any, expected: str) -> None:
 
 
 def _frozen_names(name: str, value: Any) -> str | tuple[str, ...]:
-    if name == "targets" and isinstance(value, str):
+    if name in ("targets", "exclude") and isinstance(value, str):
         return value
     is_names = isinstance(value, list | tuple | set | frozenset) and all(
         isinstance(item, str) and item for item in value
     )
     _require(is_names, name, value, "a list of names")
     return tuple(sorted(value) if isinstance(value, set | frozenset) else value)
+
+
+def _frozen_patterns(name: str, value: Any) -> Patterns:
+    kinds, limit = ((int,), MAX_RANK) if name == "rank_pattern" else ((int, float), math.inf)
+    is_valid = isinstance(value, Mapping) and all(
+        isinstance(key, str)
+        and key
+        and type(number) in kinds
+        and 0 < number <= limit
+        and number < math.inf
+        for key, number in value.items()
+    )
+    _require(is_valid, name, value, f"a table from names or regexes to valid {name[:-8]}s")
+    for key in value:
+        _check_regex(name, key, within="(.*\\.)?({})$")
+    return Patterns(value)
+
+
+def _check_regex(name: str, pattern: str, within: str = "{}") -> None:
+    try:
+        re.compile(within.format(pattern))
+    except re.error as error:
+        raise PlanError(f"{name}={pattern!r} is no valid regex: {error}") from None
 
 
 def _check_kind(field: "dataclasses.Field[Any]", value: Any) -> None:

@@ -14,6 +14,7 @@ from lorapass.plan import Plan, check_setting_names
 
 FORMAT_VERSION = 1
 MAX_BYTES = 32_000  # The TOML parser takes quadratic time on a long dotted key.
+_PEFT_CONFIG = "adapter_config.json"
 _TOO_DEEP = "nested too deeply for a plan, which is a flat list of keys"
 
 
@@ -40,6 +41,8 @@ def read_plan(path: str | Path | None, overrides: Mapping[str, Any] | None = Non
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
+    if (path / _PEFT_CONFIG).is_file() or path.name == _PEFT_CONFIG:
+        return dataclasses.asdict(Plan.from_peft(path))
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -1,12 +1,14 @@
 """What `inspect` returns."""
 
 import dataclasses
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lorapass.adapter_keys import entries_of
 from lorapass.compiler.decisions import Decisions, SiteDecision
 from lorapass.compiler.staging import idle_share
 from lorapass.errors import PlanError, did_you_mean
@@ -105,9 +107,10 @@ class Report:
         collectives = ((c["name"], *(_cell(c[f]) for f in fields)) for c in data["collectives"])
         stages = ((f"{s['stage']}:", str(s["pp_rank"]), f"{s['cost']:.1%}") for s in data["stages"])
         title = f"collective, for a batch of {_cell(data['batch_shape'])}"
+        trained = sum(math.prod(entry.shape) for entry in entries_of(self.decisions))
         sections = [
             f"{_printable(self.model)}: {len(data['sites'])} linears, "
-            f"{_trained(self.decisions.sites):,} adapter parameters",
+            f"{trained:,} adapter parameters",
             self.kernel,
             _table(("site", *columns), sites),
             _table(("run as one op",), ((" + ".join(group),) for group in self.fused)),

@@ -1,25 +1,29 @@
-"""`transform` and `load`: decide, bind, and put the compiler behind `forward`."""
+"""`transform`: decide, bind, and put the compiler behind `forward`."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from lorapass.capture.dynamo import first_line
+from lorapass.capture.dynamo import Backend, first_line
 from lorapass.capture.twin import weightless_twin
-from lorapass.compiler.bind import Source, bind
+from lorapass.compiler.bind import PLACEHOLDER, Source, bind, owner_of
+from lorapass.compiler.bitsandbytes import is_linear_4bit, make_plain, packed_weights
 from lorapass.compiler.decide import decide
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.forward import CompiledModel, compiled_of, is_transformed
+from lorapass.compiler.layers import unbind_weights
+from lorapass.compiler.outer import OuterBackend
 from lorapass.distributed.agreement import require_same
 from lorapass.distributed.mesh import join, mesh_of
 from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
 from lorapass.plan import Plan
+from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.sites import activation_dtype, arithmetic_for
+from lorapass.trainer_support import trainer_attributes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,35 +36,34 @@ def transform(
     `example` holds keyword arguments of one small call. It is needed only where lorapass cannot
     guess them, and the model has linears that their class does not give away.
     """
+    _bind_loaded(model, plan, example, traces_itself=True)
+    return model
+
+
+def _bind_loaded(
+    model: nn.Module, plan: Plan | None, example: Mapping[str, Any] | None, traces_itself: bool
+) -> None:
     plan = checked_plan(plan)
     check_model(model)
     join(plan)
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ModelError(f"{name} is on the meta device: use lorapass.load, or inspect")
-    decisions = _decide_together(model, plan, example)
-    _compile(model, decisions, lambda name, parameter: parameter)
-    return model
+    packed = packed_weights(model)
+    formats = {path: weight.format for path, weight in packed.items()}
+    decisions = decide_together(model, plan, example, formats)
+    make_plain(model)
+    compile_model(
+        model, decisions, lambda path: packed.get(path) or model.get_parameter(path), traces_itself
+    )
 
 
-def load(name_or_folder: str | os.PathLike[str], plan: Plan | None = None) -> Any:
-    """A transformed Hugging Face model, in training mode, read one tensor at a time."""
-    from lorapass.pretrained import open_pretrained
-
-    plan = checked_plan(plan)
-    join(plan)
-    pretrained = open_pretrained(name_or_folder)
-    model = pretrained.skeleton()
-    # A plan that does not fit is refused before any weight is fetched.
-    decisions, tensors = _decide_together(model, plan, None), len(list(model.parameters()))
-    weights = pretrained.weights(model)
-    if len(list(model.parameters())) != tensors:  # The files have untied some.
-        decisions = _decide_together(model, plan, None)
-    for name, buffer in model.named_buffers():
-        if name in weights.names:
-            buffer.copy_(weights.read(name))
-    _compile(model, decisions, lambda name, parameter: weights.read(name).to(parameter.dtype))
-    return model.train()
+def backend(
+    model: nn.Module, plan: Plan | None = None, *, example: Mapping[str, Any] | None = None
+) -> Backend:
+    """Quantize and adapt `model` in place, and return the backend for `torch.compile(model)`."""
+    _bind_loaded(model, plan, example, traces_itself=False)
+    return OuterBackend(compiled_of(model))
 
 
 def describe(model: nn.Module) -> str:
@@ -111,8 +114,13 @@ def check_model(model: nn.Module) -> None:
         library = type(module).__module__.partition(".")[0]
         if is_transformed(module):
             raise ModelError(f"{where} is already transformed")
-        if library in ("peft", "bitsandbytes"):
-            raise ModelError(f"{where} is a {library} module: pass the plain, unquantized model")
+        if library == "peft":
+            raise ModelError(
+                f"{where} is a PEFT module: pass the plain model, or keep PEFT and use "
+                'torch.compile(model, backend="lorapass")'
+            )
+        if library == "bitsandbytes" and not is_linear_4bit(module):
+            raise ModelError(f"{where} is a bitsandbytes module other than Linear4bit")
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ModelError(f"{name} is not initialised yet: call the model once first")
@@ -120,12 +128,36 @@ def check_model(model: nn.Module) -> None:
 
 def twin_of(model: nn.Module) -> nn.Module:
     try:
-        return weightless_twin(model)
+        twin = weightless_twin(model)
     except Exception as error:
         raise ModelError(f"the model cannot be copied for analysis: {first_line(error)}") from error
+    make_plain(twin)
+    return twin
 
 
-def _decide_together(model: nn.Module, plan: Plan, example: Mapping[str, Any] | None) -> Decisions:
+def plain_twin(model: nn.Module) -> nn.Module:
+    """A weightless copy of a transformed model, as it was before."""
+    twin, parameters = twin_of(model), compiled_of(model).decisions.parameters
+    compiled_of(twin).uninstall()
+    unbind_weights(twin)
+    twin._parameters.pop(PLACEHOLDER, None)
+    stubs: dict[str, nn.Parameter] = {}
+    for path, (shared_as, shape, dtype) in parameters.items():
+        stub = nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad=False)
+        module, attribute = owner_of(twin, path)
+        # Set anew, in the model's own order.
+        module._parameters.pop(attribute, None)
+        module._parameters[attribute] = stubs.setdefault(shared_as, stub)
+    return twin
+
+
+def decide_together(
+    model: nn.Module,
+    plan: Plan,
+    example: Mapping[str, Any] | None = None,
+    packed: Mapping[str, WeightFormat] | None = None,
+) -> Decisions:
+    """Decide for this rank, once the ranks are known to have the same model."""
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_meta}
     # This refuses a bad LORAPASS_KERNEL before anything changes.
     arithmetics = {arithmetic_for("auto", device) for device in devices or {torch.device("cpu")}}
@@ -135,7 +167,7 @@ def _decide_together(model: nn.Module, plan: Plan, example: Mapping[str, Any] | 
         require_same("hardware", activations, PlanError)
         samples = {name: _sample(parameter) for name, parameter in model.named_parameters()}
         require_same("models", samples, ModelError)
-    return decide(twin_of(model), plan, example, mesh_of(plan).place)
+    return decide(twin_of(model), plan, example, mesh_of(plan).place, packed)
 
 
 def _sample(parameter: nn.Parameter) -> str:
@@ -146,9 +178,13 @@ def _sample(parameter: nn.Parameter) -> str:
     return f"{shape} ending in {float(parameter.detach()[(-1,) * parameter.ndim]):.6g}"
 
 
-def _compile(model: nn.Module, decisions: Decisions, source: Source) -> None:
+def compile_model(
+    model: nn.Module, decisions: Decisions, source: Source, traces_itself: bool = True
+) -> None:
     bind(model, decisions, source)
-    CompiledModel(model, decisions).install()
+    CompiledModel(model, decisions).install(
+        traces_itself, trainer_attributes(model, decisions.plan)
+    )
     sites = {site.name for site in decisions.sites}
     # A head or a router that stays unquantized comes as no surprise.
     if surprises := [s for s in decisions.skipped if s.name not in sites or s.by != "decide"]:

@@ -36,7 +36,7 @@ class _Product(NamedTuple):
 
 @dataclass(frozen=True)
 class LiftLinears:
-    """`linear`, `addmm`, `matmul` and `einsum` on a frozen or bound weight become `lifted_linear`.
+    """`linear`, `addmm`, `matmul` and `einsum` on a weight become `lifted_linear`.
 
     It absorbs transposes and casts of the weight, a bias added apart, and flattening around it.
     """
@@ -78,7 +78,7 @@ def _on_weight(product: _Product) -> _Product | None:
     matrix, transposed = product.matrix, product.transposed
     while is_tensor(matrix) and type_of(matrix).ndim == 2 and not type_of(matrix).mutated:
         name, kind = op_name(matrix), type_of(matrix)
-        if name == "site_weight" or (kind.is_parameter and not kind.requires_grad):
+        if name == "site_weight" or kind.is_parameter:
             outputs = kind.shape[1 if transposed else 0]
             fits = product.bias is None or type_of(product.bias).shape == (outputs,)
             supported = kind.dtype in (torch.float32, torch.bfloat16, torch.float16)

@@ -70,7 +70,7 @@ def _match(program: Program, loss: fx.Node) -> _Match:
         sources = tensor_inputs(path[0])
         if op_name(path[0]) not in _MOVES | _NEUTRAL | _ARITHMETIC or len(sources) != 1:
             step = op_name(path[0]) or "another graph"
-            raise _UnfusableError(f"they come from {step}, not straight from a frozen linear")
+            raise _UnfusableError(f"they come from {step}, not straight from a linear")
         path.insert(0, sources[0])
     head = path.pop(0)
     _check_head(head)
@@ -104,15 +104,13 @@ def _check_options(loss: fx.Node) -> None:
 
 
 def _check_head(head: Any) -> None:
-    x, ((weight, bias, *_), *siblings), _ = head.args
+    x, (_, *siblings), _ = head.args
     if siblings or head.target.sites[0].format.is_quantized:
         raise _UnfusableError("the linear before the loss is not an unquantized head")
     if (sharding := head.target.sites[0].sharding) and not sharding.partitions_outputs:
         raise _UnfusableError("the head is not divided by class")
     if type_of(x).mutated:
         raise _UnfusableError("the head's input is changed in place")
-    if any(tensor is not None and type_of(tensor).requires_grad for tensor in (weight, bias)):
-        raise _UnfusableError("the head is trained")
 
 
 def _class_dim_after(node: fx.Node, dim: int) -> int:

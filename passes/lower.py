@@ -40,7 +40,7 @@ class LowerLinears:
         arguments: Any = node.args
         x, weight, bias, transposed, dtype = arguments
         if op_name(weight) == "site_weight":
-            stored, a, b, salt, encoded, _ = weight.args
+            stored, a, b, salt, encoded, *_ = weight.args
             site, operands = Site.decode(encoded), (stored, bias, a, b, salt)
             if site.transposed != transposed:
                 return
@@ -60,7 +60,7 @@ def _lower_embedding(node: fx.Node) -> None:
     table = argument(node, 1, "weight")
     if op_name(table) != "site_weight" or argument(node, 3, "max_norm") is not None:
         return
-    stored, a, _, _, encoded, dtype = table.args
+    stored, a, _, _, encoded, dtype, _ = table.args
     site = Site.decode(encoded)
     if site.sharding is not None and site.is_sharded_table and a is None:
         arguments = (argument(node, 0, "input"), stored, dtype)

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from lorapass.passes.adapters import AbsorbAdapters
 from lorapass.passes.attention import DetectCausalMasks
+from lorapass.passes.bitsandbytes import LiftBitsandbytes
 from lorapass.passes.checkpoints import InlineCheckpoints
+from lorapass.passes.dora import ExpandDora
 from lorapass.passes.ir import Pass, Program
 from lorapass.passes.lift import LiftLinears
 from lorapass.passes.loss import FuseLoss
@@ -31,7 +34,10 @@ CANONICAL: tuple[Pass, ...] = (InlineCheckpoints(), Simplify(), LiftLinears())
 
 @dataclass(frozen=True)
 class Options:
-    """`recompute` is False for the model's own checkpoints only, and None for not yet."""
+    """`recompute` is False for the model's own checkpoints only, and None for not yet.
+
+    A graph `is_foreign` if its adapters and quantized layers are another library's.
+    """
 
     arithmetic: torch.dtype
     autocast: bool
@@ -39,6 +45,8 @@ class Options:
     is_sharded: bool
     splits_tokens: bool
     mc2: str
+    dora: bool
+    is_foreign: bool
 
 
 def standard_passes(options: Options) -> list[Pass]:
@@ -49,7 +57,10 @@ def standard_passes(options: Options) -> list[Pass]:
 
     return [
         *CANONICAL,
+        *([ExpandDora()] if options.dora else []),
+        *([LiftBitsandbytes()] if options.is_foreign else []),
         LowerLinears(arithmetic),
+        *([AbsorbAdapters()] if options.is_foreign else []),
         *if_sharded(BucketGradients(), SpellSlices(), ShardRegions()),
         FuseSiblings(),
         FuseLoss(),

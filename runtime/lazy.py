@@ -37,6 +37,16 @@ class Recipe:
     def value(self) -> Tensor:
         return self.run(self.inputs)
 
+    @property
+    def is_computed(self) -> bool:
+        return "value" in vars(self)
+
+    def widened(self) -> "Recipe":
+        def compute(*inputs: Any) -> Tensor:
+            return self.run(inputs).float()
+
+        return Recipe(compute, self.inputs, self.shape, torch.float32)
+
     def run(self, inputs: Sequence[Any]) -> Tensor:
         with torch.set_grad_enabled(self._grad_enabled), torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self._random_state)
@@ -58,6 +68,14 @@ class LazyTensor(Tensor):
         if func in _METADATA_READS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
+        if (
+            func is Tensor.float
+            and cls is LazyTensor
+            and not kwargs
+            and not args[0].recipe.is_computed
+        ):
+            # Under mixed precision, accelerate widens every result, read or not.
+            return cls.of(args[0].recipe.widened())
         return _call_on_values(func, args, kwargs)
 
     @classmethod

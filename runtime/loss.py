@@ -8,7 +8,7 @@ attention scans keys. With logits `z = f(x W^T + bias)`, softmax `p` and label `
 
 The scan sums the first term as it goes, so backward only scales it. The label's term stays out of
 the rounded matmul, where it would cancel. An adapter is `r` more columns: `s x A^T` beside `x`, and
-`B` beside `W`. Only `dB` needs a second scan.
+`B` beside `W`. Only `dB`, or a head that is trained whole, needs a second scan.
 
 Where the head is divided by vocabulary, each rank scans its classes, and the ranks merge their
 running sums as one rank merges its chunks.
@@ -29,6 +29,7 @@ from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix
 from lorapass.runtime.op import Op
 from lorapass.runtime.parallel.collectives import Enter, group_of
+from lorapass.runtime.scan import scan_logits
 from lorapass.runtime.sharding import Peers
 from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
 
@@ -95,7 +96,9 @@ class HeadLoss(Op):
                     dropped = rows * mask.factors(len(all_rows), x.shape[-1], x.device)[tokens]
                 projection = self.site.scale * (dropped @ a.float().T)
             head = _Head(self, self.site.matrix(weight), fp32(bias), torch.is_grad_enabled())
-            losses = _TokenLosses.apply(head, targets, rows, projection, fp32(b))
+            losses = _TokenLosses.apply(
+                head, targets, rows, projection, fp32(b), head.weight, head.bias
+            )
         if self.reduction == "none":
             return losses.new_zeros(labels.shape).masked_scatter(labelled, losses).to(dtype)
         return (losses.mean() if self.reduction == "mean" else losses.sum()).to(dtype)
@@ -157,6 +160,7 @@ class _TokenLosses(torch.autograd.Function):
         rows: Tensor,
         projection: Tensor | None,
         b: Tensor | None,
+        *weight_and_bias: Tensor | None,
     ) -> Tensor:
         wants_grad = head.wants_grad and any(ctx.needs_input_grad)
         peak = rows.new_full((len(rows), 1), torch.finfo(torch.float32).min)
@@ -166,17 +170,12 @@ class _TokenLosses(torch.autograd.Function):
         grad_projection = rows.new_zeros(len(rows), 0 if b is None else b.shape[1])
 
         for chunk in head.chunks(targets, rows, projection, b):
-            here = chunk.label_places[0]
-            label_logits[here, 0] = chunk.logits[chunk.label_places]
-            previous, peak = peak, torch.maximum(peak, chunk.logits.amax(1, keepdim=True))
-            decay = (previous - peak).exp_()
-            chunk.logits[chunk.label_places] = -math.inf
-            weights = chunk.logits.sub_(peak).exp_()
-            others.mul_(decay).add_(weights.sum(1, keepdim=True))
+            weights = chunk.logits
+            decay = scan_logits(weights, targets, chunk.classes.start, peak, others, label_logits)
             if not wants_grad:
                 continue
             if chunk.flattening is not None:
-                label_flattening[here, 0] = chunk.flattening[chunk.label_places]
+                label_flattening[chunk.label_places[0], 0] = chunk.flattening[chunk.label_places]
                 weights.mul_(chunk.flattening)
             kernel_for(rows.device).backward(
                 None, [chunk.part], [weights], [None], grad_rows.mul_(decay), head.op.arithmetic,
@@ -200,7 +199,8 @@ class _TokenLosses(torch.autograd.Function):
             grad_rows.sub_(label_weight * head.weight[places]).mul_(factor)
             if b is not None:
                 grad_projection.sub_(label_weight * b[places]).mul_(factor)
-            rescan = () if b is None else (log_total, targets, rows, projection, b)
+            is_trained = any(ctx.needs_input_grad[4:])
+            rescan = (log_total, targets, rows, projection, b) if is_trained else ()
             ctx.save_for_backward(grad_rows, grad_projection, *rescan)
             ctx.head = head
         return (log_total - label_logits).squeeze(1)
@@ -210,11 +210,12 @@ class _TokenLosses(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_rows, grad_projection, *rescan = ctx.saved_tensors
         grad = grad[:, None]
-        if not rescan:
-            return None, None, grad_rows * grad, None, None
-        with torch.autocast(grad.device.type, enabled=False):
-            grad_b = _grad_of_b(ctx.head, grad, *rescan)
-        return None, None, grad_rows * grad, grad_projection * grad, grad_b
+        head_grads: Sequence[Tensor | None] = (None, None, None)
+        if rescan:
+            with torch.autocast(grad.device.type, enabled=False):
+                head_grads = _head_grads(ctx.head, ctx.needs_input_grad[4:], grad, *rescan)
+        grad_projection = grad_projection * grad if ctx.needs_input_grad[3] else None
+        return None, None, grad_rows * grad, grad_projection, *head_grads
 
 
 def _merge_ranks(
@@ -229,24 +230,32 @@ def _merge_ranks(
     return peak, (sums * (peaks - peak).exp()).sum(0), logits.sum(0)
 
 
-def _grad_of_b(
+def _head_grads(
     head: _Head,
+    needs: Sequence[bool],
     grad: Tensor,
     log_total: Tensor,
     targets: Tensor,
     rows: Tensor,
-    projection: Tensor,
-    b: Tensor,
-) -> Tensor:
-    grad_b = torch.empty_like(b)
-    scaled = projection * grad * head.op.logit_map.slope
+    projection: Tensor | None,
+    b: Tensor | None,
+) -> list[Tensor | None]:
+    """For `B`, the weight and the bias, as far as they are needed."""
+    grad = grad * head.op.logit_map.slope
+    inputs = [
+        grad * source if needed and source is not None else None
+        for needed, source in zip(needs, (projection, rows, 1.0), strict=True)
+    ]
+    grads = [t if t is None else t.new_empty(len(head.weight), t.shape[1]) for t in inputs]
     for chunk in head.chunks(targets, rows, projection, b):
         error = chunk.logits.sub_(log_total).exp_()
         error[chunk.label_places] -= 1
         if chunk.flattening is not None:
             error.mul_(chunk.flattening)
-        grad_b[chunk.classes] = error.T @ scaled
-    return grad_b
+        for target, scaled in zip(grads, inputs, strict=True):
+            if target is not None and scaled is not None:
+                torch.mm(error.T, scaled, out=target[chunk.classes])
+    return [*grads[:2], None if grads[2] is None else grads[2][:, 0]]
 
 
 def token_numbers(x: Tensor) -> Tensor:

@@ -45,15 +45,15 @@ def quantize(weight: Tensor, format: WeightFormat) -> Tensor:
     if weight.dtype == torch.float64:
         weight = weight.float()
     if format.quant == "int8":
-        return _join(format, *_quantize_int8(weight, format.block_size))
+        return join_sections(format, *_quantize_int8(weight, format.block_size))
     codes, scales = _quantize_4bit(weight, format)
     if not format.double_quant:
-        return _join(format, codes, scales)
+        return join_sections(format, codes, scales)
     offset = scales.mean()
     scale_codes, state = _bitsandbytes().quantize_blockwise(
         scales - offset, scale_table().to(scales.device), blocksize=BLOCKS_PER_NESTED_SCALE
     )
-    return _join(format, codes, scale_codes, torch.cat([state.absmax, offset[None]]))
+    return join_sections(format, codes, scale_codes, torch.cat([state.absmax, offset[None]]))
 
 
 def dequantize(stored: Tensor, format: WeightFormat) -> Tensor:
@@ -96,7 +96,7 @@ def take_shard(stored: Tensor, whole: WeightFormat, shard: WeightFormat) -> Tens
     if whole.quant != "int8":
         pairs = F.pad(kept, (0, kept.numel() % 2)).view(-1, 2)
         kept = pairs[:, 0] << 4 | pairs[:, 1]
-    return _join(shard, kept, scales[_scale_blocks(shard)], nested)
+    return join_sections(shard, kept, scales[_scale_blocks(shard)], nested)
 
 
 def _quantize_4bit(weight: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
@@ -119,7 +119,7 @@ def _quantize_int8(weight: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
     return codes.flatten()[: flat.numel()].to(torch.int8), scales
 
 
-def _join(format: WeightFormat, *sections: Tensor) -> Tensor:
+def join_sections(format: WeightFormat, *sections: Tensor) -> Tensor:
     stored = torch.zeros(format.sections.end, dtype=torch.uint8, device=sections[0].device)
     for view, section in zip(format.split(stored), sections, strict=False):
         view.copy_(section.flatten())

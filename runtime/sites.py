@@ -61,6 +61,12 @@ class Site:
         is_plain = not (self.transposed or self.format.is_quantized)
         return is_plain and self.sharding is not None and self.sharding.partitions_outputs
 
+    @property
+    def sharded_dim(self) -> int:
+        """The dim that the ranks divide, in the weight as the model sees it."""
+        assert self.sharding is not None
+        return int(self.transposed == (self.sharding.role == COLUMN))
+
     def sharded(self, sharding: Sharding) -> "Site":
         whole = self.whole_format
         cols = whole.cols if sharding.role == COLUMN else sharding.own_count

@@ -1,5 +1,7 @@
 """What a bound layer's `.weight` is: the decoded base plus the adapter, `W + s B A`.
 
+Under DoRA, each output is also multiplied by its factor in `rescale`.
+
 That makes any code that uses the weight right. While Dynamo traces, it is one op, which passes
 join with the matmul that reads it. Outside a graph it is a lazy tensor that does the same when it
 meets its matmul. Only some other use forms the matrix.
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from lorapass.errors import ModelError
 from lorapass.notices import notice
+from lorapass.runtime.dora import AdapterDropout
 from lorapass.runtime.lazy import LazyTensor, Recipe
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.parallel.embedding import ShardedEmbedding
@@ -25,15 +28,25 @@ _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 
 
+def decoded_base(site: Site, stored: Tensor) -> Tensor:
+    """The whole frozen `[out, in]` matrix in fp32. For a sharded one, a collective call."""
+    weight = dequantize(site.matrix(stored), site.format)
+    return weight if site.sharding is None else whole_matrix(site, weight)
+
+
 def _merged(
-    site: Site, dtype: torch.dtype, stored: Tensor, a: Tensor | None, b: Tensor | None
+    site: Site,
+    dtype: torch.dtype,
+    stored: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    rescale: Tensor | None,
 ) -> Tensor:
     with torch.autocast(stored.device.type, enabled=False):
-        weight = dequantize(site.matrix(stored), site.format)
-        if site.sharding is not None:
-            weight = whole_matrix(site, weight)
+        weight = decoded_base(site, stored)
         if a is not None and b is not None:
             weight = torch.addmm(weight, b.float(), a.float(), alpha=site.scale)
+    weight = weight if rescale is None else weight * rescale[:, None]
     return (weight.T if site.transposed else weight).to(dtype).contiguous()
 
 
@@ -45,16 +58,19 @@ def site_weight(
     salt: Tensor | None,
     site: str,
     dtype: torch.dtype,
+    rescale: Tensor | None,
 ) -> Tensor:
     """The traced form. Passes replace it, so this body runs only under another compiler."""
-    if salt is not None:
-        raise ModelError("adapter dropout needs lorapass's own passes, and this graph skips them")
+    if salt is not None or rescale is not None:
+        raise ModelError("dropout and DoRA need lorapass's own passes, and this graph skips them")
     notice("another compiler traced a transformed layer: its weight is decoded whole (slow)")
-    return _merged(Site.decode(site), dtype, stored, a, b)
+    return _merged(Site.decode(site), dtype, stored, a, b, None)
 
 
 @site_weight.register_fake
-def _(stored: Tensor, a: Any, b: Any, salt: Any, site: str, dtype: torch.dtype) -> Tensor:
+def _(
+    stored: Tensor, a: Any, b: Any, salt: Any, site: str, dtype: torch.dtype, rescale: Any
+) -> Tensor:
     return stored.new_empty(Site.decode(site).shape, dtype=dtype)
 
 
@@ -66,7 +82,7 @@ def _save_adapter(ctx: Any, inputs: Any, output: Tensor) -> None:
 def _site_weight_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors
     scaled = (grad.T if ctx.site.transposed else grad).to(a.dtype) * ctx.site.scale
-    return grad if ctx.needs_input_grad[0] else None, b.T @ scaled, scaled @ a.T, None, None, None
+    return grad if ctx.needs_input_grad[0] else None, b.T @ scaled, scaled @ a.T, *[None] * 4
 
 
 site_weight.register_autograd(_site_weight_backward, setup_context=_save_adapter)
@@ -80,9 +96,11 @@ def lazy_weight(
     salt: Tensor | None,
     site: str,
     dtype: torch.dtype,
+    rescale: Tensor | None,
 ) -> Tensor:
     """The form outside a graph, with the arguments of `site_weight`."""
-    return LazyWeight.build(Site.decode(site), Operands(stored, None, a, b, salt), dtype, False)
+    operands = Operands(stored, None, a, b, salt)
+    return LazyWeight.build(Site.decode(site), operands, rescale, dtype, False)
 
 
 class LazyWeight(LazyTensor):
@@ -90,16 +108,25 @@ class LazyWeight(LazyTensor):
 
     site: Site
     operands: Operands
+    rescale: Tensor | None
     flipped: bool
 
     @classmethod
     def build(
-        cls, site: Site, operands: Operands, dtype: torch.dtype, flipped: bool
+        cls,
+        site: Site,
+        operands: Operands,
+        rescale: Tensor | None,
+        dtype: torch.dtype,
+        flipped: bool,
     ) -> "LazyWeight":
         compute = functools.partial(_read_whole, site, dtype, flipped, operands.salt is not None)
         shape = site.shape[::-1] if flipped else site.shape
-        weight = cls.of(Recipe(compute, (operands.weight, operands.a, operands.b), shape, dtype))
-        weight.site, weight.operands, weight.flipped = site, operands, flipped
+        weight = cls.of(
+            Recipe(compute, (operands.weight, operands.a, operands.b, rescale), shape, dtype)
+        )
+        weight.site, weight.operands = site, operands
+        weight.rescale, weight.flipped = rescale, flipped
         return weight
 
     @classmethod
@@ -120,18 +147,28 @@ class LazyWeight(LazyTensor):
             if func is torch.addmm and _is_weight(args[2], input_first=True):
                 return args[2].linear(args[1], args[0])
             if func in _TRANSPOSES or (func is Tensor.transpose and (args[1] - args[2]) % 2):
-                weight = args[0]
-                return cls.build(weight.site, weight.operands, weight.dtype, not weight.flipped)
+                old = args[0]
+                return cls.build(old.site, old.operands, old.rescale, old.dtype, not old.flipped)
         return super().__torch_function__(func, types, args, kwargs)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None and bias.shape != (self.site.format.rows,):
+        if bias is not None and bias.shape != (self.site.whole_format.rows,):
             return self.linear(x, None) + bias
         x = x.recipe.value if isinstance(x, LazyTensor) else x
+        if self.rescale is None:
+            return self._product(x, self.operands._replace(bias=bias))
+        salt = self.operands.salt
+        dropped = x if salt is None else AdapterDropout(self.site)(x, salt)
+        y = self._product(dropped, self.operands._replace(salt=None))
+        y = y + y * (self.rescale - 1).to(y.dtype)
+        if salt is not None:
+            y = y + self._product(x - dropped, Operands(self.operands.weight))
+        return y if bias is None else y + bias.to(y.dtype)
+
+    def _product(self, x: Tensor, operands: Operands) -> Tensor:
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         arithmetic = arithmetic_for(self.site.precision, x.device)
-        operands = self.operands._replace(bias=bias)
         if self.site.sharding is not None:
             return whole_linear(self.site, arithmetic, x, operands, dtype)
         return LoraLinears((self.site,), arithmetic)(x, [operands], [dtype])[0]
@@ -156,8 +193,9 @@ def _read_whole(
     stored: Tensor,
     a: Tensor | None,
     b: Tensor | None,
+    rescale: Tensor | None,
 ) -> Tensor:
     dropout = ", and adapter dropout does not apply to that use" if has_dropout else ""
     notice(f"a linear's weight is read outside its matmul: it is decoded whole (slow){dropout}")
-    weight = _merged(site, dtype, stored, a, b)
+    weight = _merged(site, dtype, stored, a, b, rescale)
     return weight.T if flipped else weight

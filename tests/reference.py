@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import lorapass
-from lorapass.adapters import parameters_by_key
+from lorapass.adapter_keys import parameters_by_key
 from lorapass.runtime.dropout import current_mask, dropout_step, stable_hash
 
 

@@ -160,7 +160,7 @@ def assert_same_as_merged_weights(plain, transposed=()):
         a, b = (state[f"base_model.model.{name}.lora_{half}.weight"] for half in "AB")
         weight = plain.get_submodule(name).weight.detach()
         merged = decoded((weight.T if name in transposed else weight).contiguous(), plan)
-        merged = merged + plan.scale * b @ a
+        merged = merged + plan.alpha / plan.rank * b @ a
         weights[f"{name}.weight"] = merged.T if name in transposed else merged
     expected = torch.func.functional_call(plain, weights, (), batch_of())
     expected.backward()

@@ -57,6 +57,13 @@ class Traced:
             raise TraceError(first_line(cause)) from error
 
 
+def help_other_traces() -> None:
+    """For a user's own torch.compile: the settings without which transformers breaks the graph."""
+    for name, value in _settings().items():
+        if name in ("skip_fwd_side_effects_in_bwd_under_checkpoint", "ignore_logging_functions"):
+            setattr(torch._dynamo.config, name, value)
+
+
 def _settings() -> dict[str, Any]:
     config = torch._dynamo.config
     wanted: dict[str, Any] = {

@@ -6,18 +6,13 @@ from typing import Any
 import click
 
 import lorapass
+from lorapass.cli.base_plan import BASE_SETTINGS, base_plan
 from lorapass.cli.plan_flags import with_plan_flags
 from lorapass.cli.reserved import reserved_option
 from lorapass.cli.terminal import say, write_result
 from lorapass.data.encoding import LONE_SURROGATE
-from lorapass.errors import AdapterError, DataError, RunError
-from lorapass.notices import notice
-from lorapass.plan import Plan
-from lorapass.plan_file import read_plan
-from lorapass.training.run_folder import PLAN_FILE
+from lorapass.errors import DataError, RunError
 
-# The settings that outlive training. The adapter's own config gives its shape.
-_BASE_SETTINGS = ("quant", "double_quant", "block_size", "precision", "seed")
 _TEMPERATURES = (0.01, 100)
 
 
@@ -39,7 +34,7 @@ _TEMPERATURES = (0.01, 100)
 )
 @click.option("--temperature", default=0.0, show_default=True, help="0 is greedy; above, samples.")
 @reserved_option("--device")
-@with_plan_flags(*_BASE_SETTINGS, show_defaults=False)
+@with_plan_flags(*BASE_SETTINGS, show_defaults=False)
 def generate(
     prompt: str,
     model: str,
@@ -53,17 +48,25 @@ def generate(
     The base is quantized as the adapter's plan.toml says, and otherwise not at all. Flags win.
     """
     _check_input(prompt, temperature)
-    plan = _plan(adapter, plan_flags)
+    plan = base_plan(adapter, plan_flags)
 
     import torch
 
     from lorapass.generation import Request, answer
-    from lorapass.pretrained import open_pretrained
+    from lorapass.loading import Checkpoint, tokenizer_of, vocabulary_of
+    from lorapass.stored_adapter import StoredAdapter
     from lorapass.transforming import describe
 
-    pretrained = open_pretrained(model)
-    request = Request.of(prompt, pretrained.tokenizer(), pretrained.config, max_new_tokens)
-    loaded = lorapass.load(model, plan)
+    stored = None if adapter is None else StoredAdapter.read(adapter)
+    checkpoint = Checkpoint(model)
+    vocab_size = None if stored is None else vocabulary_of(checkpoint, stored)
+    config = checkpoint.model.config
+    if vocab_size:
+        config.get_text_config().vocab_size = vocab_size
+    request = Request.of(
+        prompt, tokenizer_of(checkpoint.pretrained, adapter), config, max_new_tokens
+    )
+    loaded = lorapass.load(model, stored.plan_on(plan) if stored else plan, vocab_size=vocab_size)
     if adapter is not None:
         lorapass.load_adapter(loaded, adapter)
     say(describe(loaded))
@@ -81,23 +84,3 @@ def _check_input(prompt: str, temperature: float) -> None:
         raise RunError(
             f"--temperature {temperature} is invalid: it must be 0, or from {lowest} to {highest}"
         )
-
-
-def _plan(adapter: Path | None, flags: dict[str, Any]) -> Plan:
-    if adapter is not None and not adapter.is_dir():
-        raise AdapterError(f"--adapter {adapter} is not a folder")
-    saved: dict[str, Any] = {"quant": "none"}
-    has_plan = adapter is not None and (adapter / PLAN_FILE).exists()
-    if adapter is not None and has_plan:
-        trained = read_plan(adapter / PLAN_FILE)
-        saved = {name: getattr(trained, name) for name in _BASE_SETTINGS}
-    base = read_plan(None, saved | flags)
-    if adapter is None:
-        return base
-
-    from lorapass.adapters import plan_for_adapter
-
-    plan = plan_for_adapter(adapter, base)
-    if not has_plan and "quant" not in flags:
-        notice(f"{adapter} has no {PLAN_FILE}, so the base is not quantized; --quant changes that")
-    return plan

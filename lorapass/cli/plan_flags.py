@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from lorapass.plan import ALL_LINEAR, NOT_IMPLEMENTED, Plan
+from lorapass.plan import ALL_LINEAR, Plan
 from lorapass.plan_file import read_plan
 
 Command = Callable[..., None]
@@ -30,7 +30,7 @@ def with_plan(command: Command) -> Command:
         "plan_file",
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="A TOML file with any of the settings below. Flags win.",
+        help="A TOML file with any of the settings below, or a PEFT adapter's folder. Flags win.",
     )(with_plan_flags(*_FIELDS)(run))
 
 
@@ -62,14 +62,22 @@ def _parse_names(text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
 
+def _parse_pattern(text: str) -> dict[str, float]:
+    pairs = (pair.rpartition("=") for pair in text.split(","))
+    return {name: int(number) if number.isdecimal() else float(number) for name, _, number in pairs}
+
+
 def _option(field: "dataclasses.Field[Any]", show_default: bool) -> Any:
     flag = "--" + field.name.replace("_", "-")
-    default = f"  [default: {str(field.default).lower()}]" if show_default else ""
+    default = (
+        f"  [default: {str(field.default).lower()}]"
+        if show_default and field.default not in ((), {})
+        else ""
+    )
     # No click default, so that the plan file can be told from a flag; `Plan` checks the values.
     settings: dict[str, Any] = {
         "default": None,
         "help": field.metadata["help"] + default,
-        "hidden": field.name in NOT_IMPLEMENTED,
     }
     if field.type is bool:
         return click.option(f"{flag}/--no-{flag[2:]}", **settings)
@@ -78,5 +86,7 @@ def _option(field: "dataclasses.Field[Any]", show_default: bool) -> Any:
         return click.option(
             flag, type=field.type, metavar=f"[{choices}]" if choices else None, **settings
         )
-    parse = parse_targets if field.name == "targets" else _parse_names
+    if field.name.endswith("_pattern"):
+        return click.option(flag, type=_parse_pattern, metavar="NAME=NUMBER,...", **settings)
+    parse = parse_targets if field.name in ("targets", "exclude") else _parse_names
     return click.option(flag, type=parse, metavar="NAME,...", **settings)

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from lorapass.capture.twin import stub_like
 from lorapass.compiler.decisions import Decisions, SiteDecision
-from lorapass.compiler.layers import Slots, bind_weight, make_absent, stored_weight
+from lorapass.compiler.layers import bind_trained, bind_weight, make_absent, stored_weight
 from lorapass.errors import ModelError
 from lorapass.runtime.dropout import stable_hash
-from lorapass.runtime.quantization import quantize, take_shard
-from lorapass.runtime.sharding import COLUMN
+from lorapass.runtime.packed import Packed
+from lorapass.runtime.quantization import dequantize, quantize, take_shard
+from lorapass.runtime.sites import Site
 
-# Gives a parameter's values, from its first path and the parameter as the model has it now.
-Source = Callable[[str, nn.Parameter], Tensor]
+PLACEHOLDER = "no_adapter_here"
+
+# Gives the values of the parameter at a path.
+Source = Callable[[str], Tensor | Packed]
 
 
 def bind(model: nn.Module, decisions: Decisions, source: Source) -> None:
@@ -26,18 +29,12 @@ def bind(model: nn.Module, decisions: Decisions, source: Source) -> None:
 
 def bind_twin(twin: nn.Module, decisions: Decisions) -> None:
     """The same for a weightless twin, whose new tensors are stubs too."""
-    _bind(twin, decisions, lambda name, parameter: parameter, weightless=True)
+    _bind(twin, decisions, twin.get_parameter, weightless=True)
 
 
 def owner_of(model: nn.Module, parameter: str) -> tuple[nn.Module, str]:
     path, _, attribute = parameter.rpartition(".")
     return model.get_submodule(path), attribute
-
-
-def adapter_parameters(model: nn.Module, site: SiteDecision) -> tuple[nn.Parameter, nn.Parameter]:
-    module, attribute = owner_of(model, site.parameter)
-    slots = Slots.of(attribute)
-    return getattr(module, slots.a), getattr(module, slots.b)
 
 
 def weight_names(model: nn.Module, decisions: Decisions) -> dict[int, str]:
@@ -54,68 +51,95 @@ class _Prepared:
     stored: Tensor
     dtype: torch.dtype
     is_absent: bool
+    norms: Tensor | None
 
 
 def _bind(model: nn.Module, decisions: Decisions, source: Source, weightless: bool) -> None:
     plan = decisions.plan
     changed = [site for site in (*decisions.tables, *decisions.sites) if site.changes_layer]
-    decision_of = {site.shared_as: site for site in changed}
+    site_of = {site.shared_as: site.site for site in changed}
+    rescaled = {site.shared_as for site in changed if site.rank and plan.dora}
     prepared: dict[str, _Prepared] = {}
-    for name, parameter in model.named_parameters():
-        is_absent = not (weightless or decisions.holds(name))
+    for path in dict.fromkeys(each.shared_as for each in decisions.parameters.values()):
+        parameter = stored_weight(*owner_of(model, path))
+        is_absent = not (weightless or decisions.holds(path))
         is_stub = weightless or is_absent
-        values = stub_like(parameter) if is_stub else source(name, parameter).detach()
-        widens = plan.precision == "fp32" and values.is_floating_point()
-        dtype = torch.float32 if widens else values.dtype
-        stored = _stored(values, dtype, decision_of.get(name), is_stub)
-        prepared[name] = _Prepared(stored, dtype, is_absent)
+        widens = plan.precision == "fp32" and parameter.is_floating_point()
+        dtype = torch.float32 if widens else parameter.dtype
+        values = stub_like(parameter) if is_stub else source(path)
+        if path in decisions.trained:
+            assert isinstance(values, Tensor)
+            own = values if is_stub else values.detach().to(torch.float32, copy=True)
+            trained = nn.Parameter(_as(own, torch.float32, is_stub))
+            prepared[path] = _Prepared(trained, dtype, is_absent, None)
+            continue
+        site = site_of.get(path)
+        whole = _whole(path, values, site, is_stub)
+        norms = _norms(whole, site, is_stub) if site and path in rescaled else None
+        prepared[path] = _Prepared(_own_part(whole, site, dtype, is_stub), dtype, is_absent, norms)
 
-    _install(model, {id(parameter): prepared[n] for n, parameter in model.named_parameters()})
+    for path, each in decisions.parameters.items():
+        _install(*owner_of(model, path), prepared[each.shared_as])
     if plan.precision == "fp32":
         _widen_buffers(model)
-    for site in changed:
-        ready, salt = prepared[site.shared_as], stable_hash(site.name)
-        is_stub = weightless or ready.is_absent
-        adapter = _initial_adapter(site, plan.seed, is_stub) if site.rank else None
-        owner = owner_of(model, site.parameter)
-        bind_weight(*owner, site.site, ready.stored, ready.dtype, adapter, salt, ready.is_absent)
+    for decision in changed:
+        ready, salt = prepared[decision.shared_as], stable_hash(decision.name)
+        adapter = _initial_adapter(decision, plan.seed, weightless or ready.is_absent)
+        adapter += [ready.norms.clone()] if adapter and ready.norms is not None else []
+        owner = owner_of(model, decision.parameter)
+        bind_weight(
+            *owner, decision.site, ready.stored, ready.dtype, adapter, salt, ready.is_absent
+        )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         # This rank's stage has no adapter, and torch's optimizers refuse an empty list.
-        model.register_parameter("no_adapter_here", nn.Parameter(torch.empty(0)))
+        model.register_parameter(PLACEHOLDER, nn.Parameter(torch.empty(0)))
 
 
-def _stored(
-    values: Tensor, dtype: torch.dtype, decision: SiteDecision | None, is_stub: bool
-) -> Tensor:
-    """This rank's part of a weight: quantized bytes, or else a frozen parameter."""
-    site = decision.site if decision else None
-    if decision and site and site.format.is_quantized:
+def _whole(path: str, values: Tensor | Packed, site: Site | None, is_stub: bool) -> Tensor:
+    """The whole weight in its stored form."""
+    if isinstance(values, Packed):
+        return values.stored
+    if is_stub or site is None or not site.format.is_quantized:
+        return values.detach()
+    if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
+        raise ModelError(f"{path} holds NaN or infinity, and cannot be quantized")
+    return quantize(values.T if site.transposed else values, site.whole_format)
+
+
+def _norms(whole: Tensor, site: Site, is_stub: bool) -> Tensor:
+    if is_stub:
+        return torch.ones(site.whole_format.rows, dtype=torch.float32)
+    return dequantize(site.matrix(whole), site.whole_format).norm(dim=1)
+
+
+def _own_part(whole: Tensor, site: Site | None, dtype: torch.dtype, is_stub: bool) -> Tensor:
+    """This rank's part: quantized bytes, or else a frozen parameter."""
+    if site and site.format.is_quantized:
         if is_stub:
             return torch.zeros((), dtype=torch.uint8).expand(site.format.sections.end)
-        if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
-            raise ModelError(f"{decision.parameter} holds NaN or infinity, and cannot be quantized")
-        whole = quantize(values.T if site.transposed else values, site.whole_format)
         return whole if site.sharding is None else take_shard(whole, site.whole_format, site.format)
     if site and site.sharding is not None:
-        dim = int(site.transposed == (site.sharding.role == COLUMN))
         if is_stub:
-            values = values.narrow(dim, 0, site.sharding.own_count)
+            whole = whole.narrow(site.sharded_dim, 0, site.sharding.own_count)
         else:  # A view would keep the whole weight alive.
-            values = site.sharding.take(values, dim).clone(memory_format=torch.contiguous_format)
-    return nn.Parameter(stub_like(values, dtype) if is_stub else values.to(dtype), False)
+            whole = site.sharding.take(whole, site.sharded_dim)
+            whole = whole.clone(memory_format=torch.contiguous_format)
+    return nn.Parameter(_as(whole, dtype, is_stub), requires_grad=False)
 
 
-def _install(model: nn.Module, prepared: dict[int, _Prepared]) -> None:
-    """Put the unquantized parameters in place. Those that were tied stay tied."""
-    for module in model.modules():
-        for name, parameter in list(module._parameters.items()):
-            ready = prepared.get(id(parameter))
-            if ready is None or not isinstance(ready.stored, nn.Parameter):
-                continue
-            if ready.is_absent:
-                make_absent(module, name, ready.stored)
-            else:
-                module._parameters[name] = ready.stored
+def _as(values: Tensor, dtype: torch.dtype, is_stub: bool) -> Tensor:
+    return stub_like(values, dtype) if is_stub else values.to(dtype)
+
+
+def _install(module: nn.Module, attribute: str, ready: _Prepared) -> None:
+    if not isinstance(ready.stored, nn.Parameter):
+        return
+    if ready.is_absent:
+        make_absent(module, attribute, ready.stored)
+    else:
+        module._parameters[attribute] = ready.stored
+    if ready.stored.dtype != ready.dtype:
+        bind_trained(module, attribute, ready.dtype)
 
 
 def _widen_buffers(model: nn.Module) -> None:
@@ -125,14 +149,16 @@ def _widen_buffers(model: nn.Module) -> None:
                 setattr(module, name, buffer.float())
 
 
-def _initial_adapter(decision: SiteDecision, seed: int, weightless: bool) -> tuple[Tensor, Tensor]:
+def _initial_adapter(decision: SiteDecision, seed: int, weightless: bool) -> list[Tensor]:
     """PEFT's distribution, drawn from the seed and the site's name alone."""
+    if not decision.rank:
+        return []
     format = decision.site.whole_format
     a_shape, b_shape = (decision.rank, format.cols), (format.rows, decision.rank)
     zero = torch.zeros((), dtype=torch.float32, device="cpu")
     if weightless:
-        return zero.expand(a_shape), zero.expand(b_shape)
+        return [zero.expand(a_shape), zero.expand(b_shape)]
     generator = torch.Generator().manual_seed(stable_hash(seed, decision.name))
     bound = 1 / math.sqrt(max(format.cols, 1))
     a = zero.new_empty(a_shape).uniform_(-bound, bound, generator=generator)
-    return a, zero.new_zeros(b_shape)
+    return [a, zero.new_zeros(b_shape)]

@@ -1,6 +1,7 @@
 """Turn a plan and a model into decisions, without touching a weight."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,16 +9,18 @@ from torch import nn
 
 from lorapass.capture.examples import guess_examples
 from lorapass.capture.survey import SurveyError, survey
-from lorapass.compiler.decisions import Decisions, Pipeline, SiteDecision
+from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDecision
 from lorapass.compiler.linears import Linear, find_linears, survey_submodules
 from lorapass.compiler.sharding import decide_shards
 from lorapass.compiler.staging import decide_stages
 from lorapass.compiler.targets import check_targets, matches
+from lorapass.compiler.trained import separate_trained
 from lorapass.distributed.place import Place
-from lorapass.errors import ModelError
+from lorapass.errors import ModelError, PlanError
+from lorapass.notices import notice
 from lorapass.passes.ir import Skip
 from lorapass.passes.roles import parameter_usage
-from lorapass.plan import ALL_LINEAR, Plan
+from lorapass.plan import ALL_LINEAR, Patterns, Plan
 from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.sites import Site
 
@@ -29,8 +32,14 @@ def decide(
     plan: Plan,
     example: Mapping[str, Any] | None = None,
     place: Place | None = None,
+    packed: Mapping[str, WeightFormat] | None = None,
 ) -> Decisions:
-    """Decide for the model that `twin` is a weightless copy of, and by default for rank 0."""
+    """Decide for the model that `twin` is a weightless copy of, and by default for rank 0.
+
+    `packed` has the formats of the weights that are quantized already. Then no other is.
+    """
+    trained = separate_trained(twin, plan.train_modules)
+    plan = _plan_for_packed(plan, packed, trained) if packed else plan
     skipped, place, surveyed = [], place or Place(), None
     try:
         surveyed = survey(twin, guess_examples(twin) if example is None else [example])
@@ -51,31 +60,73 @@ def decide(
     linears = find_linears(twin, usages)
     _check(twin, plan, linears)
     kept = {linear.shared_as: linear.reason_to_keep for linear in linears if linear.reason_to_keep}
-    sites = tuple(_decide_site(linear, plan, linear.shared_as in kept) for linear in linears)
+    kept |= dict.fromkeys(trained, "it is trained whole")
+    linears = [
+        dataclasses.replace(e, reason_to_keep=kept.get(e.shared_as))
+        if e.parameter in trained
+        else e
+        for e in linears
+    ]
+    sites = tuple(
+        _decide_site(linear, plan, linear.shared_as in kept, linear.parameter in trained, packed)
+        for linear in linears
+    )
     if not any(site.rank for site in sites):
         raise ModelError(
             f"targets={plan.targets!r} leaves nothing to adapt: the model's only linears are "
             f"{', '.join(linear.name for linear in linears)}; name them in targets"
         )
     for linear, site in zip(linears, sites, strict=True):
+        if site.site.format.is_quantized:
+            continue
         if linear.shared_as in kept:
             reason = kept[linear.shared_as]
             what = "unquantized" if site.rank else "unquantized and without an adapter"
             skipped.append(Skip(linear.name, "decide", f"{reason}, so it stays {what}"))
-    skipped += _other_matrices(twin, linears)
+        elif packed:
+            skipped.append(Skip(linear.name, "decide", "the checkpoint leaves it unquantized"))
+    skipped += (skip for skip in _other_matrices(twin, linears) if skip.name not in trained)
     tables: tuple[SiteDecision, ...] = ()
     pipeline = Pipeline()
     if surveyed is not None and plan.pp > 1:
-        pipeline, left = decide_stages(twin, surveyed.program, sites, plan)
+        pipeline, left = decide_stages(twin, surveyed.program, sites, trained, plan)
         skipped += left
     if surveyed is not None and plan.tp > 1:
         peers = place.peers(plan)
-        sites, tables, left = decide_shards(twin, surveyed.program, usages, linears, sites, peers)
+        frozen = {path: usage for path, usage in usages.items() if path not in trained}
+        sites, tables, left = decide_shards(twin, surveyed.program, frozen, linears, sites, peers)
         skipped += left
     elif plan.sp:
         skipped.append(Skip("sp", "decide", "with tp=1 there are no ranks to split tokens among"))
     labelling = surveyed.labelling if surveyed else None
-    return Decisions(plan, place, sites, tables, pipeline, tuple(skipped), example, labelling)
+    return Decisions(
+        plan, place, sites, tables, pipeline, tuple(skipped), example, labelling,
+        _parameters(twin), trained,
+    )  # fmt: skip
+
+
+def _parameters(twin: nn.Module) -> dict[str, Parameter]:
+    first_path = {id(parameter): path for path, parameter in twin.named_parameters()}
+    # A module that the model holds twice is listed once.
+    return {
+        path: Parameter(first_path[id(parameter)], tuple(parameter.shape), parameter.dtype)
+        for prefix, module in twin.named_modules()
+        for path, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
+    }
+
+
+def _plan_for_packed(
+    plan: Plan, packed: Mapping[str, WeightFormat], trained: Sequence[str]
+) -> Plan:
+    if both := [path for path in trained if path in packed]:
+        raise PlanError(f"train_modules: {both[0]} is quantized already, and cannot be trained")
+    format = next(iter(packed.values()))
+    fixed = {name: getattr(format, name) for name in ("quant", "double_quant", "block_size")}
+    if changed := [
+        f"{key}={value!r}" for key, value in fixed.items() if getattr(plan, key) != value
+    ]:
+        notice(f"the model is quantized already, with {', '.join(changed)}: that is kept")
+    return dataclasses.replace(plan, **fixed)
 
 
 def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
@@ -84,6 +135,10 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
     for linear in linears:
         if (dtype := twin.get_parameter(linear.shared_as).dtype) not in _FLOATS:
             raise ModelError(f"{linear.parameter} is {dtype}; weights must be fp32, bf16 or fp16")
+    for setting in ("rank_pattern", "alpha_pattern"):
+        for key in getattr(plan, setting):
+            if not any(Patterns({key: True}).value_for(each.name, False) for each in linears):
+                raise PlanError(f"{setting}: {key!r} matches the end of no linear's name")
     if plan.targets != ALL_LINEAR:
         names = [linear.name for linear in linears]
         modules = {name: type(module).__name__ for name, module in twin.named_modules()}
@@ -91,13 +146,21 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
         check_targets(plan.targets, names, dict(sorted(others.items())))
 
 
-def _decide_site(linear: Linear, plan: Plan, is_kept: bool) -> SiteDecision:
+def _decide_site(
+    linear: Linear,
+    plan: Plan,
+    is_kept: bool,
+    is_trained: bool,
+    packed: Mapping[str, WeightFormat] | None,
+) -> SiteDecision:
     is_target = not is_kept if plan.targets == ALL_LINEAR else matches(plan.targets, linear.name)
-    quant = "none" if is_kept else plan.quant
+    is_target = is_target and not is_trained and not matches(plan.exclude, linear.name)
+    quant = "none" if is_kept or packed else plan.quant
     double_quant = plan.double_quant and quant in ("nf4", "fp4")
     format = WeightFormat(quant, *linear.shape, plan.block_size, double_quant)
-    site = Site(format, linear.transposed, plan.scale, plan.dropout, plan.precision)
-    rank = plan.rank if is_target else 0
+    format = (packed or {}).get(linear.shared_as, format)
+    site = Site(format, linear.transposed, plan.scale_of(linear.name), plan.dropout, plan.precision)
+    rank = plan.rank_of(linear.name) if is_target else 0
     return SiteDecision(linear.name, linear.parameter, linear.shared_as, site, rank)
 
 

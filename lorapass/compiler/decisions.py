@@ -2,13 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from lorapass.distributed.place import Place
 from lorapass.passes.ir import Skip
 from lorapass.passes.roles import Labelling
 from lorapass.plan import Plan
 from lorapass.runtime.sites import Site
+
+
+class Parameter(NamedTuple):
+    """As the plain model has it. `shared_as` is its first path, which differs if it is tied."""
+
+    shared_as: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -28,9 +38,10 @@ class SiteDecision:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`holders` has the stages that use each matrix, by its first path. Vectors are everywhere.
+    """`holders` has the stages that use each matrix, by its first path.
 
-    Stage `s` runs on the pipeline's rank `s % pp`. `costs` are shares of the whole.
+    Frozen vectors are everywhere. Stage `s` runs on the pipeline's rank `s % pp`.
+    `costs` are shares of the whole.
     """
 
     costs: tuple[float, ...] = (1.0,)
@@ -41,7 +52,8 @@ class Pipeline:
 class Decisions:
     """For the rank at `place`. `example` is an input that the model accepts, if one is known.
 
-    `tables` are the embeddings that are divided by vocabulary.
+    `tables` are the embeddings that are divided by vocabulary. `parameters` has every path of the
+    plain model, and `trained` those that are trained whole.
     """
 
     plan: Plan
@@ -52,6 +64,8 @@ class Decisions:
     skipped: tuple[Skip, ...]
     example: Mapping[str, Any] | None
     labelling: Labelling | None
+    parameters: Mapping[str, Parameter]
+    trained: tuple[str, ...]
 
     @property
     def own_stages(self) -> range:

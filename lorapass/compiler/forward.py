@@ -34,15 +34,15 @@ class CompiledModel:
         self.model = model
         self.decisions = decisions
         self.dropout_steps = 0
-        # Whatever the instance already had in place of its class's methods.
-        self._replaced = {name: model.__dict__.get(name) for name in ("forward", "generate")}
-        self._runs_eagerly = self._has_agreed = self._is_in_step = False
+        # What each module's instance had in place of the attributes that are set on it.
+        self._replaced: dict[tuple[str, str], Any] = {}
+        self._runs_eagerly = self._has_agreed = self._is_in_step = self._is_running = False
         self._seed_of_step = 0
         self._reset()
 
     def _reset(self) -> None:
         self.rewriter = Rewriter(self.decisions)
-        self._traced: Traced | None = None
+        self._traced: dict[str, Traced] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in self.__dict__.items() if k not in ("rewriter", "_traced")}
@@ -51,21 +51,33 @@ class CompiledModel:
         self.__dict__.update(state)
         self._reset()
 
-    def install(self) -> None:
-        self.model.__dict__[_ATTRIBUTE] = self
-        for name in self._replaced:
-            if callable(getattr(self.model, name, None)):
-                self.model.__dict__[name] = _Method(self, name)
+    def install(self, traces_itself: bool, attributes: Mapping[str, Any]) -> None:
+        """Unless it `traces_itself`, the model's `forward` stays, for torch.compile to trace."""
+        methods = [("", "generate")]
+        if traces_itself:
+            methods += [(path, "forward") for path in ("", *huggingface.backbone_paths(self.model))]
+        settings = {("", name): value for name, value in {**attributes, _ATTRIBUTE: self}.items()}
+        for path, name in methods:
+            if callable(getattr(self.model.get_submodule(path), name, None)):
+                settings[path, name] = _Method(self, path, name)
+        for (path, name), value in settings.items():
+            instance = vars(self.model.get_submodule(path))
+            self._replaced[path, name] = instance.get(name)
+            instance[name] = value
 
     def uninstall(self) -> None:
-        del self.model.__dict__[_ATTRIBUTE]
-        for name, previous in self._replaced.items():
-            self.model.__dict__.pop(name, None)
-            if previous is not None:
-                self.model.__dict__[name] = previous
+        for path, name in self._replaced:
+            self._restore(path, name)
 
-    def original(self, name: str) -> Callable[..., Any]:
-        return self._replaced[name] or getattr(type(self.model), name).__get__(self.model)
+    def _restore(self, path: str, name: str) -> None:
+        instance = vars(self.model.get_submodule(path))
+        instance.pop(name, None)
+        if (previous := self._replaced[path, name]) is not None:
+            instance[name] = previous
+
+    def original(self, path: str, name: str) -> Callable[..., Any]:
+        module = self.model.get_submodule(path)
+        return self._replaced.get((path, name)) or getattr(type(module), name).__get__(module)
 
     @property
     def mesh(self) -> Mesh:
@@ -75,14 +87,17 @@ class CompiledModel:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_whole_pipeline("calling the model")
-        with self._agreement((args, kwargs), self.mesh.tp), self._own_randomness():
+    def forward(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the model or, as some trainers do, its backbone at `path`."""
+        plain = self.original(path, "forward")
+        if self._is_running:
+            return plain(*args, **kwargs)
+        with self.one_call((args, kwargs)), self._inlining_backbones():
             if self._runs_eagerly or huggingface.continues_a_cache(kwargs):
-                return self.original("forward")(*args, **kwargs)
+                return plain(*args, **kwargs)
             graphs_run = self.rewriter.graphs_run
             try:
-                result = self._call_traced(args, kwargs)
+                result = self._call_traced(path, args, kwargs)
             except TraceError as error:
                 reason = str(error)
             else:
@@ -90,21 +105,44 @@ class CompiledModel:
                     notice(f"this call ran no rewritten graph ({_WHY_NO_GRAPH}): {_UNFUSED}")
                 return result
             # If the call itself is wrong, this raises the model's own error.
-            result = self.original("forward")(*args, **kwargs)
+            result = plain(*args, **kwargs)
         notice(f"Dynamo cannot trace this call ({reason}): {_UNFUSED}")
         return result
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Tracing takes far longer than it would save here."""
         self._require_whole_pipeline("generate")
         with self._agreement((args, kwargs), self.mesh.tp), self._setting("_runs_eagerly"):
-            return self.original("generate")(*args, **kwargs)
+            return self.original(path, "generate")(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def one_call(self, inputs: Any) -> Iterator[None]:
+        self._require_whole_pipeline("calling the model")
+        with self._agreement(inputs, self.mesh.tp), self._own_randomness():
+            yield
+
+    @contextlib.contextmanager
+    def _inlining_backbones(self) -> Iterator[None]:
+        """Within a call, a backbone is part of the one graph."""
+        hidden = {}
+        for path, name in self._replaced:
+            method = vars(self.model.get_submodule(path)).get(name)
+            if path and isinstance(method, _Method):
+                hidden[path] = method
+                self._restore(path, name)
+        try:
+            with self._setting("_is_running"):
+                yield
+        finally:
+            for path, method in hidden.items():
+                vars(self.model.get_submodule(path))["forward"] = method
 
     def record(self, batch: Mapping[str, Any]) -> tuple[Call, Any]:
         """Under a pipeline: the graph that a batch runs, and an output of stand-ins."""
         self.rewriter.recorded.clear()
         try:
-            output = self._call_traced((), dict(batch), whole=True)
+            with self._inlining_backbones():
+                output = self._call_traced("", (), dict(batch), whole=True)
         except TraceError as error:
             raise PlanError(f"pp needs the model as one graph, but Dynamo says: {error}") from None
         if len(self.rewriter.recorded) != 1:
@@ -166,26 +204,29 @@ class CompiledModel:
                 "use lorapass.step or lorapass.evaluate"
             )
 
-    def _call_traced(self, args: Any, kwargs: dict[str, Any], whole: bool = False) -> Any:
+    def _call_traced(self, path: str, args: Any, kwargs: Any, whole: bool = False) -> Any:
         huggingface.adopt_checkpointing(self.model)
-        kwargs = kwargs | huggingface.training_defaults(self.model, kwargs)
-        if self._traced is None:
-            keep_freed_pages()
-            self.rewriter.names = weight_names(self.model, self.decisions)
-            self._traced = Traced(self.original("forward"), self.rewriter, whole)
-        return self._traced(*args, **kwargs)
+        kwargs = kwargs | huggingface.training_defaults(self.model.get_submodule(path), kwargs)
+        if path not in self._traced:
+            self.prepare_tracing()
+            self._traced[path] = Traced(self.original(path, "forward"), self.rewriter, whole)
+        return self._traced[path](*args, **kwargs)
+
+    def prepare_tracing(self) -> None:
+        keep_freed_pages()
+        self.rewriter.names = weight_names(self.model, self.decisions)
 
 
 class _Method:
     """Stands in for a bound method, and shows its signature. A closure could not be copied."""
 
-    def __init__(self, compiled: CompiledModel, name: str) -> None:
-        self._compiled = compiled
+    def __init__(self, compiled: CompiledModel, path: str, name: str) -> None:
+        self._compiled, self._path = compiled, path
         self.__name__ = name
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._compiled.original(self.__name__)
+        return self._compiled.original(self._path, self.__name__)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -194,7 +235,7 @@ class _Method:
     # An outer torch.compile must leave the model to lorapass's passes.
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._compiled, self.__name__)(*args, **kwargs)
+        return getattr(self._compiled, self.__name__)(self._path, *args, **kwargs)
 
 
 def is_transformed(model: nn.Module) -> bool:

@@ -40,3 +40,9 @@ def adopt_checkpointing(model: Any) -> None:
         function = module.__dict__.get("_gradient_checkpointing_func")
         if isinstance(function, functools.partial) and function.keywords.get("use_reentrant", True):
             module._gradient_checkpointing_func = functools.partial(function, use_reentrant=False)
+
+
+def backbone_paths(model: Any) -> list[str]:
+    """The model without its head, which TRL's trainers call by itself."""
+    backbone = getattr(model, "base_model", None)
+    return [name for name, child in model.named_children() if child is backbone]

@@ -1,13 +1,15 @@
 """A bound layer: the model's own module, with a property where its weight was.
 
 Its `forward` stays, so no spelling of a linear needs code of its own. For a weight named `w` it
-holds `w_quantized` (or still `w`, if unquantized), `w_lora_A`, `w_lora_B` and `w_salt`.
+holds `w_quantized` (or still `w`, if unquantized), `w_lora_A`, `w_lora_B` and `w_salt`, and under
+DoRA `w_lora_magnitude` and `w_norms`.
 
 A weight of another pipeline stage is *absent*: it and its adapter are stubs that take no memory and
 are neither parameters nor buffers, so that every rank traces the same graph.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from lorapass.runtime.sites import Site
 from lorapass.runtime.weights import lazy_weight
 
 _site_weight = torch.ops.lorapass.site_weight.default
+_adapted_norms = torch.ops.lorapass.adapted_norms.default
 
 
 class Slots(NamedTuple):
@@ -25,13 +28,15 @@ class Slots(NamedTuple):
     quantized: str
     a: str
     b: str
+    magnitude: str
+    norms: str
     salt: str
     site: str
     like: str
 
     @staticmethod
     def of(attribute: str) -> "Slots":
-        parts = ("quantized", "lora_A", "lora_B", "salt", "site", "like")
+        parts = ("quantized", "lora_A", "lora_B", "lora_magnitude", "norms", "salt", "site", "like")
         return Slots(*(f"{attribute}_{part}" for part in parts))
 
 
@@ -41,11 +46,14 @@ def bind_weight(
     site: Site,
     stored: Tensor,
     dtype: torch.dtype,
-    adapter: tuple[Tensor, Tensor] | None,
+    adapter: Sequence[Tensor],
     salt: int,
     is_absent: bool,
 ) -> None:
-    """Replace a weight by `stored`, which the model will go on seeing as `dtype`."""
+    """Replace a weight by `stored`, which the model will go on seeing as `dtype`.
+
+    `adapter` is empty, or `A` and `B`, and under DoRA also the norm of each output's weights.
+    """
     slots, is_own_tensor = Slots.of(attribute), site.format.is_quantized or is_absent
     if is_own_tensor:
         delattr(module, attribute)
@@ -55,15 +63,29 @@ def bind_weight(
         module.__dict__[slots.quantized] = stored
     elif site.format.is_quantized:
         module.register_buffer(slots.quantized, stored)
-    if adapter is not None:
-        for slot, values in zip((slots.a, slots.b), adapter, strict=True):
-            holder: Any = module.__dict__ if is_absent else module._parameters
-            holder[slot] = nn.Parameter(values.to(stored.device))
-        if site.dropout:
-            salts = torch.tensor(salt, device=stored.device)
-            module.register_buffer(slots.salt, salts, persistent=False)
+    holder: Any = module.__dict__ if is_absent else module._parameters
+    for slot, values in zip((slots.a, slots.b, slots.magnitude), adapter, strict=False):
+        holder[slot] = nn.Parameter(values.to(stored.device))
+    if len(adapter) > 2:
+        module.register_buffer(
+            slots.norms, adapter[2].to(stored.device, copy=True).view(torch.int32)
+        )
+    if adapter and site.dropout:
+        module.register_buffer(
+            slots.salt, torch.tensor(salt, device=stored.device), persistent=False
+        )
     setattr(module, slots.site, site.encode())
-    kind = _Kind(attribute, is_own_tensor, adapter is not None, bool(site.dropout))
+    _add_kind(module, _Kind(attribute, is_own_tensor, len(adapter), bool(site.dropout)))
+
+
+def bind_trained(module: nn.Module, attribute: str, dtype: torch.dtype) -> None:
+    """Let the model see as `dtype` an fp32 parameter, whose updates half precision would lose."""
+    like = stored_weight(module, attribute).new_empty(0, dtype=dtype)
+    module.register_buffer(Slots.of(attribute).like, like, persistent=False)
+    _add_kind(module, _Kind(attribute, is_trained=True))
+
+
+def _add_kind(module: nn.Module, kind: "_Kind") -> None:
     base: Any
     base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
     module.__class__ = _bound_class(base, (*kinds, kind))
@@ -82,30 +104,23 @@ def make_absent(module: nn.Module, attribute: str, stub: nn.Parameter) -> None:
 
 
 def unbind_weights(twin: nn.Module) -> None:
-    """Undo binding on a weightless twin: each weight is a whole stub again, tied as it was."""
-    restored: dict[int, Any] = {}
+    """Undo binding on a weightless twin, but for the bound weights themselves, which are gone."""
     for module in twin.modules():
         base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
         module.__class__ = base
-        for kind in kinds:
-            slots, stored = Slots.of(kind.attribute), stored_weight(module, kind.attribute)
-            stub = getattr(module, slots.like, stored).new_zeros(())
-            whole = nn.Parameter(stub.expand(Site.decode(getattr(module, slots.site)).shape), False)
-            is_whole = stored.shape == whole.shape and isinstance(stored, nn.Parameter)
-            module._parameters[kind.attribute] = restored.setdefault(
-                id(stored), stored if is_whole else whole
-            )
-            for slot in filter(functools.partial(hasattr, module), slots):
+        for slot in (slot for kind in kinds for slot in Slots.of(kind.attribute)):
+            if hasattr(module, slot):
                 delattr(module, slot)
         for name in [name for name, v in vars(module).items() if isinstance(v, nn.Parameter)]:
-            module._parameters[name] = module.__dict__.pop(name)
+            del module.__dict__[name]
 
 
 class _Kind(NamedTuple):
     attribute: str
-    is_own_tensor: bool
-    adapted: bool
-    drops: bool
+    is_own_tensor: bool = False
+    adapter_tensors: int = 0
+    drops: bool = False
+    is_trained: bool = False
 
 
 @functools.cache
@@ -124,18 +139,27 @@ def _new_bound(base: Any, kinds: tuple[_Kind, ...]) -> nn.Module:
 
 def _weight_property(kind: _Kind) -> property:
     # Dynamo traces the getter for each linear, so it does as little as it can.
-    attribute, is_own_tensor, adapted, drops = kind
-    stored_at, a_at, b_at, salt_at, site_at, like_at = Slots.of(attribute)
+    attribute, is_own_tensor, adapter_tensors, drops, is_trained = kind
+    stored_at, a_at, b_at, magnitude_at, norms_at, salt_at, site_at, like_at = Slots.of(attribute)
+
+    def trained(module: Any) -> Tensor:
+        holder = module._parameters if attribute in module._parameters else module.__dict__
+        return holder[attribute].to(module._buffers[like_at].dtype)
 
     def weight(module: Any) -> Tensor:
         stored = getattr(module, stored_at) if is_own_tensor else module._parameters[attribute]
         dtype = module._buffers[like_at].dtype if is_own_tensor else stored.dtype
-        a = b = salt = None
-        if adapted:
+        site, a, b, salt, rescale = getattr(module, site_at), None, None, None, None
+        if adapter_tensors:
             a, b = getattr(module, a_at), getattr(module, b_at)
             if drops and module.training:
                 salt = module._buffers[salt_at]
+            if adapter_tensors > 2:
+                norms = _adapted_norms(
+                    stored, a.detach(), b.detach(), module._buffers[norms_at], site
+                )
+                rescale = getattr(module, magnitude_at) / norms
         read = _site_weight if torch.compiler.is_dynamo_compiling() else lazy_weight
-        return read(stored, a, b, salt, getattr(module, site_at), dtype)
+        return read(stored, a, b, salt, site, dtype, rescale)
 
-    return property(weight)
+    return property(trained if is_trained else weight)

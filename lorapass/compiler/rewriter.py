@@ -17,7 +17,7 @@ from lorapass.plan import Plan
 from lorapass.runtime.sites import arithmetic_for
 
 
-def passes_for(plan: Plan, device: torch.device) -> list[Pass]:
+def passes_for(plan: Plan, device: torch.device, is_foreign: bool) -> list[Pass]:
     return standard_passes(
         Options(
             arithmetic_for(plan.precision, device),
@@ -27,6 +27,8 @@ def passes_for(plan: Plan, device: torch.device) -> list[Pass]:
             is_sharded=plan.tp > 1,
             splits_tokens=plan.sp,
             mc2=plan.mc2,
+            dora=plan.dora,
+            is_foreign=is_foreign,
         )
     )
 
@@ -37,6 +39,7 @@ def rewrite(
     plan: Plan,
     names: Mapping[int, str],
     observe: Callable[[str, Program], None] | None = None,
+    is_foreign: bool = False,
 ) -> Program:
     """Run the plan's passes on a graph from Dynamo. `observe` sees it as traced and after each."""
     program = as_program(module, inputs, names)
@@ -45,7 +48,7 @@ def rewrite(
     if observe is not None:
         observe("trace", program)
     devices = (value.device for value in inputs if isinstance(value, Tensor))
-    run_passes(program, passes_for(plan, next(devices, torch.device("cpu"))), observe)
+    run_passes(program, passes_for(plan, next(devices, torch.device("cpu")), is_foreign), observe)
     return program
 
 

@@ -16,9 +16,13 @@ INTERLEAVED_STAGES_PER_RANK = 2
 
 
 def decide_stages(
-    twin: nn.Module, program: Program, sites: Sequence[SiteDecision], plan: Plan
+    twin: nn.Module,
+    program: Program,
+    sites: Sequence[SiteDecision],
+    trained: Sequence[str],
+    plan: Plan,
 ) -> tuple[Pipeline, list[Skip]]:
-    blocks = find_blocks(program, {site.shared_as for site in sites if site.rank})
+    blocks = find_blocks(program, {site.shared_as for site in sites if site.rank}.union(trained))
     if plan.pp > len(blocks):
         raise PlanError(
             f"pp={plan.pp} is more stages than this model's graph can be cut into: the largest "
@@ -36,17 +40,19 @@ def decide_stages(
     stages = [blocks[start:end] for start, end in itertools.pairwise([*starts, len(blocks)])]
     costs = [sum(block.cost for block in stage) for stage in stages]
     shares = tuple(cost / max(sum(costs), 1) for cost in costs)
-    return Pipeline(shares, _holders(twin, stages)), skipped
+    return Pipeline(shares, _holders(twin, stages, trained)), skipped
 
 
-def _holders(twin: nn.Module, stages: Sequence[Sequence[Block]]) -> dict[str, tuple[int, ...]]:
+def _holders(
+    twin: nn.Module, stages: Sequence[Sequence[Block]], trained: Sequence[str]
+) -> dict[str, tuple[int, ...]]:
     users: dict[str, set[int]] = defaultdict(set)
     for number, stage in enumerate(stages):
         for name in itertools.chain.from_iterable(block.weights for block in stage):
             users[name].add(number)
     holders, previous = {}, 0
     for name, parameter in twin.named_parameters():
-        if parameter.ndim > 1:
+        if parameter.ndim > 1 or name in trained:
             # A weight that the graph never reads stays with the one declared before it.
             holders[name] = tuple(sorted(users.get(name, {previous})))
             previous = holders[name][0]

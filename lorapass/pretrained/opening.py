@@ -1,6 +1,7 @@
 """A pretrained model, opened by name or folder. Each part is fetched when it is asked for."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -8,7 +9,8 @@ from torch import nn
 
 from lorapass.errors import ModelError
 from lorapass.pretrained.config import read_config, read_generation_config
-from lorapass.pretrained.messages import FLOATS_ONLY, one_line
+from lorapass.pretrained.messages import one_line
+from lorapass.pretrained.packed import quantization_of
 from lorapass.pretrained.repository import Repository, find_repository
 from lorapass.pretrained.skeleton import build_skeleton, set_parameter_dtypes
 from lorapass.pretrained.tensor_files import TensorFiles
@@ -21,9 +23,10 @@ class Pretrained:
         self.name = repository.name
         self.config = read_config(repository)
 
-    def tokenizer(self) -> Any:
-        revision = self._repository.revision
-        source = self.name if revision else self._repository.folder
+    def tokenizer(self, folder: Path | None = None) -> Any:
+        """The model's own, or the one in `folder`."""
+        revision = None if folder else self._repository.revision
+        source = folder or (self.name if revision else self._repository.folder)
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source, revision=revision, config=self.config, trust_remote_code=False
@@ -51,9 +54,7 @@ class Pretrained:
         weights that are stored with different values are untied, and where the config names no
         dtype, the parameters take that of the files.
         """
-        text_config = self.config.get_text_config()
-        if any(getattr(each, "quantization_config", None) for each in (self.config, text_config)):
-            raise ModelError(f"model {self.name!r} is already quantized. {FLOATS_ONLY}")
+        quantization_of(self.config)
         weights = Weights(model, TensorFiles(self._repository))
         if self.config.dtype is None:
             dtypes = (weights.dtype(name) for name in weights.names)

@@ -10,7 +10,9 @@ from lorapass.errors import ModelError
 from lorapass.notices import notice
 from lorapass.pretrained.conversion import Conversion, find_conversions
 from lorapass.pretrained.messages import FLOATS_ONLY, one_line
+from lorapass.pretrained.packed import PackedFiles
 from lorapass.pretrained.tensor_files import TensorFiles
+from lorapass.runtime.packed import Packed
 
 
 class Weights:
@@ -21,15 +23,33 @@ class Weights:
         self._files = files
         self._conversion_of: dict[str, Conversion] = {}
         self._described: dict[str, Tensor] = {}
+        self._packed, self._packed_key = PackedFiles(files), dict[str, str]()
         expected = model.state_dict()
         for conversion in find_conversions(model, files.keys):
+            key = next(iter(conversion.pattern_of_key))
+            if key in self._packed.formats and conversion.converter is None:
+                self._accept_packed(conversion.name, key, expected[conversion.name])
+                continue
             for name, stored in self._describe(conversion).items():
                 if name in expected:
                     self._check(name, stored, expected[name])
                     self._conversion_of[name], self._described[name] = conversion, stored
         self._untie_what_differs()
+        self._aliases: set[str] = set()
         self._stored_as = self._find_stored_names()
-        self.names = tuple(self._stored_as)
+        self.names = tuple(n for n in self._stored_as if n not in self._aliases)
+        self.packed_formats = {n: self._packed.formats[k] for n, k in self._packed_key.items()}
+
+    def read_packed(self, name: str) -> Packed:
+        """A weight that is among `packed_formats`."""
+        return self._packed.read(self._packed_key[name])
+
+    def _accept_packed(self, name: str, key: str, expected: Tensor) -> None:
+        format = self._packed.formats[key]
+        stored = torch.empty(format.rows, format.cols, dtype=expected.dtype, device="meta")
+        is_linear = isinstance(self._model.get_submodule(name.rpartition(".")[0]), nn.Linear)
+        self._check(name, stored if is_linear else stored.T, expected)
+        self._packed_key[name], self._described[name] = key, stored
 
     def read(self, name: str) -> Tensor:
         """One tensor, in the file's dtype, in memory of its own."""
@@ -90,7 +110,8 @@ class Weights:
         for tensor, names in aliases.items():
             stored = [name for name in names if name in self._described]
             if stored:
-                stored_as[names[0]] = stored[0]
+                stored_as.update(dict.fromkeys(names, stored[0]))
+                self._aliases.update(names[1:])
             elif isinstance(tensor, nn.Parameter):
                 missing.append(names[0])
         if missing:

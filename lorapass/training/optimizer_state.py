@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lorapass.adapter_files import WEIGHTS_FILE
-from lorapass.adapters import parameters_by_key
+from lorapass.adapter_keys import parameters_by_key
 from lorapass.errors import RunError
 from lorapass.training.checkpoints import Checkpoint
 from lorapass.training.ranks import Ranks

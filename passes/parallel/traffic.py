@@ -9,12 +9,13 @@ from torch import fx
 
 from lorapass.passes.ir import Program, TensorType, type_of, value_of
 from lorapass.passes.stages.cutting import Stage
+from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, GatherTokens, SplitTokens
 from lorapass.runtime.parallel.embedding import ShardedEmbedding
 from lorapass.runtime.parallel.linear import NEVER, ShardedLinears
 from lorapass.runtime.recompute import Recomputed
-from lorapass.runtime.sites import activation_dtype
+from lorapass.runtime.sites import Site, activation_dtype
 
 ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = "all-gather", "reduce-scatter", "all-reduce"
 SEND = "send"
@@ -108,6 +109,9 @@ def _of_other_op(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective
         yield Collective(node.args[0].name, ALL_GATHER, BACKWARD, _bytes(whole))
     elif isinstance(op, ShardedEmbedding):
         yield Collective("embedding", ALL_REDUCE, FORWARD, math.prod(type_of(node).shape) * 4)
+    elif op_name(node) == "adapted_norms" and Site.decode(node.args[4]).sharding is not None:
+        name = f"norms of {names.get(node.args[0])}"
+        yield Collective(name, ALL_REDUCE, FORWARD, _bytes(type_of(node)))
     elif isinstance(op, HeadLoss) and op.site.sharding is not None:
         # As if every token had a label.
         name, x = names.get(node.args[1][0], "head"), type_of(node.args[0])

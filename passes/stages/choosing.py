@@ -36,7 +36,11 @@ def find_blocks(program: Program, adapted: Collection[str]) -> list[Block]:
 
     An adapted weight is never on both sides of a cut, so each adapter has one owner.
     """
-    matrices = {node: name for node, name in program.names.items() if type_of(node).ndim > 1}
+    matrices = {
+        node: name
+        for node, name in program.names.items()
+        if type_of(node).ndim > 1 or name in adapted
+    }
     crossings = find_crossings(program.graph, matrices, ())
     nodes = crossings.activations
     uses = [[matrices[s] for s in node.all_input_nodes if s in matrices] for node in nodes]

@@ -22,7 +22,7 @@ def check_disagreements():
     ):
         with pytest.raises(LorapassError, match=message):
             lorapass.transform(model, plan)
-    with pytest.raises(LorapassError, match="different models: model.embed_tokens"):
+    with pytest.raises(LorapassError, match=r"different models: .*embed_tokens"):
         lorapass.transform(tiny_model("llama", intermediate_size=88 + rank), Plan(tp=2))
 
     lorapass.transform(model, Plan(tp=2))

@@ -1,0 +1,42 @@
+"""`lorapass merge`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lorapass.cli.base_plan import QUANTIZATION, base_plan
+from lorapass.cli.plan_flags import with_plan_flags
+from lorapass.cli.terminal import write_result
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_FOLDER = click.Path(path_type=Path)
+
+
+@click.command()
+@click.option("--model", required=True, metavar="NAME", help="A Hugging Face name or a folder.")
+@click.option("--adapter", required=True, type=_FOLDER, metavar="DIR", help="A PEFT adapter.")
+@click.option("--out", required=True, type=_FOLDER, metavar="DIR", help="A new or empty folder.")
+@click.option("--original", is_flag=True, help="Merge into the weights before quantization.")
+@click.option(
+    "--dtype",
+    type=click.Choice(list(_DTYPES)),
+    default="fp32",
+    show_default=True,
+    help="Half precision can round a small adapter away.",
+)
+@with_plan_flags(*QUANTIZATION, show_defaults=False)
+def merge(
+    model: str, adapter: Path, out: Path, original: bool, dtype: str, plan_flags: dict[str, Any]
+) -> None:
+    """Add an adapter to the dequantized base that it was trained against."""
+    if original and plan_flags:
+        raise click.UsageError("--original leaves nothing for the quantization flags to set.")
+    plan = base_plan(adapter, {"quant": "none"} if original else plan_flags)
+
+    import torch
+
+    from lorapass.merging import merge_checkpoint
+
+    merge_checkpoint(model, adapter, out, plan, getattr(torch, _DTYPES[dtype]))
+    write_result(f"Wrote the merged model to {out}\n")

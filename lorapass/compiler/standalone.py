@@ -1,0 +1,40 @@
+"""`torch.compile(model, backend="lorapass")`, for a model that keeps its own adapters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from lorapass.capture.dynamo import help_other_traces
+from lorapass.compiler.rewriter import rewrite
+from lorapass.errors import PlanError
+from lorapass.notices import notice
+from lorapass.plan import Plan
+from lorapass.runtime.allocator import keep_freed_pages
+
+_OPTIONS = ("precision", "recompute")
+_HALF = (torch.bfloat16, torch.float16)
+
+# torch.compile imports this module when it is given our name, before it traces anything.
+help_other_traces()
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """By default, a graph that is all in fp32 stays so."""
+    for name in options or ():
+        if name not in _OPTIONS:
+            raise PlanError(
+                f"backend='lorapass' takes the options {' and '.join(_OPTIONS)}, not {name!r}: "
+                "for a whole plan use lorapass.backend(model, plan)"
+            )
+    examples = (node.meta.get("example_value") for node in module.graph.nodes)
+    is_half = any(isinstance(value, Tensor) and value.dtype in _HALF for value in examples)
+    plan = Plan(**{"precision": "auto" if is_half else "fp32", **(options or {})})
+    program = rewrite(module, inputs, plan, {}, is_foreign=True)
+    for skip in program.skipped:
+        notice(f"{skip.name}: {skip.reason}")
+    keep_freed_pages()
+    return fx.GraphModule(module, program.graph).forward

@@ -1,0 +1,92 @@
+"""`load`: a transformed model straight from a checkpoint, one tensor at a time."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.compiler.decisions import Decisions
+from lorapass.distributed.mesh import join
+from lorapass.errors import PlanError
+from lorapass.plan import Plan
+from lorapass.pretrained import Pretrained, open_pretrained
+from lorapass.runtime.packed import Packed
+from lorapass.stored_adapter import StoredAdapter
+from lorapass.transforming import checked_plan, compile_model, decide_together
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    plan: Plan | None = None,
+    *,
+    vocab_size: int | None = None,
+) -> Any:
+    """A transformed Hugging Face model, in training mode.
+
+    `vocab_size` resizes the embedding and the head for added tokens, whose rows start as the mean.
+    """
+    plan = checked_plan(plan)
+    join(plan)
+    checkpoint = Checkpoint(name_or_folder)
+    compile_model(checkpoint.model, checkpoint.prepare(plan, vocab_size), checkpoint.read)
+    return checkpoint.model.train()
+
+
+class Checkpoint:
+    """A model without weights, and the way to read them."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+        self.pretrained = open_pretrained(name_or_folder)
+        self.model: Any = self.pretrained.skeleton()
+
+    def prepare(self, plan: Plan, vocab_size: int | None) -> Decisions:
+        model = self.model
+        if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
+            raise PlanError(f"vocab_size={vocab_size!r} is invalid: it must be a number from 1")
+        # A plan that does not fit is refused before any weight is fetched.
+        decisions, tensors = decide_together(model, plan), len(list(model.parameters()))
+        self._weights = self.pretrained.weights(model)
+        if vocab_size is not None:
+            with torch.random.fork_rng(devices=[]):
+                model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        is_untied = len(list(model.parameters())) != tensors
+        if is_untied or vocab_size is not None or self._weights.packed_formats:
+            decisions = decide_together(model, plan, packed=self._weights.packed_formats)
+        for name, buffer in model.named_buffers():
+            if name in self._weights.names:
+                buffer.copy_(self._weights.read(name))
+        return decisions
+
+    def read(self, path: str) -> Tensor | Packed:
+        """A parameter's values, until the model is bound."""
+        if path in self._weights.packed_formats:
+            return self._weights.read_packed(path)
+        parameter = self.model.get_parameter(path)
+        values = self._weights.read(path).to(parameter.dtype)
+        if values.shape == parameter.shape:
+            return values
+        mean = values.mean(0, keepdim=True, dtype=torch.float32).to(values.dtype)
+        added = mean.expand(max(len(parameter) - len(values), 0), *values.shape[1:])
+        return torch.cat([values[: len(parameter)], added])
+
+
+def vocabulary_of(checkpoint: Checkpoint, adapter: StoredAdapter) -> int | None:
+    """The size to which the adapter's embedding or head was resized, if it was."""
+    model = checkpoint.model
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    for path, module in model.named_modules():
+        rows = adapter.rows_of(f"{path}.weight") if module in ends else None
+        if rows is not None and rows != len(module.weight):
+            return rows
+    return None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").is_file()
+
+
+def tokenizer_of(pretrained: Pretrained, adapter: Path | None) -> Any:
+    """The one saved beside the adapter, which may have added tokens, or else the model's."""
+    return pretrained.tokenizer(adapter if adapter and has_tokenizer(adapter) else None)

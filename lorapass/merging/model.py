@@ -1,0 +1,54 @@
+"""Merge a transformed model in memory."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from lorapass.adapters import adapter_state
+from lorapass.compiler.bind import owner_of
+from lorapass.compiler.forward import CompiledModel, compiled_of
+from lorapass.compiler.layers import stored_weight
+from lorapass.merging.weights import describe_merged, merged_parameters
+from lorapass.runtime.weights import decoded_base
+from lorapass.transforming import plain_twin
+
+
+def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """A new, plain model: the adapter added to the dequantized base. `model` stays as it is.
+
+    Half precision can round a small adapter away. Every rank must call it, and gets all of it.
+    """
+    compiled = compiled_of(model)
+    merged, base = plain_twin(compiled.model), functools.partial(_whole_base, compiled)
+    groups = []
+    with torch.no_grad():
+        for paths, values in merged_parameters(compiled.decisions, adapter_state(model), base):
+            kind = dtype if values.is_floating_point() else values.dtype
+            values = values.to(kind, copy=True, memory_format=torch.contiguous_format)
+            parameter = nn.Parameter(values, requires_grad=values.is_floating_point())
+            groups.append(paths)
+            for path in paths:
+                module, attribute = owner_of(merged, path)
+                module._parameters[attribute] = parameter
+    for path, buffer in list(merged.named_buffers(remove_duplicate=False)):
+        values = compiled.model.get_buffer(path)
+        is_half = buffer.dtype in (torch.bfloat16, torch.float16)
+        setattr(*owner_of(merged, path), values.to(dtype if is_half else values.dtype, copy=True))
+    describe_merged(merged, groups, dtype)
+    return merged
+
+
+def _whole_base(compiled: CompiledModel, path: str) -> Tensor:
+    decisions, stages = compiled.decisions, compiled.mesh.pp
+    parameter = decisions.parameters[path]
+    holders = decisions.pipeline.holders.get(parameter.shared_as)
+    values = stored_weight(*owner_of(compiled.model, path))
+    if holders is not None and holders[0] not in decisions.own_stages:
+        values = torch.zeros(parameter.shape, device=compiled.device)
+    elif site := next(
+        (s for s in (*decisions.sites, *decisions.tables) if s.parameter == path), None
+    ):
+        values = decoded_base(site.site, values)
+        values = values.T if site.site.transposed else values
+    return values if holders is None or stages is None else stages.all_reduce(values.float())
