@@ -71,7 +71,7 @@ def _low_rank(node: Any) -> _LowRank | None:
     product, scale = sorted(scaled.args, key=lambda argument: isinstance(argument, int | float))
     up = _sole_linear(product) if isinstance(scale, int | float) else None
     down = up and _sole_linear(up.args[0])
-    if not down or not all(map(_is_bare, (down, up))):
+    if up is None or down is None or not all(map(_is_bare, (down, up))):
         return None
     return _LowRank(
         _before_casts(down.args[0], sole=False), down.args[1][0][0], up.args[1][0][0], scale

@@ -62,9 +62,10 @@ def _named_folder(ctx: click.Context, parameter: click.Parameter, text: str) -> 
 @_setting(
     "--max-length",
     int,
-    f"Tokens kept of each row.  [default: {DEFAULT_MAX_LENGTH}, or the model's limit if lower]",
+    f"Tokens kept of each row.  [default: {DEFAULT_MAX_LENGTH}, or more if most rows need it]",
 )
 @_setting("--lr", float, "Peak learning rate of AdamW.")
+@_setting("--loraplus-ratio", float, "LoRA+: each B learns so many times faster.")
 @_setting("--lr-schedule", str, "Decay after the warm-up.", f"[{'|'.join(DECAYS)}]")
 @_setting("--warmup", float, "Steps of warm-up or, below 1, a fraction of the run.")
 @_setting("--weight-decay", float, "Weight decay of AdamW.")

@@ -32,11 +32,8 @@ class Loop:
     ) -> None:
         self.model = model
         self.steps = settings.total_steps(len(examples))
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        # As a group, which may be empty: a pipeline stage can have no adapter.
-        self.optimizer = torch.optim.AdamW(
-            [{"params": trainable}], settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
+        groups = lorapass.parameter_groups(model, settings.lr, settings.loraplus_ratio)
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
         self._settings, self._seed, self._interruption = settings, seed, interruption
         self._examples, self._held_out = examples, held_out
 
@@ -79,8 +76,8 @@ class Loop:
         grad_norm = float(lorapass.clip_grad_norm_(self.model, max_norm))
         _require_finite("gradient norm", grad_norm, step)
         rate = self._settings.learning_rate(step, self.steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        others, matrices_b = self.optimizer.param_groups
+        others["lr"], matrices_b["lr"] = rate, rate * self._settings.loraplus_ratio
         self.optimizer.step()
         self.optimizer.zero_grad()
         speed = int(batch["attention_mask"].sum()) / (time.perf_counter() - began)

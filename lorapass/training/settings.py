@@ -34,6 +34,7 @@ class TrainingSettings:
     overwrite: bool = False
     resume: bool = False
     retune: bool = False
+    loraplus_ratio: float = 1.0
     tensorboard: bool = False
     data_options: DataOptions = field(default_factory=DataOptions)
 
@@ -44,7 +45,8 @@ class TrainingSettings:
             self._require(is_count, name, f"from 1 to {_MAX_COUNT:,}")
         has_epochs = self.epochs is None or 0 < self.epochs <= _MAX_COUNT
         self._require(has_epochs, "epochs", f"above 0 and at most {_MAX_COUNT:,}")
-        self._require(0 < self.lr < math.inf, "lr", "a finite number above 0")
+        for name in ("lr", "loraplus_ratio"):
+            self._require(0 < getattr(self, name) < math.inf, name, "a finite number above 0")
         for name in ("weight_decay", "max_grad_norm"):
             self._require(0 <= getattr(self, name) < math.inf, name, "a finite number from 0")
         self._require(
