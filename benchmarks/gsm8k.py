@@ -35,7 +35,7 @@ from lorapass.training.settings import TrainingSettings
 )
 @click.option("--steps", type=click.IntRange(1), default=40)
 @click.option("--batch-size", type=click.IntRange(1), default=4)
-@click.option("--test-rows", type=click.IntRange(1), default=200, help="Score the first so many.")
+@click.option("--test-rows", type=click.IntRange(1), default=100, help="Score the first so many.")
 def main(model: str, data: Path, steps: int, batch_size: int, test_rows: int) -> None:
     settings = TrainingSettings(model, data / "train.jsonl", steps, batch_size=batch_size)
     with tempfile.TemporaryDirectory() as scratch:

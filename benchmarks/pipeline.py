@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 from benchmarks.harness import report, workloads
-from benchmarks.harness.measurement import LORAPASS, measure_ranks
+from benchmarks.harness.measurement import LORAPASS, measure
 from lorapass import Plan
 
 
@@ -25,7 +25,7 @@ def main(model: str, rows: int, length: int, steps: int, **layout: object) -> No
         dataclasses.replace(LORAPASS, name=name, plan=plan),
     ]
     with workloads.full_batches(model, rows, length, steps, warmup=1) as workload:
-        report.print_layouts([measure_ranks(each, workload) for each in contenders])
+        report.print_layouts(measure(contenders, workload))
 
 
 if __name__ == "__main__":

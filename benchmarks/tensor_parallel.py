@@ -6,7 +6,7 @@ import subprocess
 import click
 
 from benchmarks.harness import report, workloads
-from benchmarks.harness.measurement import LORAPASS, Contender, measure_ranks
+from benchmarks.harness.measurement import LORAPASS, Contender, measure
 from lorapass import Plan
 
 
@@ -48,8 +48,8 @@ def main(model: str, rows: int, length: int, steps: int, tp: int, gbits: int) ->
     if subprocess.run([*slow[0].wrapper, "true"], check=False).returncode:
         print("No slow link: this machine does not allow unshare, ip and tc.")
         slow = []
-    with workloads.full_batches(model, rows, length, steps, warmup=2) as workload:
-        results = [measure_ranks(each, workload) for each in (*contenders, *slow)]
+    with workloads.full_batches(model, rows, length, steps, warmup=1) as workload:
+        results = measure([*contenders, *slow], workload)
     report.print_layouts(results)
     speed = {ranks[0].name: ranks[0].tokens_per_s for ranks in results}
     pairs = {"MC2": (on, off), "the transport": (unfused, off), "the fusion": (on, unfused)}

@@ -14,7 +14,8 @@ from benchmarks.harness.measurement import LORAPASS, STOCK_PEFT, measure
 @click.option("--warmup", type=click.IntRange(1), default=2, help="Untimed steps before them.")
 def main(model: str, rows: int, length: int, steps: int, warmup: int) -> None:
     with workloads.full_batches(model, rows, length, steps, warmup) as workload:
-        report.print_comparison(measure(LORAPASS, workload), measure(STOCK_PEFT, workload))
+        (ours,), (theirs,) = measure([LORAPASS, STOCK_PEFT], workload)
+    report.print_comparison(ours, theirs)
 
 
 if __name__ == "__main__":

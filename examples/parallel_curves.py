@@ -24,7 +24,7 @@ STYLES = (
 
 def losses_of(data: str, out: Path, steps: str, flags: list[str]) -> list[float]:
     command = [sys.executable, "-P", "-m", "lorapass", "train", "--model", MODEL, "--data", data]
-    command += ["--out", str(out), "--overwrite", "--steps", steps, "--batch-size", "2", *flags]
+    command += ["--out", str(out), "--overwrite", "--steps", steps, "--batch-size", "1", *flags]
     if status := subprocess.run(command, check=False).returncode:
         sys.exit(status)
     return [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]

@@ -1,7 +1,7 @@
 """Keep the memory of one step for the next.
 
 glibc returns each large tensor's pages to the system when it is freed, so every step would fault
-all of its activations in again, which takes a tenth to a third of its time.
+all of its activations in again.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ import platform
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _NEVER = 2**31 - 1
+_MOST_IN_OLDER_GLIBC = 2**25
 _GROWTH_BYTES = 2**24
 
 
@@ -24,6 +25,7 @@ def keep_freed_pages() -> None:
         return
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)  # What loading has freed is scattered, and of no use to a step.
-    libc.mallopt(_M_MMAP_THRESHOLD, _NEVER)
+    if not libc.mallopt(_M_MMAP_THRESHOLD, _NEVER):
+        libc.mallopt(_M_MMAP_THRESHOLD, _MOST_IN_OLDER_GLIBC)
     libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
     libc.mallopt(_M_TOP_PAD, _GROWTH_BYTES)

@@ -1,5 +1,6 @@
 """Tiny random models with no square layer, no zero bias and no unit norm weight."""
 
+import pytest
 import torch
 import transformers
 
@@ -64,3 +65,15 @@ def ragged_batch(lengths=(13, 7, 10), seed=0):
     labels = ids.masked_fill(~mask, -100)
     labels[:, :2] = -100
     return {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels}
+
+
+def quick_and_slow(cases, quick):
+    """Parameters for a test. Each case traces a model, so only some are in the quick checks."""
+    assert set(quick) <= set(cases)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else (case,)),
+            marks=[] if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]

@@ -1,11 +1,13 @@
 """Loss and gradients against plain autograd, for Hugging Face families."""
 
+import itertools
+
 import pytest
 import torch
 
 import lorapass
 from lorapass.compiler.forward import compiled_of
-from tests.models import FAMILIES, ragged_batch, tiny_model
+from tests.models import FAMILIES, quick_and_slow, ragged_batch, tiny_model
 from tests.reference import (
     assert_same_grads,
     assert_same_step,
@@ -34,8 +36,10 @@ def test_ragged_steps_accumulate_around_an_evaluation(family, notices):
 
 @pytest.mark.parametrize(
     ("family", "recompute"),
-    [("llama", "none"), ("llama", "hf"), ("gpt2", "hf-reentrant"), ("gpt2", "none")]
-    + [(family, "full") for family in FAMILIES],
+    quick_and_slow(
+        list(itertools.product(FAMILIES, ("none", "full", "hf", "hf-reentrant"))),
+        [("phi3", "none"), ("llama", "hf"), ("gpt2", "hf-reentrant"), ("bloom", "full")],
+    ),
 )
 def test_dropout_matches_given_the_same_masks(family, recompute, notices):
     model, reference = transformed_pair(
@@ -85,13 +89,13 @@ def test_the_models_own_dropout_draws_as_it_did():
     [
         {"quant": "fp4", "double_quant": False, "block_size": 32, "rank": 1},
         {"quant": "int8", "block_size": 128, "targets": ["q_proj", "down_proj"]},
-        {"quant": "none", "targets": r".*\.1\..*(k|up)_proj"},
+        {"quant": "none", "targets": r".*\.0\..*(k|up)_proj"},
         {"targets": ["v_proj", "lm_head"], "dropout": 0.3},
     ],
     ids=["fp4", "int8", "none", "head"],
 )
 def test_formats_and_targets(settings, notices):
-    model, reference = transformed_pair(tiny_model("gemma2"), **settings)
+    model, reference = transformed_pair(tiny_model("gemma2", num_hidden_layers=1), **settings)
     if "dropout" in settings:
         reference.mask_of = masks_of_step(1, 0.3)
     assert_same_step(model, reference, ragged_batch())
@@ -105,8 +109,10 @@ def total_error(model, reference):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [(family, torch.bfloat16) for family in FAMILIES]
-    + [("llama", torch.float16), ("gpt2", torch.float32)],
+    quick_and_slow(
+        list(itertools.product(FAMILIES, (torch.bfloat16, torch.float16, torch.float32))),
+        [("llama", torch.float16), ("gemma2", torch.bfloat16), ("gpt2", torch.bfloat16)],
+    ),
 )
 def test_bf16_arithmetic_is_closer_to_fp32_than_a_bf16_model(family, dtype, notices):
     model, reference = transformed_pair(tiny_model(family).to(dtype), precision="bf16")

@@ -1,6 +1,7 @@
 """rsLoRA, DoRA, patterns and trained modules against the real PEFT, alone and in parallel."""
 
 import copy
+import itertools
 import json
 import re
 import tempfile
@@ -16,7 +17,7 @@ import lorapass
 from lorapass import LorapassError, Plan
 from lorapass.adapter_keys import parameters_by_key
 from lorapass.runtime.dropout import stable_hash
-from tests.models import ragged_batch, tiny_model
+from tests.models import quick_and_slow, ragged_batch, tiny_model
 from tests.parallel.ranks import run_ranks
 from tests.reference import assert_same_grads, decoded, masks_of_step
 
@@ -100,16 +101,12 @@ def test_one_process(case, eager, tmp_path, notices):
 
 
 LAYOUTS = {"tp": {"tp": 2}, "sp": {"tp": 2, "sp": True}, "pp": {"pp": 2, "microbatches": 2}}
-QUICK = {("dora", "sp"), ("dora-conv1d", "pp"), ("trained", "sp"), ("trained", "pp")}
+QUICK = [("dora", "sp"), ("trained", "pp")]
 
 
 @pytest.mark.parametrize(
     ("case", "layout"),
-    [
-        pytest.param(case, layout, marks=[] if (case, layout) in QUICK else pytest.mark.slow)
-        for case in OPTIONS
-        for layout in LAYOUTS
-    ],
+    quick_and_slow(list(itertools.product(OPTIONS, LAYOUTS)), QUICK),
 )
 def test_two_ranks(case, layout, tmp_path):
     run_ranks(2, check_against_peft, case, LAYOUTS[layout], tmp_path)

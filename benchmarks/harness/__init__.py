@@ -2,7 +2,8 @@
 
 learner      one training loop for every contender
 ours, peer   the contenders: lorapass, and PEFT with bitsandbytes
-measurement  runs a contender in a process of its own, and measures time and memory
+measurement  runs contenders in processes of their own, and measures time and memory
+sft          the same two under TRL's SFTTrainer
 memory       counts it, for a process and for tensors
 texts        real text
 workloads    batches of it, with an adapter to start from

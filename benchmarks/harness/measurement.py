@@ -1,14 +1,19 @@
-"""Train a contender in a fresh process, and measure its time and memory. Linux only."""
+"""Train contenders in processes of their own, and measure their time and memory. Linux only.
 
+They take their steps in turn, so that a machine whose speed drifts slows them all alike.
+"""
+
+import contextlib
 import os
 import pickle
 import pkgutil
+import select
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -60,48 +65,89 @@ class Measurement:
     saved_mib: float  # What autograd saves in the first step, for all of its micro-batches.
 
 
-def measure(contender: Contender, workload: Workload) -> Measurement:
-    return measure_ranks(contender, workload)[0]
+def measure(contenders: Sequence[Contender], workload: Workload) -> list[list[Measurement]]:
+    """For each contender, each of its ranks."""
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for contender in contenders:
+            print(f"starting {contender.name} ...", file=sys.stderr)
+            jobs.append(stack.enter_context(_started(contender, workload)))
+            jobs[-1].wait()
+        for _ in workload.batches[1:]:
+            for job in jobs:
+                job.take_turn()
+        return [job.finish() for job in jobs]
 
 
-def measure_ranks(contender: Contender, workload: Workload) -> list[Measurement]:
+class _Job:
+    """Each rank reads a byte from a pipe of its own before a step, and writes one after it."""
+
+    def __init__(
+        self, folder: Path, process: subprocess.Popen, turns: list[int], done: int
+    ) -> None:
+        self._folder, self._process, self._turns, self._done = folder, process, turns, done
+
+    def take_turn(self) -> None:
+        for pipe in self._turns:
+            os.write(pipe, b".")
+        self.wait()
+
+    def wait(self) -> None:
+        for _ in self._turns:
+            while not select.select([self._done], [], [], 1)[0]:
+                if self._process.poll() is not None:
+                    raise RuntimeError("a contender has failed")
+            os.read(self._done, 1)
+
+    def finish(self) -> list[Measurement]:
+        self.take_turn()
+        self._process.wait()
+        files = (self._folder / f"result-{rank}" for rank in range(len(self._turns)))
+        return [pickle.loads(file.read_bytes()) for file in files]
+
+
+@contextlib.contextmanager
+def _started(contender: Contender, workload: Workload) -> Iterator[_Job]:
     """Several ranks run under torchrun, and divide this process's cores."""
-    print(f"running {contender.name} ...", file=sys.stderr)
     ranks, launcher, threads = contender.plan.world_size, [], {}
     if ranks > 1:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--no-python"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        launcher += [sys.executable]
+        launcher += ["--monitor-interval=1", sys.executable]
         threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks))}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job").write_bytes(pickle.dumps((contender, workload, time.monotonic())))
+    with contextlib.ExitStack() as stack:
+        folder, pipes = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        for name in ("done", *(f"turn-{rank}" for rank in range(ranks))):
+            os.mkfifo(folder / name)
+            pipes.append(os.open(folder / name, os.O_RDWR))
+            stack.callback(os.close, pipes[-1])
+        (folder / "job").write_bytes(pickle.dumps((contender, workload, time.monotonic())))
         program = f"import sys, {__name__} as this; this.work(sys.argv[1])"
-        subprocess.run(
+        process = subprocess.Popen(
             [*contender.wrapper, sys.executable, *launcher, "-c", program, folder],
             env={**os.environ, **threads, **contender.environment},
             stdout=sys.stderr,
-            check=True,
         )
-        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+        stack.callback(process.terminate)
+        yield _Job(folder, process, pipes[1:], pipes[0])
 
 
 def work(folder: str) -> None:
     """The child's side of `measure`. The monotonic clock is the same in every process."""
     contender, workload, launched = pickle.loads(Path(folder, "job").read_bytes())
-    build = pkgutil.resolve_name(contender.builder)
+    build, rank = pkgutil.resolve_name(contender.builder), os.environ.get("RANK", "0")
     imports_mib = process_mib("VmRSS")
     learner = build(workload.model_name, workload.adapter, contender.plan)
     loading_peak_mib = process_mib("VmHWM")
     steps = train(learner, workload.batches)
     with counting_saved(learner.model) as saved:
-        losses, ends = [next(steps)], [time.monotonic()]
-    for loss in steps:
-        losses.append(loss)
-        ends.append(time.monotonic())
-    speeds = [
-        _real_tokens(batch) / (end - start)
-        for batch, start, end in zip(workload.batches[1:], ends, ends[1:], strict=False)
-    ]
+        losses, first_step_s, speeds = [next(steps)], time.monotonic() - launched, []
+    for batch in workload.batches[1:]:
+        _pass_turn(folder, rank)
+        began = time.monotonic()
+        losses.append(next(steps))
+        speeds.append(_real_tokens(batch) / (time.monotonic() - began))
+    _pass_turn(folder, rank)
     peak_mib = process_mib("VmHWM")
     embedding = [*learner.model.get_input_embeddings().parameters()]
     embedding += learner.model.get_output_embeddings().parameters()
@@ -110,7 +156,7 @@ def work(folder: str) -> None:
         learner.description,
         losses,
         tokens_per_s=statistics.median(speeds[workload.warmup_steps - 1 :]),
-        first_step_s=ends[0] - launched,
+        first_step_s=first_step_s,
         peak_mib=peak_mib,
         peak_over_imports_mib=peak_mib - imports_mib,
         loading_peak_mib=loading_peak_mib - imports_mib,
@@ -118,7 +164,14 @@ def work(folder: str) -> None:
         weights_but_embedding_mib=frozen_mib(learner.model, without=embedding),
         saved_mib=sum(saved.values()) / MIB,
     )
-    Path(folder, os.environ.get("RANK", "0")).write_bytes(pickle.dumps(measurement))
+    Path(folder, f"result-{rank}").write_bytes(pickle.dumps(measurement))
+    Path(folder, "done").write_bytes(b".")
+
+
+def _pass_turn(folder: str, rank: str) -> None:
+    with Path(folder, f"turn-{rank}").open("rb", buffering=0) as turn:
+        Path(folder, "done").write_bytes(b".")
+        turn.read(1)
 
 
 def _real_tokens(batch: Batch) -> int:

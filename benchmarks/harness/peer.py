@@ -24,6 +24,12 @@ def stock(model_name: str, adapter: Path, plan: Plan, dtype: torch.dtype | None 
     return adapted(quantized_base(model_name, plan, dtype), adapter)
 
 
+def compiled(model_name: str, adapter: Path, plan: Plan) -> Learner:
+    learner = stock(model_name, adapter, plan)
+    learner.model.compile(backend="lorapass")
+    return learner
+
+
 def quantized_base(model_name: str, plan: Plan, dtype: torch.dtype | None = None) -> Any:
     if plan.quant not in ("nf4", "fp4") or plan.block_size != 64:
         raise ValueError("transformers loads 4-bit weights only as NF4 or FP4 in blocks of 64")

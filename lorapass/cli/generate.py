@@ -45,7 +45,7 @@ def generate(
 ) -> None:
     """Stream an answer to PROMPT.
 
-    The base is quantized as the adapter's plan.toml says, and otherwise not at all. Flags win.
+    The base is quantized as it was in training, if that is known. Flags win.
     """
     _check_input(prompt, temperature)
     plan = base_plan(adapter, plan_flags)

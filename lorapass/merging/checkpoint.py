@@ -44,7 +44,7 @@ def merge_checkpoint(
             for paths, values in merged_parameters(decisions, stored.tensors, base):
                 groups.append(paths)
                 yield paths[0], values.to(dtype) if values.is_floating_point() else values
-            buffers = model.state_dict().keys() - decisions.parameters.keys()
+            buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
             yield from ((path, model.get_buffer(path).clone()) for path in sorted(buffers))
 
         write_shards(folder, tensors())

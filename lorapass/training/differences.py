@@ -26,7 +26,10 @@ _NOTICED = {
     *("steps", "recompute"),
     *("tp", "sp", "mc2", "pp", "microbatches", "schedule", "cuts", "dp"),
 }
-_RETUNED = {"lr", "lr_schedule", "warmup", "weight_decay", "max_grad_norm", "dropout", "precision"}
+_RETUNED = {
+    *("lr", "loraplus_ratio", "lr_schedule", "warmup", "weight_decay", "max_grad_norm"),
+    *("dropout", "precision"),
+}
 
 
 def settings_of(plan: Plan, record: Settings) -> dict[str, Any]:

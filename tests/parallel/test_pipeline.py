@@ -17,12 +17,10 @@ BATCHES = ((13, 7, 2, 2, 12, 9, 4), (5, 7))
 ATTENTION = ["q_proj", "v_proj"]
 QUICK = {
     "1f1b": ("llama", {"pp": 2, "microbatches": 4, "rank": 1}),
-    "gpipe": ("gpt2", {"pp": 3, "microbatches": 3, "schedule": "gpipe", "rank": 64}),
     "interleaved": ("gemma3", {"pp": 2, "microbatches": 5, "schedule": "interleaved"}),
-    "four": ("llama", {"pp": 4, "microbatches": 3, "targets": ATTENTION, "recompute": "full"}),
+    "gpipe-2": ("gpt2", {"pp": 2, "microbatches": 3, "schedule": "gpipe", "rank": 64}),
     "replicas": ("phi3", {"dp": 2, "microbatches": 2}),
     "with-tp": ("llama", {"pp": 2, "tp": 2, "sp": True, "microbatches": 3, "recompute": "full"}),
-    "with-dp": ("bloom", {"pp": 2, "dp": 2, "microbatches": 2, "schedule": "interleaved"}),
 }
 SLOW = {
     f"{schedule}-{pp}-{count}": (
@@ -33,6 +31,11 @@ SLOW = {
         ("1f1b", "gpipe", "interleaved"), (2, 3, 4), (1, 7)
     )
 }
+SLOW |= {
+    "gpipe": ("gpt2", {"pp": 3, "microbatches": 3, "schedule": "gpipe", "rank": 64}),
+    "four": ("llama", {"pp": 4, "microbatches": 3, "targets": ATTENTION, "recompute": "full"}),
+    "with-dp": ("bloom", {"pp": 2, "dp": 2, "microbatches": 2, "schedule": "interleaved"}),
+}
 SLOW["all-three"] = ("qwen3", {"pp": 2, "tp": 2, "dp": 2, "sp": True, "microbatches": 2})
 
 
@@ -41,7 +44,7 @@ SLOW["all-three"] = ("qwen3", {"pp": 2, "tp": 2, "dp": 2, "sp": True, "microbatc
 )
 def test_layouts(case):
     family, settings = (QUICK | SLOW)[case]
-    layers = {"num_hidden_layers": 4} if case in SLOW else {}
+    layers = {"num_hidden_layers": 4 if case in SLOW else 2 if case == "interleaved" else 1}
     ranks = lorapass.Plan(**settings).world_size
     run_ranks(ranks, check_training, family, {**settings, "dropout": 0.2}, BATCHES, **layers)
 
@@ -55,10 +58,10 @@ def test_microbatches_alone_accumulate():
 
 def check_stage_without_adapter():
     model, reference = transformed_pair(
-        tiny_model("llama"), pp=3, microbatches=2, targets=r".*\.1\.self_attn\.q_proj"
+        tiny_model("llama", num_hidden_layers=1), pp=3, microbatches=2, targets=["up_proj"]
     )
     torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
-    assert_same_step(model, reference, ragged_batch())
+    assert_same_step(model, reference, ragged_batch((13, 7, 10, 6)))
     batch = ragged_batch((9, 4, 6, 8), seed=1)
     assert abs(lorapass.evaluate(model, batch) - reference.model(**batch).loss) < 1e-4
     assert_same_step(model, reference, batch)

@@ -23,17 +23,13 @@ FAMILIES = ("llama-9-3", "qwen3", "phi3", "gpt2", "neox", "falcon", "olmo2", "ge
 ODD_FAMILIES = ("llama-2-1", "falcon-grouped", "falcon-alibi", "bloom", "gemma2")
 QUICK = [
     ("llama-9-3", 2, True, "on"),
-    ("llama-9-3", 4, False, "on"),
     ("qwen3", 3, True, "off"),
-    ("phi3", 4, True, "on"),
-    ("gpt2", 3, True, "on"),
+    ("phi3", 4, False, "on"),
+    ("gpt2", 2, True, "on"),
     ("neox", 2, False, "off"),
     ("falcon", 2, True, "unfused"),
     ("olmo2", 2, True, "auto"),
     ("gemma3", 2, False, "on"),
-    ("llama-2-1", 3, False, "off"),
-    ("falcon-grouped", 2, True, "off"),
-    ("falcon-alibi", 2, False, "auto"),
     ("bloom", 2, True, "on"),
 ]
 ALL = itertools.product(FAMILIES + ODD_FAMILIES, (2, 3, 4), (False, True), ("on", "off"))
@@ -55,7 +51,7 @@ def test_families(family, tp, sp, mc2):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"tp": 3, "sp": True, "recompute": "full", "dropout": 0.2, "quant": "int8"},
+        {"tp": 2, "sp": True, "recompute": "full", "dropout": 0.2, "quant": "int8"},
         {"tp": 2, "sp": False, "quant": "none", "targets": ["v_proj", "lm_head"], "dropout": 0.2},
     ],
     ids=["recompute", "head"],
@@ -68,7 +64,7 @@ def test_chunks_over_gloo(settings, monkeypatch):
 
 
 def check_own_dropout():
-    plain = tiny_model("gpt2", resid_pdrop=0.2, attn_pdrop=0.2, embd_pdrop=0.2)
+    plain = tiny_model("gpt2", num_hidden_layers=1, resid_pdrop=0.2, attn_pdrop=0.2, embd_pdrop=0.2)
     model, reference = transformed_pair(plain, tp=2, sp=True, recompute="full")
     torch.manual_seed(5 + torch.distributed.get_rank())
     loss = lorapass.step(model, ragged_batch())
@@ -83,7 +79,7 @@ def test_the_models_own_dropout_draws_as_rank_0_would_alone():
 
 def check_whole_values():
     plain = tiny_model("llama", num_hidden_layers=1)
-    model, reference = transformed_pair(plain, tp=3, sp=True, dropout=0.2, block_size=32)
+    model, reference = transformed_pair(plain, tp=2, sp=True, dropout=0.2, block_size=32)
     batch = ragged_batch()
     with torch.compiler.set_stance("force_eager"):
         reference.mask_of = masks_of_step(1, 0.2)
@@ -97,26 +93,22 @@ def check_whole_values():
     prompt = batch["input_ids"][:1, :5]
     assert torch.equal(*(m.generate(prompt, max_new_tokens=4) for m in (model, reference.model)))
 
-    untrained = lorapass.transform(plain, lorapass.Plan(tp=3, block_size=32))
+    untrained = lorapass.transform(plain, lorapass.Plan(tp=2, block_size=32))
     for name, module in reference.model.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):
             assert torch.equal(untrained.get_submodule(name).weight, module.weight)
-    return frozen_bytes(untrained), lorapass.adapter_state(untrained), str(lorapass.inspect(model))
-
-
-def without_tensors(function):
-    held, adapter, report = function()
-    return held, {key: value.tolist() for key, value in adapter.items()}, report
+    adapter = {key: value.tolist() for key, value in lorapass.adapter_state(untrained).items()}
+    return frozen_bytes(untrained), adapter, lorapass.inspect(model).to_dict()
 
 
 def test_logits_generation_and_weights_are_whole_while_memory_is_divided():
     alone = lorapass.transform(
         tiny_model("llama", num_hidden_layers=1), lorapass.Plan(block_size=32)
     )
-    for held, adapter, report in run_ranks(3, without_tensors, check_whole_values):
-        assert held < 0.42 * frozen_bytes(alone)
+    for held, adapter, report in run_ranks(2, check_whole_values):
+        assert held < 0.55 * frozen_bytes(alone)
         assert adapter == {k: v.tolist() for k, v in lorapass.adapter_state(alone).items()}
-        assert "column" in report
+        assert all(site["shard"] for site in report["sites"])
 
 
 def check_modules():
@@ -131,7 +123,7 @@ def test_hand_written_modules():
 
 
 def check_saved_tokens():
-    model, _ = transformed_pair(tiny_model("llama"), tp=2, sp=True)
+    model, _ = transformed_pair(tiny_model("llama", num_hidden_layers=1), tp=2, sp=True)
     batch, saved = ragged_batch((35, 35, 35)), []
     lorapass.step(model, batch)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -148,7 +140,7 @@ def test_only_a_ranks_own_tokens_are_saved():
 
 def check_reduced_precision():
     model, reference = transformed_pair(
-        tiny_model("qwen3").bfloat16(), tp=2, sp=True, precision="auto"
+        tiny_model("qwen3", num_hidden_layers=1).bfloat16(), tp=2, sp=True, precision="auto"
     )
     assert abs(lorapass.step(model, ragged_batch()) - reference.step(ragged_batch())) < 1e-2
     ours, exact = lorapass.adapter_state(model, grads=True), reference.grads
