@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lorapass.errors import AdapterError
+from lorapass.plan import QUANTIZATION
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 FORMAT_VERSION = 1
 _VERSION_KEY = "lorapass_format_version"
 _QUANTIZATION_KEY = "lorapass_quantization"
+_ADAPTED = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 _MAX_CONFIG_BYTES = 2**24
 
 
@@ -62,13 +65,22 @@ def _with_sorted_header(content: bytes) -> bytes:
     return len(header).to_bytes(8, "little") + header + content[8 + size :]
 
 
-def read_quantization(folder: Path) -> dict[str, Any]:
-    """The plan's settings for the base, if lorapass wrote the adapter and the file can tell."""
+def adapted_modules(keys: Iterable[str]) -> set[str]:
+    return {match[1] for key in keys if (match := _ADAPTED.fullmatch(key))}
+
+
+def read_header(folder: Path) -> tuple[set[str], dict[str, Any]]:
+    """The adapted modules and, if lorapass wrote the file, the plan's settings for the base.
+
+    Both are empty if the file cannot tell; reading its tensors says why.
+    """
     try:
         with safetensors.safe_open(folder / WEIGHTS_FILE, "pt") as file:
-            return dict(json.loads((file.metadata() or {})[_QUANTIZATION_KEY]))
-    except (OSError, SafetensorError, KeyError, ValueError, TypeError):
-        return {}
+            recorded = json.loads((file.metadata() or {}).get(_QUANTIZATION_KEY, "{}"))
+            base = {name: recorded[name] for name in QUANTIZATION if name in recorded}
+            return adapted_modules(file.keys()), base
+    except (OSError, SafetensorError, ValueError, TypeError):
+        return set(), {}
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def entries_of(decisions: Decisions) -> Iterator[Entry]:
     """Those of all ranks."""
     for site in (site for site in decisions.sites if site.rank):
         format, slots = site.site.whole_format, Slots.of(site.parameter)
-        key, is_here = PREFIX + site.name, decisions.holds(site.shared_as)
+        key, is_here = PREFIX + site.name, decisions.runs(site)
         yield Entry(key + A, (site.rank, format.cols), slots.a, is_here)
         yield Entry(key + B, (format.rows, site.rank), slots.b, is_here)
         if decisions.plan.dora:

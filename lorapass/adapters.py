@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.adapter_files import write_adapter
-from lorapass.adapter_keys import B, entries_of, parameters_by_key
-from lorapass.compiler.bind import owner_of
+from lorapass.adapter_keys import PREFIX, B, entries_of, parameters_by_key
 from lorapass.compiler.forward import CompiledModel, compiled_of
-from lorapass.compiler.layers import stored_weight
 from lorapass.compiler.targets import matches
-from lorapass.distributed.agreement import failing_together
+from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.errors import PlanError
-from lorapass.notices import notice
-from lorapass.plan import Plan
+from lorapass.frozen import replace_frozen, resized_paths, whole_frozen
+from lorapass.plan import QUANTIZATION
 from lorapass.runtime.parallel.collectives import sum_together
 from lorapass.stored_adapter import StoredAdapter, check_finite
 
@@ -48,12 +46,15 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     Every rank must call it. Rank 0 writes, and none returns before it has.
     """
     compiled = compiled_of(model)
-    tensors = {key: tensor.cpu() for key, tensor in adapter_state(model).items()}
+    tensors = {
+        key: tensor.cpu()
+        for key, tensor in (adapter_state(model) | _resized_tensors(compiled)).items()
+    }
     with failing_together(compiled.decisions.plan.world_size > 1):
         check_finite(tensors, "the adapter was not saved")
         if not any(compiled.decisions.place):
             plan = compiled.decisions.plan
-            base = {name: getattr(plan, name) for name in ("quant", "double_quant", "block_size")}
+            base = {name: getattr(plan, name) for name in QUANTIZATION}
             write_adapter(Path(folder), _peft_config(model), tensors, base)
 
 
@@ -67,25 +68,21 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         for key, parameter in parameters_by_key(model).items():
             parameter.copy_(stored.tensors[key])
         for path, values in stored.frozen_tensors(compiled.decisions).items():
-            _replace_frozen(compiled, path, values)
+            replace_frozen(compiled, path, values)
 
 
-def _replace_frozen(compiled: CompiledModel, path: str, values: Tensor) -> None:
-    decisions = compiled.decisions
-    if not decisions.holds(decisions.parameters[path].shared_as):
-        return
-    sites = (s.site for s in (*decisions.sites, *decisions.tables) if s.parameter == path)
-    if (site := next(sites, None)) is not None and site.sharding is not None:
-        values = site.sharding.take(values, site.sharded_dim)
-    held = stored_weight(*owner_of(compiled.model, path))
-    if not torch.equal(held, values.to(held)):
-        notice(f"the adapter replaces the frozen {path}, which save_adapter will not store again")
-        held.copy_(values)
-
-
-def plan_for_adapter(folder: str | os.PathLike[str], base: Plan) -> Plan:
-    """`base` with the shape of the adapter in `folder`."""
-    return StoredAdapter.read(Path(folder)).plan_on(base)
+def _resized_tensors(compiled: CompiledModel) -> dict[str, Tensor]:
+    """As PEFT does, an adapter carries the frozen embedding and head that have added tokens."""
+    paths, decisions = resized_paths(compiled), compiled.decisions
+    if decisions.plan.world_size > 1:
+        paths = from_everyone(paths)[0]
+    adapted, tensors = {site.parameter for site in decisions.sites if site.rank}, {}
+    for path in paths:
+        module, _, name = path.rpartition(".")
+        key = f"{module}.base_layer.{name}" if f"{module}.weight" in adapted else path
+        dtype, values = decisions.parameters[path].dtype, whole_frozen(compiled, path)
+        tensors[PREFIX + key] = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return tensors
 
 
 def parameter_groups(model: nn.Module, lr: float, loraplus_ratio: float) -> list[dict[str, Any]]:

@@ -116,7 +116,14 @@ class _Recording:
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         stand_in = placeholder_results(module)
-        program = rewrite(module, inputs, self._decisions.plan, self._names, self._observe)
+        program = rewrite(
+            module,
+            inputs,
+            self._decisions.plan,
+            self._names,
+            self._observe,
+            holders=self._decisions.holders_by_name,
+        )
         self._list_collectives(program, inputs)
         self.skipped += program.skipped
         return stand_in

@@ -10,6 +10,7 @@ from torch import Tensor
 from lorapass.compiler.decisions import Decisions
 from lorapass.distributed.mesh import join
 from lorapass.errors import PlanError
+from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.runtime.packed import Packed
@@ -59,6 +60,12 @@ class Checkpoint:
                 buffer.copy_(self._weights.read(name))
         return decisions
 
+    def prepare_for(self, adapter: StoredAdapter, base: Plan) -> Decisions:
+        """With the adapter's shape and vocabulary. One that does not fit is refused."""
+        decisions = self.prepare(adapter.plan_on(base, self.model), _vocabulary_of(self, adapter))
+        adapter.check(decisions)
+        return decisions
+
     def read(self, path: str) -> Tensor | Packed:
         """A parameter's values, until the model is bound."""
         if path in self._weights.packed_formats:
@@ -72,7 +79,7 @@ class Checkpoint:
         return torch.cat([values[: len(parameter)], added])
 
 
-def vocabulary_of(checkpoint: Checkpoint, adapter: StoredAdapter) -> int | None:
+def _vocabulary_of(checkpoint: Checkpoint, adapter: StoredAdapter) -> int | None:
     """The size to which the adapter's embedding or head was resized, if it was."""
     model = checkpoint.model
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -80,6 +87,11 @@ def vocabulary_of(checkpoint: Checkpoint, adapter: StoredAdapter) -> int | None:
         rows = adapter.rows_of(f"{path}.weight") if module in ends else None
         if rows is not None and rows != len(module.weight):
             return rows
+    if has_tokenizer(adapter.folder):
+        size = len(checkpoint.pretrained.tokenizer(adapter.folder))
+        if (added := size - len(ends[0].weight)) > 0:
+            notice(f"the adapter stores no rows for {added} added tokens: they get the mean row")
+            return size
     return None
 
 

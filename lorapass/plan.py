@@ -15,6 +15,7 @@ from lorapass.peft_config import settings_of
 ALL_LINEAR = "all-linear"
 MAX_RANK = 4096
 MAX_COUNT = 65536
+QUANTIZATION = ("quant", "double_quant", "block_size")
 
 
 class Patterns(dict[str, Any]):
@@ -101,10 +102,16 @@ class Plan:
     def from_peft(cls, config: Any, **overrides: Any) -> Self:
         """From a `LoraConfig` or its dict, or from an adapter's folder or config file."""
         if isinstance(config, str | os.PathLike):
-            from lorapass.adapter_files import CONFIG_FILE, read_config
+            from lorapass.adapter_files import CONFIG_FILE, read_config, read_header
 
             path = Path(config, CONFIG_FILE) if Path(config).is_dir() else Path(config)
             settings = settings_of(read_config(path), str(path), is_trained=True)
+            modules, base = read_header(path.parent)
+            settings |= base
+            if modules and isinstance(names := settings["targets"], list):
+                # PEFT keeps the names that matched nothing.
+                paths = [f".{module}" for module in modules]
+                settings["targets"] = [n for n in names if any(p.endswith(f".{n}") for p in paths)]
         else:
             options = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
             public = {key: value for key, value in options.items() if not key.startswith("_")}
@@ -115,6 +122,10 @@ class Plan:
     def world_size(self) -> int:
         """How many processes run this plan."""
         return self.tp * self.pp * self.dp
+
+    @property
+    def divides_batches(self) -> bool:
+        return self.dp * self.pp * self.microbatches > 1
 
     def _check_ranges(self) -> None:
         _require(1 <= self.rank <= MAX_RANK, "rank", self.rank, f"from 1 to {MAX_RANK}")

@@ -27,7 +27,7 @@ def step(model: nn.Module, batch: Batch) -> Tensor:
         raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
     with compiled.one_step(batch):
         _require_labels(batch)
-        if plan.dp == plan.pp == plan.microbatches == 1:
+        if not plan.divides_batches:
             with compiled.randomness():
                 return _run(model, batch, 1)
         microbatches = microbatches_of(batch, plan, mesh.place.dp, compiled.decisions.labelling)
@@ -87,7 +87,10 @@ def _run_in_turn(
 def _run_stages(
     model: nn.Module, compiled: CompiledModel, microbatches: Sequence[Microbatch]
 ) -> list[Tensor]:
-    calls, outputs = zip(*(compiled.record(each.batch) for each in microbatches), strict=True)
+    recorded = [compiled.record(each.batch) for each in microbatches]
+    if recorded[0][0].graph is not recorded[-1][0].graph:  # The first call has filled a cache.
+        recorded[0] = compiled.record(microbatches[0].batch)
+    calls, outputs = zip(*recorded, strict=True)
     work = calls[-1].graph.work(
         calls,
         _loss_in(outputs[-1], microbatches[-1].batch),

@@ -7,16 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from lorapass.adapter_files import CONFIG_FILE, WEIGHTS_FILE, read_config, read_tensors
-from lorapass.adapter_keys import MAGNITUDE, PREFIX, entries_of
+from lorapass.adapter_files import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    adapted_modules,
+    read_config,
+    read_tensors,
+)
+from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, entries_of
 from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.linears import is_linear_by_class
+from lorapass.compiler.targets import matches
 from lorapass.errors import AdapterError, PlanError
 from lorapass.peft_config import settings_of
 from lorapass.plan import Plan
 
-_ADAPTED = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_[AB]\.weight")
+# For a trained module that was resized, PEFT also stores both halves of its wrapper.
+_SECOND_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _SHAPING = (
     *("rank", "alpha", "rslora", "dora"),
     *("rank_pattern", "alpha_pattern", "train_modules"),
@@ -41,17 +50,36 @@ class StoredAdapter:
         tensors = {
             key.replace(".base_layer.", ".").replace(f"{MAGNITUDE}.weight", MAGNITUDE): tensor
             for key, tensor in read_tensors(folder).items()
+            if not _SECOND_COPY.search(key)
         }
         return cls(folder, plan, tensors)
 
-    def plan_on(self, base: Plan) -> Plan:
-        """`base` with this adapter's shape."""
-        # The tensors say which layers have adapters, however the config selected them.
-        names = sorted({match[1] for key in self.tensors if (match := _ADAPTED.fullmatch(key))})
-        if not names:
+    def plan_on(self, base: Plan, model: nn.Module) -> Plan:
+        """`base` with this adapter's shape. Where it does not fit `model`, `check` says how."""
+        stored = adapted_modules(self.tensors)
+        if not stored:
             raise AdapterError(f"{self.folder / WEIGHTS_FILE} holds no LoRA tensor")
-        shape = {name: getattr(self.plan, name) for name in _SHAPING}
-        return dataclasses.replace(base, **shape, targets=names, exclude=())
+        modules, plan = dict(model.named_modules()), self.plan
+        asked = {
+            name
+            for name, module in modules.items()
+            if is_linear_by_class(module) and matches(plan.targets, name)
+        }
+        names = {name for name in asked if not matches(plan.exclude, name)} | (
+            stored & set(modules)
+        )
+        if not names:
+            key = f"{PREFIX}{min(stored)}{A}"
+            shape = list(self.tensors[key].shape) if key in self.tensors else "absent"
+            raise self._mismatch(key, shape, "absent")
+        settings = {name: getattr(plan, name) for name in _SHAPING}
+        return dataclasses.replace(base, **settings, targets=sorted(names), exclude=())
+
+    def _mismatch(self, key: str, theirs: object, ours: object) -> AdapterError:
+        return AdapterError(
+            f"{self.folder} does not fit this model and plan: {key} is {theirs} in the file and "
+            f"{ours} in the model"
+        )
 
     def rows_of(self, path: str) -> int | None:
         """How many rows it stores for the model's parameter, if it stores that."""
@@ -72,10 +100,7 @@ class StoredAdapter:
             ours = list(shapes[key]) if key in shapes else "absent"
             theirs = list(self.tensors[key].shape) if key in self.tensors else "absent"
             if ours != theirs:
-                raise AdapterError(
-                    f"{self.folder} does not fit this model and plan: {key} is {theirs} in the "
-                    f"file and {ours} in the model"
-                )
+                raise self._mismatch(key, theirs, ours)
         for site in (site for site in decisions.sites if site.rank):
             if not math.isclose(self.plan.scale_of(site.name), site.site.scale):
                 raise AdapterError(

@@ -54,6 +54,8 @@ class Program:
     names: Mapping[fx.Node, str] = field(default_factory=dict)
     skipped: list[Skip] = field(default_factory=list)
     is_stage: bool = False
+    # The stages that have each weight, under a pipeline.
+    holders: Mapping[fx.Node, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def graph(self) -> fx.Graph:

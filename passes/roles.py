@@ -27,11 +27,16 @@ class Usage:
 
 @dataclass(frozen=True)
 class Labelling:
-    """The loss counts the labels under `key`, but for the first `shift` of each row."""
+    """The loss counts the labels under `key`, but for the first `shift` of each row.
+
+    `mask` is the input by which the model itself drops labels, if it does.
+    """
 
     key: str
     shift: int
     ignore_index: int
+    is_mean: bool = True
+    mask: str | None = None
 
 
 def parameter_usage(program: Program) -> dict[str, Usage]:

@@ -27,14 +27,19 @@ class FuseSiblings:
                 sharding = node.target.sites[0].sharding
                 # Only columns can share a collective, and only with each other.
                 is_row = sharding is not None and sharding.role == ROW
-                x = node if is_row else (node.args[0], sharding is None)
+                stages = program.holders.get(_first_weight(node))
+                x = node if is_row else (node.args[0], sharding is None, stages)
                 first = first_reader.setdefault(x, node)
                 if first is node:
                     continue
                 if reason := _obstacle(first, node):
-                    program.skip(program.name_of(node.all_input_nodes[1]), self, reason)
+                    program.skip(program.name_of(_first_weight(node)), self, reason)
                 else:
                     first_reader[x] = _merge(first, node)
+
+
+def _first_weight(linears: Any) -> fx.Node:
+    return linears.args[1][0][0]
 
 
 def _obstacle(first: fx.Node, later: fx.Node) -> str | None:

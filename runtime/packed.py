@@ -45,7 +45,9 @@ def packed_weight(codes: Tensor, state: Mapping[str, Any]) -> Packed:
         if key not in state or state[key].numel() != size:
             raise ValueError(f"no {key} of {size} values")
     for key, table in tables.items():
-        if key not in state or not torch.equal(state[key].float().cpu(), table):
+        # Another build of torch may have rounded a table's last bits differently.
+        found = state[key].float().cpu() if key in state else table[:0]
+        if found.shape != table.shape or not torch.allclose(found, table, rtol=1e-6, atol=0):
             raise ValueError(f"a {key} of its own")
     offset = torch.tensor(state.get("nested_offset", 0.0), device=codes.device)
     stored = JoinPacked(format)(codes, state["absmax"], state.get("nested_absmax"), offset)

@@ -122,7 +122,10 @@ def test_a_4bit_peft_model(dtype, tmp_path, fused_sites, notices):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"lora_dropout": 0.3}, "dropout"), ({"use_dora": True}, "graph break")],
+    [
+        ({"lora_dropout": 0.3}, "dropout"),
+        pytest.param({"use_dora": True}, "graph break", marks=pytest.mark.slow),
+    ],
 )
 def test_other_adapters_are_right_and_reported(options, message, notices):
     model = with_peft(tiny_model("llama", num_hidden_layers=1), **options)
@@ -130,6 +133,7 @@ def test_other_adapters_are_right_and_reported(options, message, notices):
     assert any(message in each for each in notices())
 
 
+@pytest.mark.slow
 def test_a_prepared_4bit_model_with_checkpointing(tmp_path, fused_sites):
     base = peft.prepare_model_for_kbit_training(in_4bit(tmp_path, "llama"))
     assert_compiles_to_the_same(with_peft(base), ragged_batch())

@@ -1,5 +1,6 @@
 """Merged models and checkpoints, loaded by transformers."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -97,6 +98,51 @@ def test_added_tokens(tmp_path):
     assert_same_logits(merged, model, ids.input_ids)
     paths = ("--model", tmp_path / "base", "--adapter", tmp_path / "adapter")
     assert command("generate", *paths, "--max-new-tokens", 2, "<new>").exit_code == 0
+
+
+def resized(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_checkpoint(folder / "base"))
+    model.resize_token_embeddings(model.config.vocab_size + 3, mean_resizing=False)
+    return model, torch.tensor([[5, model.config.vocab_size - 1, 7]])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj", "c_attn"], "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ["q_proj", "lm_head"], "rank_pattern": {"none": 2}},
+    ],
+    ids=["trained", "frozen", "adapted"],
+)
+def test_added_tokens_in_pefts_adapters(options, tmp_path):
+    base, ids = resized(tmp_path)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **options))
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(merged_by_command(tmp_path), theirs, ids)
+    plan = Plan.from_peft(tmp_path / "adapter", quant="none", precision="fp32")
+    ours = lorapass.load(tmp_path / "base", plan, vocab_size=base.config.vocab_size)
+    lorapass.load_adapter(ours, tmp_path / "adapter")
+    assert_same_logits(ours, theirs, ids)
+
+
+def test_added_rows_of_a_frozen_embedding_are_saved(tmp_path):
+    base, ids = resized(tmp_path)
+    model = lorapass.transform(base, Plan(precision="fp32", quant="int8"))
+    lorapass.save_adapter(model, tmp_path / "adapter")
+    assert Plan.from_peft(tmp_path / "adapter").quant == "int8"
+    assert_same_logits(merged_by_command(tmp_path), model, ids)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"), [(1, "absent in the file and [16, 48]"), (3, "and absent in the model")]
+)
+def test_an_adapter_for_another_depth_is_refused(layers, message, tmp_path):
+    other = lorapass.transform(tiny_model("llama", num_hidden_layers=layers))
+    lorapass.save_adapter(other, tmp_path / "adapter")
+    paths = ("--model", save_checkpoint(tmp_path / "base"), "--adapter", tmp_path / "adapter")
+    result = command("generate", *paths, "Hello")
+    assert (result.exit_code, message in result.output) == (2, True)
 
 
 def test_refusals_leave_nothing_behind(tmp_path):

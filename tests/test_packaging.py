@@ -118,6 +118,7 @@ def test_without_a_compiler_it_installs_and_says_so(checkout, tmp_path):
     assert "no C++ compiler" in notices
 
 
+@pytest.mark.slow
 def test_without_openmp_it_installs_and_says_so(checkout, tmp_path):
     option = "--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON"
     kernel, notices = probe(install(checkout, tmp_path / "site", option, CMAKE_ARGS=ONLY_PORTABLE))

@@ -22,7 +22,9 @@ from lorapass.plan_file import plan_to_toml, read_plan
         ({"targets": []}, "at least one name"),
         ({"targets": "("}, "no valid regex"),
         ({"rnak": 8}, "Did you mean 'rank'"),
-        ({"tp": 2}, "not implemented"),
+        ({"tp": 0}, "tp=0"),
+        ({"rank_pattern": {"q_proj": 1.5}}, "valid ranks"),
+        ({"alpha_pattern": {"(": 2}}, "no valid regex"),
         ({"precision": "fp16"}, "not implemented"),
     ],
 )

@@ -12,9 +12,11 @@ import trl
 import lorapass
 from lorapass import Plan
 from lorapass.compiler.forward import compiled_of
+from lorapass.runtime.linear import LoraLinears
 from tests.checkpoints import SUMS, tiny_tokenizer
 from tests.models import ragged_batch, tiny_model
 from tests.parallel.ranks import run_ranks
+from tests.test_backends import in_4bit, with_peft
 
 ARGUMENTS = {
     "use_cpu": True,
@@ -108,3 +110,19 @@ def check_refusal(folder, advice, **settings):
 def test_plans_that_a_trainer_cannot_drive_are_refused(tmp_path):
     check_refusal(tmp_path, "gradient_accumulation_steps", microbatches=2)
     run_ranks(2, check_refusal, tmp_path, "lorapass train", tp=2)
+
+
+def test_a_trainer_takes_a_4bit_peft_model_that_is_compiled_in_place(tmp_path, monkeypatch):
+    torch.compiler.reset()
+    calls, call, curves = [], LoraLinears.__call__, []
+    monkeypatch.setattr(LoraLinears, "__call__", lambda *args: calls.append(1) or call(*args))
+    for is_compiled in (False, True):
+        model = with_peft(in_4bit(tmp_path / "base", "llama"), task_type="CAUSAL_LM")
+        if is_compiled:
+            model.compile(backend="lorapass")
+        arguments = transformers.TrainingArguments(tmp_path / "run", **ARGUMENTS)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows())
+        trainer.train()
+        curves.append(losses_of(trainer))
+    torch.testing.assert_close(*curves, atol=1e-3, rtol=0)
+    assert len(calls) == 4 * 2 * 4

@@ -16,17 +16,27 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.capture.dynamo import first_line
-from lorapass.capture.examples import LABELS
 from lorapass.capture.twin import is_stub, stub_like
 from lorapass.passes.ir import Program, annotate, describe_value, item
 from lorapass.passes.pipeline import CANONICAL, run_passes
-from lorapass.passes.roles import Labelling
 
 _LARGE = 2**16
+_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
 class SurveyError(Exception):
     """No example ran. Carries the first reason."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    labels: Tensor
+    ignore_index: int
+    is_mean: bool
+
+    @property
+    def count(self) -> int:
+        return int((self.labels != self.ignore_index).sum())
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,6 @@ class Survey:
 
     program: Program
     example: Mapping[str, Any]
-    labelling: Labelling | None
 
 
 def survey(twin: nn.Module, examples: Iterable[Mapping[str, Any]]) -> Survey:
@@ -43,32 +52,24 @@ def survey(twin: nn.Module, examples: Iterable[Mapping[str, Any]]) -> Survey:
     reasons = []
     for example in examples:
         try:
-            program, targets = _record(twin, example)
+            program, _ = _record(twin, example)
         except Exception as error:
             reasons.append(f"{type(error).__name__}: {first_line(error)}")
             continue
         run_passes(program, CANONICAL)
-        return Survey(program, example, _labelling(example, targets))
+        return Survey(program, example)
     raise SurveyError(reasons[0] if reasons else "its forward takes no named argument")
 
 
-def _labelling(example: Mapping[str, Any], targets: list[tuple[Tensor, int]]) -> Labelling | None:
-    """Which of the example's labels reached the last cross-entropy."""
-    key = next((key for key in LABELS if isinstance(example.get(key), Tensor)), None)
-    if key is None or not targets or not example[key].ndim:
+def loss_targets(twin: nn.Module, example: Mapping[str, Any]) -> Targets | None:
+    """What the last cross-entropy of a dry run was given. None if there was none, or no run."""
+    try:
+        return _record(twin, example)[1]
+    except Exception:
         return None
-    target, ignored = targets[-1]
-    labelled = (example[key] != ignored).reshape(len(example[key]), -1)
-    shifts = [n for n in (0, 1) if labelled[:, n:].sum() == (target != ignored).sum()]
-    # Where no row begins with a label, a shift shows only in the targets' places.
-    if len(shifts) == 2 and torch.equal(target.flatten(), example[key].flatten()):
-        shifts.pop()
-    return Labelling(key, shifts[-1], ignored) if shifts else None
 
 
-def _record(
-    twin: nn.Module, example: Mapping[str, Any]
-) -> tuple[Program, list[tuple[Tensor, int]]]:
+def _record(twin: nn.Module, example: Mapping[str, Any]) -> tuple[Program, Targets | None]:
     recorder = _Recorder({id(p): name for name, p in twin.named_parameters()})
     modes = [(module, module.training) for module in twin.modules()]
     try:
@@ -93,16 +94,16 @@ class _Recorder(TorchFunctionMode):
         self._nodes: dict[int, fx.Node] = {}
         # Holding every value keeps ids unique, and shows later writes to it.
         self._values: dict[fx.Node, Any] = {}
-        # Those of each cross-entropy, with its ignore_index.
-        self.targets: list[tuple[Tensor, int]] = []
+        self.targets: Targets | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         versions = [tensor._version for tensor in inputs]
         result = _evaluate(func, args, kwargs, inputs)
-        if func is nn.functional.cross_entropy and not args[1].is_floating_point():
-            self.targets.append((args[1], kwargs.get("ignore_index", -100)))
+        if func in _LOSSES and not args[1].is_floating_point():
+            is_mean = kwargs.get("reduction", "mean") == "mean" and kwargs.get("weight") is None
+            self.targets = Targets(args[1], kwargs.get("ignore_index", -100), is_mean)
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         writes = versions != [tensor._version for tensor in inputs]
         if writes or any(id(tensor) not in map(id, inputs) for tensor in made):

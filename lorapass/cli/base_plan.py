@@ -5,11 +5,10 @@ from typing import Any
 
 from lorapass.errors import AdapterError
 from lorapass.notices import notice
-from lorapass.plan import Plan
+from lorapass.plan import QUANTIZATION, Plan
 from lorapass.plan_file import read_plan
 from lorapass.training.run_folder import PLAN_FILE
 
-QUANTIZATION = ("quant", "double_quant", "block_size")
 # The settings that outlive training. The adapter's own config gives its shape.
 BASE_SETTINGS = (*QUANTIZATION, "precision", "seed")
 
@@ -29,6 +28,6 @@ def base_plan(adapter: Path | None, flags: dict[str, Any]) -> Plan:
 
 
 def _recorded_quantization(adapter: Path) -> dict[str, Any]:
-    from lorapass.adapter_files import read_quantization
+    from lorapass.adapter_files import read_header
 
-    return {key: value for key, value in read_quantization(adapter).items() if key in QUANTIZATION}
+    return read_header(adapter)[1]

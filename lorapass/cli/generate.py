@@ -53,20 +53,16 @@ def generate(
     import torch
 
     from lorapass.generation import Request, answer
-    from lorapass.loading import Checkpoint, tokenizer_of, vocabulary_of
+    from lorapass.loading import Checkpoint, tokenizer_of
     from lorapass.stored_adapter import StoredAdapter
-    from lorapass.transforming import describe
+    from lorapass.transforming import compile_model, describe
 
     stored = None if adapter is None else StoredAdapter.read(adapter)
     checkpoint = Checkpoint(model)
-    vocab_size = None if stored is None else vocabulary_of(checkpoint, stored)
-    config = checkpoint.model.config
-    if vocab_size:
-        config.get_text_config().vocab_size = vocab_size
-    request = Request.of(
-        prompt, tokenizer_of(checkpoint.pretrained, adapter), config, max_new_tokens
-    )
-    loaded = lorapass.load(model, stored.plan_on(plan) if stored else plan, vocab_size=vocab_size)
+    loaded, tokenizer = checkpoint.model, tokenizer_of(checkpoint.pretrained, adapter)
+    decisions = checkpoint.prepare_for(stored, plan) if stored else checkpoint.prepare(plan, None)
+    request = Request.of(prompt, tokenizer, loaded.config, max_new_tokens)
+    compile_model(loaded, decisions, checkpoint.read)
     if adapter is not None:
         lorapass.load_adapter(loaded, adapter)
     say(describe(loaded))

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from lorapass.cli.base_plan import QUANTIZATION, base_plan
+from lorapass.cli.base_plan import base_plan
 from lorapass.cli.plan_flags import with_plan_flags
 from lorapass.cli.terminal import write_result
+from lorapass.plan import QUANTIZATION
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FOLDER = click.Path(path_type=Path)

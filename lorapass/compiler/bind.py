@@ -84,12 +84,12 @@ def _bind(model: nn.Module, decisions: Decisions, source: Source, weightless: bo
         _widen_buffers(model)
     for decision in changed:
         ready, salt = prepared[decision.shared_as], stable_hash(decision.name)
-        adapter = _initial_adapter(decision, plan.seed, weightless or ready.is_absent)
+        is_elsewhere = decision.rank > 0 and not (weightless or decisions.runs(decision))
+        is_absent = ready.is_absent or is_elsewhere
+        adapter = _initial_adapter(decision, plan.seed, weightless or is_absent)
         adapter += [ready.norms.clone()] if adapter and ready.norms is not None else []
         owner = owner_of(model, decision.parameter)
-        bind_weight(
-            *owner, decision.site, ready.stored, ready.dtype, adapter, salt, ready.is_absent
-        )
+        bind_weight(*owner, decision.site, ready.stored, ready.dtype, adapter, salt, is_absent)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         # This rank's stage has no adapter, and torch's optimizers refuse an empty list.
         model.register_parameter(PLACEHOLDER, nn.Parameter(torch.empty(0)))

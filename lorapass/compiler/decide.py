@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lorapass.capture.examples import guess_examples
+from lorapass.capture.labelling import find_labelling
 from lorapass.capture.survey import SurveyError, survey
 from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDecision
 from lorapass.compiler.linears import Linear, find_linears, survey_submodules
@@ -20,7 +21,7 @@ from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
 from lorapass.passes.ir import Skip
 from lorapass.passes.roles import parameter_usage
-from lorapass.plan import ALL_LINEAR, Patterns, Plan
+from lorapass.plan import ALL_LINEAR, QUANTIZATION, Patterns, Plan
 from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.sites import Site
 
@@ -98,7 +99,7 @@ def decide(
         skipped += left
     elif plan.sp:
         skipped.append(Skip("sp", "decide", "with tp=1 there are no ranks to split tokens among"))
-    labelling = surveyed.labelling if surveyed else None
+    labelling = find_labelling(twin, example) if plan.divides_batches else None
     return Decisions(
         plan, place, sites, tables, pipeline, tuple(skipped), example, labelling,
         _parameters(twin), trained,
@@ -121,7 +122,7 @@ def _plan_for_packed(
     if both := [path for path in trained if path in packed]:
         raise PlanError(f"train_modules: {both[0]} is quantized already, and cannot be trained")
     format = next(iter(packed.values()))
-    fixed = {name: getattr(format, name) for name in ("quant", "double_quant", "block_size")}
+    fixed = {name: getattr(format, name) for name in QUANTIZATION}
     if changed := [
         f"{key}={value!r}" for key, value in fixed.items() if getattr(plan, key) != value
     ]:
@@ -138,7 +139,7 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
     for setting in ("rank_pattern", "alpha_pattern"):
         for key in getattr(plan, setting):
             if not any(Patterns({key: True}).value_for(each.name, False) for each in linears):
-                raise PlanError(f"{setting}: {key!r} matches the end of no linear's name")
+                notice(f"{setting}: {key!r} matches the end of no linear's name, and has no effect")
     if plan.targets != ALL_LINEAR:
         names = [linear.name for linear in linears]
         modules = {name: type(module).__name__ for name, module in twin.named_modules()}

@@ -80,6 +80,10 @@ class Decisions:
         """A head that is tied to the embedding runs in the last stage that has its weight."""
         return self.pipeline.holders.get(site.shared_as, (0,))[-1]
 
+    def runs(self, site: SiteDecision) -> bool:
+        """Whether this rank has the site's adapter."""
+        return self.stage_of(site) in self.own_stages
+
     @property
     def holders_by_name(self) -> dict[str, tuple[int, ...]]:
         """Also under the names of sites, as programs know their weights."""

@@ -155,7 +155,7 @@ class CompiledModel:
         plan = self.decisions.plan
         if plan.world_size > 1:
             agree_on_call(dict(batch), self.model.training)
-        self._begin_step(is_divided=plan.dp * plan.pp * plan.microbatches > 1)
+        self._begin_step(is_divided=plan.divides_batches)
         with self._setting("_has_agreed"), self._setting("_is_in_step"):
             yield
 

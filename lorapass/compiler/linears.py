@@ -88,6 +88,10 @@ def _layout(module: nn.Module, attribute: str, usage: Usage | None, is_table: bo
     return next(iter(usage.layouts))
 
 
+def is_linear_by_class(module: nn.Module) -> bool:
+    return _layout_by_class(module, "weight") is not None
+
+
 def _layout_by_class(module: nn.Module, attribute: str) -> bool | None:
     if attribute != "weight":
         return None

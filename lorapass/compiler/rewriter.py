@@ -40,9 +40,12 @@ def rewrite(
     names: Mapping[int, str],
     observe: Callable[[str, Program], None] | None = None,
     is_foreign: bool = False,
+    holders: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Program:
     """Run the plan's passes on a graph from Dynamo. `observe` sees it as traced and after each."""
     program = as_program(module, inputs, names)
+    if holders:
+        program.holders = {n: holders[name] for n, name in program.names.items() if name in holders}
     if reason := break_reason(module):
         program.skipped.append(Skip("graph break", "trace", f"{reason}; no pass works across it"))
     if observe is not None:
@@ -63,7 +66,9 @@ class Rewriter:
         self.recorded: list[Call] = []
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        program = rewrite(module, inputs, self.decisions.plan, self.names)
+        program = rewrite(
+            module, inputs, self.decisions.plan, self.names, holders=self.decisions.holders_by_name
+        )
         for skip in program.skipped:
             notice(f"{skip.name}: {skip.reason}")
         self.graphs_traced += 1

@@ -16,14 +16,14 @@ from lorapass.passes.ir import Program, TensorType, is_tensor
 from lorapass.passes.pipeline import run_passes
 from lorapass.passes.recompute import Recompute
 from lorapass.passes.sizes import SizeValues
-from lorapass.passes.stages.cutting import Stage, cut_stages
+from lorapass.passes.stages.cutting import Stage, common_part, cut_stages
 from lorapass.runtime.schedules import StageWork
 
 
 def stages_of(program: Program, decisions: Decisions, result: fx.Node) -> list[Stage]:
     """The stages that compute `result`, with recompute applied to each."""
     pipeline = decisions.pipeline
-    stages = cut_stages(program, decisions.holders_by_name, len(pipeline.costs), result)
+    stages = cut_stages(program, len(pipeline.costs), result)
     for stage in stages:
         run_passes(stage.program, [Recompute(everything=decisions.plan.recompute == "full")])
     return stages
@@ -36,11 +36,16 @@ class StagedGraph:
         self._program, self._decisions = program, decisions
         self._results: Any = program.output.args[0]
         self._stages: dict[int, dict[int, tuple[Stage, Callable[..., Any]]]] = {}
+        common, self._common_results = common_part(program)
+        self._run_common = fx.GraphModule(common.module, common.graph).forward
 
     def record(self, *inputs: Any) -> "Call":
-        """Stand-ins for the results. Only a scalar can be the loss."""
+        """Results that need a stage get stand-ins. Only a scalar can be the loss."""
+        values = self._run_common(*inputs) if self._common_results else ()
+        known = dict(zip(self._common_results, values, strict=True))
         stand_ins = tuple(
-            torch.full(() if _is_scalar(result) else (2,), math.nan) for result in self._results
+            known.get(result, torch.full(() if _is_scalar(result) else (2,), math.nan))
+            for result in self._results
         )
         return Call(self, inputs, stand_ins)
 

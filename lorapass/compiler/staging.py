@@ -22,7 +22,7 @@ def decide_stages(
     trained: Sequence[str],
     plan: Plan,
 ) -> tuple[Pipeline, list[Skip]]:
-    blocks = find_blocks(program, {site.shared_as for site in sites if site.rank}.union(trained))
+    blocks = find_blocks(program, {site.shared_as for site in sites if site.rank}, trained)
     if plan.pp > len(blocks):
         raise PlanError(
             f"pp={plan.pp} is more stages than this model's graph can be cut into: the largest "

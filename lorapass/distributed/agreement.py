@@ -22,7 +22,7 @@ def require_same(
     group: dist.ProcessGroup | None = None,
 ) -> None:
     """Raise on every rank unless all have the same `facts`."""
-    first, *others = _from_everyone((dist.get_rank(), dict(facts)), group)
+    first, *others = from_everyone((dist.get_rank(), dict(facts)), group)
     for rank, theirs in others:
         for key in {**first[1], **theirs}:
             if first[1].get(key) != theirs.get(key):
@@ -67,7 +67,7 @@ def failing_together(is_distributed: bool) -> Iterator[None]:
         yield
     except LorapassError as error:
         failure = error
-    failures = _from_everyone(failure, None) if is_distributed else []
+    failures = from_everyone(failure, None) if is_distributed else []
     if failure := failure or next(filter(None, failures), None):
         raise failure
 
@@ -76,7 +76,7 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().contiguous().numpy().tobytes())
 
 
-def _from_everyone(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
+def from_everyone(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     with reporting_peers():
         dist.all_gather_object(values, value, group)

@@ -37,19 +37,14 @@ def microbatches_of(
     """One replica's share. Those with no label are left out. A pipeline's all have one shape."""
     terms, label_keys, ignored = _terms_of_rows(batch, labelling)
     own = even_spans(len(terms), plan.dp)[replica]
-    spans = [
-        slice(own.start + span.start, own.start + span.stop)
-        for span in even_spans(length(own), min(plan.microbatches, max(length(own), 1)))
-    ]
+    count = min(plan.microbatches, max(length(own), 1))
+    if plan.pp > 1 and not label_keys:  # No label can mark a row as padding.
+        count = max(n for n in range(1, count + 1) if length(own) % n == 0)
+    spans = [slice(own.start + s.start, own.start + s.stop) for s in even_spans(length(own), count)]
     spans = [span for span in spans if terms[span].any()]
     microbatches = []
     for span in spans:
         size = max(map(length, spans)) if plan.pp > 1 else length(span)
-        if size > length(span) and not label_keys:
-            raise DataError(
-                f"{length(own)} rows do not divide into {plan.microbatches} equal micro-batches, "
-                "and this model's loss has no label that marks a row as padding"
-            )
         # Padding repeats the last row, so that it is valid input whatever the model expects.
         rows = torch.arange(span.start, span.start + size).clamp_max(span.stop - 1)
         part = {key: _rows_of(value, rows, len(terms)) for key, value in batch.items()}
@@ -66,6 +61,12 @@ def _terms_of_rows(batch: Batch, labelling: Labelling | None) -> tuple[Tensor, l
     if labelling is not None and isinstance(batch.get(labelling.key), Tensor):
         keys = [key for key in (labelling.key, _SHIFTED) if isinstance(batch.get(key), Tensor)]
         counted = batch[keys[-1]] != labelling.ignore_index
+        if labelling.mask is not None and batch.get(labelling.mask) is not None:
+            counted = counted & batch[labelling.mask].bool()
+        if not labelling.is_mean:
+            notice(
+                "the model reduces its losses itself: that is taken to be a mean over the labels"
+            )
         counted = counted.reshape(len(counted), -1)[:, labelling.shift if len(keys) == 1 else 0 :]
         if not counted.any():
             raise DataError("the batch has no labelled token, so its mean loss is undefined")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorapass.compiler.decisions import Decisions
 from lorapass.errors import ModelError
-from lorapass.loading import Checkpoint, has_tokenizer, tokenizer_of, vocabulary_of
+from lorapass.loading import Checkpoint, has_tokenizer, tokenizer_of
 from lorapass.merging.shards import new_folder, write_shards
 from lorapass.merging.weights import describe_merged, merged_parameters
 from lorapass.notices import notice
@@ -35,8 +35,7 @@ def merge_checkpoint(
     with new_folder(Path(out)) as folder:
         stored = StoredAdapter.read(Path(adapter))
         checkpoint = Checkpoint(name_or_folder)
-        decisions = checkpoint.prepare(stored.plan_on(plan), vocabulary_of(checkpoint, stored))
-        stored.check(decisions)
+        decisions = checkpoint.prepare_for(stored, plan)
         model, groups = checkpoint.model, list[list[str]]()
 
         def tensors() -> Any:

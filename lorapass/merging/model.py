@@ -3,14 +3,13 @@
 import functools
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lorapass.adapters import adapter_state
 from lorapass.compiler.bind import owner_of
-from lorapass.compiler.forward import CompiledModel, compiled_of
-from lorapass.compiler.layers import stored_weight
+from lorapass.compiler.forward import compiled_of
+from lorapass.frozen import whole_frozen
 from lorapass.merging.weights import describe_merged, merged_parameters
-from lorapass.runtime.weights import decoded_base
 from lorapass.transforming import plain_twin
 
 
@@ -20,7 +19,7 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     Half precision can round a small adapter away. Every rank must call it, and gets all of it.
     """
     compiled = compiled_of(model)
-    merged, base = plain_twin(compiled.model), functools.partial(_whole_base, compiled)
+    merged, base = plain_twin(compiled.model), functools.partial(whole_frozen, compiled)
     groups = []
     with torch.no_grad():
         for paths, values in merged_parameters(compiled.decisions, adapter_state(model), base):
@@ -37,18 +36,3 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
         setattr(*owner_of(merged, path), values.to(dtype if is_half else values.dtype, copy=True))
     describe_merged(merged, groups, dtype)
     return merged
-
-
-def _whole_base(compiled: CompiledModel, path: str) -> Tensor:
-    decisions, stages = compiled.decisions, compiled.mesh.pp
-    parameter = decisions.parameters[path]
-    holders = decisions.pipeline.holders.get(parameter.shared_as)
-    values = stored_weight(*owner_of(compiled.model, path))
-    if holders is not None and holders[0] not in decisions.own_stages:
-        values = torch.zeros(parameter.shape, device=compiled.device)
-    elif site := next(
-        (s for s in (*decisions.sites, *decisions.tables) if s.parameter == path), None
-    ):
-        values = decoded_base(site.site, values)
-        values = values.T if site.site.transposed else values
-    return values if holders is None or stages is None else stages.all_reduce(values.float())

@@ -22,8 +22,13 @@ def merged_parameters(
     for path, parameter in decisions.parameters.items():
         is_own = path in adapted or path in decisions.trained
         groups.setdefault((is_own, path if is_own else parameter.shared_as), []).append(path)
+    stored_as = {
+        parameter.shared_as: adapter[PREFIX + path]
+        for path, parameter in decisions.parameters.items()
+        if PREFIX + path in adapter
+    }
     for paths in groups.values():
-        stored = adapter.get(PREFIX + paths[0])
+        stored = stored_as.get(decisions.parameters[paths[0]].shared_as)
         values = base(paths[0]) if stored is None else stored
         yield (
             paths,

@@ -31,15 +31,17 @@ class Block:
     linears: tuple[str, ...] = ()
 
 
-def find_blocks(program: Program, adapted: Collection[str]) -> list[Block]:
+def find_blocks(
+    program: Program, adapted: Collection[str], trained: Collection[str]
+) -> list[Block]:
     """In a transformer: each attention, each MLP, and the head with its loss.
 
-    An adapted weight is never on both sides of a cut, so each adapter has one owner.
+    No adapter and no trained weight is on both sides of a cut, so each has one owner.
     """
     matrices = {
         node: name
         for node, name in program.names.items()
-        if type_of(node).ndim > 1 or name in adapted
+        if type_of(node).ndim > 1 or name in trained
     }
     crossings = find_crossings(program.graph, matrices, ())
     nodes = crossings.activations
@@ -47,8 +49,9 @@ def find_blocks(program: Program, adapted: Collection[str]) -> list[Block]:
     places: dict[str, list[int]] = defaultdict(list)
     for index, names in enumerate(uses):
         for name in names:
-            places[name].append(index)
-    spans = [(at[0], at[-1]) for name, at in places.items() if name in adapted and len(at) > 1]
+            if name in trained or (name in adapted and op_name(nodes[index]) != "embedding"):
+                places[name].append(index)
+    spans = [(at[0], at[-1]) for at in places.values() if len(at) > 1]
     cuts = [cut for cut in _narrow_places(crossings) if not any(a <= cut < b for a, b in spans)]
     ends = [*cuts, len(nodes) - 1]
     return [

@@ -26,13 +26,16 @@ class Stage:
     sent: tuple[TensorType, ...]
 
 
-def cut_stages(
-    program: Program, holders: Mapping[str, Collection[int]], count: int, result: fx.Node
-) -> list[Stage]:
-    """`holders` has the stages that have each weight, by its name in the program."""
-    weights = {node: holders[name] for node, name in program.names.items() if name in holders}
-    crossings = find_crossings(program.graph, weights, [result])
-    cuts = _cuts(program, crossings, weights, count)
+def common_part(program: Program) -> tuple[Program, list[fx.Node]]:
+    """The results that need no stage's weights, such as a table to cache, and their program."""
+    activations = set(find_crossings(program.graph, program.holders, ()).activations)
+    results = [node for node in program.output.all_input_nodes if node not in activations]
+    return _part_of(program, lambda node: node not in activations, (), results), results
+
+
+def cut_stages(program: Program, count: int, result: fx.Node) -> list[Stage]:
+    crossings = find_crossings(program.graph, program.holders, [result])
+    cuts = _cuts(program, crossings, program.holders, count)
     activations = set(crossings.activations)
     stages: list[Stage] = []
     for first, last in zip([-1, *cuts], [*cuts, len(crossings.activations) - 1], strict=True):
@@ -54,11 +57,14 @@ def _cuts(
     previous = 0
     for index, node in enumerate(crossings.activations):
         for weight in (source for source in node.all_input_nodes if source in weights):
-            if len(cuts) not in weights[weight]:
+            allowed = weights[weight]
+            if op_name(node) != "embedding" and "embedding" in map(op_name, weight.users):
+                allowed = (max(allowed),)  # A tied head runs in the last stage that has its weight.
+            if len(cuts) not in allowed:
                 gap = range(previous, index)
                 cuts.append(min(gap, key=crossings.bytes_after, default=-1))
                 is_cut = gap and crossings.bytes_after(cuts[-1]) < math.inf
-                if not is_cut or len(cuts) not in weights[weight]:
+                if not is_cut or len(cuts) not in allowed:
                     raise _mismatch(f"it cannot be cut before {program.name_of(weight)}")
             previous = index
     if len(cuts) != count - 1:

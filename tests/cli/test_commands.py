@@ -3,11 +3,13 @@ import shutil
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import lorapass
 from lorapass import Plan
+from lorapass.compiler.forward import compiled_of
 from lorapass.data.batches import training_batches
 from lorapass.data.examples import load_examples
 from lorapass.plan_file import read_plan
@@ -109,13 +111,24 @@ def test_generate_gives_the_learned_answer_and_stops(cli, checkpoint, trained):
 def test_generate_quantizes_as_the_adapters_plan_says(
     cli, checkpoint, trained, tmp_path, monkeypatch
 ):
-    plans, load = [], lorapass.load
-    monkeypatch.setattr(lorapass, "load", lambda name, plan: plans.append(plan) or load(name, plan))
-    plain = shutil.copytree(trained[0], tmp_path / "plain", ignore=lambda *_: ["plan.toml"])
+    plans = []
+    monkeypatch.setattr(
+        "lorapass.transforming.describe",
+        lambda model: plans.append(compiled_of(model).decisions.plan) or "",
+    )
+    alone, pefts = (
+        shutil.copytree(trained[0], tmp_path / name, ignore=lambda *_: ["plan.toml"])
+        for name in ("alone", "pefts")
+    )
+    weights = pefts / "adapter_model.safetensors"
+    weights.write_bytes(safetensors.torch.save(safetensors.torch.load(weights.read_bytes())))
     ask = ("generate", "--model", checkpoint, "--max-new-tokens", 1, "hi", "--adapter")
-    results = [cli(*ask, trained[0]), cli(*ask, trained[0], "--quant", "fp4"), cli(*ask, plain)]
-    assert [(plan.quant, plan.rank) for plan in plans] == [("int8", 8), ("fp4", 8), ("none", 8)]
-    assert ["has no plan.toml" in result.stderr for result in results] == [False, False, True]
+    adapters = ([trained[0]], [trained[0], "--quant", "fp4"], [alone], [pefts])
+    results = [cli(*ask, *flags) for flags in adapters]
+    assert [(plan.quant, plan.rank) for plan in plans] == [
+        (q, 8) for q in ("int8", "fp4", "int8", "none")
+    ]
+    assert ["has no plan.toml" in result.stderr for result in results] == [False] * 3 + [True]
 
 
 def test_sampling_follows_the_seed(cli, checkpoint):

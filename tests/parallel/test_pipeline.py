@@ -4,13 +4,16 @@ import itertools
 
 import pytest
 import torch
+from torch import nn
 
 import lorapass
+from lorapass.adapter_keys import parameters_by_key
 from lorapass.pretrained import Weights
 from tests.models import ragged_batch, tiny_model
 from tests.parallel.checks import check_training, frozen_bytes
 from tests.parallel.ranks import run_ranks
 from tests.reference import assert_same_step, masks_of_step, randomize_adapter, transformed_pair
+from tests.test_modules import Network, gated
 
 # A row of 2 tokens has no label. The second batch has fewer rows than micro-batches.
 BATCHES = ((13, 7, 2, 2, 12, 9, 4), (5, 7))
@@ -96,3 +99,57 @@ def test_a_rank_reads_only_its_stage_and_files_do_not_depend_on_the_layout(tmp_p
 
 def test_a_stage_may_have_no_adapter_and_evaluation_works():
     run_ranks(3, check_stage_without_adapter)
+
+
+def check_tied_head_alone():
+    plain = tiny_model("llama", num_hidden_layers=1, vocab_size=2000)
+    model, reference = transformed_pair(plain, pp=2, targets=["up_proj", "lm_head"])
+    assert_same_step(model, reference, ragged_batch())
+    assert len(parameters_by_key(model)) == 2
+
+
+def test_a_tied_and_adapted_head_may_be_a_stage_by_itself():
+    run_ranks(2, check_tied_head_alone)
+
+
+class Conditioned(nn.Module):
+    """Every block reads one early value and a table that is cached on first use."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.table = nn.Linear(6, 10), None
+        self.blocks = nn.ModuleList(nn.Linear(10, 10) for _ in range(4))
+        self.gates = nn.ModuleList(nn.Linear(10, 10) for _ in range(4))
+
+    def forward(self, x, y):
+        if self.table is None:
+            self.table = torch.linspace(1, 2, 10)
+        x = condition = self.stem(x)
+        for block, gate in zip(self.blocks, self.gates, strict=True):
+            x = x + block(x).tanh() * gate(condition) * self.table
+        return (x.sum(-1) - y).square().mean()
+
+
+def check_conditioned():
+    model, reference = transformed_pair(Conditioned(), pp=2, microbatches=4)
+    for rows in (6, 5):
+        x = torch.linspace(-1, 1, rows * 6).view(rows, 6).cos()
+        assert_same_step(model, reference, {"x": x, "y": x[:, 0] * 3})
+
+
+def test_values_may_skip_stages_and_a_loss_may_have_no_labels():
+    run_ranks(2, check_conditioned)
+
+
+class MasksItsLabels(Network):
+    def forward(self, input_ids, attention_mask, labels):
+        scores = self.lm_head(gated(self, self.embedding(input_ids))).log_softmax(-1)
+        labels = labels.masked_fill(attention_mask == 0, -100)
+        return nn.functional.nll_loss(scores.flatten(0, 1), labels.flatten())
+
+
+def test_microbatches_are_weighted_by_the_labels_that_the_model_counts():
+    batch = ragged_batch((9, 2, 3, 8))
+    batch["labels"] = batch["input_ids"] = batch["input_ids"] % 37
+    assert_same_step(*transformed_pair(MasksItsLabels(gated), microbatches=3), batch)

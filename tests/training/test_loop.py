@@ -31,6 +31,11 @@ def model(monkeypatch):
     def clip(model, max_norm):
         return torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
 
+    def groups(model, lr, loraplus_ratio):
+        *others, last = model.parameters()
+        return [{"params": others}, {"params": [last]}]
+
+    monkeypatch.setitem(vars(lorapass), "parameter_groups", groups)
     monkeypatch.setitem(vars(lorapass), "step", step)
     monkeypatch.setitem(vars(lorapass), "evaluate", evaluate)
     monkeypatch.setitem(vars(lorapass), "clip_grad_norm_", clip)
@@ -47,6 +52,14 @@ def steps(model, examples):
     settings = TrainingSettings("", examples.path, 4, eval_data=examples.path, eval_every=2)
     with Interruption(Ranks(lorapass.Plan())) as interruption:
         yield Loop(model, settings, 0, examples, examples, interruption).run()
+
+
+def test_loraplus_scales_one_groups_rate(model, examples):
+    settings = TrainingSettings("", examples.path, 1, lr=1e-3, loraplus_ratio=8)
+    with Interruption(Ranks(lorapass.Plan())) as interruption:
+        loop = Loop(model, settings, 0, examples, None, interruption)
+        list(loop.run())
+    assert [group["lr"] for group in loop.optimizer.param_groups] == [1e-3, 8e-3]
 
 
 def weights(model):
