@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorapass.data.fields import holds_list, listed, plain_name
+from lorapass.data.messages import opens_with_message
 from lorapass.data.options import DataOptions, flag_of
 from lorapass.errors import DataError, did_you_mean
 
@@ -28,7 +29,7 @@ _USUAL_ANSWERS = {
 }
 _ANSWERS = (*dict.fromkeys(name for names in _USUAL_ANSWERS.values() for name in names), "target")
 _INPUTS = ("input", "context")  # appended to the request, or the request if there is no other
-_SYSTEM = ("system", "system_prompt", "system_message")
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _TOOLS = ("tools", "functions")
 _NAMES = (*MESSAGES, *_USUAL_ANSWERS, *_ANSWERS, *_INPUTS, *_SYSTEM, *_TOOLS, "history", "text")
 _FLAG_HINT = "--prompt-column and --completion-column, --messages-column or --text-column"
@@ -161,7 +162,8 @@ def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None
             "'chosen' and 'rejected' are preference data. To train on the chosen answers, give "
             "--completion-column chosen or, if it holds whole dialogues, --messages-column chosen"
         )
-    if name := _first(MESSAGES[:2], record):
+    chats = [name for name, value in record.items() if opens_with_message(value)]
+    if name := chats[0] if len(chats) == 1 and not half else _first(MESSAGES[:2], record):
         return Layout(messages=name)
     if previous and any(name in record for name in previous.required):
         return previous

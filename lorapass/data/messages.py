@@ -35,6 +35,10 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(plain_name(str(key)) in _ROLE_KEYS for key in value)
 
 
+def opens_with_message(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
 def read_messages(value: Any, name: str, note: Note) -> list[Message]:
     entries = list_of(value, name)
     check_message_count(len(entries))
@@ -102,7 +106,7 @@ def _message(role: str, fields: dict[str, Any], note: Note) -> Message:
             raise DataError(f"'content' is missing; the fields are {listed(fields)}")
     if role == _CALL and key:
         role, calls, key = "assistant", _calls(fields[key]), None
-    message = Message(role=role, content=_content(fields[key], key, role) if key else "")
+    message = Message(role=role, content=read_content(fields[key], key, role) if key else "")
     if calls:
         message["tool_calls"] = calls
     if role == "tool" and fields.get("tool_call_id"):
@@ -127,7 +131,9 @@ def _finish_answer(message: Message, fields: dict[str, Any], note: Note) -> None
             note(f"with an assistant turn that is not trained, as its {key!r} asks")
 
 
-def _content(value: Any, name: str, role: str) -> str:
+def read_content(value: Any, name: str, role: str) -> str:
+    if value is None and role == "system":
+        return ""
     has_parts = isinstance(value, list) and any(isinstance(p, dict) and "text" in p for p in value)
     if role == "tool" and not (isinstance(value, str) or has_parts):
         return json_text(value, name)

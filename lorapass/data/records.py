@@ -8,7 +8,15 @@ from lorapass.data.conversations import Conversation, Message, Row
 from lorapass.data.fields import holds_list, json_text, list_of, listed, plain_name, string_of
 from lorapass.data.json_values import json_kind
 from lorapass.data.layouts import Layout, check_named_columns, detect_layout, known_fields
-from lorapass.data.messages import Note, check_message_count, is_message, read_messages, read_tools
+from lorapass.data.messages import (
+    Note,
+    check_message_count,
+    is_message,
+    opens_with_message,
+    read_content,
+    read_messages,
+    read_tools,
+)
 from lorapass.data.options import DataOptions
 from lorapass.errors import DataError
 from lorapass.notices import notice
@@ -25,14 +33,14 @@ class RecordReader:
         self._options = options
         self._layout: Layout | None = None
         self._announced: set[tuple[str, ...]] = set()
-        # The columns that may hold numbers: those that a flag names, or the first row has them in.
-        self._numeric = set(map(plain_name, options.columns().values()))
+        self._named = set(map(plain_name, options.columns().values()))
+        self._first_kinds: dict[str, str] = {}
 
     def read(self, value: Any, note: Note) -> list[Row]:
         record = self._record(value)
         if self._layout is None:
             check_named_columns(value if isinstance(value, dict) else record, self._options)
-            self._numeric |= {name for name, each in record.items() if _is_number(each)}
+            self._first_kinds = {name: _kind(each) for name, each in record.items()}
         layout = self._layout = detect_layout(record, self._options, self._layout)
         for name in layout.required:
             if name not in record:
@@ -45,7 +53,7 @@ class RecordReader:
         return [self._instance(record, each, note) for each in _instances(record)]
 
     def _record(self, value: Any) -> _Record:
-        if isinstance(value, list) and value and is_message(value[0]):
+        if opens_with_message(value):
             return {"messages": value}
         if not isinstance(value, dict):
             raise DataError(f"the row must be an object with fields, but it is {json_kind(value)}")
@@ -100,9 +108,14 @@ class RecordReader:
         return answer if answer[: len(request)] == request else request + answer
 
     def _turns(self, record: _Record, name: str, role: str, note: Note) -> list[Message]:
-        value = [record[name]] if is_message(record[name]) else record[name]
+        value = record[name]
+        if is_message(value) and "content" in value:
+            value = [value]
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
             return [Message(role=role, content=string_of(value[0], name))]
+        if name == "answers" and isinstance(value, dict) and isinstance(value.get("text"), list):
+            note("with a list of answers, of which the first is trained")  # as SQuAD has them
+            return [Message(role=role, content=string_of(next(iter(value["text"]), ""), name))]
         if _holds_messages(value, name):
             return read_messages(value, name, note)
         return [Message(role=role, content=self._string(record, name, note))]
@@ -110,17 +123,25 @@ class RecordReader:
     def _optional_string(self, record: _Record, name: str | None, note: Note) -> str:
         if name is None or _is_blank(value := record.get(name)):
             return ""
+        if isinstance(value, dict) and "parts" in value:
+            return read_content(value["parts"], name, "system")
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             return string_of("\n\n".join(value), name)
         return self._string(record, name, note)
 
     def _string(self, record: _Record, name: str, note: Note) -> str:
-        """A number counts as text in a column of numbers. Among strings it marks a broken row."""
+        """A number or an object is text in a column of such. Among strings it is a broken row."""
         value = record[name]
-        if _is_number(value) and name in self._numeric:
-            note(f"with a number or a truth value in {name!r}, read as text")
-            return str(value) if isinstance(value, Decimal) else json_text(value, name)
-        return string_of(value, name)
+        if value is None or isinstance(value, str):
+            return string_of(value, name)
+        kind = _kind(value)
+        if name not in self._named and (kind == "a list" or kind != self._first_kinds.get(name)):
+            raise DataError(
+                f"{name!r} must be a string, but it is {json_kind(value)}. To read it as JSON "
+                "text, name its column with a flag such as --completion-column"
+            )
+        note(f"with {kind} in {name!r}, read as text")
+        return str(value) if isinstance(value, Decimal) else json_text(value, name)
 
 
 def _instances(record: _Record) -> list[_Record]:
@@ -138,14 +159,16 @@ def _holds_messages(value: Any, name: str) -> bool:
     except DataError:
         return False  # an answer that only begins like a list
     if isinstance(value, list):
-        return bool(entries) and isinstance(entries[0], dict)
+        return opens_with_message(entries)
     # A string is an answer in JSON unless it spells out nothing but messages.
     keys = ({"role", "content"}, {"from", "value"})
     return bool(entries) and all(isinstance(e, dict) and set(e) in keys for e in entries)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | Decimal)
+def _kind(value: Any) -> str:
+    if isinstance(value, bool):
+        return "a truth value"
+    return "a number" if isinstance(value, Decimal) else json_kind(value)
 
 
 def _is_blank(value: Any) -> bool:

@@ -6,9 +6,10 @@ import stat
 from pathlib import Path
 
 from lorapass.data.formats.streams import format_suffix
-from lorapass.data.options import DataOptions
+from lorapass.data.options import DataOptions, flag_of
 from lorapass.data.splits import DATA_SUFFIXES, choose_files
 from lorapass.errors import DataError, did_you_mean
+from lorapass.notices import notice
 
 _HUB_PREFIX = re.compile(r"hf:(/+datasets/)?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -26,6 +27,9 @@ def data_files(path: Path, options: DataOptions) -> list[Path]:
         cause = getattr(error, "strerror", error)
         raise DataError(f"cannot read the data file {path}: {cause}.{_nearest(path)}") from None
     if not is_folder:
+        for field in ("eval_split",) if options.held_out else ("split", "subset"):
+            if getattr(options, field):
+                notice(f"{path} is one file, so {flag_of(field)} does not apply to it")
         return [path]
     names = choose_files(str(path), _names_in(path), path.joinpath, options)
     return [path / name for name in names]

@@ -63,6 +63,7 @@ def saved(tmp_path):
 
 
 LINES, TABLE = as_lines(RECORDS), as_table(RECORDS)
+COLUMNS = {name: [record[name] for record in RECORDS] for name in RECORDS[0]}
 FILES = {
     "array.json": json.dumps(RECORDS),
     "indented.JSON": json.dumps(RECORDS, indent=2).encode("utf-16"),
@@ -73,6 +74,10 @@ FILES = {
     "objects.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 2, "data": RECORDS, "note": "x"}),
     "wrapped-indented.json": json.dumps({"rows": RECORDS}, indent=1),
+    "any-key.json": json.dumps({"tags": ["a"], "test": RECORDS[:1], "questions": RECORDS}),
+    "by-id.json": json.dumps(dict(zip("xy", RECORDS, strict=True)), indent=1),
+    "columns.json": json.dumps(COLUMNS),
+    "pandas.json": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
     "fenced.jsonl": f"```json\n{LINES}```\n",
     "fenced.json": f"// rows\n```\n{json.dumps(RECORDS)}\n```",
     "lines.jsonl.gz": gzip.compress(LINES.encode()),
@@ -132,6 +137,18 @@ def test_tab_separated_text_may_have_bare_quotes(saved):
     assert rows_of(path) == expected
 
 
+def test_a_table_of_one_column_needs_no_quotes(saved):
+    path = saved("one.csv", 'text\nHello, you\n"Two,\nlines"\n')
+    assert rows_of(path) == ["Hello, you", "Two,\nlines"]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_lone_conversation_is_not_taken_for_a_list_of_rows(saved, indent):
+    record = {"conversation": [{"human": "Q", "assistant": "A"}] * 2}
+    (row,) = rows_of(saved("one.json", json.dumps(record, indent=indent)))
+    assert len(row.messages) == 4
+
+
 def test_a_legacy_encoding_is_named_and_never_guessed(saved):
     path = saved("old.csv", TABLE.encode("cp1252"))
     with pytest.raises(DataError, match=r"row 2.*--encoding cp1252"):
@@ -173,6 +190,8 @@ BROKEN = {
     "comma.json": (lambda: '[{"text": "a"}\n{"text": "b"}]', r"row 2 \(line 2\).*expected ','"),
     "number.json": (lambda: json.dumps([GOOD, 7], indent=1), r"row 2 \(line 6\).*a number"),
     "first.jsonl": (lambda: '{"text": "a"\n' + LINES, r"row 1 \(line 1\).*not valid JSON"),
+    "beside.json": (lambda: json.dumps({"data": RECORDS, "text": "a"}), "ambiguous"),
+    "lists.jsonl": (lambda: as_lines([COLUMNS] * 2), "row 1.*it is a list"),
     "none.json": (lambda: "[ ]", "empty"),
     "long.json": (lambda: json.dumps([GOOD, LONG]), "row 2.*longer than the limit"),
     "deep.json": (lambda: json.dumps([GOOD, DEEP]), "row 2.*nested deeper"),

@@ -68,6 +68,16 @@ LAYOUTS = {
         {"System Prompt": "S", " QUESTION": "Q", "Response:": "A"},
         [system("S"), *PLAIN],
     ),
+    "messages under another name": ({"id": 1, "log": PLAIN}, PLAIN),
+    "Gemini": (
+        {
+            "systemInstruction": {"parts": [{"text": "S"}]},
+            "contents": [USER, {"role": "model", "parts": [{"text": "A"}]}],
+        },
+        [system("S"), *PLAIN],
+    ),
+    "SQuAD": ({"question": "Q", "context": "I", "answers": {"text": ["A", "a"]}}, WITH_INPUT),
+    "a column of objects": ({"input": "Q", "output": {"é": 1}}, [USER, assistant('{"é": 1}')]),
     "input and output": ({"input": "Q", "output": "A"}, PLAIN),
     "a worked solution": ({"problem": "Q", "solution": "A", "answer": "7"}, PLAIN),
     "a column of numbers": ({"question": "Q", "answer": 7}, [USER, assistant("7")]),

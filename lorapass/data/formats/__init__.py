@@ -11,6 +11,7 @@ from lorapass.data.formats.tables import find_header, read_table
 from lorapass.data.options import DataOptions
 from lorapass.data.places import Place, Tally
 from lorapass.errors import DataError
+from lorapass.notices import notice
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -52,6 +53,8 @@ def _text_records(
     is_structured = suffix in JSON_SUFFIXES + TABLE_SUFFIXES
     if options.text_rows and not is_structured:
         return read_plain_text(text, options.text_rows)
+    if options.text_rows:
+        notice(f"{text.name} is not plain text, so --text-rows does not apply to it")
     if suffix in JSON_SUFFIXES or opens_as_json(text.head):
         return read_json(text, fields)
     header = find_header(text.head, suffix, fields)

@@ -105,17 +105,22 @@ def _cells(lines: _Lines, header: Header, place: Place, tally: Tally) -> list[st
         skipinitialspace=header.is_spaced,
         strict=True,
     )
+    line = lines.taken[0].removesuffix("\n")
+    is_one_column = len(header.names) == 1
     try:
-        return next(reader)
+        cells = next(reader)
+        if not is_one_column or len(lines.taken) > 1 or not "".join(cells[1:]).strip():
+            return cells
+        literal = [line]
     except csv.Error as error:
         # Many programs write tab-separated text with no quoting at all.
-        literal = lines.taken[0].removesuffix("\n").split("\t")
+        literal = line.split("\t")
         if header.separator != "\t" or len(literal) != len(header.names):
             raise place.error(
                 f"a quote is left open, or one inside a quoted cell is not doubled ({error})"
             ) from None
     lines.give_back()
-    tally.note("with quotes that enclose no cell, kept as text", place)
+    tally.note("with bare quotes or separators, kept as text", place)
     return literal
 
 
