@@ -173,8 +173,9 @@ def call(
     with before.graph.inserting_before(before):
         node = before.graph.create_node(kind, target, tuple(args), dict(kwargs or {}))
     node.meta["value"] = value
-    if "recompute" in before.meta:
-        node.meta["recompute"] = before.meta["recompute"]
+    for key in ("recompute", "nn_module_stack"):
+        if key in before.meta:
+            node.meta[key] = before.meta[key]
     return node
 
 
