@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,9 +21,9 @@ from lorapass.compiler.staged import scalar_result, stages_of
 from lorapass.errors import PassError, PlanError
 from lorapass.passes.ir import Program, Skip
 from lorapass.passes.parallel.traffic import Collective, collectives_in, collectives_of_stages
-from lorapass.passes.printing import format_program
 from lorapass.passes.siblings import FuseSiblings, sibling_groups
 from lorapass.passes.sizes import SizeValues
+from lorapass.passes.snapshots import Graphs
 from lorapass.plan import Plan
 from lorapass.report import Report
 from lorapass.runtime.formats import ceil_div
@@ -55,7 +54,6 @@ def inspect(
     bind_twin(twin, decisions)
     recording = _Recording(twin, decisions, batch_shape)
     recording.trace()
-    graphs = {step: "\n-- next graph --\n".join(texts) for step, texts in recording.texts.items()}
     skipped = list(dict.fromkeys([*decisions.skipped, *recording.skipped]))
     return Report(
         name,
@@ -63,7 +61,7 @@ def inspect(
         decisions,
         skipped,
         recording.fused,
-        graphs,
+        recording.graphs,
         batch_shape,
         recording.collectives,
     )
@@ -96,7 +94,7 @@ class _Recording:
         rows = ceil_div(batch_shape[0], plan.dp * plan.microbatches)
         self._microbatch_shape = (rows, batch_shape[1])
         self.collectives: list[Collective] = []
-        self.texts: dict[str, list[str]] = defaultdict(list)
+        self.graphs = Graphs()
         self.skipped: list[Skip] = []
         self.fused: list[list[str]] = []
 
@@ -133,8 +131,7 @@ class _Recording:
         if self._decisions.plan.pp > 1:
             stages = stages_of(program, self._decisions, scalar_result(program))
             found = list(collectives_of_stages(stages))
-            texts = (f"-- stage {n} --\n{format_program(s.program)}" for n, s in enumerate(stages))
-            self.texts["cut-stages"].append("\n".join(texts))
+            self.graphs.record_stages([stage.program for stage in stages])
         sizes = SizeValues(program, inputs, self._decisions.plan.tp, 0)
         example = (v for v in (self._decisions.example or {}).values() if isinstance(v, Tensor))
         # A dynamic size that was the example's rows, or its tokens, becomes the batch's.
@@ -142,12 +139,13 @@ class _Recording:
             zip(next(example, torch.empty(())).shape, self._microbatch_shape, strict=False)
         )
         sizes.known = {symbol: asked.get(size, size) for symbol, size in sizes.known.items()}
+        self.graphs.record_sizes(sizes)
         for collective in found:
             with contextlib.suppress(TypeError):  # Its size depends on data.
                 collective = collective._replace(bytes=sizes.of(collective.bytes))
             self.collectives.append(collective)
 
     def _observe(self, step: str, program: Program) -> None:
-        self.texts[step].append(format_program(program))
+        self.graphs.record(step, program)
         if step == FuseSiblings.name:
             self.fused += sibling_groups(program)

@@ -4,17 +4,18 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lorapass.adapter_keys import entries_of
 from lorapass.compiler.decisions import Decisions, SiteDecision
 from lorapass.compiler.staging import idle_share
-from lorapass.errors import PlanError, did_you_mean
 from lorapass.passes.ir import Skip
 from lorapass.passes.parallel.traffic import ALL_REDUCE, SEND, Collective
+from lorapass.passes.snapshots import Graphs
 from lorapass.runtime.formats import ceil_div
+from lorapass.views.text import diff_text, graph_text
 
 FORMAT_VERSION = 1
 
@@ -28,7 +29,7 @@ class Report:
     decisions: Decisions
     skipped: Sequence[Skip]
     fused: Sequence[Sequence[str]]
-    graphs: Mapping[str, str]
+    graphs: Graphs
     batch_shape: tuple[int, int]
     collectives: Sequence[Collective]
 
@@ -38,17 +39,11 @@ class Report:
 
     def graph_text(self, name: str | None = None) -> str:
         """The graph before and after one pass or, by default, as traced and after each."""
-        if not self.graphs:
-            return "No graph was traced: see what is skipped."
-        if name is None:
-            return "\n\n".join(f"== after {n} ==\n{text}" for n, text in self.graphs.items())
-        if name not in self.pass_names:
-            raise PlanError(
-                f"there is no pass {name!r}.{did_you_mean(name, self.pass_names)} "
-                f"The passes are: {', '.join(self.pass_names)}."
-            )
-        before = list(self.graphs.values())[self.pass_names.index(name)]
-        return f"== before {name} ==\n{before}\n\n== after {name} ==\n{self.graphs[name]}"
+        return graph_text(self.graphs, name)
+
+    def graph_diff(self, name: str | None = None) -> str:
+        """What one pass or, by default, each changed in the graph, as a unified diff."""
+        return diff_text(self.graphs, name)
 
     def to_dict(self) -> dict[str, Any]:
         plan = dataclasses.asdict(self.decisions.plan)
@@ -67,7 +62,7 @@ class Report:
             "idle_share": idle_share(self.decisions.pipeline.costs, self.decisions.plan),
             "fused": [list(group) for group in self.fused],
             "skipped": [{"name": s.name, "pass": s.by, "reason": s.reason} for s in self.skipped],
-            "passes": [{"name": name, "ops": _ops(text)} for name, text in self.graphs.items()],
+            "passes": [{"name": name, "ops": self.graphs.op_count(name)} for name in self.graphs],
         }
 
     def _collective_dicts(self) -> list[dict[str, Any]]:
@@ -118,7 +113,7 @@ class Report:
             _table(("stage", "pp rank", "cost"), stages if plan.pp > 1 else ()),
             f"expected idle share: {data['idle_share']:.1%}" if plan.pp > 1 else "",
             _table(("skipped", "by", "reason"), map(dataclasses.astuple, self.skipped)),
-            _table(("pass", "ops after"), ((n, str(_ops(t))) for n, t in self.graphs.items())),
+            _table(("pass", "ops after"), ((p["name"], str(p["ops"])) for p in data["passes"])),
         ]
         return "\n".join(section for section in sections if section)
 
@@ -147,10 +142,6 @@ def _cell(value: Any) -> str:
     if isinstance(value, bool):
         return "fused" if value else "-"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else value
-
-
-def _ops(graph: str) -> int:
-    return graph.count(" = ")
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

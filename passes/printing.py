@@ -1,7 +1,9 @@
 """The IR as text: one line per op."""
 
+import functools
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -27,25 +29,58 @@ def format_program(program: Program) -> str:
 
 
 def format_node(node: fx.Node) -> str:
-    if node.op == "output":
-        return f"return {_format(node.args[0])}"
-    name = op_name(node) or getattr(node.target, "__name__", str(node.target))
-    if isinstance(node.target, Op) and (constants := node.target.describe()):
-        name += f"<{constants}>"
-    # An encoded site says nothing that the types do not.
-    args = node.args[:4] if name == "site_weight" else node.args
-    arguments = [*map(_format, args), *(f"{k}={_format(v)}" for k, v in node.kwargs.items())]
-    value = value_of(node)
-    kind = "" if value is None else f": {_format(value)}"
-    return f"{_format(node)}{kind} = {name}({', '.join(arguments)})"
+    return Reading.of(node).text()
+
+
+class Reading(NamedTuple):
+    """A node as it is now. Passes replace these parts and never change them, so none is copied."""
+
+    node: fx.Node
+    op: str
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    value: Any
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Reading":
+        op = op_name(node) or getattr(node.target, "__name__", str(node.target))
+        return cls(node, op, node.target, node.args, node.kwargs, value_of(node))
+
+    def is_current(self) -> bool:
+        node = self.node
+        is_same_call = node.target is self.target and node.args is self.args
+        return is_same_call and node.kwargs is self.kwargs and value_of(node) is self.value
+
+    def constants(self) -> str:
+        return self.target.describe() if isinstance(self.target, Op) else ""
+
+    def text(self) -> str:
+        if self.node.op == "output":
+            return f"return {_format(self.args[0])}"
+        name = f"{self.op}<{constants}>" if (constants := self.constants()) else self.op
+        # An encoded site says nothing that the types do not.
+        args = self.args[:4] if name == "site_weight" else self.args
+        arguments = [*map(_format, args), *(f"{k}={_format(v)}" for k, v in self.kwargs.items())]
+        kind = "" if self.value is None else f": {_format(self.value)}"
+        return f"{_format(self.node)}{kind} = {name}({', '.join(arguments)})"
+
+
+@functools.lru_cache(maxsize=2**14)
+def input_label(name: str) -> str:
+    return _PATH_NOISE.sub("", name)
+
+
+# Printing an expression is slow, and a graph has only a few.
+_format_size = functools.lru_cache(maxsize=2**10, typed=True)(str)
 
 
 def _format(value: Any) -> str:
     if isinstance(value, fx.Node):
         is_input = value.op == "placeholder"
-        return "%" + (_PATH_NOISE.sub("", value.name) if is_input else value.name)
+        return "%" + (input_label(value.name) if is_input else value.name)
     if isinstance(value, TensorType):
-        return f"{_format(value.dtype)}[{', '.join(map(str, value.shape))}]"
+        return f"{_format(value.dtype)}[{', '.join(map(_format_size, value.shape))}]"
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, tuple | list):

@@ -1,0 +1,1 @@
+"""A report for people to look at: graphs as text and as DOT, and the page."""
