@@ -73,17 +73,18 @@ def _of_linears(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective]
     tokens = math.prod((result if op.is_column else x).shape[:-1])
     values = tokens * (x if op.is_column else result).shape[-1]
     gathered, summed = values * activation_dtype(op.arithmetic).itemsize, values * _SUM_BYTES
-    found = []
-    if not op.is_column:
-        found.append((REDUCE_SCATTER if op.splits_tokens else ALL_REDUCE, FORWARD, summed))
-        if op.splits_tokens and result.requires_grad:
-            found.append((ALL_GATHER, BACKWARD, gathered))
-    elif op.splits_tokens:
-        found.append((ALL_GATHER, FORWARD, gathered))
-        ranks = sum(type_of(site[2]).shape[0] for site in operands if site[2] is not None)
+    ranks = sum(type_of(site[2]).shape[0] for site in operands if site[2] is not None)
+    narrow, found = tokens * ranks * _SUM_BYTES, []
+    if op.is_column and op.splits_tokens:
+        found.append((ALL_GATHER, FORWARD, gathered + narrow))
         if x.requires_grad or ranks:
-            size = (summed if x.requires_grad else 0) + tokens * ranks * _SUM_BYTES
-            found.append((REDUCE_SCATTER, BACKWARD, size))
+            found.append((REDUCE_SCATTER, BACKWARD, (summed if x.requires_grad else 0) + narrow))
+    elif op.splits_tokens:
+        found.append((REDUCE_SCATTER, FORWARD, summed + narrow))
+        if result.requires_grad:
+            found.append((ALL_GATHER, BACKWARD, gathered + narrow))
+    elif not op.is_column:
+        found.append((ALL_REDUCE, FORWARD, summed))
     elif x.requires_grad:
         found.append((ALL_REDUCE, BACKWARD, summed))
     return (Collective(name, kind, phase, size, op.fused_from) for kind, phase, size in found)

@@ -8,7 +8,7 @@
 
 namespace lorapass {
 
-constexpr int64_t kAbiVersion = 3;
+constexpr int64_t kAbiVersion = 4;
 
 enum class Status : int64_t { kOk, kOutOfMemory, kUnsupportedPath };
 enum class Path : int64_t { kAvx512Bf16, kAvx512, kAvx2, kPortable };
@@ -46,6 +46,8 @@ struct Mask {
   double kept_factor;
 };
 
+enum class Halves : int64_t { kBoth, kOnlyA, kOnlyB };
+
 // One linear, in the terms of `kernels/interface.py`.
 struct Part {
   Matrix weight;
@@ -53,9 +55,11 @@ struct Part {
   Matrix output;                 // y in forward, g in backward
   const float* bias;
   int64_t rank;  // 0 without an adapter
+  Halves halves;
   float* a;
   float* b;
   float* projection;
+  float* grad_projection;  // u, for half an adapter only
   float* grad_a;
   float* grad_b;
   double scale;

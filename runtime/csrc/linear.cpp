@@ -67,6 +67,10 @@ Matrix floats(float* data, int64_t rows, int64_t cols) {
   return {data, rows, cols, cols, Encoding::kFloat32, nullptr};
 }
 
+bool has_a(const Part& part) { return part.rank && part.halves != Halves::kOnlyB; }
+
+bool has_b(const Part& part) { return part.rank && part.halves != Halves::kOnlyA; }
+
 const Mask* mask_of(const Part& part) { return part.mask.threshold ? &part.mask : nullptr; }
 
 Operand plain(const Matrix& matrix) { return {matrix, 1, nullptr}; }
@@ -86,12 +90,14 @@ void linear_forward(const Engine& engine, const LinearCall& call, const Part* pa
   Batch projections, outputs;
   for (const Part* part = parts; part != parts + call.part_count; ++part) {
     std::vector<Term> terms{{plain(x), plain(part->weight), !part->weight_is_transposed, nullptr}};
-    if (part->rank) {
-      const Matrix h = floats(part->projection, x.rows, part->rank);
+    const Matrix h = floats(part->projection, x.rows, part->rank);
+    if (has_a(*part)) {
       const Matrix a = floats(part->a, part->rank, x.cols);
-      const Matrix b = floats(part->b, part->output.cols, part->rank);
       projections.add(h, {times_transposed(masked(x, *part), plain(a))}).factor =
           part->mask.kept_factor;
+    }
+    if (has_b(*part)) {
+      const Matrix b = floats(part->b, part->output.cols, part->rank);
       terms.push_back(times_transposed(plain(h), {b, static_cast<float>(part->scale), nullptr}));
     }
     Product& y = outputs.add(part->output, std::move(terms));
@@ -129,18 +135,27 @@ void linear_backward(const Engine& engine, const LinearCall& call, const Part* p
     terms.push_back({plain(g), plain(part->weight), part->weight_is_transposed != 0, nullptr});
     if (!part->rank) continue;
     const int64_t rank = part->rank, size = padded_size(*part);
-    const Matrix u = floats(shared, tokens, rank);
+    const bool is_whole = part->halves == Halves::kBoth;
+    const Matrix u = floats(is_whole ? shared : part->grad_projection, tokens, rank);
     const Matrix u_t = floats(shared + size, rank, tokens);
     const Matrix h_t = floats(shared + 2 * size, rank, tokens);
     shared += 3 * size;
-    projections.add(u, {times(plain(g), plain(floats(part->b, g.cols, rank)))}).factor =
-        part->scale * part->mask.kept_factor;
+    // The u that passes between halves is without the mask's factor.
+    const float kept_in_u = is_whole ? part->mask.kept_factor : 1;
+    const float kept_later = is_whole ? 1 : part->mask.kept_factor;
+    if (has_b(*part)) {
+      projections.add(u, {times(plain(g), plain(floats(part->b, g.cols, rank)))}).factor =
+          part->scale * kept_in_u;
+      transpositions.push_back({floats(part->projection, tokens, rank), h_t});
+      const Matrix grad_b = floats(part->grad_b, g.cols, rank);
+      adapter_grads.add_transposed(grad_b, {times(plain(h_t), plain(g))}).factor = part->scale;
+    }
+    if (!has_a(*part)) continue;
     transpositions.push_back({u, u_t});
-    transpositions.push_back({floats(part->projection, tokens, rank), h_t});
-    adapter_grads.add(floats(part->grad_a, rank, x.cols), {times(plain(u_t), masked(x, *part))});
-    adapter_grads.add_transposed(floats(part->grad_b, g.cols, rank), {times(plain(h_t), plain(g))})
-        .factor = part->scale;
-    const Term through_a{plain(u), plain(floats(part->a, rank, x.cols)), false, mask_of(*part)};
+    const Matrix grad_a = floats(part->grad_a, rank, x.cols);
+    adapter_grads.add(grad_a, {times(plain(u_t), masked(x, *part))}).factor = kept_later;
+    const Operand a{floats(part->a, rank, x.cols), kept_later, nullptr};
+    const Term through_a{plain(u), a, false, mask_of(*part)};
     (through_a.result_mask ? masked_terms : terms).push_back(through_a);
   }
   // A masked term is summed apart, so it must not come between the others.
@@ -148,7 +163,7 @@ void linear_backward(const Engine& engine, const LinearCall& call, const Part* p
   input_grad.add(call.grad_x, std::move(terms)).accumulate = call.accumulate;
 
   run_team(call.threads, [&](Worker worker) {
-    if (!projections.empty()) {
+    if (!adapter_grads.empty()) {
       projections.compute(engine, worker, scratch);
       wait_for_team();
       for (const Transposition& each : transpositions) each.compute(engine, worker);

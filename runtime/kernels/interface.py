@@ -10,6 +10,10 @@ mask `m` and `g = dL/dy`:
 or int16 with a scale for each row and column. A kernel may be more exact than that. Sums are in
 fp32, or exact. Activations (`x`, `y`, `g`, `dx`) are float32 or bfloat16 matrices, whose rows are
 contiguous and may lie any distance apart. Any of `T`, `in` and `out` may be 0.
+
+A part may have half an adapter, whose other half runs on another rank. `h` and `u` pass between
+them in `link`: with `B` alone, forward reads `h` there and backward writes `u`; with `A` alone,
+backward reads `u`. The terms of the missing half are left out.
 """
 
 from collections.abc import Sequence
@@ -23,7 +27,7 @@ from lorapass.runtime.masks import Mask
 
 
 class Part(NamedTuple):
-    """One linear. Its `a`, `b` and `bias` are contiguous fp32.
+    """One linear. Its `a`, `b`, `bias` and `link` are contiguous fp32.
 
     An unquantized `weight` is `[out, in]` in fp32, bf16 or fp16, with either stride equal to 1.
     """
@@ -35,6 +39,17 @@ class Part(NamedTuple):
     b: Tensor | None = None
     scale: float = 1.0
     mask: Mask | None = None
+    link: Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        if self.a is not None:
+            return self.a.shape[0]
+        return 0 if self.b is None else self.b.shape[1]
+
+
+# `dA` and `dB`, as far as the part has those factors.
+AdapterGrads = tuple[Tensor | None, Tensor | None]
 
 
 class Kernel(Protocol):
@@ -67,8 +82,8 @@ class Kernel(Protocol):
         grad_x: Tensor | None,
         arithmetic: torch.dtype,
         accumulate: bool = False,
-    ) -> list[tuple[Tensor, Tensor] | None]:
+    ) -> list[AdapterGrads | None]:
         """Write `dx` to `grad_x`, or add it there. Return each part's fp32 `dA` and `dB`.
 
-        `projections` are the `h` that `forward` returned. Only adapters need `x`.
+        `projections` are the `h` that `forward` returned. Only `dA` needs `x`, only `dB` `h`.
         """

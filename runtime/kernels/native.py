@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.kernels import abi
-from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.kernels.interface import AdapterGrads, Part
 from lorapass.runtime.kernels.operations import Operations
 
 _CPU = torch.device("cpu")
@@ -44,10 +44,9 @@ class NativeKernel:
         packed = []
         projections: list[Tensor | None] = []
         for part, output in zip(parts, outputs, strict=True):
-            rank = _rank(part)
-            projection = _new_floats(tokens, rank) if rank else None
+            projection = part.link if part.a is None else _new_floats(tokens, part.rank)
             y = abi.activation_fields("output", output, tokens, part.format.rows, True)
-            packed.append(_pack_part(part, width, y, rank, projection, None))
+            packed.append(_pack_part(part, width, y, projection, None))
             projections.append(projection)
         function = self._library.lorapass_linear_forward
         self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed)
@@ -62,7 +61,7 @@ class NativeKernel:
         grad_x: Tensor | None,
         arithmetic: torch.dtype,
         accumulate: bool = False,
-    ) -> list[tuple[Tensor, Tensor] | None]:
+    ) -> list[AdapterGrads | None]:
         tokens, width = grads[0].shape[0], parts[0].format.cols
         x_fields = dx_fields = abi.NO_MATRIX
         if x is not None:
@@ -70,16 +69,14 @@ class NativeKernel:
         if grad_x is not None:
             dx_fields = abi.activation_fields("grad_x", grad_x, tokens, width, True)
         packed = []
-        adapter_grads: list[tuple[Tensor, Tensor] | None] = []
+        adapter_grads: list[AdapterGrads | None] = []
         for part, grad, projection in zip(parts, grads, projections, strict=True):
-            rank, pair = _rank(part), None
-            if rank:
-                if x is None or projection is None:
-                    raise ValueError("the backward of an adapter needs x and its projection")
-                pair = _new_floats(rank, width), _new_floats(part.format.rows, rank)
+            if x is None and part.a is not None:
+                raise ValueError("the backward of an adapter needs x and its projection")
+            pair = _new_like(part.a), _new_like(part.b)
             g = abi.activation_fields("grad", grad, tokens, part.format.rows, False)
-            packed.append(_pack_part(part, width, g, rank, projection, pair))
-            adapter_grads.append(pair)
+            packed.append(_pack_part(part, width, g, projection, pair))
+            adapter_grads.append(pair if part.rank else None)
         function = self._library.lorapass_linear_backward
         self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed)
         return adapter_grads
@@ -110,47 +107,48 @@ class NativeKernel:
         abi.check_status(function(call, b"".join(parts)), self.name)
 
 
-def _rank(part: Part) -> int:
-    if part.a is None and part.b is None:
-        return 0
-    if part.a is None or part.b is None or not part.a.shape[0]:
-        raise ValueError("an adapter needs both a and b, of rank 1 or more")
-    return part.a.shape[0]
-
-
 def _new_floats(rows: int, cols: int) -> Tensor:
     return torch.empty(rows, cols, dtype=torch.float32, device=_CPU)
+
+
+def _new_like(factor: Tensor | None) -> Tensor | None:
+    return None if factor is None else _new_floats(*factor.shape)
 
 
 def _pack_part(
     part: Part,
     width: int,
     output: abi.Fields,
-    rank: int,
     projection: Tensor | None,
-    adapter_grads: tuple[Tensor, Tensor] | None,
+    adapter_grads: AdapterGrads | None,
 ) -> bytes:
-    weight, format, bias, a, b, scale, mask = part
+    """For backward if there are `adapter_grads`."""
+    weight, format, bias, a, b, scale, mask, link = part
+    tokens, rank = output[1], part.rank
     if format.cols != width:
         raise ValueError(f"a weight of {format.cols} columns cannot take an input of {width}")
-    adapter = grads = (0, 0)
-    projection_address = 0
-    if a is not None and b is not None and projection is not None:
-        adapter = (
-            abi.floats_address("a", a, rank, width),
-            abi.floats_address("b", b, format.rows, rank),
-        )
-        projection_address = abi.floats_address("projection", projection, output[1], rank)
-    if adapter_grads is not None:
-        grads = adapter_grads[0].data_ptr(), adapter_grads[1].data_ptr()
+    is_half = (a is None) != (b is None)
+    if not rank and (a is not None or b is not None):
+        raise ValueError("an adapter needs a rank of 1 or more")
+    if is_half and link is None and (a is None or adapter_grads):
+        raise ValueError("an adapter needs both a and b, or a link to its other half")
+    if b is not None and projection is None:
+        raise ValueError("the backward of an adapter needs x and its projection")
     return abi.PART.pack(
         *abi.weight_fields(weight, format),
         *output,
-        0 if bias is None else abi.floats_address("bias", bias, format.rows),
+        _address("bias", bias, format.rows),
         rank,
-        *adapter,
-        projection_address,
-        *grads,
+        (abi.ONLY_A if b is None else abi.ONLY_B) if is_half else abi.BOTH_HALVES,
+        _address("a", a, rank, width),
+        _address("b", b, format.rows, rank),
+        _address("projection", projection if rank else None, tokens, rank),
+        _address("link", link, tokens, rank),
+        *(0 if grad is None else grad.data_ptr() for grad in adapter_grads or (None, None)),
         scale,
         *abi.mask_fields(mask),
     )
+
+
+def _address(name: str, floats: Tensor | None, *shape: int) -> int:
+    return 0 if floats is None else abi.floats_address(name, floats, *shape)

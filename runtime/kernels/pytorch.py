@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.kernels.interface import AdapterGrads, Part
 from lorapass.runtime.quantization import dequantize
 
 
@@ -28,9 +28,9 @@ class PyTorchKernel:
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             for part, output in zip(parts, outputs, strict=True):
                 y = (x.to(arithmetic) @ _decoded(part, arithmetic).T).float()
-                projection = None
-                if part.a is not None and part.b is not None:
-                    projection = _masked(x, part) @ part.a.T
+                projection = part.link if part.a is None else _masked(x, part) @ part.a.T
+                if part.b is not None:
+                    assert projection is not None
                     y.addmm_(projection, part.b.T, alpha=part.scale)
                 if part.bias is not None:
                     y += part.bias
@@ -47,23 +47,25 @@ class PyTorchKernel:
         grad_x: Tensor | None,
         arithmetic: torch.dtype,
         accumulate: bool = False,
-    ) -> list[tuple[Tensor, Tensor] | None]:
+    ) -> list[AdapterGrads | None]:
         arithmetic = _float_arithmetic(arithmetic)
-        adapter_grads: list[tuple[Tensor, Tensor] | None] = []
+        adapter_grads: list[AdapterGrads | None] = []
         with torch.no_grad(), torch.autocast(grads[0].device.type, enabled=False):
             total = None if grad_x is None else torch.zeros_like(grad_x, dtype=torch.float32)
             for part, grad, projection in zip(parts, grads, projections, strict=True):
                 if total is not None:
                     total += grad.to(arithmetic) @ _decoded(part, arithmetic)
-                if part.a is None or part.b is None:
-                    adapter_grads.append(None)
-                    continue
-                assert x is not None and projection is not None
-                scaled = grad.float() * part.scale
-                u = scaled @ part.b
-                adapter_grads.append((u.T @ _masked(x, part), scaled.T @ projection))
-                if total is not None:
-                    total += _masked(u @ part.a, part)
+                u, grad_a, grad_b = part.link, None, None
+                if part.b is not None:
+                    assert projection is not None
+                    scaled = grad.float() * part.scale
+                    u, grad_b = torch.mm(scaled, part.b, out=part.link), scaled.T @ projection
+                if part.a is not None:
+                    assert x is not None and u is not None
+                    grad_a = u.T @ _masked(x, part)
+                    if total is not None:
+                        total += _masked(u @ part.a, part)
+                adapter_grads.append((grad_a, grad_b) if part.rank else None)
             if grad_x is not None and total is not None:
                 _store(grad_x, total, accumulate)
         return adapter_grads

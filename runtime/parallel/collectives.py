@@ -65,11 +65,6 @@ def sum_together(group: Group, terms: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, terms, strict=True)]
 
 
-def sum_ranks(peers: Peers, term: Tensor) -> Tensor:
-    """The whole value that is the sum of every rank's term."""
-    return _Pair.apply(term, group_of(peers).all_reduce, lambda grad: grad)
-
-
 @dataclass(frozen=True)
 class TakeShard(Op):
     """The positions along `dim` that are among `indices`, in each stretch of `period`."""

@@ -39,12 +39,16 @@ def test_a_layer_has_megatrons_collectives_and_lora_adds_none():
     roles = {site["name"].split(".")[-1]: site["shard"] for site in plain["sites"]}
     assert [name for name, role in roles.items() if role != "column"] == ["o_proj", "down_proj"]
 
+    adapter = 2 * 10 * 4 * 4
     assert layer_traffic(inspected(tiny_model("llama"), tp=2, sp=True, mc2="on"), 1) == {
-        ("all-gather", "forward", stream, True): 2,
-        ("reduce-scatter", "forward", stream, True): 2,
-        ("all-gather", "backward", stream, True): 2,
-        ("reduce-scatter", "backward", stream + 2 * 10 * 3 * 4 * 4, True): 1,
-        ("reduce-scatter", "backward", stream + 2 * 10 * 2 * 4 * 4, True): 1,
+        (kind, phase, stream + sites * adapter, True): count
+        for kind, phase, counts in [
+            ("all-gather", "forward", {3: 1, 2: 1}),
+            ("reduce-scatter", "forward", {1: 2}),
+            ("all-gather", "backward", {1: 2}),
+            ("reduce-scatter", "backward", {3: 1, 2: 1}),
+        ]
+        for sites, count in counts.items()
     }
 
 

@@ -46,7 +46,7 @@ def kernel():
         ({"a": torch.zeros(2, 8).bfloat16()}, "a must be"),
         ({"b": torch.zeros(2, 6).T}, "b must be"),
         ({"b": torch.zeros(6, 3)}, "b must be"),
-        ({"b": None}, "both a and b"),
+        ({"a": None}, "both a and b"),
         ({"mask": Mask(1.0, 0)}, "probability"),
     ],
 )

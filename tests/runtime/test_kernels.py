@@ -12,6 +12,7 @@ from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.abi import PATHS
 from lorapass.runtime.kernels.choice import KERNEL_NAMES, native_kernels
 from lorapass.runtime.masks import Mask
+from lorapass.runtime.parallel.pieces import Pieces
 from lorapass.runtime.quantization import dequantize, quantize, shard_format, take_shard
 
 FP32, BF16, INT16 = torch.float32, torch.bfloat16, torch.int16
@@ -272,3 +273,35 @@ def test_python_threads_do_not_share_scratch(kernel):
     with ThreadPoolExecutor(4) as pool:
         actual = list(pool.map(lambda case: case.run(kernel, FP32), cases * 8))
     torch.testing.assert_close(actual, expected * 8, rtol=0, atol=0)
+
+
+@every_kernel
+@every_arithmetic
+@pytest.mark.parametrize("weight_has_a", [False, True])
+def test_two_half_adapters_make_a_whole_one(kernel, arithmetic, weight_has_a):
+    rng = random.Random(7)
+    for tokens, width, rows, rank in [
+        (70, 96, 50, 16),
+        (1, 7, 130, 3),
+        (0, 5, 9, 2),
+        (41, 64, 9, 64),
+    ]:
+        case = Case.draw(rng, tokens, width, [rows], [rank])
+        y, grad_x = torch.zeros(tokens, rows), torch.zeros(tokens, width)
+        case = dataclasses.replace(case, outputs=[y], grad_x=grad_x, accumulate=False)
+        x, (grad,), span = case.x, case.grads, slice(0, tokens)
+        halves = Pieces(case.parts, arithmetic).halves(weight_has_a)
+        with_a, with_b = halves if weight_has_a else halves[::-1]
+        outs, ins = (rows, 0) if weight_has_a else (0, width)
+        u = with_b.new_narrow(x, tokens)
+
+        h = with_a.forward(x, span, [y[:, :outs]])
+        with_b.forward(x[:, :ins], span, [y], True, h)
+        with_b.backward(None, span, [grad], h, grad_x[:, :ins], False, u)
+        with_a.backward(x, span, [grad[:, :outs]], [None], grad_x, True, u)
+
+        found = {"y0": y, "h0": h[0], "dx": grad_x}
+        found |= {"dA0": with_a.adapter_grads[0][0], "dB0": with_b.adapter_grads[0][1]}
+        for name, exact in case.reference().items():
+            bound = TOLERANCE[arithmetic] * float(exact.abs().max()) if exact.numel() else 0
+            torch.testing.assert_close(found[name].double(), exact, rtol=0, atol=bound)
