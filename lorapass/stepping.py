@@ -67,7 +67,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 
 def _run(model: nn.Module, batch: Batch, weight: float) -> Tensor:
-    loss = _loss_in(model(**batch), batch)
+    loss = loss_in(model(**batch), batch)
     loss = loss if weight == 1 else loss.float() * weight
     if torch.is_grad_enabled():
         loss.backward()
@@ -93,7 +93,7 @@ def _run_stages(
     calls, outputs = zip(*recorded, strict=True)
     work = calls[-1].graph.work(
         calls,
-        _loss_in(outputs[-1], microbatches[-1].batch),
+        loss_in(outputs[-1], microbatches[-1].batch),
         lambda number, stage: compiled.randomness(microbatches[number].rows, stage),
     )
     assert compiled.mesh.pp is not None
@@ -108,7 +108,7 @@ def _require_labels(batch: Batch) -> None:
         raise DataError("the batch has no labelled token, so its mean loss is undefined")
 
 
-def _loss_in(output: Any, batch: Batch) -> Tensor:
+def loss_in(output: Any, batch: Batch) -> Tensor:
     if isinstance(output, Mapping):
         candidates = [output.get("loss")]
     elif isinstance(output, tuple | list):

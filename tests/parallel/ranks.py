@@ -10,10 +10,17 @@ import torch.distributed as dist
 
 _DEADLINE_SECONDS = 400
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.parallel.warm"])
 
 
-def run_ranks(count, function, *args, may_die=(), **kwargs):
+def preload(module):
+    """Name what is imported once for all ranks, before the first is started."""
+    _CONTEXT.set_forkserver_preload([module])
+
+
+preload("tests.parallel.warm")
+
+
+def run_ranks(count, function, *args, may_die=(), seconds=_DEADLINE_SECONDS, **kwargs):
     """Each rank's result. The first failure ends the others, and is raised."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     variables = {
@@ -34,7 +41,7 @@ def run_ranks(count, function, *args, may_die=(), **kwargs):
             processes[-1].start()
             writer.close()
             waiting[reader] = rank
-        deadline = time.monotonic() + _DEADLINE_SECONDS
+        deadline = time.monotonic() + seconds
         while set(waiting.values()) - set(may_die):
             ready = multiprocessing.connection.wait(list(waiting), deadline - time.monotonic())
             assert ready, f"ranks {sorted(waiting.values())} hang"

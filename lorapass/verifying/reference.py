@@ -1,0 +1,120 @@
+"""Plain autograd on bitsandbytes' decoded weights. No pass, kernel or bound layer takes part.
+
+Each adapted weight is formed whole, as `W + s B A`, and the model's own code runs on it. So the
+reference is right however the model uses its weights.
+"""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B
+from lorapass.compiler.bind import owner_of
+from lorapass.compiler.decisions import Decisions, SiteDecision
+from lorapass.plan import Plan
+from lorapass.runtime.dropout import current_mask, dropout_step, stable_hash
+from lorapass.stepping import loss_in
+
+
+class Step(NamedTuple):
+    loss: float
+    grads: dict[str, Tensor]
+
+
+def decoded(weight: Tensor, plan: Plan) -> Tensor:
+    """An `[out, in]` matrix, after the plan's quantization."""
+    if plan.quant == "none":
+        return weight.float()
+    flat = weight.float().flatten()
+    if plan.quant == "int8":
+        blocks = nn.functional.pad(flat, (0, -len(flat) % plan.block_size))
+        blocks = blocks.view(-1, plan.block_size)
+        step = (blocks.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo().tiny)
+        return ((blocks / step).round() * step).flatten()[: len(flat)].view(weight.shape)
+    import bitsandbytes.functional as bnb
+
+    codes, state = bnb.quantize_4bit(
+        flat, blocksize=plan.block_size, compress_statistics=plan.double_quant,
+        quant_type=plan.quant,
+    )  # fmt: skip
+    return bnb.dequantize_4bit(codes, state).flatten().view(weight.shape)
+
+
+def dropout_factors(name: str, x: Tensor, probability: float, seed: int, step: int) -> Tensor:
+    """A site's mask, as one process that takes the whole batch at once would draw it."""
+    tokens = x[..., 0].numel()
+    with dropout_step(seed, step):
+        mask = current_mask(probability, stable_hash(name), tokens)
+    return mask.factors(tokens, x.shape[-1]).view_as(x).to(x)
+
+
+class Reference:
+    """Takes over `plain`. Of the decisions it reads only which weights are quantized and adapted.
+
+    `is_decoded` says that the weights have been through their quantization already.
+    """
+
+    def __init__(self, plain: nn.Module, decisions: Decisions, is_decoded: bool = False) -> None:
+        self._model, self._plan = plain.float().requires_grad_(False).train(), decisions.plan
+        self._adapted = [site for site in decisions.sites if site.rank]
+        self._trained = {path: plain.get_parameter(path).clone() for path in decisions.trained}
+        quantized = {s.shared_as: s for s in decisions.sites if s.site.format.is_quantized}
+        for site in () if is_decoded else quantized.values():
+            weight = _outputs_first(plain.get_parameter(site.parameter), site)
+            for matrix in weight if weight.ndim > 2 else [weight]:
+                matrix.copy_(decoded(matrix, self._plan))
+
+    def step(
+        self,
+        adapter: Mapping[str, Tensor],
+        batch: Mapping[str, Any],
+        dtype: torch.dtype = torch.float32,
+    ) -> Step:
+        """The first step with that adapter, with the whole model in `dtype`."""
+        model = self._model if dtype == torch.float32 else copy.deepcopy(self._model).to(dtype)
+        trained = {PREFIX + path: values for path, values in self._trained.items()}
+        leaves = {key: t.detach().requires_grad_() for key, t in {**adapter, **trained}.items()}
+        weights = {path: leaves[PREFIX + path].to(dtype) for path in self._trained}
+        hooks = []
+        for site in self._adapted:
+            base = _outputs_first(self._model.get_parameter(site.parameter), site)
+            merged = self._merged(site, base, leaves)
+            weights[site.parameter] = _outputs_first(merged, site).to(dtype).contiguous()
+            if self._plan.dropout and base.ndim == 2:
+                hook = functools.partial(self._drop_out, site.name, (merged - base).to(dtype))
+                hooks.append(owner_of(model, site.parameter)[0].register_forward_hook(hook))
+        inputs = {key: _as(value, dtype) for key, value in batch.items()}
+        try:
+            output = torch.func.functional_call(model, weights, (), inputs, tie_weights=False)
+        finally:
+            for handle in hooks:
+                handle.remove()
+        loss = loss_in(output, batch)
+        if loss.requires_grad:
+            loss.backward()
+        grads = {k: torch.zeros_like(t) if t.grad is None else t.grad for k, t in leaves.items()}
+        return Step(float(loss.detach()), grads)
+
+    def _merged(self, site: SiteDecision, base: Tensor, leaves: Mapping[str, Tensor]) -> Tensor:
+        key = PREFIX + site.name
+        merged = base + self._plan.scale_of(site.name) * leaves[key + B] @ leaves[key + A]
+        if key + MAGNITUDE in leaves:
+            merged = merged * (leaves[key + MAGNITUDE] / merged.detach().norm(dim=1))[:, None]
+        return merged
+
+    def _drop_out(self, name: str, change: Tensor, module: Any, inputs: Any, y: Tensor) -> Tensor:
+        """Only what the adapter changes in the weight sees the dropped input."""
+        x, plan = inputs[0], self._plan
+        return y + (x * (dropout_factors(name, x, plan.dropout, plan.seed, step=1) - 1)) @ change.T
+
+
+def _outputs_first(weight: Tensor, site: SiteDecision) -> Tensor:
+    return weight.mT if site.site.transposed else weight
+
+
+def _as(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value

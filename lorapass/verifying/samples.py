@@ -1,0 +1,89 @@
+"""Random weights, adapters and batches that no wrong result can match by luck."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B, parameters_by_key
+from lorapass.compiler.huggingface import training_defaults
+from lorapass.errors import ModelError
+from lorapass.plan import Plan
+from lorapass.runtime.dropout import stable_hash
+from lorapass.stepping import IGNORED_LABEL
+
+TOKENS = 11
+_MOST_ROWS = 33
+_RANDOMNESS = re.compile(r".*(dropout|pdrop|layerdrop|drop_path|jitter|noise).*")
+# The adapter's part of a linear's result, and the spread of biases and norm weights.
+_SHARE = 0.1
+
+
+def _noise(like: Tensor, *seed: object) -> Tensor:
+    generator = torch.Generator().manual_seed(stable_hash(*seed))
+    return torch.randn(like.shape, generator=generator).to(like.device)
+
+
+@torch.no_grad()
+def randomize_weights(model: nn.Module, seed: int) -> None:
+    """No bias stays zero and no norm's weight one, and each matrix passes its input on."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            is_matrix = sum(size > 1 for size in parameter.shape) > 1
+            spread = max(parameter.shape[-2:]) ** -0.5 if is_matrix else _SHARE
+            parameter.add_(_noise(parameter, seed, name), alpha=spread)
+
+
+@torch.no_grad()
+def randomize_adapter(model: nn.Module, plan: Plan) -> None:
+    """With B = 0, every gradient of A would be 0 and match anything."""
+    for key, parameter in parameters_by_key(model).items():
+        noise = _noise(parameter, plan.seed, key)
+        if key.endswith(A):
+            parameter.copy_(noise / math.sqrt(parameter.shape[-1]))
+        elif key.endswith(B):
+            name = key.removeprefix(PREFIX).removesuffix(B)
+            parameter.copy_(_SHARE * noise / plan.scale_of(name) / math.sqrt(plan.rank_of(name)))
+        elif key.endswith(MAGNITUDE):
+            parameter.mul_(1 + _SHARE * noise)
+
+
+def silence_randomness(model: nn.Module) -> None:
+    """Switch off the model's own dropout and noise, which two runs could not draw alike."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        for holder in (module, getattr(module, "config", module)):
+            for name, value in list(getattr(holder, "__dict__", {}).items()):
+                if type(value) is float and _RANDOMNESS.fullmatch(name):
+                    setattr(holder, name, 0.0)
+
+
+def ragged_batch(model: Any, plan: Plan) -> Mapping[str, Any]:
+    """Padded rows of unequal lengths that begin with a prompt. No part gets as many as the next."""
+    if getattr(model, "main_input_name", None) != "input_ids":
+        raise ModelError(
+            f"{type(model).__name__} takes no input_ids, so verify cannot make up a batch: "
+            "call lorapass.verify with batch="
+        )
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
+    vocabulary = vocabulary or len(model.get_input_embeddings().weight)
+    rows = min(2 * plan.dp * plan.microbatches + 1, max(_MOST_ROWS, plan.dp + 1))
+    generator = torch.Generator().manual_seed(plan.seed)
+    # Special tokens are at either end of a vocabulary.
+    ids = torch.randint(vocabulary // 4, vocabulary * 3 // 4, (rows, TOKENS), generator=generator)
+    mask = torch.arange(TOKENS) < TOKENS - torch.arange(rows)[:, None] * 3 % (TOKENS - 3)
+    labels = ids.masked_fill(~mask, IGNORED_LABEL)
+    labels[:, :2] = IGNORED_LABEL
+    if classes := _classes_of(model):
+        labels = labels[:, 2] % classes
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+    return batch | training_defaults(model, batch)
+
+
+def _classes_of(model: Any) -> int:
+    is_classifier = type(model).__name__.endswith("SequenceClassification")
+    return model.config.num_labels if is_classifier else 0

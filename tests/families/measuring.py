@@ -1,0 +1,172 @@
+"""One family under one layout: what a rank of the sweep runs."""
+
+import contextlib
+import json
+import logging.handlers
+import resource
+import signal
+import time
+import traceback
+import warnings
+from unittest import mock
+
+import transformers
+from torch import nn
+
+import lorapass
+from lorapass.compiler.bind import weight_names
+from lorapass.compiler.forward import compiled_of
+from lorapass.distributed.agreement import from_everyone
+from lorapass.distributed.mesh import join
+from lorapass.errors import PassError, PeerError
+from lorapass.notices import logger, notice
+from lorapass.pretrained.messages import one_line
+from lorapass.runtime import weights
+from lorapass.verifying.running import run_and_compare
+from lorapass.verifying.samples import ragged_batch
+from lorapass.verifying.subjects import in_memory, shrunken_model
+from tests.families.configs import default_config
+
+LAYOUTS = {"one": {}, "tp": {"tp": 2, "sp": True}, "pp": {"pp": 2, "microbatches": 2}}
+_MEMORY_LIMIT = 6 * 2**30
+_VIEWS = ("T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Select", "Index", "Slice",
+          "Expand", "Unsqueeze", "Squeeze", "Clone", "ToCopy", "Split", "Unbind")  # fmt: skip
+
+
+class RankError(Exception):
+    def __str__(self):
+        return json.dumps(self.args[0])
+
+
+def plan_of(layout):
+    return lorapass.Plan(rank=4, alpha=6, precision="fp32", **LAYOUTS[layout])
+
+
+def tiny_model_of(family):
+    """The same one for every layout."""
+    return shrunken_model(default_config(family), plan_of("tp"))
+
+
+def measure_within_limits(family, layout, cpu_seconds):
+    """For a process of its own, which the limits stay on."""
+
+    def give_up(*_):
+        raise SystemExit(f"it took more than {cpu_seconds} CPU seconds")
+
+    signal.signal(signal.SIGXCPU, give_up)
+    resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds + 10))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    result = measure(family, layout) | {"cpu_seconds": round(time.process_time(), 1)}
+    if result["outcome"] == "error":  # The other rank may be waiting for this one.
+        raise RankError(result)
+    return result
+
+
+def measure(family, layout):
+    """A collective call. The `outcome` is untrainable, refused, error, mismatch or match."""
+    try:
+        plain = tiny_model_of(family)
+    except Exception as error:
+        return {"outcome": "untrainable", "reason": one_line(error).split("PyTorch: ")[-1]}
+    plan = plan_of(layout)
+    batch = ragged_batch(plain, plan)
+    linears = linear_weights(plain, batch)
+    facts = {"dense": not any("expert" in name or "moe" in name for name in linears)}
+    try:
+        join(plan)
+        with _notices() as notices, _watching_decodes() as decoded:
+            comparison, model = run_and_compare(in_memory(plain, family), plan, batch)
+    except (Exception, SystemExit) as error:
+        is_refusal = isinstance(error, lorapass.LorapassError)
+        is_refusal = is_refusal and not isinstance(error, PassError | PeerError)
+        return facts | {
+            "outcome": "refused" if is_refusal else "error",
+            "reason": one_line(error) if is_refusal else f"{type(error).__name__}: {one_line(error)}",
+            "traceback": traceback.format_exc(limit=-12),
+        }
+    return facts | _shares(model, linears, decoded) | {
+        "outcome": "match" if comparison.matches else "mismatch",
+        "loss_error": comparison.loss_error,
+        "gradient_error": comparison.gradient_error,
+        "where": comparison.where,
+        "graphs": compiled_of(model).rewriter.graphs_traced,
+        "notices": [record.getMessage() for record in notices],
+    }
+
+
+def linear_weights(plain, batch):
+    """The size of each parameter that autograd sees in a matmul, but for the head's.
+
+    lorapass has no say in this, so a linear that it overlooks counts against it.
+    """
+    found, seen, waiting = set(), set(), [(plain(**batch).loss.grad_fn, False)]
+    while waiting:
+        node, is_factor = entry = waiting.pop()
+        if node is None or entry in seen:
+            continue
+        seen.add(entry)
+        kind = node.name().split("Backward")[0]
+        if is_factor and hasattr(node, "variable") and node.variable.ndim > 1:
+            found.add(id(node.variable))
+        multiplies = kind.lower().endswith("mm")
+        passes_on = is_factor and kind.startswith(_VIEWS) and kind != "Tanh"
+        waiting += ((source, multiplies or passes_on) for source, _ in node.next_functions)
+    ends = [m for m in plain.modules() if isinstance(m, nn.Embedding)]
+    ends.append(plain.get_output_embeddings())
+    found -= {id(getattr(module, "weight", None)) for module in ends}
+    return {
+        name: parameter.numel()
+        for name, parameter in plain.named_parameters()
+        if id(parameter) in found and not (name.endswith("bias") and parameter.ndim == 2)
+    }
+
+
+def _shares(model, linears, decoded):
+    compiled = compiled_of(model)
+    decisions = compiled.decisions
+    names = weight_names(model, decisions)
+    whole = {names.get(key) for key in decoded}
+    if decisions.plan.world_size > 1:
+        whole = set().union(*from_everyone(whole))
+    sites = {site.shared_as: site for site in decisions.sites}
+    has_graph = compiled.rewriter.graphs_traced > 0
+    tests = {
+        "quantized": lambda each: each.site.format.is_quantized,
+        "fused": lambda each: has_graph and each.changes_layer and each.name not in whole,
+        "sharded": lambda each: each.site.sharding is not None and each.site.sharding.divides,
+    }
+    shares = {}
+    for share, holds in tests.items():
+        missing = [name for name in linears if name not in sites or not holds(sites[name])]
+        shares[share] = 1 - sum(map(linears.get, missing)) / sum(linears.values())
+        if missing and (share != "sharded" or decisions.plan.tp > 1):
+            largest = max(missing, key=linears.get)
+            reasons = (s.reason for s in decisions.skipped if s.name == largest.removesuffix(".weight"))
+            shares[f"why_not_{share}"] = f"{largest}: {next(reasons, 'it is decoded whole')}"
+    return shares
+
+
+@contextlib.contextmanager
+def _watching_decodes():
+    """The ids of the stored weights whose whole matrix is formed."""
+    decoded, decode = set(), weights.decoded_base
+
+    def watched(site, stored):
+        decoded.add(id(stored))
+        return decode(site, stored)
+
+    with mock.patch.object(weights, "decoded_base", watched):
+        yield decoded
+
+
+@contextlib.contextmanager
+def _notices():
+    notice.cache_clear()
+    handler = logging.handlers.BufferingHandler(10_000)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
