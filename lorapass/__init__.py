@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lorapass.merging import merge
     from lorapass.stepping import clip_grad_norm_, evaluate, step
     from lorapass.transforming import backend, transform
+    from lorapass.verifying import verify
 
 __all__ = [
     "LorapassError",
@@ -29,6 +30,7 @@ __all__ = [
     "save_adapter",
     "step",
     "transform",
+    "verify",
 ]
 
 # Imported on first use, so that the command line refuses bad input before torch loads.
@@ -41,6 +43,7 @@ _MODULE_OF = {
     "inspect": "inspection",
     "load": "loading",
     "merge": "merging",
+    "verify": "verifying",
 }
 
 

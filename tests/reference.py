@@ -2,29 +2,14 @@
 
 import copy
 
-import bitsandbytes.functional as bnb
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import lorapass
 from lorapass.adapter_keys import parameters_by_key
-from lorapass.runtime.dropout import current_mask, dropout_step, stable_hash
-
-
-def decoded(weight, plan):
-    if plan.quant == "none":
-        return weight.float()
-    flat = weight.float().flatten()
-    blocks = nn.functional.pad(flat, (0, -len(flat) % plan.block_size)).view(-1, plan.block_size)
-    if plan.quant == "int8":
-        step = blocks.abs().amax(1, keepdim=True) / 127
-        return ((blocks / step).round() * step).flatten()[: len(flat)].view_as(weight)
-    codes, state = bnb.quantize_4bit(
-        flat, blocksize=plan.block_size, compress_statistics=plan.double_quant,
-        quant_type=plan.quant,
-    )  # fmt: skip
-    return bnb.dequantize_4bit(codes, state).flatten().view_as(weight)
+from lorapass.runtime.dropout import stable_hash
+from lorapass.verifying.reference import decoded, dropout_factors
 
 
 def randomize_adapter(model):
@@ -37,14 +22,7 @@ def randomize_adapter(model):
 
 def masks_of_step(step, probability, seed=0):
     """The masks of one process that takes the whole batch at once."""
-
-    def mask_of(name, x):
-        tokens = x[..., 0].numel()
-        with dropout_step(seed, step):
-            mask = current_mask(probability, stable_hash(name), tokens)
-        return mask.factors(tokens, x.shape[-1]).view_as(x)
-
-    return mask_of
+    return lambda name, x: dropout_factors(name, x, probability, seed, step)
 
 
 class Reference:

@@ -11,6 +11,7 @@ from lorapass.cli.merge import merge
 from lorapass.cli.preview import preview
 from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, printable, say, showing_notices
 from lorapass.cli.train import train
+from lorapass.cli.verify import verify
 from lorapass.errors import LorapassError
 
 
@@ -37,5 +38,5 @@ def main() -> None:
     """LoRA fine-tuning as a compiler."""
 
 
-for _command in (train, generate, inspect, merge, preview, *reserved.COMMANDS):
+for _command in (train, generate, inspect, merge, preview, verify, *reserved.COMMANDS):
     main.add_command(_command)

@@ -37,4 +37,4 @@ def _not_implemented(what: str) -> LorapassError:
     return LorapassError(f"{what} is not implemented in this version of lorapass")
 
 
-COMMANDS = tuple(_reserved_command(name) for name in ("plan", "verify"))
+COMMANDS = tuple(_reserved_command(name) for name in ("plan",))

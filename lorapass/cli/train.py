@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +9,16 @@ import click
 
 from lorapass.cli.data_flags import with_data_options
 from lorapass.cli.plan_flags import with_plan
+from lorapass.cli.relaunch import RemembersArguments, relaunch
 from lorapass.cli.reserved import reserved_option
 from lorapass.cli.terminal import exit_status_of_signal
 from lorapass.data.limits import DEFAULT_MAX_LENGTH
 from lorapass.plan import Plan
-from lorapass.plan_file import plan_to_toml
 from lorapass.training.schedule import DECAYS
 from lorapass.training.settings import TrainingSettings
 
 _PATH = click.Path(path_type=Path, readable=False)
 _MAX_TIMEOUT = 10**6
-_ARGUMENTS = "lorapass.arguments"
-
-
-class _RemembersArguments(click.Command):
-    """Keeps the words of the command line, to give them to each rank."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta[_ARGUMENTS] = tuple(args)
-        return super().parse_args(ctx, args)
 
 
 def _setting(flag: str, kind: Any, help: str, metavar: str | None = None) -> Any:
@@ -45,7 +35,7 @@ def _named_folder(ctx: click.Context, parameter: click.Parameter, text: str) -> 
     return Path(text)
 
 
-@click.command(cls=_RemembersArguments)
+@click.command(cls=RemembersArguments)
 @click.option("--model", required=True, metavar="NAME", help="A Hugging Face name or a folder.")
 @click.option("--data", required=True, type=_PATH, metavar="FILE", help="The rows to train on.")
 @click.option(
@@ -122,13 +112,4 @@ def _launch_ranks(settings: TrainingSettings, plan: Plan, out: Path) -> int:
     from lorapass.training.run import check_before_launch
 
     check_before_launch(settings, out, plan.world_size)
-
-    from lorapass.cli.launcher import launch
-
-    arguments = click.get_current_context().meta[_ARGUMENTS]
-    # The user's plan file may have been a pipe, which cannot be read again.
-    with tempfile.NamedTemporaryFile(prefix="lorapass-", suffix=".toml", buffering=0) as file:
-        file.write(plan_to_toml(plan).encode())
-        # -P: the installed package must win over a checkout in the current folder.
-        command = ["-P", "-m", "lorapass", "train", *arguments, f"--plan={file.name}"]
-        return launch(command, plan.world_size)
+    return relaunch(plan)

@@ -13,7 +13,7 @@ from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.packed import quantization_of
 from lorapass.pretrained.repository import Repository, find_repository
 from lorapass.pretrained.skeleton import build_skeleton, set_parameter_dtypes
-from lorapass.pretrained.tensor_files import TensorFiles
+from lorapass.pretrained.tensor_files import INDEX_FILE, SINGLE_FILE, TensorFiles
 from lorapass.pretrained.weights import Weights
 
 
@@ -46,6 +46,10 @@ class Pretrained:
         if model.can_generate():
             model.generation_config = read_generation_config(self._repository)
         return model
+
+    def has_weights(self) -> bool:
+        """Downloads nothing."""
+        return any(map(self._repository.holds, (SINGLE_FILE, INDEX_FILE)))
 
     def weights(self, model: nn.Module) -> Weights:
         """The tensors for a skeleton. Call this before changing the skeleton or planning on it.

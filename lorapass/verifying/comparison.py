@@ -52,15 +52,19 @@ class Comparison:
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """`subject` says in words what ran. It is true if every comparison matches."""
+    """True if every comparison matches. `subject` says in words what ran.
+
+    `fault` is what the check of a rewritten graph found, before that graph could run.
+    """
 
     subject: str
     is_shrunken: bool
     comparisons: tuple[Comparison, ...]
+    fault: str | None = None
 
     @property
     def matches(self) -> bool:
-        return all(comparison.matches for comparison in self.comparisons)
+        return self.fault is None and all(comparison.matches for comparison in self.comparisons)
 
     def __bool__(self) -> bool:
         return self.matches
@@ -69,7 +73,9 @@ class Verification:
         def entry(comparison: Comparison) -> dict[str, Any]:
             fields = dataclasses.asdict(comparison) | {"matches": comparison.matches}
             # JSON has no infinity.
-            return {k: None if v != v or v in (math.inf, -math.inf) else v for k, v in fields.items()}
+            return fields | {
+                k: None for k, v in fields.items() if type(v) is float and not math.isfinite(v)
+            }
 
         return {
             "format_version": FORMAT_VERSION,
@@ -77,12 +83,14 @@ class Verification:
             "shrunken": self.is_shrunken,
             "matches": self.matches,
             "comparisons": list(map(entry, self.comparisons)),
+            "fault": self.fault,
         }
 
     def __str__(self) -> str:
         verdict = "matches" if self.matches else "DOES NOT MATCH"
-        lines = [self.subject, *map(str, self.comparisons), f"The plan {verdict} plain autograd."]
-        return "\n".join(lines)
+        lines = [self.subject, *map(str, self.comparisons)]
+        lines += [f"MISMATCH: a pass made a wrong graph, {self.fault}"] if self.fault else []
+        return "\n".join([*lines, f"The plan {verdict} plain autograd."])
 
     __repr__ = __str__
 
@@ -114,8 +122,8 @@ def compare(
 
 def require_gradients(expected: Step) -> None:
     """Zeros would match a step that did nothing."""
-    if not math.isfinite(expected.loss) or not all(g.isfinite().all() for g in expected.grads.values()):
-        raise ModelError("plain autograd gives NaN or infinity, so there is nothing to compare with")
+    if not all(grad.isfinite().all() for grad in expected.grads.values()):
+        raise ModelError("plain autograd gives NaN or infinity: there is nothing to compare with")
     if not any(grad.any() for grad in expected.grads.values()):
         raise ModelError("plain autograd gives no adapter a gradient: the batch reaches no target")
 

@@ -15,7 +15,9 @@ _MEMBERS = re.compile(r".*(_layers|layer_ids|layer_indices|_idxs)")
 _BOUNDARY = re.compile(r"first_k_\w+|.*(dense|window)_layers|.*layer_(start_index|index_start)")
 _LAST = re.compile(r".*layer_(end_index|index_end)")
 _FROM_THE_END = re.compile(r".*shared_layers")
-_PERIOD = re.compile(r".*(layer_period|every_n_layers|_interval|window_pattern|layer_group_size)|n_layers_per_.*")
+_PERIOD = re.compile(
+    r".*(layer_period|every_n_layers|_interval|window_pattern|layer_group_size)|n_layers_per_.*"
+)
 _OFFSET = re.compile(r".*layer_offset")
 # A list with more values than this numbers the layers, and tells no kinds apart.
 _MOST_KINDS = 4

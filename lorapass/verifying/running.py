@@ -6,23 +6,58 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters import adapter_state
 from lorapass.compiler.forward import compiled_of
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.distributed.mesh import join
+from lorapass.errors import DataError, PassError, PlanError
+from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.stepping import step
 from lorapass.transforming import checked_plan
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
 from lorapass.verifying.reference import Reference, Step
 from lorapass.verifying.samples import ragged_batch, randomize_adapter, silence_randomness
-from lorapass.verifying.subjects import Subject
+from lorapass.verifying.subjects import Subject, subject_of
 
 
-def verify():
-    pass
+def verify(
+    model_or_name: nn.Module | str | os.PathLike[str],
+    plan: Plan | None = None,
+    *,
+    shrink: bool | None = None,
+    batch: Mapping[str, Any] | None = None,
+) -> Verification:
+    """Run one step of `plan`, and compare it with plain autograd. The model stays untouched.
+
+    With `shrink` it runs on a small random model of the same architecture; by default, only if
+    there are no weights or they do not fit in memory. Every rank of the plan must call it.
+    """
+    plan = checked_plan(plan)
+    if batch is not None and not isinstance(batch, Mapping):
+        raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
+    join(plan)
+    subject = subject_of(model_or_name, plan, shrink, batch)
+    if subject.is_shrunken and plan.cuts:
+        notice("cuts name the real model's layers, so the shrunken copy ignores them")
+        plan = dataclasses.replace(plan, cuts=())
+    batch = ragged_batch(subject.outline, plan) if batch is None else batch
+    comparisons, fault = [], None
+    try:
+        # Rounding to a lower precision would hide a fault of a few percent.
+        for precision in dict.fromkeys(("fp32", plan.precision)):
+            variant = dataclasses.replace(plan, precision=precision)
+            comparisons.append(run_and_compare(subject, variant, batch)[0])
+    except PassError as error:
+        fault = str(error)
+    except PlanError as error:
+        if not subject.is_shrunken:
+            raise
+        raise PlanError(f"on the shrunken copy: {error}") from None
+    return Verification(subject.description, subject.is_shrunken, tuple(comparisons), fault)
 
 
 def run_and_compare(
@@ -30,22 +65,30 @@ def run_and_compare(
 ) -> tuple[Comparison, nn.Module]:
     """A collective call, in which rank 0 alone runs the reference. Also gives the model."""
     model = subject.transformed(plan).train()
-    silence_randomness(model)
+    silence_randomness(model, plan)
     randomize_adapter(model, plan)
-    adapter, decisions = adapter_state(model), compiled_of(model).decisions
-    actual = Step(float(step(model, batch)), adapter_state(model, grads=True))
+    compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))
+    with torch.enable_grad():
+        loss = float(step(model, _on(compiled.device, batch)))
+    actual = Step(loss, _on("cpu", adapter_state(model, grads=True)))
     is_distributed, comparison = plan.world_size > 1, None
     steps = from_everyone(actual) if is_distributed else [actual]
-    with failing_together(is_distributed):
-        if not any(decisions.place):
-            plain = subject.plain()
-            silence_randomness(plain)
-            reference = Reference(plain, decisions, subject.is_decoded)
+    with failing_together(is_distributed), torch.enable_grad():
+        if not any(compiled.decisions.place):
+            plain, batch = subject.plain().cpu(), _on("cpu", batch)
+            silence_randomness(plain, plan)
+            reference = Reference(plain, compiled.decisions, subject.is_decoded)
             expected = reference.step(adapter, batch)
             require_gradients(expected)
             is_exact = plan.precision == "fp32"
             rounded = None if is_exact else reference.step(adapter, batch, torch.bfloat16)
             comparison = compare(plan.precision, steps, expected, rounded)
+            if not comparison.matches and reference.step(adapter, batch).loss != expected.loss:
+                raise DataError("the model draws random numbers that verify cannot switch off")
     comparison = from_everyone(comparison)[0] if is_distributed else comparison
     assert comparison is not None
     return comparison, model
+
+
+def _on(device: torch.device | str, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(tensors))

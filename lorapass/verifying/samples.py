@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B, parameters_by_key
 from lorapass.compiler.huggingface import training_defaults
-from lorapass.errors import ModelError
+from lorapass.errors import DataError
+from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.runtime.dropout import stable_hash
 from lorapass.stepping import IGNORED_LABEL
@@ -51,8 +52,15 @@ def randomize_adapter(model: nn.Module, plan: Plan) -> None:
             parameter.mul_(1 + _SHARE * noise)
 
 
-def silence_randomness(model: nn.Module) -> None:
-    """Switch off the model's own dropout and noise, which two runs could not draw alike."""
+def silence_randomness(model: nn.Module, plan: Plan) -> None:
+    """Switch off the model's own dropout and noise, which two runs could not draw alike.
+
+    So too a router's balancing loss where the batch is divided: each part has its own.
+    """
+    config: Any = getattr(model, "config", None)
+    if plan.divides_batches and getattr(config, "output_router_logits", False):
+        notice("verify leaves out the routers' balancing loss: it depends on how rows are divided")
+        config.output_router_logits = False
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.p = 0.0
@@ -65,7 +73,7 @@ def silence_randomness(model: nn.Module) -> None:
 def ragged_batch(model: Any, plan: Plan) -> Mapping[str, Any]:
     """Padded rows of unequal lengths that begin with a prompt. No part gets as many as the next."""
     if getattr(model, "main_input_name", None) != "input_ids":
-        raise ModelError(
+        raise DataError(
             f"{type(model).__name__} takes no input_ids, so verify cannot make up a batch: "
             "call lorapass.verify with batch="
         )

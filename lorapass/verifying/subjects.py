@@ -1,27 +1,36 @@
 """What a plan is verified on: a checkpoint, a shrunken copy of it, or a model in memory."""
 
+import contextlib
 import copy
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
+from lorapass.compiler.bitsandbytes import packed_weights
 from lorapass.compiler.staging import INTERLEAVED_STAGES_PER_RANK
-from lorapass.errors import ModelError
+from lorapass.distributed.agreement import from_everyone
+from lorapass.errors import DataError, ModelError
 from lorapass.loading import load
 from lorapass.plan import Plan
-from lorapass.pretrained import Pretrained
+from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.skeleton import build_skeleton
 from lorapass.runtime.quantization import dequantize
 from lorapass.stepping import loss_in
-from lorapass.transforming import transform
+from lorapass.transforming import check_model, transform
 from lorapass.verifying.samples import ragged_batch, randomize_weights, silence_randomness
 from lorapass.verifying.shrinking import shrunken_configs
 
 _MOST_SHRUNKEN_PARAMETERS = 400_000_000
+# The model under test, and the reference's base, merged weights and copies in bf16.
+_BYTES_PER_PARAMETER = 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,69 @@ class Subject:
     transformed: Callable[[Plan], nn.Module]
     is_shrunken: bool = False
     is_decoded: bool = False
+
+
+def subject_of(
+    model_or_name: nn.Module | str | os.PathLike[str],
+    plan: Plan,
+    shrink: bool | None = None,
+    batch: Mapping[str, Any] | None = None,
+) -> Subject:
+    """A collective call."""
+    if isinstance(model_or_name, str | os.PathLike):
+        pretrained = open_pretrained(model_or_name)
+        name, outline, has_weights = (
+            pretrained.name,
+            pretrained.skeleton(),
+            pretrained.has_weights(),
+        )
+        real = _from_checkpoint(pretrained, outline)
+    else:
+        check_model(outline := model_or_name)
+        if packed_weights(outline):
+            raise ModelError("verify takes a model with bitsandbytes layers only by its folder")
+        name, has_weights = type(outline).__name__, not any(p.is_meta for p in outline.parameters())
+        real = in_memory(outline, _the_real_model(name, outline), batch)
+    config = getattr(outline, "config", None)
+    can_shrink = isinstance(config, transformers.PretrainedConfig)
+    if shrink is False and not has_weights:
+        raise ModelError(f"model {name!r} has no weights in safetensors: let verify shrink it")
+    why = "as asked" if shrink else None if has_weights else "since it has no weights"
+    if why is None and shrink is None and can_shrink:
+        why = _why_too_large(outline)
+    if plan.world_size > 1:
+        why = next(filter(None, from_everyone(why)), None)
+    if why is None:
+        return real
+    if not can_shrink:
+        raise ModelError(f"{name} has no config of transformers, so it cannot be shrunken")
+    small = shrunken_model(config, plan, batch, type(outline))
+    sizes = f"{parameter_count(small):,} parameters for its {parameter_count(outline):,}"
+    return in_memory(small, f"{name}: a shrunken random copy, {why} ({sizes})", batch, True)
+
+
+def _why_too_large(outline: nn.Module) -> str | None:
+    needed, free = _BYTES_PER_PARAMETER * parameter_count(outline), _free_memory()
+    if needed <= free:
+        return None
+    return (
+        f"since the real one needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} are free"
+    )
+
+
+def _free_memory() -> int:
+    """Within this process's container, if it has one."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with contextlib.suppress(OSError):
+        found = re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+        limits += (1024 * int(size) for size in found)
+    return min(limits)
+
+
+def _the_real_model(name: str, model: nn.Module) -> str:
+    return f"{name}: the real model ({parameter_count(model):,} parameters)"
 
 
 def parameter_count(model: nn.Module) -> int:
@@ -52,7 +124,7 @@ def in_memory(
     return Subject(description, model, lambda: copy.deepcopy(model), transformed, is_shrunken)
 
 
-def from_checkpoint(pretrained: Pretrained, outline: nn.Module) -> Subject:
+def _from_checkpoint(pretrained: Pretrained, outline: nn.Module) -> Subject:
     def plain() -> nn.Module:
         model = pretrained.skeleton()
         weights = pretrained.weights(model)
@@ -65,12 +137,13 @@ def from_checkpoint(pretrained: Pretrained, outline: nn.Module) -> Subject:
             else:
                 continue
             is_parameter = isinstance(tensor, nn.Parameter)
-            torch.utils.swap_tensors(tensor, nn.Parameter(values, False) if is_parameter else values)
+            torch.utils.swap_tensors(
+                tensor, nn.Parameter(values, False) if is_parameter else values
+            )
         return model
 
-    count = parameter_count(outline)
     return Subject(
-        f"{pretrained.name}: the real model, {count:,} parameters",
+        _the_real_model(pretrained.name, outline),
         outline,
         plain,
         lambda plan: load(pretrained.name, plan),
@@ -78,7 +151,9 @@ def from_checkpoint(pretrained: Pretrained, outline: nn.Module) -> Subject:
     )
 
 
-def shrunken_model(config: Any, plan: Plan, batch: Mapping[str, Any] | None = None) -> Any:
+def shrunken_model(
+    config: Any, plan: Plan, batch: Mapping[str, Any] | None = None, kind: Any = None
+) -> Any:
     """The smallest random model of that architecture that plain PyTorch can train."""
     per_rank = INTERLEAVED_STAGES_PER_RANK if plan.schedule == "interleaved" else 1
     layers, reasons = max(2, plan.pp * per_rank if plan.pp > 1 else 0), []
@@ -86,25 +161,28 @@ def shrunken_model(config: Any, plan: Plan, batch: Mapping[str, Any] | None = No
         try:
             if isinstance(small, Exception):
                 raise small
-            model = _random_model(small, plan.seed)
+            model = _random_model(small, kind, plan)
             inputs = batch or ragged_batch(model, plan)
-            loss_in(model(**inputs), inputs).backward()
+            with torch.enable_grad():
+                loss_in(model(**inputs), inputs).backward()
+        except DataError:
+            raise
         except Exception as error:  # A size that does not suit fails anywhere in the model's code.
             cause = error.__cause__ if isinstance(error, ModelError) and error.__cause__ else error
             reasons.append(f"{type(cause).__name__}: {one_line(cause)}")
         else:
-            model.zero_grad()
-            return model
+            # A new one: some keep state from a call.
+            return _random_model(small, kind, plan)
     raise ModelError(f"no shrunken {config.model_type} trains in plain PyTorch: {reasons[0]}")
 
 
-def _random_model(config: Any, seed: int) -> Any:
+def _random_model(config: Any, kind: Any, plan: Plan) -> Any:
     outline = build_skeleton(config)
     if (count := parameter_count(outline)) > _MOST_SHRUNKEN_PARAMETERS:
         raise ModelError(f"it still has {count:,} parameters")
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        model = type(outline)._from_config(outline.config)
-    randomize_weights(model, seed)
-    silence_randomness(model)
+        torch.manual_seed(plan.seed)
+        model = (kind or type(outline))._from_config(outline.config)
+    randomize_weights(model, plan.seed)
+    silence_randomness(model, plan)
     return model.train()

@@ -90,7 +90,7 @@ def test_generate_refuses_before_weights_load(cli, checkpoint, arguments, cause)
     assert_refused(cli("generate", "--model", checkpoint, *arguments), cause)
 
 
-@pytest.mark.parametrize("line", ["plan m --ranks 2", "verify m", "inspect m --html f"])
+@pytest.mark.parametrize("line", ["plan m --ranks 2", "inspect m --html f"])
 def test_reserved_names_say_so(cli, line):
     assert_refused(cli(*line.split()), "not implemented in this version")
 
@@ -98,7 +98,7 @@ def test_reserved_names_say_so(cli, line):
 def test_help_shows_only_what_exists(cli):
     shown = cli("--help").stdout + cli("train", "--help").stdout
     assert "--no-double-quant" in shown
-    assert not [name for name in ("verify", "--device") if name in shown]
+    assert not [name for name in ("--device",) if name in shown]
 
 
 @pytest.mark.parametrize("before", [["--data"], ["--data", "rows"]])

@@ -83,17 +83,23 @@ def measure(family, layout):
         is_refusal = is_refusal and not isinstance(error, PassError | PeerError)
         return facts | {
             "outcome": "refused" if is_refusal else "error",
-            "reason": one_line(error) if is_refusal else f"{type(error).__name__}: {one_line(error)}",
+            "reason": one_line(error)
+            if is_refusal
+            else f"{type(error).__name__}: {one_line(error)}",
             "traceback": traceback.format_exc(limit=-12),
         }
-    return facts | _shares(model, linears, decoded) | {
-        "outcome": "match" if comparison.matches else "mismatch",
-        "loss_error": comparison.loss_error,
-        "gradient_error": comparison.gradient_error,
-        "where": comparison.where,
-        "graphs": compiled_of(model).rewriter.graphs_traced,
-        "notices": [record.getMessage() for record in notices],
-    }
+    return (
+        facts
+        | _shares(model, linears, decoded)
+        | {
+            "outcome": "match" if comparison.matches else "mismatch",
+            "loss_error": comparison.loss_error,
+            "gradient_error": comparison.gradient_error,
+            "where": comparison.where,
+            "graphs": compiled_of(model).rewriter.graphs_traced,
+            "notices": [record.getMessage() for record in notices],
+        }
+    )
 
 
 def linear_weights(plain, batch):
@@ -143,7 +149,9 @@ def _shares(model, linears, decoded):
         shares[share] = 1 - sum(map(linears.get, missing)) / sum(linears.values())
         if missing and (share != "sharded" or decisions.plan.tp > 1):
             largest = max(missing, key=linears.get)
-            reasons = (s.reason for s in decisions.skipped if s.name == largest.removesuffix(".weight"))
+            reasons = (
+                s.reason for s in decisions.skipped if s.name == largest.removesuffix(".weight")
+            )
             shares[f"why_not_{share}"] = f"{largest}: {next(reasons, 'it is decoded whole')}"
     return shares
 

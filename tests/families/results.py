@@ -34,5 +34,7 @@ def shortfall(result):
         return f"{result['outcome']}: {result['reason']}"
     for share, least in LEAST_SHARES.items():
         if result[share] < least and (share != "sharded" or result["layout"] == "tp"):
-            return f"it matches, but only {result[share]:.0%} is {share}; {result[f'why_not_{share}']}"
+            return (
+                f"it matches, but only {result[share]:.0%} is {share}; {result[f'why_not_{share}']}"
+            )
     return None
