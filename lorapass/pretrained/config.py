@@ -1,10 +1,12 @@
 """Read a model's config and its generation settings."""
 
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from lorapass.errors import ModelError, did_you_mean
+from lorapass.pretrained.limits import MAX_FILE_BYTES, check_settings
 from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
 
@@ -13,7 +15,7 @@ GENERATION_FILE = "generation_config.json"
 
 def read_config(repository: Repository) -> Any:
     where = f"{CONFIG_FILE} of model {repository.name!r}"
-    settings = read_json_object(repository.folder / CONFIG_FILE)
+    settings = _read_settings(repository.folder / CONFIG_FILE)
     model_type = settings.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError(f"{where} names no model_type")
@@ -27,6 +29,7 @@ def read_config(repository: Repository) -> Any:
             f"{where} has model_type {model_type!r}, "
             f"which transformers {transformers.__version__} does not know.{hint}"
         )
+    check_settings(settings, transformers.CONFIG_MAPPING[model_type], where)
     try:
         config = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
     except Exception as error:  # Each config class validates with errors of its own.
@@ -38,7 +41,7 @@ def read_config(repository: Repository) -> Any:
 def read_generation_config(repository: Repository) -> Any:
     path = repository.fetch(GENERATION_FILE)
     # Older checkpoints keep these settings in config.json.
-    settings = read_json_object(path or repository.folder / CONFIG_FILE)
+    settings = _read_settings(path or repository.folder / CONFIG_FILE)
     try:
         if path is None:
             return transformers.GenerationConfig.from_model_config(settings)
@@ -48,3 +51,11 @@ def read_generation_config(repository: Repository) -> Any:
             f"{GENERATION_FILE if path else CONFIG_FILE} of model {repository.name!r} "
             f"has invalid generation settings: {one_line(error)}"
         ) from error
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ModelError(
+            f"{path} has {size:,} bytes, above the limit of {MAX_FILE_BYTES >> 20} MiB"
+        )
+    return read_json_object(path)

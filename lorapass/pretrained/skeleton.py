@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from lorapass.errors import ModelError
+from lorapass.pretrained.limits import check_skeleton, limited_modules
 from lorapass.pretrained.messages import one_line
 
 
@@ -16,7 +17,7 @@ def build_skeleton(config: Any) -> Any:
     """The model that `from_pretrained` would give, in eval mode, before it reads any weight."""
     build = _builder(config)
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), limited_modules():
             model = build(
                 copy.deepcopy(config),
                 dtype=config.dtype or torch.float32,
@@ -24,9 +25,12 @@ def build_skeleton(config: Any) -> Any:
                 attn_implementation="eager" if config._attn_implementation == "eager" else None,
                 experts_implementation=None,
             )
+        check_skeleton(model)
         _drop_stray_values(model)
         set_parameter_dtypes(model, model.config.dtype)
         _fill_buffers(model)
+    except ModelError as error:
+        raise ModelError(f"model {config.name_or_path!r} is too large: {error}") from None
     except Exception as error:  # A bad size or name fails wherever the model's code first uses it.
         raise ModelError(
             f"model {config.name_or_path!r} cannot be built from its config: "
