@@ -15,6 +15,8 @@ from lorapass.passes.ir import Skip
 from lorapass.passes.parallel.traffic import ALL_REDUCE, SEND, Collective
 from lorapass.passes.snapshots import Graphs
 from lorapass.runtime.formats import ceil_div
+from lorapass.views.dot import dot_text
+from lorapass.views.page import page_html
 from lorapass.views.text import diff_text, graph_text
 
 FORMAT_VERSION = 1
@@ -44,6 +46,14 @@ class Report:
     def graph_diff(self, name: str | None = None) -> str:
         """What one pass or, by default, each changed in the graph, as a unified diff."""
         return diff_text(self.graphs, name)
+
+    def to_dot(self, name: str | None = None, *, fold: bool = True) -> str:
+        """The graph after one pass, or the last. `fold` keeps one layer of each kind open."""
+        return dot_text(self.to_dict(), self.graphs, name, fold)
+
+    def to_html(self) -> str:
+        """One page that needs no network."""
+        return page_html(self.to_dict(), self.graphs)
 
     def to_dict(self) -> dict[str, Any]:
         plan = dataclasses.asdict(self.decisions.plan)

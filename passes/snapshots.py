@@ -50,8 +50,9 @@ class _Entry:
     def __init__(self, node: fx.Node, weight: str | None) -> None:
         self.reading, self._weight = Reading.of(node), weight
         body = getattr(node.target, "body", None)
-        is_region = isinstance(body, fx.GraphModule)
-        self.body = Snapshot([_Entry(n, None) for n in body.graph.nodes]) if is_region else None
+        self.body: Snapshot | None = None
+        if isinstance(body, fx.GraphModule):
+            self.body = Snapshot([_Entry(inner, None) for inner in body.graph.nodes])
 
     @functools.cached_property
     def step(self) -> Step:

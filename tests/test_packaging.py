@@ -67,6 +67,10 @@ def check_native_install(target, path):
     top_level = {entry.name for entry in target.iterdir() if entry.suffix != ".dist-info"}
     assert top_level == {"lorapass", "bin"}
     assert not (target / "lorapass/runtime/csrc").exists()
+    assets = "lorapass/views/assets"
+    assert {f.name for f in (target / assets).iterdir()} == {
+        f.name for f in (ROOT / assets).iterdir()
+    }
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 """The graph as text, and what a pass changed in it."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from lorapass.errors import PlanError, did_you_mean
 
@@ -26,9 +26,9 @@ def diff_text(graphs: Mapping[str, str], name: str | None) -> str:
     )
 
 
-def pass_before(graphs: Mapping[str, str], name: str) -> str | None:
+def pass_before(passes: Iterable[str], name: str) -> str | None:
     """None for the trace. A name that is no pass is refused."""
-    names = list(graphs)
+    names = list(passes)
     if name not in names:
         raise PlanError(
             f"there is no pass {name!r}.{did_you_mean(name, names)} "
@@ -42,3 +42,8 @@ def _diff(graphs: Mapping[str, str], name: str) -> str:
     old, new = graphs[before].splitlines() if before else [], graphs[name].splitlines()
     lines = difflib.unified_diff(old, new, f"before {name}", f"after {name}", lineterm="")
     return "\n".join(lines) or f"{name} changed nothing."
+
+
+def printable(text: str) -> str:
+    """Names come from models: control characters and overrides of direction are spelt out."""
+    return text if text.isprintable() else repr(text)[1:-1]

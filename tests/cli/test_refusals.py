@@ -90,7 +90,7 @@ def test_generate_refuses_before_weights_load(cli, checkpoint, arguments, cause)
     assert_refused(cli("generate", "--model", checkpoint, *arguments), cause)
 
 
-@pytest.mark.parametrize("line", ["plan m --ranks 2", "inspect m --html f"])
+@pytest.mark.parametrize("line", ["plan m --ranks 2"])
 def test_reserved_names_say_so(cli, line):
     assert_refused(cli(*line.split()), "not implemented in this version")
 
