@@ -5,6 +5,7 @@ by what each key's name says it is. What that misses is caught while the skeleto
 """
 
 import contextlib
+import math
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -69,6 +70,8 @@ def _problems(value: Any, config_class: Any, path: tuple[str | int, ...]) -> Ite
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _problems(item, None, (*path, index))
+    elif isinstance(value, float) and math.isnan(value):
+        yield f"{_spelt(path)} is NaN"
     elif isinstance(value, int | float):
         key = next(part for part in reversed(path) if isinstance(part, str))
         limit = next((each for each in LIMITS if re.fullmatch(each.keys, key[:100])), None)

@@ -34,10 +34,19 @@ def build_skeleton(config: Any) -> Any:
     except Exception as error:  # A bad size or name fails wherever the model's code first uses it.
         raise ModelError(
             f"model {config.name_or_path!r} cannot be built from its config: "
-            f"{type(error).__name__}: {one_line(error)}"
+            f"{_cause(config, error)}"
         ) from error
     model.name_or_path = model.config.name_or_path = config.name_or_path
     return model.eval()
+
+
+def _cause(config: Any, error: Exception) -> str:
+    """A name that a model looks up, such as an activation's, fails with a bare KeyError."""
+    missing = error.args[0] if isinstance(error, KeyError) and error.args else None
+    for key, value in vars(config).items():
+        if isinstance(value, str) and value == missing:
+            return f"{key} is {value!r}, which transformers does not know"
+    return f"{type(error).__name__}: {one_line(error)}"
 
 
 def set_parameter_dtypes(model: Any, dtype: torch.dtype) -> None:

@@ -31,6 +31,7 @@ def write_config(folder, model_type, settings):
         ("llama", {"num_attention_heads": 2**20}, "limit of 4,096 heads"),
         ("bert", {"num_labels": 10**9}, "limit of 1,048,576 labels"),
         ("gpt2", {"n_positions": float("inf")}, "n_positions is inf, above"),
+        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),
         ("llama", {"num_hidden_layers": 0}, "is 0, but must be a whole number from 1"),
         ("gpt2", {"n_layer": -2}, "n_layer is -2, but"),
         ("llama", {"num_attention_heads": 0}, "num_attention_heads is 0, but"),

@@ -93,7 +93,7 @@ def test_chooses_the_class(tmp_path, model_type, declared, built):
         ('{"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}', "never runs"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "is invalid.*hidden_size"),
         ('{"model_type": "llama", "dtype": "float17"}', "is invalid.*float17"),
-        ('{"model_type": "llama", "hidden_act": "unheard"}', "cannot be built.*unheard"),
+        ('{"model_type": "llama", "hidden_act": "unheard"}', "hidden_act is 'unheard'"),
         ('{"model_type": "llama", "intermediate_size": -5}', "-5"),
         ('{"model_type": "t5"}', "names no class"),
     ],
