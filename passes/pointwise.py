@@ -20,7 +20,7 @@ from lorapass.passes.ir import (
 )
 from lorapass.passes.native import is_last_dim, is_plain, operations_of, relax_views
 from lorapass.passes.vocabulary import CASTS, op_name
-from lorapass.runtime.kernels import Operations
+from lorapass.runtime.kernels import PointwiseOperations
 from lorapass.runtime.pointwise import FrozenRmsNorm, GatedActivation, Rotary
 
 
@@ -84,7 +84,7 @@ class _Norm(NamedTuple):
     weight: fx.Node | None = None
 
 
-def _fuse_norm(node: fx.Node, operations: Operations) -> fx.Node | None:
+def _fuse_norm(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
     norm = _torch_norm(node) if op_name(node) == "rms_norm" else _spelt_out_norm(node)
     if norm is None:
         return None
@@ -133,7 +133,7 @@ def _is_mean_square(node: Any, x: fx.Node) -> bool:
     )
 
 
-def _absorb_norm_weight(node: fx.Node, operations: Operations) -> fx.Node | None:
+def _absorb_norm_weight(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
     for norm, weight in _either_order(node, "mul"):
         x, own_weight, _ = _operands(norm, "frozen_rms_norm", 3)
         if x is None or own_weight is not None or len(norm.users) > 1 or not _is_frozen(weight):
@@ -143,7 +143,7 @@ def _absorb_norm_weight(node: fx.Node, operations: Operations) -> fx.Node | None
     return None
 
 
-def _fuse_gate(node: fx.Node, operations: Operations) -> fx.Node | None:
+def _fuse_gate(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
     for activated, up in _either_order(node, "mul"):
         activation = _activation_of(activated)
         if activation is None or len(activated.users) > 1:
@@ -163,7 +163,7 @@ def _activation_of(node: Any) -> str | None:
     return "silu" if op_name(node) == "silu" else None
 
 
-def _fuse_rotary(node: fx.Node, operations: Operations) -> fx.Node | None:
+def _fuse_rotary(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
     matches = (
         (x, cos, sin)
         for direct, crossed in _either_order(node, "add")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
-_FEATURE_STRIDE = 0x9E3779B1
+FEATURE_STRIDE = 0x9E3779B1
 
 
 class Mask(NamedTuple):
@@ -37,7 +37,7 @@ class Mask(NamedTuple):
         token = torch.arange(self.first_token, self.first_token + tokens, device=device)
         feature = torch.arange(self.first_feature, self.first_feature + features, device=device)
         row = _mix(_mix(token + (self.key & _WORD)) ^ (self.key >> 32))
-        keep = _mix(row[:, None] + feature * _FEATURE_STRIDE) >= self.threshold
+        keep = _mix(row[:, None] + feature * FEATURE_STRIDE) >= self.threshold
         return keep.float().div_(1 - self.probability)
 
 

@@ -1,4 +1,4 @@
-"""Chains of pointwise ops as single native ops, which save only their inputs for backward."""
+"""Chains of pointwise ops as single ops, which save only their inputs for backward."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lorapass.runtime.kernels import Operations
+from lorapass.runtime.kernels import PointwiseOperations
 from lorapass.runtime.linear import as_matrix
 from lorapass.runtime.op import Op
 from lorapass.runtime.sites import fp32
@@ -18,7 +18,7 @@ from lorapass.runtime.strides import with_contiguous_features
 class FrozenRmsNorm(Op):
     """`x / sqrt(mean(x^2) + epsilon) * weight` as `dtype`, for a weight that needs no gradient."""
 
-    operations: Operations
+    operations: PointwiseOperations
     epsilon: float
 
     def __call__(self, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -54,7 +54,7 @@ class _RmsNorm(torch.autograd.Function):
 class GatedActivation(Op):
     """`activation(gate) * up`, for tensors of one shape."""
 
-    operations: Operations
+    operations: PointwiseOperations
     activation: str
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class _Gate(torch.autograd.Function):
 class Rotary(Op):
     """`x * cos + cat(-x2, x1) * sin` in the dtype of a 4-D `x`. The tables get no gradient."""
 
-    operations: Operations
+    operations: PointwiseOperations
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return _Rotary.apply(self.operations, x, cos, sin)
@@ -95,7 +95,9 @@ class Rotary(Op):
 
 class _Rotary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operations: Operations, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, operations: PointwiseOperations, x: Tensor, cos: Tensor, sin: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.operations = operations
         return _rotated(operations, x, cos, sin, backward=False)
@@ -107,7 +109,9 @@ class _Rotary(torch.autograd.Function):
         return None, _rotated(ctx.operations, grad, cos, sin, backward=True), None, None
 
 
-def _rotated(operations: Operations, x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+def _rotated(
+    operations: PointwiseOperations, x: Tensor, cos: Tensor, sin: Tensor, backward: bool
+) -> Tensor:
     x = with_contiguous_features(x)
     cos, sin = (with_contiguous_features(table).expand(x.shape) for table in (cos, sin))
     result = torch.empty_like(x)

@@ -9,6 +9,10 @@ from lorapass.notices import logger, notice
 # pytest's log capture would switch on Dynamo's structured logs, which slow each trace.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
+# Triton reads this when it is imported, which Dynamo does early.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
@@ -12,10 +13,17 @@ from lorapass.runtime.kernels.interface import Kernel
 from lorapass.runtime.kernels.library import LibraryError, find_library, load_library
 from lorapass.runtime.kernels.native import NativeKernel
 from lorapass.runtime.kernels.operations import Operations
+from lorapass.runtime.kernels.products import has_bf16
 from lorapass.runtime.kernels.pytorch import PyTorchKernel
+
+if TYPE_CHECKING:
+    from lorapass.runtime.kernels.gpu.operations import TritonOperations
+
+PointwiseOperations: TypeAlias = "Operations | TritonOperations"
 
 VARIABLE = "LORAPASS_KERNEL"
 KERNEL_NAMES = (*PATHS, PyTorchKernel.name)
+TRITON = "triton"
 
 
 def kernel_for(device: torch.device) -> Kernel:
@@ -23,10 +31,9 @@ def kernel_for(device: torch.device) -> Kernel:
     return _choose(device.type, os.environ.get(VARIABLE, ""))
 
 
-def operations_for(device: torch.device) -> Operations | None:
-    """The native code besides the linears. None where the PyTorch kernel runs."""
-    kernel = kernel_for(device)
-    return kernel.operations if isinstance(kernel, NativeKernel) else None
+def operations_for(device: torch.device) -> "PointwiseOperations | None":
+    """The native or Triton code besides the linears. None where the PyTorch kernel runs."""
+    return getattr(kernel_for(device), "operations", None)
 
 
 @functools.cache
@@ -45,11 +52,15 @@ def native_kernels() -> dict[str, NativeKernel]:
 
 @functools.cache
 def _choose(device_type: str, forced: str) -> Kernel:
-    if forced and forced not in KERNEL_NAMES:
+    if forced and forced not in (names := (*KERNEL_NAMES, TRITON)):
         raise PlanError(
-            f"{VARIABLE}={forced!r} is invalid: it must be one of {', '.join(KERNEL_NAMES)}."
-            + did_you_mean(forced, KERNEL_NAMES)
+            f"{VARIABLE}={forced!r} is invalid: it must be one of {', '.join(names)}."
+            + did_you_mean(forced, names)
         )
+    if device_type == "cuda":
+        return _gpu_kernel(forced)
+    if forced == TRITON:
+        return _interpreted_kernel(device_type)
     if forced == PyTorchKernel.name:
         return PyTorchKernel()
     if device_type != "cpu":
@@ -70,3 +81,45 @@ def _choose(device_type: str, forced: str) -> Kernel:
             f"choose one of {', '.join([*kernels, PyTorchKernel.name])}."
         )
     return kernels[forced] if forced else next(iter(kernels.values()))
+
+
+def _gpu_kernel(forced: str) -> Kernel:
+    """The name of a CPU's path says nothing about a GPU."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    arithmetic = torch.bfloat16 if has_bf16(device) else torch.float16
+    if forced == PyTorchKernel.name:
+        return PyTorchKernel(arithmetic)
+    try:
+        from lorapass.runtime.kernels.gpu.kernel import TritonKernel
+        from lorapass.runtime.kernels.gpu.trial import try_out
+
+        try_out(kernel := TritonKernel(arithmetic), device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Its compiler, its C compiler and the driver each have their own.
+        if forced == TRITON:
+            raise PlanError(f"{VARIABLE}={TRITON!r} cannot run: {_fault(error)}") from error
+        notice(f"NO TRITON KERNEL, so the slower PyTorch kernel runs: {_fault(error)}")
+        return PyTorchKernel(arithmetic)
+    return kernel
+
+
+def _interpreted_kernel(device_type: str) -> Kernel:
+    try:
+        from lorapass.runtime.kernels.gpu.kernel import TritonKernel
+        from lorapass.runtime.kernels.gpu.programs.elements import IS_INTERPRETED
+    except ImportError as error:
+        raise PlanError(f"{VARIABLE}={TRITON!r} cannot run: {_fault(error)}") from None
+    if IS_INTERPRETED:
+        return TritonKernel(torch.bfloat16)
+    if torch.cuda.is_available():  # It is meant for the GPU's tensors.
+        return _choose(device_type, "")
+    raise PlanError(
+        f"{VARIABLE}={TRITON!r} needs a GPU, or else TRITON_INTERPRET=1 for Triton's interpreter"
+    )
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] == TRITON:
+        return "Triton is not installed. Install it with `pip install 'lorapass[triton]'`"
+    return f"Triton fails here ({type(error).__name__}: {str(error).strip()[-300:]})"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.products import float_arithmetic, multiply, plain_arithmetic
 from lorapass.runtime.quantization import dequantize
 
 
@@ -13,7 +14,9 @@ class PyTorchKernel:
     """See `interface.Kernel`. Adapter products are small, so they stay in fp32."""
 
     name = "pytorch"
-    fastest_arithmetic = torch.float32
+
+    def __init__(self, fastest_arithmetic: torch.dtype = torch.float32) -> None:
+        self.fastest_arithmetic = fastest_arithmetic
 
     def forward(
         self,
@@ -23,18 +26,12 @@ class PyTorchKernel:
         arithmetic: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
-        arithmetic = _float_arithmetic(arithmetic)
+        arithmetic = float_arithmetic(arithmetic)
         projections: list[Tensor | None] = []
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with plain_arithmetic(x.device):
             for part, output in zip(parts, outputs, strict=True):
-                y = (x.to(arithmetic) @ _decoded(part, arithmetic).T).float()
                 projection = part.link if part.a is None else _masked(x, part) @ part.a.T
-                if part.b is not None:
-                    assert projection is not None
-                    y.addmm_(projection, part.b.T, alpha=part.scale)
-                if part.bias is not None:
-                    y += part.bias
-                _store(output, y, accumulate)
+                self._write_output(output, x, part, projection, arithmetic, accumulate)
                 projections.append(projection)
         return projections
 
@@ -48,13 +45,14 @@ class PyTorchKernel:
         arithmetic: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
-        arithmetic = _float_arithmetic(arithmetic)
+        arithmetic = float_arithmetic(arithmetic)
         adapter_grads: list[AdapterGrads | None] = []
-        with torch.no_grad(), torch.autocast(grads[0].device.type, enabled=False):
-            total = None if grad_x is None else torch.zeros_like(grad_x, dtype=torch.float32)
+        with plain_arithmetic(grads[0].device):
+            total = None if grad_x is None else grad_x.float()
             for part, grad, projection in zip(parts, grads, projections, strict=True):
                 if total is not None:
-                    total += grad.to(arithmetic) @ _decoded(part, arithmetic)
+                    adds = accumulate or bool(adapter_grads)
+                    self._through_weight(total, grad, part, arithmetic, adds)
                 u, grad_a, grad_b = part.link, None, None
                 if part.b is not None:
                     assert projection is not None
@@ -66,13 +64,34 @@ class PyTorchKernel:
                     if total is not None:
                         total += _masked(u @ part.a, part)
                 adapter_grads.append((grad_a, grad_b) if part.rank else None)
-            if grad_x is not None and total is not None:
-                _store(grad_x, total, accumulate)
+            if grad_x is not None and total is not None and total is not grad_x:
+                grad_x.copy_(total)
         return adapter_grads
 
+    def _write_output(
+        self,
+        output: Tensor,
+        x: Tensor,
+        part: Part,
+        h: Tensor | None,
+        arithmetic: torch.dtype,
+        accumulate: bool,
+    ) -> None:
+        is_one_term = part.b is None and part.bias is None
+        y = output if is_one_term else output.float()
+        multiply(y, x.to(arithmetic), _decoded(part, arithmetic).T, accumulate)
+        if part.b is not None:
+            assert h is not None
+            y.addmm_(h, part.b.T, alpha=part.scale)
+        if part.bias is not None:
+            y += part.bias
+        if y is not output:
+            output.copy_(y)
 
-def _float_arithmetic(arithmetic: torch.dtype) -> torch.dtype:
-    return torch.float32 if arithmetic == torch.int16 else arithmetic
+    def _through_weight(
+        self, total: Tensor, grad: Tensor, part: Part, arithmetic: torch.dtype, accumulate: bool
+    ) -> None:
+        multiply(total, grad.to(arithmetic), _decoded(part, arithmetic), accumulate)
 
 
 def _decoded(part: Part, arithmetic: torch.dtype) -> Tensor:
@@ -84,7 +103,3 @@ def _masked(matrix: Tensor, part: Part) -> Tensor:
     if part.mask is None:
         return matrix.float()
     return matrix * part.mask.factors(matrix.shape[0], matrix.shape[1], matrix.device)
-
-
-def _store(target: Tensor, value: Tensor, accumulate: bool) -> None:
-    target.copy_(value.add_(target) if accumulate else value)

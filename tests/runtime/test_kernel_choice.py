@@ -69,8 +69,8 @@ def test_a_path_that_the_cpu_lacks_is_refused(monkeypatch):
 
 
 def test_other_devices_get_pytorch_with_a_notice(caplog):
-    assert kernel_for(torch.device("cuda")).name == "pytorch"
-    assert "no native kernel for cuda" in caplog.text
+    assert kernel_for(torch.device("xpu")).name == "pytorch"
+    assert "no native kernel for xpu" in caplog.text
 
 
 @pytest.fixture(params=["is not in", "does not load", "is stale"])

@@ -1,0 +1,1 @@
+"""The kernel for GPUs: Triton programs around cuBLAS. Importing its modules needs Triton."""

@@ -1,0 +1,85 @@
+"""The Triton kernel, which chooses its method by the shape of each call."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.kernels.gpu import buffered
+from lorapass.runtime.kernels.gpu.operations import TritonOperations
+from lorapass.runtime.kernels.gpu.weights import multiply_fused
+from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.products import float_arithmetic, plain_arithmetic
+from lorapass.runtime.kernels.pytorch import PyTorchKernel
+
+# Up to here a product is bound by reading the weight, and the buffer would be 9 times the traffic.
+MOST_FUSED_TOKENS = 32
+
+
+class TritonKernel(PyTorchKernel):
+    """See `interface.Kernel`. A short batch is the PyTorch kernel's, with each weight fused."""
+
+    name = "triton"
+    operations = TritonOperations()
+
+    def forward(
+        self,
+        x: Tensor,
+        parts: Sequence[Part],
+        outputs: Sequence[Tensor],
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[Tensor | None]:
+        arithmetic = float_arithmetic(arithmetic)
+        if not _wants_buffer(len(x), parts, arithmetic):
+            return super().forward(x, parts, outputs, arithmetic, accumulate)
+        with plain_arithmetic(x.device):
+            return buffered.forward(x, parts, outputs, arithmetic, accumulate)
+
+    def backward(
+        self,
+        x: Tensor | None,
+        parts: Sequence[Part],
+        grads: Sequence[Tensor],
+        projections: Sequence[Tensor | None],
+        grad_x: Tensor | None,
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[AdapterGrads | None]:
+        arithmetic = float_arithmetic(arithmetic)
+        if not _wants_buffer(len(grads[0]), parts, arithmetic):
+            return super().backward(x, parts, grads, projections, grad_x, arithmetic, accumulate)
+        with plain_arithmetic(grads[0].device):
+            return buffered.backward(x, parts, grads, projections, grad_x, arithmetic, accumulate)
+
+    def _write_output(
+        self,
+        output: Tensor,
+        x: Tensor,
+        part: Part,
+        h: Tensor | None,
+        arithmetic: torch.dtype,
+        accumulate: bool,
+    ) -> None:
+        if _is_ready(part, arithmetic) or not (x.numel() and output.numel()):
+            super()._write_output(output, x, part, h, arithmetic, accumulate)
+        else:
+            multiply_fused(output, x, part, h, arithmetic, False, accumulate)
+
+    def _through_weight(
+        self, total: Tensor, grad: Tensor, part: Part, arithmetic: torch.dtype, accumulate: bool
+    ) -> None:
+        if _is_ready(part, arithmetic) or not (grad.numel() and total.numel()):
+            super()._through_weight(total, grad, part, arithmetic, accumulate)
+        else:
+            multiply_fused(total, grad, part, None, arithmetic, True, accumulate)
+
+
+def _wants_buffer(tokens: int, parts: Sequence[Part], arithmetic: torch.dtype) -> bool:
+    is_plain = all(_is_ready(part, arithmetic) and not part.rank for part in parts)
+    return tokens > MOST_FUSED_TOKENS and not is_plain
+
+
+def _is_ready(part: Part, arithmetic: torch.dtype) -> bool:
+    """Whether cuBLAS can read the weight as it is stored."""
+    return not part.format.is_quantized and part.weight.dtype == arithmetic

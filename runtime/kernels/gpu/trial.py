@@ -1,0 +1,25 @@
+"""Find out before a run whether Triton works here. It needs a C compiler, for one thing."""
+
+import torch
+
+from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.kernels.gpu.kernel import MOST_FUSED_TOKENS, TritonKernel
+from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.quantization import dequantize, quantize
+
+
+def try_out(kernel: TritonKernel, device: torch.device) -> None:
+    """Decode a small weight by both methods. Raises whatever Triton raises."""
+    size, arithmetic = 2 * MOST_FUSED_TOKENS, kernel.fastest_arithmetic
+    format = WeightFormat("nf4", size, size, double_quant=True)
+    values = torch.arange(size * size, dtype=torch.float32, device=device).sin()
+    stored = quantize(values.view(size, size), format)
+    expected = dequantize(stored, format).T
+    for tokens in (size, MOST_FUSED_TOKENS):
+        x, y = (
+            torch.eye(tokens, size, dtype=arithmetic, device=device),
+            expected.new_zeros(tokens, size),
+        )
+        kernel.forward(x, [Part(stored, format)], [y], arithmetic)
+        if not torch.allclose(y, expected[:tokens], atol=0.01):
+            raise ArithmeticError(f"a trial product of {tokens} rows came out wrong")

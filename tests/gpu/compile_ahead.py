@@ -1,0 +1,124 @@
+"""Compile for GPUs that are not here: `python -m tests.gpu.compile_ahead common|all 80 90`.
+
+The kernel makes its real calls on host tensors. In place of each launch, the program is compiled
+with Triton's own specialisation of those arguments. Prints a JSON line for each binary.
+"""
+
+import itertools
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from lorapass.runtime.formats import WeightFormat, Window
+from lorapass.runtime.kernels import Part
+from lorapass.runtime.kernels.gpu.kernel import TritonKernel
+from lorapass.runtime.masks import Mask
+
+WIDTH, HEIGHT = 4096, 64
+FP32 = torch.float32
+
+
+def compile_in_place_of_launching(capability):
+    target, seen = GPUTarget("cuda", capability, 32), set()
+    backend = make_backend(target)
+
+    def run(program, *arguments, grid, warmup, **named):
+        bind = create_function_from_signature(program.signature, program.params, backend)
+        bound, specialisation, options = bind(*arguments, **named)
+        if (key := (program.__name__, str(specialisation))) in seen:
+            return
+        seen.add(key)
+        options, *source = program._pack_args(backend, named, bound, specialisation, options)
+        binary = triton.compile(ASTSource(program, *source), target, vars(options))
+        facts = {
+            "program": program.__name__,
+            "capability": capability,
+            "binary_bytes": len(binary.asm["cubin"]),
+            "shared_bytes": binary.metadata.shared,
+            "fuses_multiply_add": "fma." in binary.asm["ptx"],
+            "uses_matrix_units": "mma" in binary.asm["ptx"].replace("comma", ""),
+            "stores_vectors": bool(re.search(r"st\.global\S*\.v4", binary.asm["ptx"])),
+        }
+        print(json.dumps(facts), flush=True)
+
+    JITFunction.run = run
+
+
+def adapted(format, rank=16, **others):
+    weight = torch.zeros(format.rows, format.cols, dtype=torch.bfloat16)
+    if format.is_quantized:
+        weight = torch.zeros(format.sections.end, dtype=torch.uint8)
+    a, b = torch.zeros(rank, format.cols), torch.zeros(format.rows, rank)
+    return Part(weight, format, a=a, b=b, scale=2)._replace(**others)
+
+
+def call_linear(kernel, part, tokens, dtype, accumulate=False, wants_grad_x=True):
+    x = torch.zeros(tokens, part.format.cols, dtype=dtype)
+    y = torch.zeros(tokens, part.format.rows, dtype=dtype)
+    found = kernel.forward(x, [part], [y], dtype, accumulate)
+    kernel.backward(x, [part], [y], found, x.float() if wants_grad_x else None, dtype, accumulate)
+
+
+def call_pointwise(operations, dtype, width, activation, weight):
+    x, half = torch.zeros(4, width), torch.zeros(4, width, dtype=dtype)
+    operations.rms_norm(x, weight, 1e-5, half)
+    operations.rms_norm(x, weight, 1e-5, x, half)
+    operations.gate(activation, half, half, half)
+    operations.gate_backward(activation, *[half] * 5)
+    heads = torch.zeros(1, 5, 3, min(width, 128), dtype=dtype).transpose(1, 2)
+    table = torch.zeros(1, 1, 5, heads.shape[3]).expand(heads.shape)
+    for backward in (False, True):
+        operations.rotary(heads, table, table, heads, backward)
+    operations.scan_logits(x, torch.zeros(4, dtype=torch.int64), 0, *torch.zeros(3, 4, 1))
+
+
+def call_common(kernel, half):
+    """What QLoRA on a Llama runs."""
+    part = adapted(WeightFormat("nf4", HEIGHT, WIDTH, 64, True), mask=Mask(0.1, 2**62))
+    for tokens in (1, 40):
+        call_linear(kernel, part, tokens, half)
+    call_pointwise(kernel.operations, half, WIDTH, "silu", torch.zeros(WIDTH))
+
+
+def call_all(kernel, half):
+    """Every branch on a constant, and sizes of 1, which Triton turns into constants."""
+    window = Window(2 * HEIGHT, 2 * WIDTH, ((0, HEIGHT),), WIDTH)
+    nf4 = WeightFormat("nf4", HEIGHT, WIDTH, 64, True)
+    parts = [
+        adapted(WeightFormat("fp4", 37, 35, 32, False), 1, bias=torch.zeros(37)),
+        adapted(WeightFormat("int8", HEIGHT, WIDTH), 40, mask=Mask(0.5, 1, 1, 1)),
+        adapted(WeightFormat("nf4", HEIGHT, WIDTH, 64, True, window), a=None, b=None),
+        adapted(WeightFormat("nf4", 1, 1, 64, True, Window(3, 3, ((1, 2),), 1))),
+        adapted(WeightFormat("none", HEIGHT, WIDTH), weight=torch.zeros(WIDTH, HEIGHT).half().T),
+    ]
+    for part, tokens, dtype in itertools.product(parts, (32, 40), (half, FP32)):
+        call_linear(kernel, part, tokens, dtype, accumulate=dtype == FP32)
+    link = torch.zeros(40, 16)
+    for part in (
+        adapted(nf4, a=None, link=link),
+        adapted(WeightFormat("none", 0, WIDTH), b=None, link=link),
+        adapted(WeightFormat("none", HEIGHT, 0), a=None, link=link),
+    ):
+        call_linear(kernel, part, 40, half)
+    call_linear(kernel, adapted(nf4), 40, half, wants_grad_x=False)
+    for width in (2, 100):
+        call_pointwise(kernel.operations, torch.bfloat16, width, "tanh_gelu", None)
+
+
+def main(scope, *capabilities):
+    for capability in map(int, capabilities):
+        compile_in_place_of_launching(capability)
+        half = torch.bfloat16 if capability >= 80 else torch.float16
+        call_common(TritonKernel(half), half)
+        if scope == "all":
+            call_all(TritonKernel(half), half)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
