@@ -107,7 +107,9 @@ def annotate(examples: Mapping[fx.Node, Any]) -> None:
 
     def memory_of(tensor: Any) -> Any:
         is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-        return tensor.untyped_storage()._cdata if is_dense else None
+        # Under vmap, a tensor only wraps the one that has memory.
+        has_memory = is_dense and torch._C._has_storage(tensor)
+        return tensor.untyped_storage()._cdata if has_memory else None
 
     targets = (examples.get(target) for node in examples for target in write_targets(node))
     writers = Counter(map(memory_of, targets))

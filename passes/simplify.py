@@ -25,7 +25,9 @@ _OUT_OF_PLACE = {
     "sub_": operator.sub,
     "mul_": operator.mul,
     "div_": operator.truediv,
+    "masked_fill_": torch.masked_fill,
 }
+_OF_TWO_TENSORS = {"max": torch.maximum, "min": torch.minimum}
 # Their result shares memory with nothing.
 _FRESH = POINTWISE | {"linear", "matmul", "addmm", "embedding"}
 
@@ -43,6 +45,8 @@ class Simplify:
                 _substitute(node, sizes.build(value_of(node)))
             elif _returns_its_input(node):
                 replace(node, node.all_input_nodes[0])
+            elif op_name(node) in _OF_TWO_TENSORS and len(node.args) == 2:
+                _spell_pointwise(node)
             else:
                 _forget_model_tensor(node, sizes)
         erase_unused(program)
@@ -60,6 +64,12 @@ def _substitute(node: fx.Node, size: Any) -> None:
         if user.op != "output":
             user.args = fx.map_arg(user.args, lambda arg: size if arg is node else arg)
             user.kwargs = fx.map_arg(user.kwargs, lambda arg: size if arg is node else arg)
+
+
+def _spell_pointwise(node: fx.Node) -> None:
+    """`max` of a tensor and a dim is a reduction, but of two tensors it is `maximum`."""
+    if all(map(is_tensor, node.args)):
+        node.op, node.target = "call_function", _OF_TWO_TENSORS[op_name(node)]
 
 
 def _forget_model_tensor(node: fx.Node, sizes: Sizes) -> None:
@@ -89,7 +99,9 @@ def _returns_its_input(node: fx.Node) -> bool:
 def _write_out_of_place(node: fx.Node) -> None:
     """`y = f(x); y += z` becomes `y + z` where nothing else reads `y`."""
     target = _OUT_OF_PLACE.get(op_name(node))
-    if target is None or node.kwargs or len(node.args) != 2 or not is_tensor(node):
+    if target is None or node.kwargs or not is_tensor(node):
+        return
+    if len(node.args) != (3 if target is torch.masked_fill else 2):
         return
     written = node.args[0]
     assert isinstance(written, fx.Node)

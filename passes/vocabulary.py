@@ -50,7 +50,7 @@ ACTIVATIONS = _names(
 # Each element of the result depends on the same element of each operand, after broadcasting.
 POINTWISE = ACTIVATIONS | _names(
     "add sub rsub mul div rtruediv rdiv neg pow square sqrt rsqrt reciprocal exp log log1p erf abs "
-    "sin cos clamp clamp_min clamp_max maximum minimum where masked_fill"
+    "sin cos clamp clamp_min clamp_max maximum minimum where masked_fill expm1 sign logsigmoid"
 )
 # They combine elements along the dims in an argument: its position, its name and its default.
 ALONG_DIMS: dict[str, tuple[int, str, Any]] = {
@@ -113,6 +113,7 @@ def _name_of_target(target: Any) -> tuple[str, int]:
         return "", nowhere
     if name.startswith("__"):
         name = name.strip("_")
-    parameters = list(inspect.signature(target).parameters) if inspect.isfunction(target) else []
+    is_python = inspect.isfunction(inspect.unwrap(target))
+    parameters = list(inspect.signature(target).parameters) if is_python else []
     position = parameters.index("inplace") if "inplace" in parameters else nowhere
     return _ALIASES.get(name, name), position

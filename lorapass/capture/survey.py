@@ -70,17 +70,29 @@ def loss_targets(twin: nn.Module, example: Mapping[str, Any]) -> Targets | None:
 
 
 def _record(twin: nn.Module, example: Mapping[str, Any]) -> tuple[Program, Targets | None]:
+    try:
+        return _record_in_mode(twin, example, training=False)
+    except RuntimeError as error:
+        # Some models rescale their weights for inference, which a stub cannot take.
+        if "written-to tensor" not in str(error):
+            raise
+        return _record_in_mode(twin, example, training=True)
+
+
+def _record_in_mode(
+    twin: nn.Module, example: Mapping[str, Any], training: bool
+) -> tuple[Program, Targets | None]:
     recorder = _Recorder({id(p): name for name, p in twin.named_parameters()})
     modes = [(module, module.training) for module in twin.modules()]
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            twin.eval()
+            twin.train(training)
             with recorder:
                 result = twin(**example)
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, mode in modes:
+            module.training = mode
     return recorder.finish(result), recorder.targets
 
 

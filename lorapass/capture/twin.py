@@ -25,9 +25,11 @@ def weightless_twin(model: nn.Module) -> nn.Module:
         for parameter in model.parameters()
     }
     for module in model.modules():
-        # Another pipeline stage's weights, which a copy would spread out.
-        stubs = (v for v in vars(module).values() if isinstance(v, Tensor) and is_stub(v))
-        copies.update((id(stub), stub) for stub in stubs)
+        for value in (v for v in vars(module).values() if isinstance(v, Tensor)):
+            if is_stub(value):  # Another pipeline stage's weight, which a copy would spread out.
+                copies[id(value)] = value
+            elif not value.is_leaf:  # State from an earlier call, which deepcopy refuses.
+                copies[id(value)] = value.detach().to("cpu", copy=True)
     for buffer in model.buffers():
         is_large = buffer.numel() > _LARGE_BUFFER
         if is_large or buffer.is_meta:

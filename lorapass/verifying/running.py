@@ -13,14 +13,14 @@ from lorapass.adapters import adapter_state
 from lorapass.compiler.forward import compiled_of
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.distributed.mesh import join
-from lorapass.errors import DataError, PassError, PlanError
+from lorapass.errors import DataError, ModelError, PassError, PlanError
 from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.stepping import step
 from lorapass.transforming import checked_plan
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
 from lorapass.verifying.reference import Reference, Step
-from lorapass.verifying.samples import ragged_batch, randomize_adapter, silence_randomness
+from lorapass.verifying.samples import nudged, ragged_batch, randomize_adapter, silence_randomness
 from lorapass.verifying.subjects import Subject, subject_of
 
 
@@ -75,19 +75,35 @@ def run_and_compare(
     steps = from_everyone(actual) if is_distributed else [actual]
     with failing_together(is_distributed), torch.enable_grad():
         if not any(compiled.decisions.place):
-            plain, batch = subject.plain().cpu(), _on("cpu", batch)
+            plain = subject.plain().cpu()
             silence_randomness(plain, plan)
             reference = Reference(plain, compiled.decisions, subject.is_decoded)
-            expected = reference.step(adapter, batch)
-            require_gradients(expected)
-            is_exact = plan.precision == "fp32"
-            rounded = None if is_exact else reference.step(adapter, batch, torch.bfloat16)
-            comparison = compare(plan.precision, steps, expected, rounded)
-            if not comparison.matches and reference.step(adapter, batch).loss != expected.loss:
-                raise DataError("the model draws random numbers that verify cannot switch off")
+            comparison = _against(reference, plan.precision, steps, adapter, _on("cpu", batch))
     comparison = from_everyone(comparison)[0] if is_distributed else comparison
     assert comparison is not None
     return comparison, model
+
+
+def _against(
+    reference: Reference,
+    precision: str,
+    steps: list[Step],
+    adapter: Mapping[str, Tensor],
+    batch: Mapping[str, Any],
+) -> Comparison:
+    expected = reference.step(adapter, batch)
+    require_gradients(expected)
+    if precision != "fp32":
+        return compare(precision, steps, expected, reference.step(adapter, batch, torch.bfloat16))
+    comparison = compare(precision, steps, expected)
+    if not comparison.matches:
+        again = compare(precision, [reference.step(nudged(adapter), batch)], expected)
+        if not again.matches:
+            raise ModelError(
+                f"plain autograd differs from itself by {again.gradient_error:.1e}: the model "
+                "draws random numbers that verify cannot switch off, or magnifies rounding errors"
+            )
+    return comparison
 
 
 def _on(device: torch.device | str, tensors: Mapping[str, Any]) -> dict[str, Any]:

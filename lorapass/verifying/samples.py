@@ -34,7 +34,9 @@ def randomize_weights(model: nn.Module, seed: int) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
             is_matrix = sum(size > 1 for size in parameter.shape) > 1
-            spread = max(parameter.shape[-2:]) ** -0.5 if is_matrix else _SHARE
+            # A model may multiply a small vector back up.
+            size = min(float(parameter.abs().mean()), 1) or 1
+            spread = max(parameter.shape[-2:]) ** -0.5 if is_matrix else _SHARE * size
             parameter.add_(_noise(parameter, seed, name), alpha=spread)
 
 
@@ -50,6 +52,11 @@ def randomize_adapter(model: nn.Module, plan: Plan) -> None:
             parameter.copy_(_SHARE * noise / plan.scale_of(name) / math.sqrt(plan.rank_of(name)))
         elif key.endswith(MAGNITUDE):
             parameter.mul_(1 + _SHARE * noise)
+
+
+def nudged(adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The same but for about a rounding error."""
+    return {key: values * (1 + 1e-6 * _noise(values, key)) for key, values in adapter.items()}
 
 
 def silence_randomness(model: nn.Module, plan: Plan) -> None:

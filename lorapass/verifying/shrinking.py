@@ -78,7 +78,7 @@ def _shrunken(
 ) -> dict[str, Any]:
     """A part with no width of its own, such as the settings of the MLP, shrinks as its parent."""
     by = _divisors(fields, ranks, slack, keeps_heads) or by
-    small = {}
+    small: dict[str, Any] = {}
     for name, value in with_fewer_layers(fields, layers, min(slack, 2)).items():
         if isinstance(value, dict) and "label" not in name:
             small[name] = _shrunken(value, layers, ranks, slack, keeps_heads, by)

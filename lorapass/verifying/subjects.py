@@ -168,7 +168,9 @@ def shrunken_model(
         except DataError:
             raise
         except Exception as error:  # A size that does not suit fails anywhere in the model's code.
-            cause = error.__cause__ if isinstance(error, ModelError) and error.__cause__ else error
+            cause: Any = (
+                error.__cause__ if isinstance(error, ModelError) and error.__cause__ else error
+            )
             reasons.append(f"{type(cause).__name__}: {one_line(cause)}")
         else:
             # A new one: some keep state from a call.

@@ -21,7 +21,8 @@ from lorapass.passes.vocabulary import (
     op_name,
 )
 
-ELEMENTWISE = POINTWISE | CASTS | {"contiguous", "clone", "dropout"}
+_CONDITIONS = {"gt", "ge", "lt", "le", "eq", "ne", "and", "or", "invert", "logical_not", "isnan"}
+ELEMENTWISE = POINTWISE | CASTS | _CONDITIONS | {"contiguous", "clone", "dropout"}
 _PRODUCTS = {"matmul", "bmm", "baddbmm"}
 # They have no effect but their result, so any rank may run them whole.
 _REPEATABLE = ELEMENTWISE | LAYOUT | _PRODUCTS | ALONG_DIMS.keys() | {"attention", "einsum", "pad"}
