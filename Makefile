@@ -1,10 +1,11 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+SWEEP_RESULTS ?= $(HOME)/.cache/lorapass/sweep.jsonl
 BIN := .venv/bin
 NATIVE_SOURCES := CMakeLists.txt $(shell find runtime/csrc -type f)
 
-.PHONY: demo test test-slow
+.PHONY: demo test test-slow sweep
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -17,6 +18,11 @@ test: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
+
+# It resumes from the results that it finds: delete them to measure everything anew.
+sweep: .venv/.installed-dev
+	$(BIN)/python -m tests.families.sweep '$(SWEEP_RESULTS)'
+	$(BIN)/python -m tests.families.page '$(SWEEP_RESULTS)' docs/models.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

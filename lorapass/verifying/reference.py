@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B
+from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B, entries_of
 from lorapass.compiler.bind import owner_of
 from lorapass.compiler.decisions import Decisions, SiteDecision
+from lorapass.compiler.layers import Slots
 from lorapass.plan import Plan
 from lorapass.runtime.dropout import current_mask, dropout_step, stable_hash
 from lorapass.stepping import loss_in
@@ -61,6 +62,7 @@ class Reference:
     def __init__(self, plain: nn.Module, decisions: Decisions, is_decoded: bool = False) -> None:
         self._model, self._plan = plain.float().requires_grad_(False).train(), decisions.plan
         self._adapted = [site for site in decisions.sites if site.rank]
+        self._keys = {e.path: e.key.removesuffix(A).removesuffix(B) for e in entries_of(decisions)}
         self._trained = {path: plain.get_parameter(path).clone() for path in decisions.trained}
         quantized = {s.shared_as: s for s in decisions.sites if s.site.format.is_quantized}
         for site in () if is_decoded else quantized.values():
@@ -100,8 +102,14 @@ class Reference:
         return Step(float(loss.detach()), grads)
 
     def _merged(self, site: SiteDecision, base: Tensor, leaves: Mapping[str, Tensor]) -> Tensor:
-        key = PREFIX + site.name
-        merged = base + self._plan.scale_of(site.name) * leaves[key + B] @ leaves[key + A]
+        key, scale = self._keys[Slots.of(site.parameter).a], self._plan.scale_of(site.name)
+        a, b = leaves[key + A], leaves[key + B]
+        if base.ndim == 3:  # A stack of experts, in the layout of PEFT's target_parameters.
+            a, b = a.unflatten(0, (len(base), -1)), b.unflatten(1, (-1, len(base)))
+            is_flipped = getattr(owner_of(self._model, site.parameter)[0], "is_transposed", False)
+            change = torch.einsum("ore,eri->eio" if is_flipped else "ore,eri->eoi", b, a)
+            return base + scale * _outputs_first(change, site)
+        merged = base + scale * b @ a
         if key + MAGNITUDE in leaves:
             merged = merged * (leaves[key + MAGNITUDE] / merged.detach().norm(dim=1))[:, None]
         return merged

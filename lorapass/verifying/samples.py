@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B, parameters_by_key
+from lorapass.compiler.forward import compiled_of
 from lorapass.compiler.huggingface import training_defaults
+from lorapass.compiler.layers import Slots
 from lorapass.errors import DataError
 from lorapass.notices import notice
 from lorapass.plan import Plan
@@ -43,15 +44,16 @@ def randomize_weights(model: nn.Module, seed: int) -> None:
 @torch.no_grad()
 def randomize_adapter(model: nn.Module, plan: Plan) -> None:
     """With B = 0, every gradient of A would be 0 and match anything."""
-    for key, parameter in parameters_by_key(model).items():
-        noise = _noise(parameter, plan.seed, key)
-        if key.endswith(A):
-            parameter.copy_(noise / math.sqrt(parameter.shape[-1]))
-        elif key.endswith(B):
-            name = key.removeprefix(PREFIX).removesuffix(B)
-            parameter.copy_(_SHARE * noise / plan.scale_of(name) / math.sqrt(plan.rank_of(name)))
-        elif key.endswith(MAGNITUDE):
-            parameter.mul_(1 + _SHARE * noise)
+    decisions = compiled_of(model).decisions
+    for site in (site for site in decisions.sites if site.rank and decisions.runs(site)):
+        slots = Slots.of(site.parameter)
+        a, b = model.get_parameter(slots.a), model.get_parameter(slots.b)
+        a.copy_(_noise(a, plan.seed, slots.a) / math.sqrt(a.shape[-1]))
+        spread = _SHARE / plan.scale_of(site.name) / math.sqrt(site.rank)
+        b.copy_(spread * _noise(b, plan.seed, slots.b))
+        if plan.dora and a.ndim == 2:
+            magnitude = model.get_parameter(slots.magnitude)
+            magnitude.mul_(1 + _SHARE * _noise(magnitude, plan.seed, slots.magnitude))
 
 
 def nudged(adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
