@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.adapter_files import write_adapter
-from lorapass.adapter_keys import PREFIX, B, entries_of, parameters_by_key
+from lorapass.adapter_keys import PREFIX, assign, entries_of, own_entries, parameters_by_key
 from lorapass.compiler.forward import CompiledModel, compiled_of
+from lorapass.compiler.layers import Slots
 from lorapass.compiler.targets import matches
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.errors import PlanError
@@ -27,13 +28,14 @@ def adapter_state(model: nn.Module, grads: bool = False) -> dict[str, Tensor]:
     """
     compiled, own = compiled_of(model), parameters_by_key(model)
     state = {}
-    for key, shape, *_ in entries_of(compiled.decisions):
+    for entry in entries_of(compiled.decisions):
+        key, shape = entry.key, entry.shape
         tensor: Tensor | None = own.get(key)
         tensor = tensor.grad if grads and tensor is not None else tensor
         if tensor is None:
             state[key] = torch.zeros(shape, dtype=torch.float32, device=compiled.device)
         else:
-            state[key] = tensor.detach().clone()
+            state[key] = entry.as_stored(tensor.detach().clone())
     if compiled.mesh.pp is not None:
         sums = sum_together(compiled.mesh.pp, list(state.values()))
         state = {key: tensor.clone() for key, tensor in zip(state, sums, strict=True)}
@@ -64,9 +66,8 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     with failing_together(compiled.decisions.plan.world_size > 1):
         stored = StoredAdapter.read(Path(folder))
         stored.check(compiled.decisions)
+    assign(model, stored.tensors)
     with torch.no_grad():
-        for key, parameter in parameters_by_key(model).items():
-            parameter.copy_(stored.tensors[key])
         for path, values in stored.frozen_tensors(compiled.decisions).items():
             replace_frozen(compiled, path, values)
 
@@ -89,7 +90,9 @@ def parameter_groups(model: nn.Module, lr: float, loraplus_ratio: float) -> list
     """For a torch optimizer, LoRA+: each `B` learns `loraplus_ratio` times faster than the rest."""
     if not 0 < loraplus_ratio < float("inf"):
         raise PlanError(f"loraplus_ratio={loraplus_ratio!r} is invalid: it must be above 0")
-    faster = [parameter for key, parameter in parameters_by_key(model).items() if key.endswith(B)]
+    own, decisions = parameters_by_key(model), compiled_of(model).decisions
+    paths = {Slots.of(site.parameter).b for site in decisions.sites}
+    faster = [own[entry.key] for entry in own_entries(model) if entry.path in paths]
     known = set(map(id, faster))
     others = [p for p in model.parameters() if p.requires_grad and id(p) not in known]
     return [{"params": others, "lr": lr}, {"params": faster, "lr": lr * loraplus_ratio}]
@@ -98,16 +101,23 @@ def parameter_groups(model: nn.Module, lr: float, loraplus_ratio: float) -> list
 def _peft_config(model: nn.Module) -> dict[str, Any]:
     compiled = compiled_of(model)
     model, plan = compiled.model, compiled.decisions.plan
-    adapted = [site for site in compiled.decisions.sites if site.rank]
+    sites = compiled.decisions.sites
+    adapted = [site for site in sites if site.rank and not site.site.experts]
+    stacks = [site.parameter for site in sites if site.rank and site.site.experts]
+    names = [site.name for site in adapted]
+    # PEFT would take a bare `down_proj` for the experts' too.
+    has_stacks = any(site.site.experts for site in sites)
     return {
         "peft_type": "LORA",
         "task_type": _task_type(model),
         "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
         "r": plan.rank,
         "lora_alpha": plan.alpha,
-        "lora_dropout": plan.dropout,
-        "target_modules": _target_modules(model, [site.name for site in adapted]),
-        "fan_in_fan_out": all(site.site.transposed for site in adapted),
+        # PEFT refuses dropout beside target_parameters.
+        "lora_dropout": 0.0 if stacks else plan.dropout,
+        "target_modules": names if has_stacks else _target_modules(model, names),
+        **({"target_parameters": stacks} if stacks else {}),
+        "fan_in_fan_out": not stacks and all(site.site.transposed for site in adapted),
         "use_rslora": plan.rslora,
         "use_dora": plan.dora,
         "rank_pattern": plan.rank_pattern,

@@ -25,7 +25,7 @@ def whole_frozen(compiled: CompiledModel, path: str) -> Tensor:
         values = torch.zeros(parameter.shape, device=compiled.device)
     elif site := _site_at(compiled, path):
         values = decoded_base(site, values)
-        values = values.T if site.transposed else values
+        values = values.mT if site.transposed else values
     return values if holders is None or stages is None else stages.all_reduce(values.float())
 
 

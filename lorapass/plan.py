@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lorapass.errors import PlanError, did_you_mean
-from lorapass.peft_config import settings_of
+from lorapass.peft_config import settings_of, target_parameters
 
 ALL_LINEAR = "all-linear"
 MAX_RANK = 4096
@@ -105,13 +105,19 @@ class Plan:
             from lorapass.adapter_files import CONFIG_FILE, read_config, read_header
 
             path = Path(config, CONFIG_FILE) if Path(config).is_dir() else Path(config)
-            settings = settings_of(read_config(path), str(path), is_trained=True)
+            stored = read_config(path)
+            settings = settings_of(stored, str(path), is_trained=True)
+            parameters = target_parameters(stored, str(path))
             modules, base = read_header(path.parent)
             settings |= base
             if modules and isinstance(names := settings["targets"], list):
                 # PEFT keeps the names that matched nothing.
                 paths = [f".{module}" for module in modules]
-                settings["targets"] = [n for n in names if any(p.endswith(f".{n}") for p in paths)]
+                settings["targets"] = [
+                    name
+                    for name in names
+                    if name in parameters or any(path.endswith(f".{name}") for path in paths)
+                ]
         else:
             options = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
             public = {key: value for key, value in options.items() if not key.startswith("_")}

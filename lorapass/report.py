@@ -138,12 +138,12 @@ def _site_dict(decision: SiteDecision, decisions: Decisions) -> dict[str, Any]:
         "rank": decision.rank,
         "shard": sharding.role if sharding is not None and sharding.divides else None,
         "stage": decisions.stage_of(decision),
-        "shape": [format.rows, format.cols],
+        "shape": [*decision.site.leading, format.rows, format.cols],
     }
 
 
 def _trained(sites: Iterable[SiteDecision]) -> int:
-    return sum(site.rank * sum(site.site.shape) for site in sites)
+    return sum(math.prod(shape) for site in sites for shape in site.adapter_shapes)
 
 
 def _cell(value: Any) -> str:

@@ -11,6 +11,7 @@ from lorapass.compiler.forward import CompiledModel, compiled_of
 from lorapass.distributed.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.distributed.replicas import summing_gradients
 from lorapass.errors import DataError, PlanError
+from lorapass.notices import notice
 from lorapass.runtime.schedules import run_schedule
 
 IGNORED_LABEL = -100
@@ -67,7 +68,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 
 def _run(model: nn.Module, batch: Batch, weight: float) -> Tensor:
-    loss = loss_in(model(**batch), batch)
+    output = model(**batch)
+    loss = loss_in(output, batch)
+    _report_auxiliary_loss(model, output)
     loss = loss if weight == 1 else loss.float() * weight
     if torch.is_grad_enabled():
         loss.backward()
@@ -91,6 +94,7 @@ def _run_stages(
     if recorded[0][0].graph is not recorded[-1][0].graph:  # The first call has filled a cache.
         recorded[0] = compiled.record(microbatches[0].batch)
     calls, outputs = zip(*recorded, strict=True)
+    _report_auxiliary_loss(model, outputs[-1])
     work = calls[-1].graph.work(
         calls,
         loss_in(outputs[-1], microbatches[-1].batch),
@@ -100,6 +104,16 @@ def _run_stages(
     weights = [microbatch.weight for microbatch in microbatches]
     schedule, group = compiled.decisions.plan.schedule, compiled.mesh.pp.process_group
     return run_schedule(schedule, work, weights, group, compiled.device)
+
+
+def _report_auxiliary_loss(model: nn.Module, output: Any) -> None:
+    """It is no mean over tokens, so the parts of a batch do not add up to the whole's."""
+    plan = compiled_of(model).decisions.plan
+    if plan.dp * plan.microbatches > 1 and isinstance(getattr(output, "aux_loss", None), Tensor):
+        notice(
+            "the routers' auxiliary loss balances each micro-batch of each replica by itself, so "
+            "it differs from that of the whole batch; dp=1 with microbatches=1 gives the whole's"
+        )
 
 
 def _require_labels(batch: Batch) -> None:

@@ -21,11 +21,13 @@ from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.linears import is_linear_by_class
 from lorapass.compiler.targets import matches
 from lorapass.errors import AdapterError, PlanError
-from lorapass.peft_config import settings_of
+from lorapass.peft_config import settings_of, target_parameters
 from lorapass.plan import Plan
 
 # For a trained module that was resized, PEFT also stores both halves of its wrapper.
 _SECOND_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
+# Before a LoRA tensor, it tells one parameter of a module from another.
+_UNDER_WRAPPER = re.compile(r"\.base_layer(?=\.)(?!.*\.lora_[AB]\.weight$)")
 _SHAPING = (
     *("rank", "alpha", "rslora", "dora"),
     *("rank_pattern", "alpha_pattern", "train_modules"),
@@ -39,20 +41,22 @@ class StoredAdapter:
     folder: Path
     plan: Plan
     tensors: dict[str, Tensor]
+    target_parameters: list[str]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         where = str(folder / CONFIG_FILE)
+        config = read_config(folder / CONFIG_FILE)
         try:
-            plan = Plan(**settings_of(read_config(folder / CONFIG_FILE), where, is_trained=True))
+            plan = Plan(**settings_of(config, where, is_trained=True))
         except PlanError as error:
             raise AdapterError(f"{where}: {error}") from None
         tensors = {
-            key.replace(".base_layer.", ".").replace(f"{MAGNITUDE}.weight", MAGNITUDE): tensor
+            _UNDER_WRAPPER.sub("", key).replace(f"{MAGNITUDE}.weight", MAGNITUDE): tensor
             for key, tensor in read_tensors(folder).items()
             if not _SECOND_COPY.search(key)
         }
-        return cls(folder, plan, tensors)
+        return cls(folder, plan, tensors, target_parameters(config, where))
 
     def plan_on(self, base: Plan, model: nn.Module) -> Plan:
         """`base` with this adapter's shape. Where it does not fit `model`, `check` says how."""
@@ -65,9 +69,13 @@ class StoredAdapter:
             for name, module in modules.items()
             if is_linear_by_class(module) and matches(plan.targets, name)
         }
-        names = {name for name in asked if not matches(plan.exclude, name)} | (
-            stored & set(modules)
-        )
+        stacks = {
+            path
+            for path, parameter in model.named_parameters()
+            if parameter.ndim == 3 and matches(self.target_parameters, path)
+        }
+        linears = (stored & set(modules)) - {path.rpartition(".")[0] for path in stacks}
+        names = {name for name in asked if not matches(plan.exclude, name)} | linears | stacks
         if not names:
             key = f"{PREFIX}{min(stored)}{A}"
             shape = list(self.tensors[key].shape) if key in self.tensors else "absent"
@@ -102,6 +110,9 @@ class StoredAdapter:
             if ours != theirs:
                 raise self._mismatch(key, theirs, ours)
         for site in (site for site in decisions.sites if site.rank):
+            # A key names only the stack's module.
+            if site.site.experts and not matches(self.target_parameters, site.parameter):
+                raise self._mismatch(f"the adapter of {site.parameter}", "absent", "present")
             if not math.isclose(self.plan.scale_of(site.name), site.site.scale):
                 raise AdapterError(
                     f"{self.folder} scales {site.name} by {self.plan.scale_of(site.name):g} (r="

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from lorapass.adapter_keys import parameters_by_key
+from lorapass.adapter_keys import assign, own_entries
 from lorapass.adapters import adapter_state, save_adapter
 from lorapass.compiler.forward import compiled_of
 from lorapass.errors import AdapterError, PlanError
@@ -69,15 +69,11 @@ def _load_state_dict(
     version, dropout_steps = state_dict[_STATE_KEY].tolist()[:2]
     if version > FORMAT_VERSION:
         raise AdapterError(f"the checkpoint has format version {version}: upgrade lorapass")
-    parameters = parameters_by_key(model)
-    for key in sorted((parameters.keys() | state_dict.keys()) - {_STATE_KEY}):
-        theirs, ours = (
-            list(d[key].shape) if key in d else "absent" for d in (state_dict, parameters)
-        )
+    entries = {entry.key: entry for entry in own_entries(model)}
+    for key in sorted((entries.keys() | state_dict.keys()) - {_STATE_KEY}):
+        theirs, ours = (list(d[key].shape) if key in d else "absent" for d in (state_dict, entries))
         if theirs != ours:
             raise AdapterError(f"{key} is {theirs} in the checkpoint and {ours} in the model")
-    with torch.no_grad():
-        for key, parameter in parameters.items():
-            parameter.copy_(state_dict[key])
+    assign(model, state_dict)
     compiled_of(model).dropout_steps = dropout_steps
     return _IncompatibleKeys([], [])

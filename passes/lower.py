@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.experts import plain_stack_site
 from lorapass.passes.ir import Program, argument, call, erase_unused, item, replace, type_of
-from lorapass.passes.parallel.lowering import lower_sharded
+from lorapass.passes.parallel.lowering import lower_sharded, lower_sharded_experts
 from lorapass.passes.vocabulary import op_name
+from lorapass.runtime.experts import LoraExperts
 from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.parallel.embedding import ShardedEmbedding
@@ -27,14 +29,18 @@ class LowerLinears:
         for node in program.nodes:
             if op_name(node) == "lifted_linear":
                 self._lower(node)
+            elif op_name(node) == "lifted_expert_linear":
+                self._lower_experts(node)
             elif op_name(node) == "embedding":
                 _lower_embedding(node)
         erase_unused(program)
         for node in program.nodes:
             if op_name(node) == "site_weight":
                 node.target = lazy_weight
-                reason = "its weight is used outside its matmul, where it is decoded whole"
-                program.skip(program.name_of(node.all_input_nodes[0]), self, reason)
+                # Past a graph break it may still meet its matmul. If not, it says so itself.
+                if list(node.users) != [program.output]:
+                    reason = "its weight is used outside its matmul, where it is decoded whole"
+                    program.skip(program.name_of(node.all_input_nodes[0]), self, reason)
 
     def _lower(self, node: fx.Node) -> None:
         arguments: Any = node.args
@@ -53,6 +59,23 @@ class LowerLinears:
             return
         op = LoraLinears((site,), self.arithmetic)
         group = call(node, op, (x, [operands], [dtype]), (type_of(node),))
+        replace(node, item(node, group, 0))
+
+    def _lower_experts(self, node: Any) -> None:
+        x, stack, routing, transposed, dtype = node.args
+        if op_name(stack) == "site_weight":
+            stored, a, b, salt, encoded, *_ = stack.args
+            site, operands = Site.decode(encoded), (stored, None, a, b, salt)
+            if site.transposed != transposed:
+                return
+        else:
+            site = plain_stack_site(type_of(stack).shape, transposed)
+            operands = (stack, None, None, None, None)
+        op = LoraExperts(site, self.arithmetic)
+        if site.sharding is not None:
+            replace(node, lower_sharded_experts(node, op, x, operands, routing))
+            return
+        group = call(node, op, (x, [operands], [dtype], routing), (type_of(node),))
         replace(node, item(node, group, 0))
 
 

@@ -22,7 +22,7 @@ from lorapass.passes.ir import (
     types_in,
     value_of,
 )
-from lorapass.passes.vocabulary import LAYOUT, POINTWISE, op_name
+from lorapass.passes.vocabulary import LAYOUT, MATMUL_OPS, POINTWISE, op_name
 from lorapass.runtime.native_attention import Attention
 from lorapass.runtime.sites import activation_dtype
 
@@ -109,7 +109,7 @@ def _is_attention(node: fx.Node) -> bool:
 
 
 def _is_linear(node: Any) -> bool:
-    return op_name(node) == "lora_linears"
+    return op_name(node) in MATMUL_OPS
 
 
 def _is_linear_result(node: fx.Node) -> bool:

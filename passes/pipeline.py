@@ -10,6 +10,7 @@ from lorapass.passes.attention import DetectCausalMasks
 from lorapass.passes.bitsandbytes import LiftBitsandbytes
 from lorapass.passes.checkpoints import InlineCheckpoints
 from lorapass.passes.dora import ExpandDora
+from lorapass.passes.experts import LiftExperts
 from lorapass.passes.ir import Pass, Program
 from lorapass.passes.lift import LiftLinears
 from lorapass.passes.loss import FuseLoss
@@ -29,7 +30,7 @@ from lorapass.passes.verify import Verifier
 from lorapass.passes.widen import WidenActivations
 
 # After these, each linear is one op however the model spelt it.
-CANONICAL: tuple[Pass, ...] = (InlineCheckpoints(), Simplify(), LiftLinears())
+CANONICAL: tuple[Pass, ...] = (InlineCheckpoints(), Simplify(), LiftLinears(), LiftExperts())
 
 
 @dataclass(frozen=True)

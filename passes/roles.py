@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from lorapass.passes.ir import Program, argument, tensor_inputs, types_in
-from lorapass.passes.vocabulary import CASTS, LAYOUT, POINTWISE, op_name
+from lorapass.passes.vocabulary import CASTS, LAYOUT, LIFTED, POINTWISE, op_name
 
 _SCORING = CASTS | LAYOUT | POINTWISE | {"softmax", "log_softmax"}
 _LOSSES = {"cross_entropy", "nll_loss"}
@@ -49,7 +49,7 @@ def parameter_usage(program: Program) -> dict[str, Usage]:
             if op_name(user) == "embedding" and argument(user, 3, "max_norm") is None:
                 usage.is_looked_up = True
                 continue
-            if op_name(user) != "lifted_linear" or user.args[1] is not weight:
+            if op_name(user) not in LIFTED or user.args[1] is not weight:
                 usage.has_other_use = True
                 continue
             usage.layouts.add(bool(user.args[3]))

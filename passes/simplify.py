@@ -29,7 +29,7 @@ _OUT_OF_PLACE = {
 }
 _OF_TWO_TENSORS = {"max": torch.maximum, "min": torch.minimum}
 # Their result shares memory with nothing.
-_FRESH = POINTWISE | {"linear", "matmul", "addmm", "embedding"}
+_FRESH = POINTWISE | {"linear", "matmul", "addmm", "embedding", "grouped_mm"}
 
 
 @dataclass(frozen=True)

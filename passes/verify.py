@@ -10,6 +10,7 @@ from lorapass.passes.ir import Program, TensorType, is_tensor, type_of, value_of
 from lorapass.passes.parallel.layouts import LayoutError, check_layouts
 from lorapass.passes.printing import format_node
 from lorapass.passes.vocabulary import op_name
+from lorapass.runtime.experts import LoraExperts
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.sites import Operands, Site
@@ -71,6 +72,8 @@ def _may_carry_gradient(value: Any) -> bool:
 def _fault_of(node: Any) -> str | None:
     if isinstance(node.target, LoraLinears):
         return _linears_fault(node)
+    if isinstance(node.target, LoraExperts):
+        return _site_fault(node.target.site, node.args[0], Operands(*node.args[1][0]))
     if isinstance(node.target, HeadLoss):
         return _site_fault(node.target.site, node.args[0], Operands(*node.args[1]))
     if op_name(node) == "getitem" and isinstance(node.args[1], int):
@@ -102,7 +105,7 @@ def _site_fault(site: Site, x: fx.Node, operands: Operands) -> str | None:
     if isinstance(width := type_of(x).shape[-1], int) and width != format.cols:
         return f"the input has {width} features, and the weight {format.cols}"
     if format.is_quantized and (weight.shape, weight.dtype) != (
-        (format.sections.end,),
+        (*site.leading, format.sections.end),
         torch.uint8,
     ):
         return "the stored weight is not of its format"
@@ -112,7 +115,7 @@ def _site_fault(site: Site, x: fx.Node, operands: Operands) -> str | None:
     if (operands.a is None) != (operands.b is None):
         return "half of an adapter is missing"
     if operands.a is not None:
-        (rank, cols), b_shape = type_of(operands.a).shape, type_of(operands.b).shape
-        if (cols, b_shape) != (whole.cols, (whole.rows, rank)):
+        (*leading, rank, cols), b_shape = type_of(operands.a).shape, type_of(operands.b).shape
+        if (*leading, cols, b_shape) != (*site.leading, whole.cols, (*leading, whole.rows, rank)):
             return "the adapter does not fit the weight"
     return None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from lorapass.runtime.op import Op
+from lorapass.runtime.stacks import is_grouped_mm
 
 _TORCH_MODULES = {
     *("torch", "torch.functional", "torch.nn.functional", "torch._C", "torch._C._nn"),
@@ -59,7 +60,8 @@ ALONG_DIMS: dict[str, tuple[int, str, Any]] = {
     **dict.fromkeys(_names("layer_norm rms_norm"), (1, "normalized_shape", None)),
     "normalize": (2, "dim", 1),
 }
-MATMUL_OPS = _names("lora_linears")
+LIFTED = _names("lifted_linear lifted_expert_linear")
+MATMUL_OPS = _names("lora_linears lora_experts")
 # They change how the ops after them run.
 MODE_SWITCHES = _names("_set_grad_enabled _enter_autocast _exit_autocast")
 _WRITE_WITHOUT_SAYING = _names("setitem iand ior ixor ipow imod ifloordiv ilshift irshift")
@@ -105,6 +107,8 @@ def write_targets(node: fx.Node) -> list[fx.Node]:
 def _name_of_target(target: Any) -> tuple[str, int]:
     """The op's name, and the position of its `inplace` argument."""
     nowhere = 2**31
+    if is_grouped_mm(target):
+        return "grouped_mm", nowhere
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     module = None if isinstance(target, str) else getattr(target, "__module__", None)
     if module is not None and "lorapass" in module.split("."):

@@ -24,7 +24,7 @@ from lorapass.passes.vocabulary import CASTS, PERMUTES, POINTWISE, op_name
 
 _HALF = (torch.bfloat16, torch.float16)
 # Their first argument is an activation; they read the other tensors in any dtype.
-_OUR_MATMULS = ("lora_linears", "head_loss", "adapted_norms", "join_packed")
+_OUR_MATMULS = ("lora_linears", "lora_experts", "head_loss", "adapted_norms", "join_packed")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ class Site:
 
     `transposed` says that the model sees the weight as `[in, out]`, as Conv1D does. With a
     `sharding`, `format` is that of this rank's shard; the bias and the adapter stay whole.
+    A stack has that many `experts`, each of this format, along the first dim of its tensors.
     """
 
     format: WeightFormat
@@ -41,6 +43,7 @@ class Site:
     dropout: float = 0.0
     precision: str = "auto"
     sharding: Sharding | None = None
+    experts: int = 0
 
     @property
     def whole_format(self) -> WeightFormat:
@@ -50,10 +53,15 @@ class Site:
         return dataclasses.replace(self.format, rows=rows, cols=cols, window=None)
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def leading(self) -> tuple[int, ...]:
+        """The sizes before those of one matrix."""
+        return (self.experts,) if self.experts else ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
         """The weight's shape as the model sees it."""
         rows, cols = self.whole_format.rows, self.whole_format.cols
-        return (cols, rows) if self.transposed else (rows, cols)
+        return (*self.leading, *((cols, rows) if self.transposed else (rows, cols)))
 
     @property
     def is_sharded_table(self) -> bool:
@@ -65,7 +73,7 @@ class Site:
     def sharded_dim(self) -> int:
         """The dim that the ranks divide, in the weight as the model sees it."""
         assert self.sharding is not None
-        return int(self.transposed == (self.sharding.role == COLUMN))
+        return len(self.leading) + int(self.transposed == (self.sharding.role == COLUMN))
 
     def sharded(self, sharding: Sharding) -> "Site":
         whole = self.whole_format
@@ -80,6 +88,16 @@ class Site:
         weight = weight if 1 in weight.stride() else weight.contiguous()
         return weight.T if self.transposed else weight
 
+    def for_each_matrix(self, function: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
+        """`function` of the weight, or the stack of its results for one expert after another."""
+        if not self.experts:
+            return function(weight)
+        first = function(weight[0])
+        results = first.new_empty(self.experts, *first.shape)
+        for expert in range(self.experts):
+            results[expert] = function(weight[expert]) if expert else first
+        return results
+
     def mask(self, salt: Tensor | None, tokens: int) -> Mask | None:
         if salt is None:
             return None
@@ -92,10 +110,11 @@ class Site:
         if self.sharding is None:
             return operands
         if self.sharding.role == COLUMN:
-            bias, b = (t if t is None else self.sharding.take(t, 0) for t in (bias, b))
+            bias = bias if bias is None else self.sharding.take(bias, 0)
+            b = b if b is None else self.sharding.take(b, -2)
         else:
             bias = None if self.sharding.peers.place else bias
-            a = a if a is None else self.sharding.take(a, 1)
+            a = a if a is None else self.sharding.take(a, -1)
         return Operands(weight, bias, a, b, salt)
 
     def part(self, operands: Operands, tokens: int) -> Part:

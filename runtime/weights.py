@@ -23,15 +23,26 @@ from lorapass.runtime.parallel.embedding import ShardedEmbedding
 from lorapass.runtime.parallel.weights import whole_linear, whole_matrix
 from lorapass.runtime.quantization import dequantize
 from lorapass.runtime.sites import Operands, Site, arithmetic_for
+from lorapass.runtime.stacks import LazyStack
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 
 
 def decoded_base(site: Site, stored: Tensor) -> Tensor:
-    """The whole frozen `[out, in]` matrix in fp32. For a sharded one, a collective call."""
-    weight = dequantize(site.matrix(stored), site.format)
-    return weight if site.sharding is None else whole_matrix(site, weight)
+    """The whole frozen `[out, in]` matrix, or stack, in fp32. If sharded, a collective call."""
+
+    def decoded(matrix: Tensor) -> Tensor:
+        weight = dequantize(site.matrix(matrix), site.format)
+        return weight if site.sharding is None else whole_matrix(site, weight)
+
+    return site.for_each_matrix(decoded, stored)
+
+
+def add_adapter(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """`W + s B A` in fp32, for a matrix or a stack."""
+    add = torch.addmm if weight.ndim == 2 else torch.baddbmm
+    return add(weight.float(), b.float(), a.float(), alpha=scale)
 
 
 def _merged(
@@ -45,9 +56,9 @@ def _merged(
     with torch.autocast(stored.device.type, enabled=False):
         weight = decoded_base(site, stored)
         if a is not None and b is not None:
-            weight = torch.addmm(weight, b.float(), a.float(), alpha=site.scale)
+            weight = add_adapter(weight, a, b, site.scale)
     weight = weight if rescale is None else weight * rescale[:, None]
-    return (weight.T if site.transposed else weight).to(dtype).contiguous()
+    return (weight.mT if site.transposed else weight).to(dtype).contiguous()
 
 
 @torch.library.custom_op("lorapass::site_weight", mutates_args=())
@@ -81,8 +92,8 @@ def _save_adapter(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 def _site_weight_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors
-    scaled = (grad.T if ctx.site.transposed else grad).to(a.dtype) * ctx.site.scale
-    return grad if ctx.needs_input_grad[0] else None, b.T @ scaled, scaled @ a.T, *[None] * 4
+    scaled = (grad.mT if ctx.site.transposed else grad).to(a.dtype) * ctx.site.scale
+    return grad if ctx.needs_input_grad[0] else None, b.mT @ scaled, scaled @ a.mT, *[None] * 4
 
 
 site_weight.register_autograd(_site_weight_backward, setup_context=_save_adapter)
@@ -99,8 +110,11 @@ def lazy_weight(
     rescale: Tensor | None,
 ) -> Tensor:
     """The form outside a graph, with the arguments of `site_weight`."""
-    operands = Operands(stored, None, a, b, salt)
-    return LazyWeight.build(Site.decode(site), operands, rescale, dtype, False)
+    decoded, operands = Site.decode(site), Operands(stored, None, a, b, salt)
+    if decoded.experts:
+        decode = functools.partial(_read_whole, decoded, dtype, False, salt is not None)
+        return LazyStack.build(decoded, operands, dtype, decode)
+    return LazyWeight.build(decoded, operands, rescale, dtype, False)
 
 
 class LazyWeight(LazyTensor):
@@ -196,6 +210,7 @@ def _read_whole(
     rescale: Tensor | None,
 ) -> Tensor:
     dropout = ", and adapter dropout does not apply to that use" if has_dropout else ""
-    notice(f"a linear's weight is read outside its matmul: it is decoded whole (slow){dropout}")
+    what = "a stack of experts" if site.experts else "a linear's weight"
+    notice(f"{what} is read outside its matmul: it is decoded whole (slow){dropout}")
     weight = _merged(site, dtype, stored, a, b, rescale)
     return weight.T if flipped else weight

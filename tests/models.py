@@ -41,9 +41,29 @@ MORE_FAMILIES = {
     "gemma3": ("gemma3_text", {**_LLAMA_LIKE, "head_dim": 12, "sliding_window": 5}),
 }  # fmt: skip
 
+_SPARSE = {**_LLAMA_LIKE, "intermediate_size": 40, "num_experts_per_tok": 2}
+_SHARED = {"moe_intermediate_size": 40, "num_experts": 6, "intermediate_size": 56}
+EXPERT_FAMILIES = {
+    "mixtral": ("mixtral", {**_SPARSE, "num_local_experts": 6}),
+    "qwen3-moe": ("qwen3_moe", {**_SPARSE, **_SHARED, "head_dim": 12}),
+    "olmoe": ("olmoe", {**_SPARSE, "num_experts": 6}),
+    "qwen2-moe": ("qwen2_moe", {**_SPARSE, **_SHARED, "shared_expert_intermediate_size": 56}),
+    "granite-moe": ("granitemoe", {**_SPARSE, "num_local_experts": 6}),
+    "gpt-oss": ("gpt_oss", {**_SPARSE, "num_local_experts": 6, "head_dim": 12,
+                            "sliding_window": 5}),
+    "llama4": ("llama4_text", {**_SPARSE, "num_local_experts": 6, "head_dim": 12,
+                               "intermediate_size_mlp": 56}),
+    "deepseek3": ("deepseek_v3", {**_SPARSE, "n_routed_experts": 6, "moe_intermediate_size": 40,
+                                  "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0,
+                                  "num_key_value_heads": 6, "q_lora_rank": 24, "kv_lora_rank": 20,
+                                  "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 12}),
+    "jetmoe": ("jetmoe", {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2,
+                          "num_key_value_heads": 2, "kv_channels": 12, "num_local_experts": 6}),
+}  # fmt: skip
+
 
 def tiny_model(family, **overrides):
-    model_type, settings = (FAMILIES | MORE_FAMILIES)[family]
+    model_type, settings = (FAMILIES | MORE_FAMILIES | EXPERT_FAMILIES)[family]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **{**_SMALL, **settings, **overrides})
     return randomized(transformers.AutoModelForCausalLM.from_config(config))

@@ -4,10 +4,12 @@ import copy
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
 from transformers.pytorch_utils import Conv1D
 
 import lorapass
 from lorapass.adapter_keys import parameters_by_key
+from lorapass.compiler.forward import compiled_of
 from lorapass.runtime.dropout import stable_hash
 from lorapass.verifying.reference import decoded, dropout_factors
 
@@ -25,13 +27,30 @@ def masks_of_step(step, probability, seed=0):
     return lambda name, x: dropout_factors(name, x, probability, seed, step)
 
 
+class _StackDelta(nn.Module):
+    def __init__(self, a, b, scale, result):
+        super().__init__()
+        self.a, self.b, self.scale, self.result = a, b, scale, result
+
+    def forward(self, stack):
+        a, b = self.a.unflatten(0, (len(stack), -1)), self.b.unflatten(1, (-1, len(stack)))
+        return stack + self.scale * torch.einsum(f"ore,eri->{self.result}", b, a)
+
+
+def stacks_of(model):
+    """What a transformed model takes for stacked experts, as `Reference` wants it."""
+    sites = compiled_of(model).decisions.sites
+    return {each.parameter: each.site.transposed for each in sites if each.site.experts}
+
+
 class Reference:
     """An fp32 copy of `plain` with the adapter in `state`, added by forward hooks.
 
-    `mask_of(name, x)` gives a site's dropout mask.
+    `mask_of(name, x)` gives a site's dropout mask. `stacks` has the paths of stacked experts, and
+    whether each stands as `[experts, in, out]`.
     """
 
-    def __init__(self, plain, state, plan, unquantized=("lm_head",)):
+    def __init__(self, plain, state, plan, unquantized=("lm_head",), stacks=None):
         self.model = copy.deepcopy(plain).float().requires_grad_(False)
         self.state = {key: value.clone().requires_grad_() for key, value in state.items()}
         self.scale, self.mask_of = plan.alpha / plan.rank, None
@@ -45,6 +64,22 @@ class Reference:
             seen.add(id(module.weight))
             if f"base_model.model.{name}.lora_A.weight" in state:
                 module.register_forward_hook(self._hook(name))
+        for owner in dict.fromkeys(path.rpartition(".")[0] for path in stacks or ()):
+            self._adapt_stacks(owner, stacks, plan)
+
+    def _adapt_stacks(self, owner, stacks, plan):
+        """In PEFT's keys and layout. Of a module's stacks, all are adapted or none."""
+        module, key = self.model.get_submodule(owner), f"base_model.model.{owner}".rstrip(".")
+        for name, stack in reversed(list(module.named_parameters(recurse=False))):
+            if (path := f"{owner}.{name}".lstrip(".")) not in stacks:
+                continue
+            for matrix in stack.mT if stacks[path] else stack:
+                matrix.copy_(decoded(matrix.contiguous(), plan))
+            if f"{key}.lora_A.weight" in self.state:
+                a, b = (self.state[f"{key}.lora_{half}.weight"] for half in "AB")
+                result = "eio" if getattr(module, "is_transposed", False) else "eoi"
+                register_parametrization(module, name, _StackDelta(a, b, self.scale, result))
+            key += ".base_layer"
 
     def _hook(self, name):
         a, b = (self.state[f"base_model.model.{name}.lora_{half}.weight"] for half in "AB")
@@ -69,12 +104,13 @@ class Reference:
         }
 
 
-def transformed_pair(plain, unquantized=("lm_head",), **settings):
+def transformed_pair(plain, unquantized=("lm_head",), example=None, **settings):
     """A transformed copy of `plain` with a random adapter, and its reference."""
     plan = lorapass.Plan(**{"rank": 4, "alpha": 6, "precision": "fp32", **settings})
-    model = lorapass.transform(copy.deepcopy(plain), plan)
+    model = lorapass.transform(copy.deepcopy(plain), plan, example=example)
     randomize_adapter(model)
-    return model, Reference(plain, lorapass.adapter_state(model), plan, unquantized)
+    state = lorapass.adapter_state(model)
+    return model, Reference(plain, state, plan, unquantized, stacks_of(model))
 
 
 def relative_error(actual, expected):

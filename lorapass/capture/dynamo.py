@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from lorapass.errors import LorapassError
 from lorapass.passes.ir import Program, annotate
 from lorapass.runtime.lazy import LazyTensor
+from lorapass.runtime.stacks import LazyStack
 from lorapass.runtime.weights import LazyWeight
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -20,7 +21,7 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 # Sizes are symbolic, but Dynamo traces again for a size of 1, and for each mode and argument set.
 MAX_TRACES = 32
 
-torch._dynamo.config.nontraceable_tensor_subclasses.update((LazyTensor, LazyWeight))
+torch._dynamo.config.nontraceable_tensor_subclasses.update((LazyTensor, LazyWeight, LazyStack))
 
 
 class TraceError(Exception):

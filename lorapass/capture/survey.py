@@ -19,6 +19,7 @@ from lorapass.capture.dynamo import first_line
 from lorapass.capture.twin import is_stub, stub_like
 from lorapass.passes.ir import Program, annotate, describe_value, item
 from lorapass.passes.pipeline import CANONICAL, run_passes
+from lorapass.runtime.stacks import is_choice, is_grouped_mm
 
 _LARGE = 2**16
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
@@ -166,6 +167,13 @@ class _Recorder(TorchFunctionMode):
 
 def _evaluate(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
     """Run an op. If it reads a large weight, work out its shapes alone and answer with zeros."""
+    if is_grouped_mm(func) and args[1].ndim == 3 and is_stub(args[1]):
+        # Its kernels, even the meta one, refuse most strides and dtypes.
+        return args[0].new_zeros(*args[0].shape[:-1], args[1].shape[-1])
+    if func is Tensor.__getitem__ and args[0].ndim == 3 and is_stub(args[0]) and is_choice(args[1]):
+        # One expert, or one for each token: weights still. An index on meta would have no value.
+        picked = torch.arange(len(args[0]))[args[1]]
+        return args[0].new_zeros(()).expand(*picked.shape, *args[0].shape[1:])
     reads_large = any(tensor.numel() > _LARGE and is_stub(tensor) for tensor in inputs)
     if not reads_large or getattr(func, "__name__", "") == "__get__":
         return func(*args, **kwargs)

@@ -103,7 +103,13 @@ def _whole(path: str, values: Tensor | Packed, site: Site | None, is_stub: bool)
         return values.detach()
     if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
         raise ModelError(f"{path} holds NaN or infinity, and cannot be quantized")
-    return quantize(values.T if site.transposed else values, site.whole_format)
+    return quantized(site, values)
+
+
+def quantized(site: Site, values: Tensor) -> Tensor:
+    """The stored form of a whole weight, given as the model sees it. Each expert stands alone."""
+    matrices = values.mT if site.transposed else values
+    return site.for_each_matrix(lambda matrix: quantize(matrix, site.whole_format), matrices)
 
 
 def _norms(whole: Tensor, site: Site, is_stub: bool) -> Tensor:
@@ -116,8 +122,12 @@ def _own_part(whole: Tensor, site: Site | None, dtype: torch.dtype, is_stub: boo
     """This rank's part: quantized bytes, or else a frozen parameter."""
     if site and site.format.is_quantized:
         if is_stub:
-            return torch.zeros((), dtype=torch.uint8).expand(site.format.sections.end)
-        return whole if site.sharding is None else take_shard(whole, site.whole_format, site.format)
+            return torch.zeros((), dtype=torch.uint8).expand(
+                *site.leading, site.format.sections.end
+            )
+        if site.sharding is None:
+            return whole
+        return site.for_each_matrix(lambda m: take_shard(m, site.whole_format, site.format), whole)
     if site and site.sharding is not None:
         if is_stub:
             whole = whole.narrow(site.sharded_dim, 0, site.sharding.own_count)
@@ -153,8 +163,7 @@ def _initial_adapter(decision: SiteDecision, seed: int, weightless: bool) -> lis
     """PEFT's distribution, drawn from the seed and the site's name alone."""
     if not decision.rank:
         return []
-    format = decision.site.whole_format
-    a_shape, b_shape = (decision.rank, format.cols), (format.rows, decision.rank)
+    format, (a_shape, b_shape) = decision.site.whole_format, decision.adapter_shapes
     zero = torch.zeros((), dtype=torch.float32, device="cpu")
     if weightless:
         return [zero.expand(a_shape), zero.expand(b_shape)]

@@ -14,7 +14,7 @@ from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDeci
 from lorapass.compiler.linears import Linear, find_linears, survey_submodules
 from lorapass.compiler.sharding import decide_shards
 from lorapass.compiler.staging import decide_stages
-from lorapass.compiler.targets import check_targets, matches
+from lorapass.compiler.targets import check_targets
 from lorapass.compiler.trained import separate_trained
 from lorapass.distributed.place import Place
 from lorapass.errors import ModelError, PlanError
@@ -26,6 +26,7 @@ from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.sites import Site
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_NO_DORA = "DoRA is not defined for stacked experts, here or in PEFT"
 
 
 def decide(
@@ -37,7 +38,8 @@ def decide(
 ) -> Decisions:
     """Decide for the model that `twin` is a weightless copy of, and by default for rank 0.
 
-    `packed` has the formats of the weights that are quantized already. Then no other is.
+    `packed` has the formats of the weights that are quantized already. Then no other is, but
+    for stacked experts.
     """
     trained = separate_trained(twin, plan.train_modules)
     plan = _plan_for_packed(plan, packed, trained) if packed else plan
@@ -69,7 +71,9 @@ def decide(
         for e in linears
     ]
     sites = tuple(
-        _decide_site(linear, plan, linear.shared_as in kept, linear.parameter in trained, packed)
+        _decide_site(
+            twin, linear, plan, linear.shared_as in kept, linear.parameter in trained, packed
+        )
         for linear in linears
     )
     if not any(site.rank for site in sites):
@@ -78,6 +82,8 @@ def decide(
             f"{', '.join(linear.name for linear in linears)}; name them in targets"
         )
     for linear, site in zip(linears, sites, strict=True):
+        if linear.experts and plan.dora and plan.targets == ALL_LINEAR:
+            skipped.append(Skip(linear.name, "adapt", f"it gets no adapter: {_NO_DORA}"))
         if site.site.format.is_quantized:
             continue
         if linear.shared_as in kept:
@@ -144,25 +150,37 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
         names = [linear.name for linear in linears]
         modules = {name: type(module).__name__ for name, module in twin.named_modules()}
         others = {name: modules[name] for name in modules.keys() - set(names)}
-        check_targets(plan.targets, names, dict(sorted(others.items())))
+        check_targets(plan.targets, linears, dict(sorted(others.items())))
 
 
 def _decide_site(
+    twin: nn.Module,
     linear: Linear,
     plan: Plan,
     is_kept: bool,
     is_trained: bool,
     packed: Mapping[str, WeightFormat] | None,
 ) -> SiteDecision:
-    is_target = not is_kept if plan.targets == ALL_LINEAR else matches(plan.targets, linear.name)
-    is_target = is_target and not is_trained and not matches(plan.exclude, linear.name)
-    quant = "none" if is_kept or packed else plan.quant
+    if plan.targets == ALL_LINEAR:
+        is_target = not is_kept and not (linear.experts and plan.dora)
+    else:
+        is_target = linear.is_named_by(plan.targets)
+    is_target = is_target and not is_trained and not linear.is_named_by(plan.exclude)
+    if is_target and linear.experts and plan.dora:
+        raise PlanError(f"dora=True cannot adapt {linear.name}: {_NO_DORA}")
+    # bitsandbytes passes over stacks because it cannot do them, and not by choice.
+    quant = "none" if is_kept or (packed and not linear.experts) else plan.quant
     double_quant = plan.double_quant and quant in ("nf4", "fp4")
     format = WeightFormat(quant, *linear.shape, plan.block_size, double_quant)
     format = (packed or {}).get(linear.shared_as, format)
-    site = Site(format, linear.transposed, plan.scale_of(linear.name), plan.dropout, plan.precision)
+    site = Site(
+        format, linear.transposed, plan.scale_of(linear.name), plan.dropout, plan.precision,
+        experts=linear.experts,
+    )  # fmt: skip
     rank = plan.rank_of(linear.name) if is_target else 0
-    return SiteDecision(linear.name, linear.parameter, linear.shared_as, site, rank)
+    owner = twin.get_submodule(linear.parameter.rpartition(".")[0])
+    declared = bool(linear.experts and getattr(owner, "is_transposed", False))
+    return SiteDecision(linear.name, linear.parameter, linear.shared_as, site, rank, declared)
 
 
 def _other_matrices(twin: nn.Module, linears: list[Linear]) -> Iterator[Skip]:

@@ -23,13 +23,23 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class SiteDecision:
-    """One linear. `shared_as` is its weight's first path. A `rank` of 0 means no adapter."""
+    """One linear. `shared_as` is its weight's first path. A `rank` of 0 means no adapter.
+
+    `is_declared_transposed` is what a stack's module says of its layout, which PEFT goes by.
+    """
 
     name: str
     parameter: str
     shared_as: str
     site: Site
     rank: int
+    is_declared_transposed: bool = False
+
+    @property
+    def adapter_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those of `A` and `B`, as the model holds them."""
+        leading, format = self.site.leading, self.site.whole_format
+        return (*leading, self.rank, format.cols), (*leading, format.rows, self.rank)
 
     @property
     def changes_layer(self) -> bool:

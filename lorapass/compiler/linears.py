@@ -1,12 +1,13 @@
 """Find a model's linears: by their class, and by what a survey sees the model do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from lorapass.capture.examples import guess_examples
 from lorapass.capture.survey import SurveyError, survey
+from lorapass.compiler.targets import matches
 from lorapass.passes.roles import Usage, parameter_usage
 
 HEAD = "it is the output head"
@@ -17,7 +18,8 @@ _HEAD_WORDS = ("head", "classifier", "score")
 class Linear:
     """`parameter` is the weight's path; `shared_as` its first path, which differs if it is tied.
 
-    `reason_to_keep` says why it must stay unquantized and out of "all-linear".
+    `reason_to_keep` says why it must stay unquantized and out of "all-linear". A stack has that
+    many `experts`, each of this `shape`.
     """
 
     name: str
@@ -27,6 +29,12 @@ class Linear:
     transposed: bool
     reason_to_keep: str | None
     usage: Usage | None
+    experts: int = 0
+
+    def is_named_by(self, targets: str | Sequence[str]) -> bool:
+        """A list may also hold the weight's path, as PEFT's `target_parameters` does."""
+        by_weight = not isinstance(targets, str) and matches(targets, self.parameter)
+        return by_weight or matches(targets, self.name)
 
 
 def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
@@ -38,12 +46,16 @@ def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
     linears = []
     for path, module, attribute, weight in _matrices(twin):
         usage = usages.get(first_path[id(weight)])
-        transposed = _layout(module, attribute, usage, id(weight) in embeddings)
+        if weight.ndim == 3:
+            transposed = _only_layout(usage)
+        else:
+            transposed = _layout(module, attribute, usage, id(weight) in embeddings)
         if transposed is None:
             continue
         parameter = f"{path}.{attribute}".lstrip(".")
-        name = path if attribute == "weight" and path else parameter
-        rows, cols = weight.shape[:: -1 if transposed else 1]
+        rows, cols = weight.shape[-2:][:: -1 if transposed else 1]
+        experts = len(weight) if weight.ndim == 3 else 0
+        name = path if attribute == "weight" and path and not experts else parameter
         reason = None
         if module is declared_head or _acts_as_head(name, usage, rows in vocabularies):
             reason = HEAD
@@ -52,7 +64,9 @@ def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
         elif id(weight) in embeddings:
             reason = "its weight is tied to an embedding"
         shared_as = first_path[id(weight)]
-        linears.append(Linear(name, parameter, shared_as, (rows, cols), transposed, reason, usage))
+        linears.append(
+            Linear(name, parameter, shared_as, (rows, cols), transposed, reason, usage, experts)
+        )
     return linears
 
 
@@ -73,7 +87,7 @@ def survey_submodules(twin: nn.Module) -> dict[str, Usage]:
 def _matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
     for path, module in model.named_modules():
         for attribute, parameter in module.named_parameters(recurse=False):
-            if parameter.ndim == 2 and parameter.is_floating_point():
+            if parameter.ndim in (2, 3) and parameter.is_floating_point():
                 yield path, module, attribute, parameter
 
 
@@ -83,9 +97,11 @@ def _layout(module: nn.Module, attribute: str, usage: Usage | None, is_table: bo
         return known
     if is_table or usage is None or usage.has_other_use or usage.is_looked_up:
         return None
-    if len(usage.layouts) != 1:
-        return None
-    return next(iter(usage.layouts))
+    return _only_layout(usage)
+
+
+def _only_layout(usage: Usage | None) -> bool | None:
+    return next(iter(usage.layouts)) if usage is not None and len(usage.layouts) == 1 else None
 
 
 def is_linear_by_class(module: nn.Module) -> bool:

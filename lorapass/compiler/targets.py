@@ -2,8 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from typing import Protocol
 
 from lorapass.errors import PlanError, did_you_mean
+
+
+class Candidate(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def is_named_by(self, targets: str | Sequence[str]) -> bool: ...
 
 
 def matches(targets: str | Sequence[str], name: str) -> bool:
@@ -14,14 +22,14 @@ def matches(targets: str | Sequence[str], name: str) -> bool:
 
 
 def check_targets(
-    targets: str | Sequence[str], linears: Sequence[str], others: dict[str, str]
+    targets: str | Sequence[str], linears: Sequence[Candidate], others: dict[str, str]
 ) -> None:
     """Refuse a target that names no linear. `others` has the class of each other module."""
-    suffixes = sorted({name.rpartition(".")[2] for name in linears})
+    suffixes = sorted({linear.name.rpartition(".")[2] for linear in linears})
     known = f" The model's linears are named: {', '.join(suffixes)}."
     for target in [targets] if isinstance(targets, str) else targets:
         alone = target if isinstance(targets, str) else [target]
-        if any(matches(alone, name) for name in linears):
+        if any(linear.is_named_by(alone) for linear in linears):
             continue
         if wrong := next((name for name in others if matches(alone, name)), None):
             raise PlanError(

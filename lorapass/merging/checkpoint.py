@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.compiler.bind import quantized
 from lorapass.compiler.decisions import Decisions
 from lorapass.errors import ModelError
 from lorapass.loading import Checkpoint, has_tokenizer, tokenizer_of
@@ -16,7 +17,7 @@ from lorapass.merging.weights import describe_merged, merged_parameters
 from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.runtime.packed import Packed
-from lorapass.runtime.quantization import dequantize, quantize
+from lorapass.runtime.weights import decoded_base
 from lorapass.stored_adapter import StoredAdapter
 
 
@@ -67,7 +68,7 @@ def _base(checkpoint: Checkpoint, decisions: Decisions, path: str) -> Tensor:
     if site is None or not site.format.is_quantized:
         assert isinstance(values, Tensor)
         return values
-    if not isinstance(values, Packed):
-        values = Packed(site.format, quantize(values.T if site.transposed else values, site.format))
-    decoded = dequantize(values.stored, values.format)
-    return decoded.T if site.transposed else decoded
+    decoded = decoded_base(
+        site, values.stored if isinstance(values, Packed) else quantized(site, values)
+    )
+    return decoded.mT if site.transposed else decoded

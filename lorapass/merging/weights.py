@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B
+from lorapass.adapter_keys import PREFIX, Entry, entries_of
 from lorapass.compiler.decisions import Decisions, SiteDecision
+from lorapass.compiler.layers import Slots
+from lorapass.runtime.weights import add_adapter
 
 
 def merged_parameters(
@@ -18,6 +20,7 @@ def merged_parameters(
     An adapter or a trained copy unties a parameter from those that have none.
     """
     adapted = {site.parameter: site for site in decisions.sites if site.rank}
+    entries = {entry.path: entry for entry in entries_of(decisions)}
     groups: dict[tuple[bool, str], list[str]] = {}
     for path, parameter in decisions.parameters.items():
         is_own = path in adapted or path in decisions.trained
@@ -30,19 +33,25 @@ def merged_parameters(
     for paths in groups.values():
         stored = stored_as.get(decisions.parameters[paths[0]].shared_as)
         values = base(paths[0]) if stored is None else stored
-        yield (
-            paths,
-            _with_adapter(values, adapted[paths[0]], adapter) if paths[0] in adapted else values,
-        )
+        site = adapted.get(paths[0])
+        yield paths, _with_adapter(values, site, entries, adapter) if site else values
 
 
-def _with_adapter(base: Tensor, decision: SiteDecision, adapter: Mapping[str, Tensor]) -> Tensor:
-    key, site = PREFIX + decision.name, decision.site
-    a, b = (adapter[key + half].to(base.device, torch.float32) for half in (A, B))
-    weight = torch.addmm((base.T if site.transposed else base).float(), b, a, alpha=site.scale)
-    if (magnitude := adapter.get(key + MAGNITUDE)) is not None:
-        weight *= (magnitude.to(weight) / weight.norm(dim=1))[:, None]
-    return weight.T if site.transposed else weight
+def _with_adapter(
+    base: Tensor,
+    decision: SiteDecision,
+    entries: Mapping[str, Entry],
+    adapter: Mapping[str, Tensor],
+) -> Tensor:
+    def held(path: str) -> Tensor:
+        return entries[path].as_held(adapter[entries[path].key]).to(base.device, torch.float32)
+
+    slots, site = Slots.of(decision.parameter), decision.site
+    weight = base.mT if site.transposed else base
+    weight = add_adapter(weight, held(slots.a), held(slots.b), site.scale)
+    if slots.magnitude in entries:
+        weight *= (held(slots.magnitude) / weight.norm(dim=1))[:, None]
+    return weight.mT if site.transposed else weight
 
 
 def describe_merged(model: Any, groups: list[list[str]], dtype: torch.dtype) -> None:

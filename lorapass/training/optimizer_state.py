@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lorapass.adapter_files import WEIGHTS_FILE
-from lorapass.adapter_keys import parameters_by_key
+from lorapass.adapter_keys import assign, own_entries, parameters_by_key
 from lorapass.errors import RunError
 from lorapass.training.checkpoints import Checkpoint
 from lorapass.training.ranks import Ranks
@@ -31,14 +31,13 @@ def gather_optimizer_file(model: nn.Module, optimizer: Optimizer, ranks: Ranks) 
 def restore_tensors(checkpoint: Checkpoint, model: nn.Module, optimizer: Optimizer) -> None:
     """Give this rank's parameters their values and their optimizer state."""
     weights = safetensors.torch.load(checkpoint.files[WEIGHTS_FILE])
-    parameters = parameters_by_key(model)
-    for key, parameter in parameters.items():
-        if key not in weights or weights[key].shape != parameter.shape:
+    for key, shape, *_ in own_entries(model):
+        if key not in weights or weights[key].shape != shape:
             raise RunError(
-                f"cannot resume from {checkpoint.path}: it has no {key} of shape "
-                f"{list(parameter.shape)}"
+                f"cannot resume from {checkpoint.path}: it has no {key} of shape {list(shape)}"
             )
-        parameter.detach().copy_(weights[key])
+    assign(model, weights)
+    parameters = parameters_by_key(model)
     for stored_key, value in safetensors.torch.load(checkpoint.files[OPTIMIZER_FILE]).items():
         key, _, name = stored_key.rpartition("/")
         if key in parameters:

@@ -10,7 +10,7 @@ from lorapass.passes.ir import Program, type_of
 from lorapass.passes.parallel.demands import Demand, Split, even_split
 from lorapass.passes.parallel.indexing import SpellSlices
 from lorapass.passes.parallel.regions import Region, RegionFinder
-from lorapass.passes.vocabulary import op_name
+from lorapass.passes.vocabulary import LIFTED, op_name
 from lorapass.runtime.sharding import COLUMN, ROW, Peers, Sharding, ranges_of
 
 # Kernels are fastest where a shard holds whole tiles and blocks.
@@ -31,11 +31,11 @@ def choose_roles(program: Program, weights: Collection[str], peers: Peers) -> Ro
     roles = Roles()
 
     def weight_of(node: Any) -> str | None:
-        name = program.names.get(node.args[1]) if op_name(node) == "lifted_linear" else None
+        name = program.names.get(node.args[1]) if op_name(node) in LIFTED else None
         return name if name in weights and name not in roles.shardings else None
 
     def accepts(node: fx.Node, wanted: Demand) -> bool | None:
-        return weight_of(node) is not None if op_name(node) == "lifted_linear" else None
+        return weight_of(node) is not None if op_name(node) in LIFTED else None
 
     finder = RegionFinder(program.graph, accepts)
     for node in reversed(program.nodes):

@@ -7,6 +7,7 @@ from torch import fx
 
 from lorapass.passes.ir import tensor_inputs, types_in
 from lorapass.passes.vocabulary import op_name
+from lorapass.runtime.experts import LoraExperts
 from lorapass.runtime.lazy import Deferred
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.op import Op
@@ -15,6 +16,7 @@ from lorapass.runtime.parallel.collectives import (
     GatherFeatures,
     GatherTokens,
     SplitTokens,
+    SumRanks,
     TakeShard,
 )
 from lorapass.runtime.parallel.linear import ShardedLinears
@@ -27,6 +29,7 @@ ENTERED = "entered"
 _CONVERSIONS: dict[type, tuple[str, str]] = {
     Enter: (WHOLE, ENTERED),
     GatherFeatures: (LOCAL, WHOLE),
+    SumRanks: (LOCAL, WHOLE),
     SplitTokens: (WHOLE, TOKENS),
     GatherTokens: (TOKENS, WHOLE),
 }
@@ -71,6 +74,11 @@ def _layout_of(node: Any, layouts: dict[fx.Node, Any]) -> Any:
         _require(node, node.args[:1], layouts, outside if op.is_column else LOCAL)
         _require(node, list(_adapters(node.args[1])), layouts, ENTERED)
         return LOCAL if op.is_column else outside
+    if isinstance(op, LoraExperts) and op.site.sharding is not None:
+        entered = ENTERED if _is_trained(node.args[0]) else WHOLE
+        _require(node, node.args[:1], layouts, LOCAL if op.is_row else entered)
+        _require(node, list(_adapters(node.args[1])), layouts, ENTERED)
+        return LOCAL
     if isinstance(op, HeadLoss):
         _require(node, node.args[:1], layouts, WHOLE)
         _require(

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir import TensorType, call, item, type_of
-from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, TakeShard
+from lorapass.passes.ir import TensorType, call, cast, item, type_of
+from lorapass.runtime.experts import LoraExperts
+from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, SumRanks, TakeShard
 from lorapass.runtime.parallel.linear import ShardedLinears
-from lorapass.runtime.sharding import COLUMN, Peers, indices_in
+from lorapass.runtime.sharding import COLUMN, Peers, Sharding, indices_in
 from lorapass.runtime.sites import Operands, Site
 
 
@@ -17,21 +18,44 @@ def lower_sharded(
     node: fx.Node, site: Site, arithmetic: torch.dtype, x: fx.Node, operands: Any
 ) -> fx.Node:
     """The node that stands for `node`'s result."""
-    sharding, result, operands = site.sharding, type_of(node), Operands(*operands)
+    sharding, result = site.sharding, type_of(node)
     assert sharding is not None
-    if operands.a is not None:
-        a, b = entered(node, sharding.peers, [operands.a, operands.b])
-        operands = operands._replace(a=a, b=b)
     op = ShardedLinears((site,), arithmetic)
-    rest = ([tuple(operands)], [result.dtype])
+    rest = ([_with_adapter_entered(node, sharding.peers, operands)], [result.dtype])
     if sharding.role == COLUMN:
         local = call(node, op, (x, *rest), (_with_width(result, sharding.own_count),))
         return call(node, GatherFeatures(sharding), (item(node, local, 0),), result)
+    return item(node, call(node, op, (_own_inputs(node, sharding, x), *rest), (result,)), 0)
+
+
+def lower_sharded_experts(
+    node: fx.Node, op: LoraExperts, x: fx.Node, operands: Any, routing: Any
+) -> fx.Node:
+    """The same for a stack, whose op has no collective of its own."""
+    result, operands = type_of(node), _with_adapter_entered(node, op.peers, operands)
+    if op.is_row:
+        x, kind = _own_inputs(node, op.sharding, x), result.but(dtype=torch.float32)
+    else:
+        (x,), kind = entered(node, op.peers, [x]), _with_width(result, op.sharding.own_count)
+    local = item(node, call(node, op, (x, [operands], [kind.dtype], routing), (kind,)), 0)
+    if not op.is_row:
+        return call(node, GatherFeatures(op.sharding), (local,), result)
+    return cast(node, call(node, SumRanks(op.peers), (local,), kind), result.dtype)
+
+
+def _with_adapter_entered(before: fx.Node, peers: Peers, tensors: Any) -> tuple[Any, ...]:
+    operands = Operands(*tensors)
+    if operands.a is not None:
+        a, b = entered(before, peers, [operands.a, operands.b])
+        operands = operands._replace(a=a, b=b)
+    return tuple(operands)
+
+
+def _own_inputs(before: fx.Node, sharding: Sharding, x: fx.Node) -> fx.Node:
     own = tuple(indices_in(sharding.own_ranges).tolist())
     take = TakeShard(type_of(x).ndim - 1, sharding.features, own)
     kind = _with_width(type_of(x), len(own))
-    shard = call(node, take, entered(node, sharding.peers, [x]), kind)
-    return item(node, call(node, op, (shard, *rest), (result,)), 0)
+    return call(before, take, entered(before, sharding.peers, [x]), kind)
 
 
 def entered(before: fx.Node, peers: Peers, values: Sequence[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from lorapass.passes.parallel.regions import Region, RegionFinder
 from lorapass.passes.parallel.rules import SHAPE, Local
 from lorapass.passes.sizes import Sizes
 from lorapass.passes.vocabulary import op_name
+from lorapass.runtime.experts import LoraExperts
 from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, TakeShard
 from lorapass.runtime.parallel.linear import ShardedLinears
 from lorapass.runtime.sharding import Peers, Sharding, indices_in
@@ -32,8 +33,9 @@ class ShardRegions:
             can_run=lambda node: sizes.can_build(getattr(node.meta.get("value"), "shape", None)),
         )
         regions: list[tuple[Any, fx.Node, Split, Region]] = []
+        node: Any
         for node in program.nodes:
-            if isinstance(node.target, ShardedLinears) and not node.target.is_column:
+            if _is_row(node.target):
                 reader, x = _whole_input(node)
                 wanted = _split_of(node.target.sharding, type_of(x).ndim - 1)
                 regions.append((node, x, wanted, finder.before(reader, x, wanted)))
@@ -50,6 +52,12 @@ class ShardRegions:
         if not region.sources and region.obstacles:
             reason = f"its input is gathered whole, which is slower: {region.obstacles[0][1]}"
             program.skip(program.name_of(row.args[1][0][0]), self, reason)
+
+
+def _is_row(op: Any) -> bool:
+    if isinstance(op, LoraExperts):
+        return op.is_row
+    return isinstance(op, ShardedLinears) and not op.is_column
 
 
 def _whole_input(row: Any) -> tuple[fx.Node, fx.Node]:

@@ -9,9 +9,15 @@ from torch import fx
 
 from lorapass.passes.ir import Program, TensorType, type_of, value_of
 from lorapass.passes.stages.cutting import Stage
-from lorapass.passes.vocabulary import op_name
+from lorapass.passes.vocabulary import MATMUL_OPS, op_name
 from lorapass.runtime.loss import HeadLoss
-from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, GatherTokens, SplitTokens
+from lorapass.runtime.parallel.collectives import (
+    Enter,
+    GatherFeatures,
+    GatherTokens,
+    SplitTokens,
+    SumRanks,
+)
 from lorapass.runtime.parallel.embedding import ShardedEmbedding
 from lorapass.runtime.parallel.linear import NEVER, ShardedLinears
 from lorapass.runtime.recompute import Recomputed
@@ -103,6 +109,8 @@ def _of_other_op(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective
             shape=(*type_of(node).shape[:-1], widest, op.sharding.peers.size)
         )
         yield Collective(_weight_name(node, names), ALL_GATHER, FORWARD, _bytes(padded))
+    elif isinstance(op, SumRanks):
+        yield Collective(_weight_name(node, names), ALL_REDUCE, FORWARD, _bytes(type_of(node)))
     elif isinstance(op, GatherTokens):
         yield Collective(node.args[0].name, ALL_GATHER, FORWARD, _bytes(type_of(node)))
     elif isinstance(op, SplitTokens) and type_of(node).requires_grad:
@@ -124,7 +132,7 @@ def _of_other_op(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective
 
 def _weight_name(gather: Any, names: Mapping[fx.Node, str]) -> str:
     local = gather.args[0]
-    while not isinstance(local.args[0].target, ShardedLinears):
+    while op_name(local.args[0]) not in MATMUL_OPS:
         local = local.args[0]
     return names.get(local.args[0].args[1][local.args[1]][0], gather.name)
 

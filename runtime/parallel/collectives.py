@@ -66,6 +66,16 @@ def sum_together(group: Group, terms: Sequence[Tensor]) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
+class SumRanks(Op):
+    """The whole value that is the sum of every rank's term."""
+
+    peers: Peers
+
+    def __call__(self, term: Tensor) -> Tensor:
+        return _Pair.apply(term, group_of(self.peers).all_reduce, lambda grad: grad)
+
+
+@dataclass(frozen=True)
 class TakeShard(Op):
     """The positions along `dim` that are among `indices`, in each stretch of `period`."""
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, group_of
+from lorapass.runtime.experts import LoraExperts, Routing
+from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, SumRanks, group_of
 from lorapass.runtime.parallel.linear import ShardedLinears
-from lorapass.runtime.sharding import COLUMN
+from lorapass.runtime.sharding import COLUMN, Peers
 from lorapass.runtime.sites import Operands, Site
 
 
@@ -16,18 +17,33 @@ def whole_linear(
 ) -> Tensor:
     sharding = site.sharding
     assert sharding is not None
-
-    def entered(*values: Any) -> Any:
-        is_trained = torch.is_grad_enabled() and any(value.requires_grad for value in values)
-        return Enter(sharding.peers)(*values) if is_trained else values
-
-    if operands.a is not None:
-        a, b = entered(operands.a, operands.b)
-        operands = operands._replace(a=a, b=b)
+    operands = _with_adapter_entered(sharding.peers, operands)
     op = ShardedLinears((site,), arithmetic)
     if sharding.role == COLUMN:
         return GatherFeatures(sharding)(op(x, [operands], [dtype])[0])
-    return op(sharding.take(entered(x)[0], -1), [operands], [dtype])[0]
+    return op(sharding.take(_entered(sharding.peers, x)[0], -1), [operands], [dtype])[0]
+
+
+def whole_experts(
+    op: LoraExperts, x: Tensor, operands: Operands, dtype: torch.dtype, routing: Routing
+) -> Tensor:
+    (x,), operands = _entered(op.peers, x), _with_adapter_entered(op.peers, operands)
+    if not op.is_row:
+        return GatherFeatures(op.sharding)(op(x, [operands], [dtype], routing)[0])
+    (term,) = op(op.sharding.take(x, -1), [operands], [torch.float32], routing)
+    return SumRanks(op.peers)(term).to(dtype)
+
+
+def _entered(peers: Peers, *values: Any) -> Any:
+    is_trained = torch.is_grad_enabled() and any(value.requires_grad for value in values)
+    return Enter(peers)(*values) if is_trained else values
+
+
+def _with_adapter_entered(peers: Peers, operands: Operands) -> Operands:
+    if operands.a is None:
+        return operands
+    a, b = _entered(peers, operands.a, operands.b)
+    return operands._replace(a=a, b=b)
 
 
 def whole_matrix(site: Site, own: Tensor) -> Tensor:

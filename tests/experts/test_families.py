@@ -1,0 +1,93 @@
+"""Mixtures of experts in one process, against plain autograd."""
+
+import pytest
+import torch
+
+import lorapass
+from tests.experts.checks import sparse_model, sparse_pair
+from tests.models import EXPERT_FAMILIES, quick_and_slow, ragged_batch
+from tests.parallel.checks import frozen_bytes
+from tests.reference import (
+    assert_same_grads,
+    assert_same_step,
+    relative_error,
+    stacks_of,
+    transformed_pair,
+)
+
+CASES = [(family, None) for family in EXPERT_FAMILIES]
+CASES += [(family, way) for family in ("mixtral", "gpt-oss") for way in ("eager", "batched_mm")]
+
+
+@pytest.mark.parametrize(("family", "way"), quick_and_slow(CASES, [("olmoe", None)]))
+def test_families(family, way, notices):
+    model, reference = sparse_pair(family, way)
+    stacks = {path for path, p in sparse_model(family).named_parameters() if p.ndim == 3}
+    assert stacks_of(model).keys() == stacks != set()
+    assert_same_step(model, reference, ragged_batch())
+    # Two experts of six take these tokens each, so some take none.
+    assert_same_step(model, reference, ragged_batch((2, 3), seed=1))
+    assert not [text for text in notices() if "decoded whole" in text]
+
+
+@pytest.mark.parametrize("way", ["grouped_mm", "eager", "batched_mm"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss"])
+def test_untraced(family, way, notices):
+    model, reference = sparse_pair(family, way)
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_step(model, reference, ragged_batch())
+    prompt = {"input_ids": ragged_batch((5,))["input_ids"], "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.eval().generate(**prompt), reference.model.eval().generate(**prompt))
+    assert not [text for text in notices() if "decoded whole" in text]
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3-moe", "olmoe"])
+def test_they_hold_under_a_quarter_of_their_bytes(family):
+    plain = sparse_model(family, num_hidden_layers=2, vocab_size=32)
+    before = frozen_bytes(plain.requires_grad_(False))
+    assert frozen_bytes(lorapass.transform(plain, lorapass.Plan())) < before / 4
+
+
+def test_the_auxiliary_loss_with_recompute():
+    config = {"router_aux_loss_coef": 2.0, "output_router_logits": True}
+    model, reference = sparse_pair("mixtral", config=config, recompute="full")
+    assert_same_step(model, reference, ragged_batch())
+    assert reference.model(**ragged_batch()).aux_loss > 0.5
+
+
+@pytest.mark.slow
+def test_micro_batches_report_their_own_auxiliary_loss(notices):
+    model, reference = sparse_pair("mixtral", microbatches=2)
+    assert_same_step(model, reference, ragged_batch())
+    assert not [text for text in notices() if "auxiliary" in text]
+    lorapass.step(model, {**ragged_batch(), "output_router_logits": True})
+    assert [text for text in notices() if "auxiliary loss balances each micro-batch" in text]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", ["none", "int8", "fp4"])
+def test_other_formats_and_frozen_experts(quant):
+    model, reference = sparse_pair("qwen3-moe", config={"num_hidden_layers": 2}, quant=quant,
+                                   targets=["q_proj", "v_proj"])  # fmt: skip
+    assert_same_step(model, reference, ragged_batch())
+    with torch.no_grad():
+        logits = model.eval()(**ragged_batch()).logits
+        assert relative_error(logits, reference.model.eval()(**ragged_batch()).logits) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "gpt-oss"])
+def test_half_precision(family, notices):
+    # With every expert chosen, rounding cannot change the routing.
+    plain = sparse_model(family, num_experts_per_tok=6).bfloat16()
+    model, reference = transformed_pair(plain, precision="bf16")
+    assert abs(lorapass.step(model, ragged_batch()) - reference.step(ragged_batch())) < 0.02
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 0.05)
+    assert not [text for text in notices() if "half precision" in text]
+
+
+def test_dora_leaves_the_experts_without_an_adapter():
+    model = lorapass.transform(sparse_model("mixtral"), lorapass.Plan(dora=True))
+    assert stacks_of(model) and not [k for k in lorapass.adapter_state(model) if "experts" in k]
+    with pytest.raises(lorapass.LorapassError, match="DoRA is not defined for stacked experts"):
+        lorapass.transform(sparse_model("mixtral"), lorapass.Plan(dora=True, targets=["down_proj"]))

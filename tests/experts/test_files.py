@@ -1,0 +1,119 @@
+"""Adapters of experts beside real PEFT, and checkpoints that store each expert apart."""
+
+import copy
+import json
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import lorapass
+from lorapass.merging.checkpoint import merge_checkpoint
+from tests.experts.checks import sparse_model, sparse_pair
+from tests.models import ragged_batch
+from tests.reference import assert_same_grads, randomize_adapter
+
+EXACT = {"quant": "none", "precision": "fp32"}
+# PEFT reads the first three by their true layout, and the last as if it were transposed.
+FAMILIES = ("mixtral", "qwen2-moe", "gpt-oss", "llama4")
+
+
+@pytest.fixture(autouse=True)
+def untraced():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def assert_same_logits(ours, theirs):
+    with torch.no_grad():
+        actual, expected = (model.eval()(**ragged_batch()).logits for model in (ours, theirs))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def pefts(family, folder, **settings):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings)
+    model = peft.get_peft_model(sparse_model(family), config)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["gate_up_proj"], ["q_proj", "down_proj"]])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_peft_loads_ours(family, targets, tmp_path):
+    plan = lorapass.Plan(rank=4, targets=targets, dropout=0.1, **EXACT)
+    ours = lorapass.transform(sparse_model(family), plan)
+    randomize_adapter(ours)
+    lorapass.save_adapter(ours, tmp_path)
+    theirs = peft.PeftModel.from_pretrained(sparse_model(family), tmp_path, is_trainable=True)
+    assert_same_logits(ours, theirs)
+    theirs(**ragged_batch()).loss.backward()
+    lorapass.step(ours, ragged_batch())
+    grads = {
+        k.replace(".default", ""): p.grad for k, p in theirs.named_parameters() if p.requires_grad
+    }
+    assert any("experts" in key for key in grads)
+    assert_same_grads(lorapass.adapter_state(ours, grads=True), grads)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {"target_modules": "all-linear"}) for family in FAMILIES[:2]),
+        ("mixtral", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+        *(
+            (f, {"target_modules": ["q_proj"], "target_parameters": ["down_proj", "gate_up_proj"]})
+            for f in FAMILIES[2:]
+        ),
+    ],
+)
+def test_we_load_pefts(family, settings, tmp_path):
+    theirs = pefts(family, tmp_path / "peft", **settings)
+    plan = lorapass.Plan.from_peft(tmp_path / "peft", **EXACT)
+    ours = lorapass.transform(sparse_model(family), plan)
+    lorapass.load_adapter(ours, tmp_path / "peft")
+    assert_same_logits(ours, theirs)
+    lorapass.save_adapter(ours, tmp_path / "ours")
+    assert_same_logits(
+        ours, peft.PeftModel.from_pretrained(sparse_model(family), tmp_path / "ours")
+    )
+
+    sparse_model(family).save_pretrained(tmp_path / "base")
+    merge_checkpoint(tmp_path / "base", tmp_path / "peft", tmp_path / "out", lorapass.Plan(**EXACT))
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), theirs)
+
+
+def test_one_stack_is_not_taken_for_another_of_its_shape(tmp_path):
+    def adapted(target):
+        plain = sparse_model("mixtral", hidden_size=48, intermediate_size=48)
+        return lorapass.transform(plain, lorapass.Plan(targets=[target]))
+
+    lorapass.save_adapter(adapted("down_proj"), tmp_path)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"target_parameters": ["w"]}))
+    with pytest.raises(lorapass.LorapassError, match=r"adapter of .*down_proj is absent"):
+        lorapass.load_adapter(adapted("down_proj"), tmp_path)
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"target_parameters": "w"}))
+    with pytest.raises(lorapass.LorapassError, match="target_parameters is 'w', not a list"):
+        lorapass.load_adapter(adapted("down_proj"), tmp_path)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3-moe", "gpt-oss"])
+def test_loading_and_merging(family, tmp_path):
+    sparse_model(family).save_pretrained(tmp_path / "base")
+    keys = safetensors.torch.load_file(tmp_path / "base" / "model.safetensors")
+    assert any(".experts.5." in key for key in keys) == (family != "gpt-oss")
+    model, reference = sparse_pair(family)
+    lorapass.save_adapter(model, tmp_path / "adapter")
+
+    plan = lorapass.Plan.from_peft(tmp_path / "adapter", precision="fp32")
+    loaded = lorapass.load(tmp_path / "base", plan)
+    lorapass.load_adapter(loaded, tmp_path / "adapter")
+    assert_same_logits(loaded, reference.model)
+    assert_same_logits(copy.deepcopy(loaded), reference.model)
+    assert_same_logits(lorapass.merge(loaded), reference.model)
+    merge_checkpoint(tmp_path / "base", tmp_path / "adapter", tmp_path / "out", plan)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_same_logits(merged, reference.model)
