@@ -17,6 +17,7 @@ from lorapass.plan import QUANTIZATION
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 FORMAT_VERSION = 1
+KEEP_EXPERTS = "keep_experts"
 _VERSION_KEY = "lorapass_format_version"
 _QUANTIZATION_KEY = "lorapass_quantization"
 _ADAPTED = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
@@ -78,8 +79,11 @@ def read_header(folder: Path) -> tuple[set[str], dict[str, Any]]:
         with safetensors.safe_open(folder / WEIGHTS_FILE, "pt") as file:
             recorded = json.loads((file.metadata() or {}).get(_QUANTIZATION_KEY, "{}"))
             base = {name: recorded[name] for name in QUANTIZATION if name in recorded}
+            # Files from before lorapass could quantize experts do not say.
+            if recorded and recorded.get(KEEP_EXPERTS, True):
+                base[KEEP_EXPERTS] = True
             return adapted_modules(file.keys()), base
-    except (OSError, SafetensorError, ValueError, TypeError):
+    except (OSError, SafetensorError, ValueError, TypeError, AttributeError):
         return set(), {}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.adapter_files import write_adapter
+from lorapass.adapter_files import KEEP_EXPERTS, write_adapter
 from lorapass.adapter_keys import PREFIX, assign, entries_of, own_entries, parameters_by_key
 from lorapass.compiler.forward import CompiledModel, compiled_of
 from lorapass.compiler.layers import Slots
@@ -56,7 +56,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         check_finite(tensors, "the adapter was not saved")
         if not any(compiled.decisions.place):
             plan = compiled.decisions.plan
-            base = {name: getattr(plan, name) for name in QUANTIZATION}
+            base = {name: getattr(plan, name) for name in (*QUANTIZATION, KEEP_EXPERTS)}
             write_adapter(Path(folder), _peft_config(model), tensors, base)
 
 
@@ -64,7 +64,7 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Replace the adapter's values by those in `folder`. A mismatch changes nothing."""
     compiled = compiled_of(model)
     with failing_together(compiled.decisions.plan.world_size > 1):
-        stored = StoredAdapter.read(Path(folder))
+        stored = StoredAdapter.read(Path(folder)).completed_for(compiled.decisions)
         stored.check(compiled.decisions)
     assign(model, stored.tensors)
     with torch.no_grad():

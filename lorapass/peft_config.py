@@ -17,11 +17,9 @@ _SETTINGS = {
     "alpha_pattern": "alpha_pattern",
     "modules_to_save": "train_modules",
     "exclude_modules": "exclude",
+    "target_parameters": "target_parameters",
 }
-_READ_APART = (
-    *("peft_type", "task_type", "target_modules", "target_parameters"),
-    *("layers_to_transform", "layers_pattern"),
-)
+_READ_APART = ("peft_type", "target_modules", "layers_to_transform", "layers_pattern", "task_type")
 # They describe a file, or belong to an option that is refused when it is on.
 _WITHOUT_EFFECT = (
     *("auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
@@ -63,29 +61,10 @@ def _is_implemented(key: str, value: Any, is_trained: bool) -> bool:
     return not value or key in _SETTINGS or key in _READ_APART or key in _WITHOUT_EFFECT
 
 
-def target_parameters(config: Mapping[str, Any], where: str) -> list[str]:
-    names = config.get("target_parameters") or []
-    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
-        raise AdapterError(f"{where}: target_parameters is {names!r}, not a list of names")
-    return sorted(set(names))
-
-
 def _targets(config: Mapping[str, Any], where: str) -> Any:
-    """A plan names modules and parameters alike."""
-    parameters = target_parameters(config, where)
-    if parameters and not config.get("target_modules"):
-        return parameters
-    modules = _target_modules(config, where)
-    if not parameters or modules == "all-linear":
-        return modules
-    if not isinstance(modules, str):
-        return sorted({*modules, *parameters}) if isinstance(modules, list) else modules
-    paths = "|".join(re.escape(name.removesuffix(".weight")) for name in parameters)
-    return rf"(?:{modules})|(?:.*\.)?(?:{paths})(?:\.weight)?"
-
-
-def _target_modules(config: Mapping[str, Any], where: str) -> Any:
     targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if not targets and config.get("target_parameters"):
+        return []
     if not targets:
         raise AdapterError(f"{where}: set target_modules; lorapass has no default for each model")
     if isinstance(targets, str) or not isinstance(targets, list | tuple | set):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lorapass.errors import PlanError, did_you_mean
-from lorapass.peft_config import settings_of, target_parameters
+from lorapass.peft_config import settings_of
 
 ALL_LINEAR = "all-linear"
 MAX_RANK = 4096
@@ -71,13 +71,17 @@ class Plan:
     exclude: str | Sequence[str] = _setting((), "Linears to leave out of the targets.")
     rank_pattern: Mapping[str, int] = _setting(Patterns(), "Other ranks for some modules.")
     alpha_pattern: Mapping[str, float] = _setting(Patterns(), "Other alphas for some modules.")
+    target_parameters: Sequence[str] = _setting(
+        (), "Weights to adapt beside the targets. Of stacked experts, then only these are."
+    )
+    keep_experts: bool = _setting(False, "Leave stacked experts unquantized and without adapters.")
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         check_setting_names(settings)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name in ("targets", "exclude", "train_modules", "cuts"):
+        for name in ("targets", "exclude", "train_modules", "cuts", "target_parameters"):
             object.__setattr__(self, name, _frozen_names(name, getattr(self, name)))
         for name in ("rank_pattern", "alpha_pattern"):
             object.__setattr__(self, name, _frozen_patterns(name, getattr(self, name)))
@@ -105,19 +109,13 @@ class Plan:
             from lorapass.adapter_files import CONFIG_FILE, read_config, read_header
 
             path = Path(config, CONFIG_FILE) if Path(config).is_dir() else Path(config)
-            stored = read_config(path)
-            settings = settings_of(stored, str(path), is_trained=True)
-            parameters = target_parameters(stored, str(path))
+            settings = settings_of(read_config(path), str(path), is_trained=True)
             modules, base = read_header(path.parent)
             settings |= base
             if modules and isinstance(names := settings["targets"], list):
                 # PEFT keeps the names that matched nothing.
                 paths = [f".{module}" for module in modules]
-                settings["targets"] = [
-                    name
-                    for name in names
-                    if name in parameters or any(path.endswith(f".{name}") for path in paths)
-                ]
+                settings["targets"] = [n for n in names if any(p.endswith(f".{n}") for p in paths)]
         else:
             options = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
             public = {key: value for key, value in options.items() if not key.startswith("_")}
@@ -144,7 +142,8 @@ class Plan:
         _require(self.pp > 1 or not self.cuts, "cuts", self.cuts, "empty unless pp is above 1")
 
     def _check_targets(self) -> None:
-        _require(bool(self.targets), "targets", self.targets, "at least one name, or a regex")
+        has_target = bool(self.targets or self.target_parameters)
+        _require(has_target, "targets", self.targets, "at least one name, or a regex")
         for name in ("targets", "exclude"):
             if isinstance(getattr(self, name), str):
                 _check_regex(name, getattr(self, name))

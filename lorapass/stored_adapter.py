@@ -11,17 +11,22 @@ from torch import Tensor, nn
 
 from lorapass.adapter_files import (
     CONFIG_FILE,
+    KEEP_EXPERTS,
     WEIGHTS_FILE,
     adapted_modules,
     read_config,
+    read_header,
     read_tensors,
 )
 from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, entries_of
+from lorapass.compiler.bind import initial_adapter
 from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.layers import Slots
 from lorapass.compiler.linears import is_linear_by_class
 from lorapass.compiler.targets import matches
 from lorapass.errors import AdapterError, PlanError
-from lorapass.peft_config import settings_of, target_parameters
+from lorapass.notices import notice
+from lorapass.peft_config import settings_of
 from lorapass.plan import Plan
 
 # For a trained module that was resized, PEFT also stores both halves of its wrapper.
@@ -41,14 +46,12 @@ class StoredAdapter:
     folder: Path
     plan: Plan
     tensors: dict[str, Tensor]
-    target_parameters: list[str]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         where = str(folder / CONFIG_FILE)
-        config = read_config(folder / CONFIG_FILE)
         try:
-            plan = Plan(**settings_of(config, where, is_trained=True))
+            plan = Plan(**settings_of(read_config(folder / CONFIG_FILE), where, is_trained=True))
         except PlanError as error:
             raise AdapterError(f"{where}: {error}") from None
         tensors = {
@@ -56,7 +59,7 @@ class StoredAdapter:
             for key, tensor in read_tensors(folder).items()
             if not _SECOND_COPY.search(key)
         }
-        return cls(folder, plan, tensors, target_parameters(config, where))
+        return cls(folder, plan, tensors)
 
     def plan_on(self, base: Plan, model: nn.Module) -> Plan:
         """`base` with this adapter's shape. Where it does not fit `model`, `check` says how."""
@@ -72,16 +75,39 @@ class StoredAdapter:
         stacks = {
             path
             for path, parameter in model.named_parameters()
-            if parameter.ndim == 3 and matches(self.target_parameters, path)
+            if parameter.ndim == 3 and matches(plan.target_parameters, path)
         }
         linears = (stored & set(modules)) - {path.rpartition(".")[0] for path in stacks}
-        names = {name for name in asked if not matches(plan.exclude, name)} | linears | stacks
-        if not names:
+        names = {name for name in asked if not matches(plan.exclude, name)} | linears
+        if not names | stacks:
             key = f"{PREFIX}{min(stored)}{A}"
             shape = list(self.tensors[key].shape) if key in self.tensors else "absent"
             raise self._mismatch(key, shape, "absent")
         settings = {name: getattr(plan, name) for name in _SHAPING}
-        return dataclasses.replace(base, **settings, targets=sorted(names), exclude=())
+        keeps_experts = base.keep_experts or KEEP_EXPERTS in read_header(self.folder)[1]
+        return dataclasses.replace(
+            base, **settings, targets=sorted(names), exclude=(), target_parameters=sorted(stacks),
+            keep_experts=keeps_experts,
+        )  # fmt: skip
+
+    def completed_for(self, decisions: Decisions) -> Self:
+        """One that adapts no expert gets the model's initial adapters there, which do nothing."""
+        stacks = [site for site in decisions.sites if site.rank and site.site.experts]
+        if not stacks or self.plan.target_parameters:
+            return self
+        quantized = any(site.site.format.is_quantized for site in stacks)
+        base = ", and was trained on unquantized experts (keep_experts=True gives those)"
+        differs = quantized and KEEP_EXPERTS in read_header(self.folder)[1]
+        notice(
+            f"{self.folder} adapts no expert{base if differs else ''}: their adapters start anew"
+        )
+        held = {}
+        for site in stacks:
+            slots = Slots.of(site.parameter)
+            held[slots.a], held[slots.b] = initial_adapter(site, decisions.plan.seed, False)
+        added = {e.key: e.as_stored(held[e.path]) for e in entries_of(decisions) if e.path in held}
+        plan = dataclasses.replace(self.plan, target_parameters=[s.parameter for s in stacks])
+        return dataclasses.replace(self, plan=plan, tensors=added | self.tensors)
 
     def _mismatch(self, key: str, theirs: object, ours: object) -> AdapterError:
         return AdapterError(
@@ -111,7 +137,7 @@ class StoredAdapter:
                 raise self._mismatch(key, theirs, ours)
         for site in (site for site in decisions.sites if site.rank):
             # A key names only the stack's module.
-            if site.site.experts and not matches(self.target_parameters, site.parameter):
+            if site.site.experts and not matches(self.plan.target_parameters, site.parameter):
                 raise self._mismatch(f"the adapter of {site.parameter}", "absent", "present")
             if not math.isclose(self.plan.scale_of(site.name), site.site.scale):
                 raise AdapterError(

@@ -75,7 +75,7 @@ def _lift(node: Any) -> fx.Node | None:
         return None
     if name == "einsum" and len(node.args) == 3:
         layout = einsum_layout(node.args[0])
-        return None if layout is None else _lift_each(node, *node.args[1:], layout)
+        return None if layout is None else _lift_each(node, node.args[1], node.args[2], layout)
     if name not in ("bmm", "matmul", "mm"):
         return None
     left, right = node.args

@@ -97,7 +97,7 @@ def _returns_its_input(node: fx.Node) -> bool:
 
 
 def _write_out_of_place(node: fx.Node) -> None:
-    """`y = f(x); y += z` becomes `y + z` where nothing else reads `y`."""
+    """`y = f(x); y += z` becomes `y + z` where nothing else has read `y`."""
     target = _OUT_OF_PLACE.get(op_name(node))
     if target is None or node.kwargs or not is_tensor(node):
         return
@@ -105,12 +105,13 @@ def _write_out_of_place(node: fx.Node) -> None:
         return
     written = node.args[0]
     assert isinstance(written, fx.Node)
-    if op_name(written) not in _FRESH or len(written.users) > 1:
+    if op_name(written) not in _FRESH or min(written.users) is not node:
         return
     dtype = type_of(node).dtype
     if any(torch.promote_types(type_of(s).dtype, dtype) != dtype for s in tensor_inputs(node)):
         return
     node.op, node.target = "call_function", target
+    written.replace_all_uses_with(node, lambda user: user is not node)
     # The trace counted every write to this memory: one fewer is left for the result.
     node.meta["writes"] = written.meta["writes"] - 1
     written.meta["value"] = type_of(written).but(mutated=False)

@@ -159,6 +159,7 @@ class _GroupedQuickBackward(torch.autograd.Function):
         stacked = [] if a is None else _adapter_gradients(site, groups, a)
         for (expert, span), part in zip(groups, ctx.parts, strict=True):
             own = None if rows is None else _rows_at(rows, sources, span)
+            pair: Any
             (pair,) = kernel.backward(
                 own, [part], [grads[span]], [None if a is None else projections[span]],
                 grad_x.target(span) if grad_x else None, ctx.op.arithmetic,
@@ -166,7 +167,7 @@ class _GroupedQuickBackward(torch.autograd.Function):
             if grad_x:
                 grad_x.commit(span)
             for stack, grad in zip(stacked, pair or (), strict=True):
-                stack[expert].copy_(grad)
+                stack[expert] = grad
             if grad_weight is not None and own is not None:
                 product = grads[span].float().T @ own.float()
                 grad_weight[expert] = product.T if site.transposed else product
@@ -175,7 +176,8 @@ class _GroupedQuickBackward(torch.autograd.Function):
             grad_a = site.sharding.spread(grad_a, 2)
         elif stacked and site.sharding is not None:
             grad_b = site.sharding.spread(grad_b, 1)
-        return *[None] * 4, grad_x and grad_x.whole, grad_weight, None, grad_a, grad_b, None
+        whole = None if grad_x is None else grad_x.whole
+        return *[None] * 4, whole, grad_weight, None, grad_a, grad_b, None
 
 
 class _InputGradient:
@@ -203,9 +205,9 @@ def _parts(site: Site, operands: Operands, groups: list[_Group], tokens: int) ->
     weight, _, a, b, salt = site.own(operands)
     a, b, mask = fp32(a), fp32(b), site.mask(salt, tokens)
     for expert, _ in groups:
-        adapter = (None, None) if a is None or b is None else (a[expert], b[expert])
+        own_a, own_b = (None, None) if a is None or b is None else (a[expert], b[expert])
         own = mask and mask._replace(key=(mask.key + expert * _KEY_STRIDE) % 2**63)
-        yield Part(site.matrix(weight[expert]), site.format, None, *adapter, site.scale, own)
+        yield Part(site.matrix(weight[expert]), site.format, None, own_a, own_b, site.scale, own)
 
 
 def _adapter_gradients(site: Site, groups: list[_Group], a: Tensor) -> list[Tensor]:

@@ -111,11 +111,11 @@ def is_choice(index: Any) -> bool:
 
 
 def _product(func: Any, args: Any, options: dict[str, Any]) -> Tensor | None:
-    if is_grouped_mm(func) and len(args) > 1 and options.keys() <= {"offs"}:
-        x, stack, ends, *rest = *args, options.get("offs")
+    if is_grouped_mm(func) and len(args) in (2, 3) and options.keys() <= {"offs"}:
+        x, stack, ends = args[0], args[1], args[2] if len(args) > 2 else options.get("offs")
         if ends is None:
             return _each(x, stack, True)
-        if x.ndim == 2 and _is_stack(stack, True) and stack.picks is None and len(rest) < 2:
+        if x.ndim == 2 and _is_stack(stack, True) and stack.picks is None:
             return stack.times(x, Routing(ends), x.dtype) if len(ends) == len(stack) else None
     elif func is F.linear and len(args) > 1 and args[1].ndim == 2:
         y, bias = _each(args[0], args[1], False), args[2] if len(args) > 2 else options.get("bias")

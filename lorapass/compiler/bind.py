@@ -86,7 +86,7 @@ def _bind(model: nn.Module, decisions: Decisions, source: Source, weightless: bo
         ready, salt = prepared[decision.shared_as], stable_hash(decision.name)
         is_elsewhere = decision.rank > 0 and not (weightless or decisions.runs(decision))
         is_absent = ready.is_absent or is_elsewhere
-        adapter = _initial_adapter(decision, plan.seed, weightless or is_absent)
+        adapter = initial_adapter(decision, plan.seed, weightless or is_absent)
         adapter += [ready.norms.clone()] if adapter and ready.norms is not None else []
         owner = owner_of(model, decision.parameter)
         bind_weight(*owner, decision.site, ready.stored, ready.dtype, adapter, salt, is_absent)
@@ -159,7 +159,7 @@ def _widen_buffers(model: nn.Module) -> None:
                 setattr(module, name, buffer.float())
 
 
-def _initial_adapter(decision: SiteDecision, seed: int, weightless: bool) -> list[Tensor]:
+def initial_adapter(decision: SiteDecision, seed: int, weightless: bool) -> list[Tensor]:
     """PEFT's distribution, drawn from the seed and the site's name alone."""
     if not decision.rank:
         return []

@@ -14,7 +14,7 @@ from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDeci
 from lorapass.compiler.linears import Linear, find_linears, survey_submodules
 from lorapass.compiler.sharding import decide_shards
 from lorapass.compiler.staging import decide_stages
-from lorapass.compiler.targets import check_targets
+from lorapass.compiler.targets import check_target_parameters, check_targets, matches
 from lorapass.compiler.trained import separate_trained
 from lorapass.distributed.place import Place
 from lorapass.errors import ModelError, PlanError
@@ -26,6 +26,7 @@ from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.sites import Site
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_KEPT_EXPERTS = "keep_experts=True leaves these experts whole, unquantized and without adapters"
 _NO_DORA = "DoRA is not defined for stacked experts, here or in PEFT"
 
 
@@ -61,6 +62,9 @@ def decide(
         usages, example = parameter_usage(surveyed.program), surveyed.example
 
     linears = find_linears(twin, usages)
+    stacks = {linear.shared_as for linear in linears if linear.experts and plan.keep_experts}
+    skipped += (Skip(name, "decide", _KEPT_EXPERTS) for name in sorted(stacks))
+    linears = [linear for linear in linears if linear.shared_as not in stacks]
     _check(twin, plan, linears)
     kept = {linear.shared_as: linear.reason_to_keep for linear in linears if linear.reason_to_keep}
     kept |= dict.fromkeys(trained, "it is trained whole")
@@ -92,7 +96,9 @@ def decide(
             skipped.append(Skip(linear.name, "decide", f"{reason}, so it stays {what}"))
         elif packed:
             skipped.append(Skip(linear.name, "decide", "the checkpoint leaves it unquantized"))
-    skipped += (skip for skip in _other_matrices(twin, linears) if skip.name not in trained)
+    skipped += (
+        skip for skip in _other_matrices(twin, linears) if skip.name not in {*trained, *stacks}
+    )
     tables: tuple[SiteDecision, ...] = ()
     pipeline = Pipeline()
     if surveyed is not None and plan.pp > 1:
@@ -146,11 +152,22 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
         for key in getattr(plan, setting):
             if not any(Patterns({key: True}).value_for(each.name, False) for each in linears):
                 notice(f"{setting}: {key!r} matches the end of no linear's name, and has no effect")
+    check_target_parameters(plan.target_parameters, [linear.parameter for linear in linears])
     if plan.targets != ALL_LINEAR:
         names = [linear.name for linear in linears]
         modules = {name: type(module).__name__ for name, module in twin.named_modules()}
         others = {name: modules[name] for name in modules.keys() - set(names)}
-        check_targets(plan.targets, linears, dict(sorted(others.items())))
+        check_targets(plan.targets, names, dict(sorted(others.items())))
+
+
+def _is_target(linear: Linear, plan: Plan, is_kept: bool) -> bool:
+    if matches(plan.target_parameters, linear.parameter):
+        return True
+    if matches(plan.exclude, linear.name) or (linear.experts and plan.target_parameters):
+        return False
+    if plan.targets == ALL_LINEAR:
+        return not is_kept and not (linear.experts and plan.dora)
+    return matches(plan.targets, linear.name)
 
 
 def _decide_site(
@@ -161,11 +178,7 @@ def _decide_site(
     is_trained: bool,
     packed: Mapping[str, WeightFormat] | None,
 ) -> SiteDecision:
-    if plan.targets == ALL_LINEAR:
-        is_target = not is_kept and not (linear.experts and plan.dora)
-    else:
-        is_target = linear.is_named_by(plan.targets)
-    is_target = is_target and not is_trained and not linear.is_named_by(plan.exclude)
+    is_target = _is_target(linear, plan, is_kept) and not is_trained
     if is_target and linear.experts and plan.dora:
         raise PlanError(f"dora=True cannot adapt {linear.name}: {_NO_DORA}")
     # bitsandbytes passes over stacks because it cannot do them, and not by choice.

@@ -1,13 +1,12 @@
 """Find a model's linears: by their class, and by what a survey sees the model do."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
 from lorapass.capture.examples import guess_examples
 from lorapass.capture.survey import SurveyError, survey
-from lorapass.compiler.targets import matches
 from lorapass.passes.roles import Usage, parameter_usage
 
 HEAD = "it is the output head"
@@ -30,11 +29,6 @@ class Linear:
     reason_to_keep: str | None
     usage: Usage | None
     experts: int = 0
-
-    def is_named_by(self, targets: str | Sequence[str]) -> bool:
-        """A list may also hold the weight's path, as PEFT's `target_parameters` does."""
-        by_weight = not isinstance(targets, str) and matches(targets, self.parameter)
-        return by_weight or matches(targets, self.name)
 
 
 def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:

@@ -2,16 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import Protocol
 
 from lorapass.errors import PlanError, did_you_mean
-
-
-class Candidate(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def is_named_by(self, targets: str | Sequence[str]) -> bool: ...
 
 
 def matches(targets: str | Sequence[str], name: str) -> bool:
@@ -22,14 +14,14 @@ def matches(targets: str | Sequence[str], name: str) -> bool:
 
 
 def check_targets(
-    targets: str | Sequence[str], linears: Sequence[Candidate], others: dict[str, str]
+    targets: str | Sequence[str], linears: Sequence[str], others: dict[str, str]
 ) -> None:
     """Refuse a target that names no linear. `others` has the class of each other module."""
-    suffixes = sorted({linear.name.rpartition(".")[2] for linear in linears})
+    suffixes = sorted({name.rpartition(".")[2] for name in linears})
     known = f" The model's linears are named: {', '.join(suffixes)}."
     for target in [targets] if isinstance(targets, str) else targets:
         alone = target if isinstance(targets, str) else [target]
-        if any(linear.is_named_by(alone) for linear in linears):
+        if any(matches(alone, name) for name in linears):
             continue
         if wrong := next((name for name in others if matches(alone, name)), None):
             raise PlanError(
@@ -40,3 +32,14 @@ def check_targets(
         if isinstance(targets, str) and target in suffixes:
             hint = f" A string is a regex over whole names: write [{target!r}] for a suffix."
         raise PlanError(f"target {target!r} matches no linear.{hint}{known}")
+
+
+def check_target_parameters(targets: Sequence[str], weights: Sequence[str]) -> None:
+    """Refuse a name that is the path of no linear's or stack's weight."""
+    for target in targets:
+        if not any(matches([target], path) for path in weights):
+            known = sorted({".".join(path.split(".")[-2:]) for path in weights})
+            raise PlanError(
+                f"target_parameters: {target!r} matches no weight that can take an adapter."
+                f"{did_you_mean(target, known)} Those are: {', '.join(known)}."
+            )

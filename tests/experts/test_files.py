@@ -96,7 +96,7 @@ def test_one_stack_is_not_taken_for_another_of_its_shape(tmp_path):
     with pytest.raises(lorapass.LorapassError, match=r"adapter of .*down_proj is absent"):
         lorapass.load_adapter(adapted("down_proj"), tmp_path)
     (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"target_parameters": "w"}))
-    with pytest.raises(lorapass.LorapassError, match="target_parameters is 'w', not a list"):
+    with pytest.raises(lorapass.LorapassError, match="target_parameters='w' is invalid"):
         lorapass.load_adapter(adapted("down_proj"), tmp_path)
 
 
