@@ -17,6 +17,7 @@ from lorapass.passes.loss import FuseLoss
 from lorapass.passes.lower import LowerLinears
 from lorapass.passes.narrow import NarrowInteriors
 from lorapass.passes.native_attention import LowerAttention
+from lorapass.passes.padding.skipping import SkipDeadTokens
 from lorapass.passes.parallel.buckets import BucketGradients
 from lorapass.passes.parallel.indexing import SpellSlices
 from lorapass.passes.parallel.mc2 import FuseCollectives
@@ -71,6 +72,7 @@ def standard_passes(options: Options) -> list[Pass]:
         FusePointwise(),
         LowerAttention(arithmetic),
         NarrowInteriors(arithmetic, autocast),
+        SkipDeadTokens(),
         DetectCausalMasks(),
         *([] if options.recompute is None else [Recompute(everything=options.recompute)]),
     ]

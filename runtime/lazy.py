@@ -108,7 +108,7 @@ class _Link(torch.autograd.Function):
             for value, needed in zip(ctx.recipe.inputs, needs, strict=True)
         ]
         leaves = [value for value, needed in zip(inputs, needs, strict=True) if needed]
-        grads = iter(torch.autograd.grad(ctx.recipe.run(inputs), leaves, grad))
+        grads = iter(torch.autograd.grad(ctx.recipe.run(inputs), leaves, grad, allow_unused=True))
         return None, None, *(next(grads) if needed else None for needed in needs)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lorapass.runtime.kernels import kernel_for
+from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.op import Op
 from lorapass.runtime.sites import Operands, Site, activation_dtype
 
@@ -24,10 +25,15 @@ class LoraLinears(Op):
     arithmetic: torch.dtype
 
     def __call__(
-        self, x: Tensor, operands: Sequence[Sequence[Any]], dtypes: Sequence[torch.dtype]
+        self,
+        x: Tensor,
+        operands: Sequence[Sequence[Any]],
+        dtypes: Sequence[torch.dtype],
+        *,
+        live: Live | None = None,
     ) -> tuple[Tensor, ...]:
         flat = [tensor for site in operands for tensor in site]
-        return _QuickBackward.apply(self, dtypes, x, *flat)
+        return _QuickBackward.apply(self, (dtypes, live), x, *flat)
 
     def describe(self) -> str:
         shapes = (f"{s.format.quant} {s.format.rows}x{s.format.cols}" for s in self.sites)
@@ -39,11 +45,14 @@ class _QuickBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, op: LoraLinears, dtypes: Sequence[torch.dtype], x: Tensor, *flat: Any
+        ctx: Any, op: LoraLinears, settings: Any, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
+        dtypes, live = settings
         operands = unflatten_operands(flat)
         rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
-        parts = [site.part(each, len(rows)) for site, each in zip(op.sites, operands, strict=True)]
+        parts = [
+            site.part(each, len(rows), live) for site, each in zip(op.sites, operands, strict=True)
+        ]
         outputs = [
             x.new_empty((*x.shape[:-1], part.format.rows), dtype=kernel_dtype(dtype))
             for part, dtype in zip(parts, dtypes, strict=True)

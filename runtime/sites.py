@@ -13,6 +13,7 @@ from torch import Tensor
 from lorapass.runtime.dropout import current_mask
 from lorapass.runtime.formats import WeightFormat, Window
 from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import shard_format
 from lorapass.runtime.sharding import COLUMN, Sharding
@@ -117,11 +118,11 @@ class Site:
             a = a if a is None else self.sharding.take(a, -1)
         return Operands(weight, bias, a, b, salt)
 
-    def part(self, operands: Operands, tokens: int) -> Part:
+    def part(self, operands: Operands, tokens: int, live: Live | None = None) -> Part:
         weight, bias, a, b, salt = self.own(operands)
         return Part(
             self.matrix(weight), self.format, fp32(bias), fp32(a), fp32(b), self.scale,
-            self.mask(salt, tokens),
+            self.mask(salt, tokens), live=live,
         )  # fmt: skip
 
     def encode(self) -> str:

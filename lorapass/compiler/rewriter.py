@@ -9,9 +9,11 @@ from torch import Tensor, fx
 
 from lorapass.capture.dynamo import as_program, break_reason
 from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.executable import executable
 from lorapass.compiler.staged import Call, StagedGraph
 from lorapass.notices import notice
 from lorapass.passes.ir import Pass, Program, Skip
+from lorapass.passes.padding.skipping import SkipDeadTokens
 from lorapass.passes.pipeline import Options, run_passes, standard_passes
 from lorapass.plan import Plan
 from lorapass.runtime.sites import arithmetic_for
@@ -55,6 +57,13 @@ def rewrite(
     return program
 
 
+def announce_skips(program: Program) -> None:
+    """Padding that is computed is told of when a batch has some."""
+    for skip in program.skipped:
+        if skip.by != SkipDeadTokens.name:
+            notice(f"{skip.name}: {skip.reason}")
+
+
 class Rewriter:
     """Dynamo's caches hold on to it, so it holds nothing of the model."""
 
@@ -69,12 +78,11 @@ class Rewriter:
         program = rewrite(
             module, inputs, self.decisions.plan, self.names, holders=self.decisions.holders_by_name
         )
-        for skip in program.skipped:
-            notice(f"{skip.name}: {skip.reason}")
+        announce_skips(program)
         self.graphs_traced += 1
         if self.decisions.plan.pp > 1:
             return functools.partial(self._record, StagedGraph(program, self.decisions))
-        return functools.partial(self._run, fx.GraphModule(module, program.graph).forward)
+        return functools.partial(self._run, executable(module, program.graph))
 
     def _run(self, graph: Callable[..., Any], *inputs: Any) -> Any:
         self.graphs_run += 1

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from lorapass.capture.dynamo import help_other_traces
-from lorapass.compiler.rewriter import rewrite
+from lorapass.compiler.executable import executable
+from lorapass.compiler.rewriter import announce_skips, rewrite
 from lorapass.errors import PlanError
-from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.runtime.allocator import keep_freed_pages
 
@@ -34,7 +34,6 @@ def compile_graph(
     is_half = any(isinstance(value, Tensor) and value.dtype in _HALF for value in examples)
     plan = Plan(**{"precision": "auto" if is_half else "fp32", **(options or {})})
     program = rewrite(module, inputs, plan, {}, is_foreign=True)
-    for skip in program.skipped:
-        notice(f"{skip.name}: {skip.reason}")
+    announce_skips(program)
     keep_freed_pages()
-    return fx.GraphModule(module, program.graph).forward
+    return executable(module, program.graph)

@@ -98,7 +98,8 @@ def _expand(node: Any, wanted: Split) -> Local:
     return Local(wanted, {x: _broadcast(node, wanted, x)}, ("expand", (x, SHAPE)))
 
 
-def _permute(node: fx.Node, wanted: Split) -> Local:
+def permutation_of(node: fx.Node) -> list[int]:
+    """For each dim of a transposed or permuted result, the dim of the input."""
     name, order = op_name(node), list(range(type_of(node).ndim))
     if name == "permute":
         order = [order[dim] for dim in listed_arguments(node)]
@@ -107,7 +108,11 @@ def _permute(node: fx.Node, wanted: Split) -> Local:
         order[pair[0]], order[pair[1]] = order[pair[1]], order[pair[0]]
     else:
         order.reverse()
-    return Local(wanted, {tensor_inputs(node)[0]: wanted.on(order[wanted.dim])})
+    return order
+
+
+def _permute(node: fx.Node, wanted: Split) -> Local:
+    return Local(wanted, {tensor_inputs(node)[0]: wanted.on(permutation_of(node)[wanted.dim])})
 
 
 def _index(node: Any, wanted: Demand, ranks: int) -> Local | None:

@@ -8,7 +8,7 @@
 
 namespace lorapass {
 
-constexpr int64_t kAbiVersion = 4;
+constexpr int64_t kAbiVersion = 5;
 
 enum class Status : int64_t { kOk, kOutOfMemory, kUnsupportedPath };
 enum class Path : int64_t { kAvx512Bf16, kAvx512, kAvx2, kPortable };
@@ -66,6 +66,12 @@ struct Part {
   Mask mask;
 };
 
+// The rows from `first` up to `end`.
+struct Run {
+  int64_t first;
+  int64_t end;
+};
+
 struct LinearCall {
   Path path;
   Arithmetic arithmetic;
@@ -74,6 +80,9 @@ struct LinearCall {
   int64_t part_count;
   Matrix x;
   Matrix grad_x;
+  const Run* live;
+  int64_t live_count;  // negative if all tokens are live
+  int64_t first_token;
 };
 
 // The calls below are in the terms of `kernels/operations.py`. Each starts with this.

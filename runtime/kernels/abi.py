@@ -15,7 +15,7 @@ from lorapass.runtime.formats import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import code_table, scale_table
 
-VERSION = 4
+VERSION = 5
 PATHS = ("avx512bf16", "avx512", "avx2", "portable")  # fastest first
 ARITHMETICS = {torch.bfloat16: 1, torch.int16: 2, torch.float32: 0}  # fastest first
 BOTH_HALVES, ONLY_A, ONLY_B = range(3)
@@ -27,7 +27,7 @@ _QUANTIZED_ENCODINGS = {"nf4": 3, "fp4": 3, "int8": 4}
 
 _MATRIX = "QqqqqQ"
 _MASK = "QQqqd"
-LINEAR_CALL = struct.Struct(f"=qqqqq{_MATRIX}{_MATRIX}")
+LINEAR_CALL = struct.Struct(f"=qqqqq{_MATRIX}{_MATRIX}Qqq")
 PART = struct.Struct(f"={_MATRIX}q{_MATRIX}QqqQQQQQQd{_MASK}")
 _LAUNCH = "=qq"
 _HEADS = "Qqqqq"

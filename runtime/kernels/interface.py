@@ -26,6 +26,21 @@ from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.masks import Mask
 
 
+class Live(NamedTuple):
+    """The tokens that matter. At the others `g` is 0, and a kernel may give 0 for any result.
+
+    `runs [n, 2]` has the starts and ends, in order, of runs that cover the tokens set in `flags`.
+    Both count from a token that is `first_token` before this call's first.
+    """
+
+    runs: Tensor
+    flags: Tensor
+    first_token: int = 0
+
+    def skipping(self, tokens: int) -> "Live":
+        return self._replace(first_token=self.first_token + tokens)
+
+
 class Part(NamedTuple):
     """One linear. Its `a`, `b`, `bias` and `link` are contiguous fp32.
 
@@ -40,6 +55,7 @@ class Part(NamedTuple):
     scale: float = 1.0
     mask: Mask | None = None
     link: Tensor | None = None
+    live: Live | None = None  # the same for all parts of a call
 
     @property
     def rank(self) -> int:

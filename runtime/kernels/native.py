@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.kernels import abi
-from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, Live, Part
 from lorapass.runtime.kernels.operations import Operations
 
 _CPU = torch.device("cpu")
@@ -49,7 +49,7 @@ class NativeKernel:
             packed.append(_pack_part(part, width, y, projection, None))
             projections.append(projection)
         function = self._library.lorapass_linear_forward
-        self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed)
+        self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed, parts[0].live)
         return projections
 
     def backward(
@@ -78,7 +78,7 @@ class NativeKernel:
             packed.append(_pack_part(part, width, g, projection, pair))
             adapter_grads.append(pair if part.rank else None)
         function = self._library.lorapass_linear_backward
-        self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed)
+        self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed, parts[0].live)
         return adapter_grads
 
     def spin(self, arithmetic: torch.dtype, operations: int) -> int:
@@ -99,10 +99,15 @@ class NativeKernel:
         x: abi.Fields,
         grad_x: abi.Fields,
         parts: list[bytes],
+        live: Live | None,
     ) -> None:
         code = self._code_of(arithmetic)
+        runs = (0, -1, 0)
+        if live is not None:
+            address = abi.contiguous_address("runs", live.runs, torch.int64, live.runs.shape[0], 2)
+            runs = address, live.runs.shape[0], live.first_token
         call = abi.LINEAR_CALL.pack(
-            self._path, code, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x
+            self._path, code, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x, *runs
         )
         abi.check_status(function(call, b"".join(parts)), self.name)
 
@@ -123,7 +128,7 @@ def _pack_part(
     adapter_grads: AdapterGrads | None,
 ) -> bytes:
     """For backward if there are `adapter_grads`."""
-    weight, format, bias, a, b, scale, mask, link = part
+    weight, format, bias, a, b, scale, mask, link, _ = part
     tokens, rank = output[1], part.rank
     if format.cols != width:
         raise ValueError(f"a weight of {format.cols} columns cannot take an input of {width}")

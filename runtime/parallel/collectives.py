@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.op import Op
 from lorapass.runtime.sharding import Peers, Sharding, indices_in
 from lorapass.runtime.transports.group import Group, find_group
@@ -154,6 +155,7 @@ class TokenSpans:
 
     peers: Peers
     leading: tuple[int, ...]
+    live: Live | None = None
 
     @property
     def count(self) -> int:

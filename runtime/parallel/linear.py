@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lorapass.errors import ModelError
+from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.parallel import split_tokens, whole_tokens
 from lorapass.runtime.parallel.collectives import TokenSpans, group_of
@@ -54,12 +55,14 @@ class ShardedLinears(LoraLinears):
         operands: Sequence[Sequence[Any]],
         dtypes: Sequence[torch.dtype],
         leading: Sequence[int] | None = None,
+        *,
+        live: Live | None = None,
     ) -> tuple[Tensor, ...]:
         """`leading` has the whole input's sizes but the last, if `x` is a token shard."""
         frozen = (tensor for site in operands for tensor in site[:2] if tensor is not None)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in frozen):
             raise ModelError("a sharded linear's own weight and bias cannot be trained")
-        tokens = TokenSpans(self.peers, tuple(x.shape[:-1] if leading is None else leading))
+        tokens = TokenSpans(self.peers, tuple(x.shape[:-1] if leading is None else leading), live)
         nodes = split_tokens if self.splits_tokens else whole_tokens
         function = nodes.Column if self.is_column else nodes.Row
         return function.apply(self, dtypes, tokens, x, *(t for site in operands for t in site))

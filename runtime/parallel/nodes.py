@@ -18,7 +18,9 @@ from lorapass.runtime.sites import activation_dtype
 def begin(ctx: Any, op: Any, tokens: TokenSpans, x: Tensor, flat: Any) -> tuple[Pieces, Tensor]:
     """The parts, and `x` as a rounded matrix."""
     operands = unflatten_operands(flat)
-    parts = [s.part(each, tokens.count) for s, each in zip(op.sites, operands, strict=True)]
+    parts = [
+        s.part(each, tokens.count, tokens.live) for s, each in zip(op.sites, operands, strict=True)
+    ]
     ctx.op, ctx.tokens, ctx.parts, ctx.x_shape, ctx.x_dtype = op, tokens, parts, x.shape, x.dtype
     return Pieces(parts, op.arithmetic), as_matrix(x.to(activation_dtype(op.arithmetic)))
 

@@ -67,7 +67,11 @@ class Pieces:
 
     def _parts_at(self, span: slice, links: Narrow | None) -> list[Part]:
         return [
-            part._replace(mask=part.mask and part.mask.skipping(span.start), link=link)
+            part._replace(
+                mask=part.mask and part.mask.skipping(span.start),
+                link=link,
+                live=part.live and part.live.skipping(span.start),
+            )
             for part, link in zip(self.parts, links or [None] * len(self.parts), strict=True)
         ]
 
@@ -88,4 +92,4 @@ def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
 
 def _empty(like: Part, rows: int, cols: int) -> Part:
     weight = like.weight.new_empty((rows, cols), dtype=torch.float32)
-    return Part(weight, WeightFormat("none", rows, cols), scale=like.scale)
+    return Part(weight, WeightFormat("none", rows, cols), scale=like.scale, live=like.live)

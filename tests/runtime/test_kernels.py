@@ -11,6 +11,7 @@ from lorapass.runtime.formats import WeightFormat, Window
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.abi import PATHS
 from lorapass.runtime.kernels.choice import KERNEL_NAMES, native_kernels
+from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.parallel.pieces import Pieces
 from lorapass.runtime.quantization import dequantize, quantize, shard_format, take_shard
@@ -305,3 +306,28 @@ def test_two_half_adapters_make_a_whole_one(kernel, arithmetic, weight_has_a):
         for name, exact in case.reference().items():
             bound = TOLERANCE[arithmetic] * float(exact.abs().max()) if exact.numel() else 0
             torch.testing.assert_close(found[name].double(), exact, rtol=0, atol=bound)
+
+
+@native_only
+@every_arithmetic
+def test_dead_tokens_are_left_out_and_change_no_sum(kernel, arithmetic):
+    for seed in range(24):
+        rng = random.Random(seed)
+        torch.set_num_threads(rng.choice([1, 3]))
+        tokens, before = rng.choice([13, 70, 300]), rng.choice([0, 11])
+        sizes = [rng.choice([9, 64, 130, 900]) for _ in range(3)]
+        case = Case.draw(rng, tokens, sizes[0], sizes[1:], [rng.choice([0, 16, 50]), 5])
+        edges = sorted(rng.sample(range(before + tokens + 5), 2 * rng.randint(0, 6)))
+        flags = torch.bucketize(torch.arange(tokens) + before, torch.tensor(edges), right=True) % 2
+        live = Live(torch.tensor(edges, dtype=torch.int64).view(-1, 2), flags, before)
+        case.parts = [part._replace(live=live) for part in case.parts]
+        case.accumulate = False
+        for grad in case.grads:
+            grad.mul_(flags[:, None])
+
+        actual = case.run(kernel, arithmetic)
+        for name, exact in case.reference().items():
+            wanted = exact if name.startswith(("dA", "dB")) else exact * flags[:, None]
+            bound = TOLERANCE[arithmetic] * wanted.abs().max().clamp_min(2)
+            bound = bound + wanted.abs() * 2**-8 * (actual[name].dtype == BF16)
+            assert ((actual[name] - wanted).abs() <= bound).all(), f"{name} of seed {seed}"

@@ -84,7 +84,9 @@ void compute_blocked(const Product& product, const Region& whole, Scratch& scrat
       const Block block{scratch.block, chunk.words, region.col, region.cols};
       pack_block<Math>(chunk, block);
       const Results results(product, chunk, region, scratch.partials);
-      multiply_block<Math>(chunk, block, region, results, scratch);
+      for_each_live(product, region, [&](const Region& live) {
+        multiply_block<Math>(chunk, block, live, results, scratch);
+      });
     } while (!chunk.is_last);
   });
 }

@@ -127,13 +127,12 @@ inline void compute(const Product& product, const Region& whole, Scratch& scratc
                           chunk.shallow.words, region.col, region.cols};
       const Results results(product, chunk.shallow, region, scratch.floats.partials);
       pack_block<Float32>(chunk.shallow, shallow);
-      if (deep.words) {
-        pack_rounded(chunk.deep, deep, scratch.column_steps, scratch.staged);
-        multiply_block(chunk, deep, shallow, region, results, scratch);
-      } else {
-        LORAPASS_PATH::multiply_block<Float32>(chunk.shallow, shallow, region, results,
+      if (deep.words) pack_rounded(chunk.deep, deep, scratch.column_steps, scratch.staged);
+      for_each_live(product, region, [&](const Region& live) {
+        if (deep.words) return multiply_block(chunk, deep, shallow, live, results, scratch);
+        LORAPASS_PATH::multiply_block<Float32>(chunk.shallow, shallow, live, results,
                                                scratch.floats);
-      }
+      });
     } while (!chunk.shallow.is_last);
   });
 }

@@ -1,0 +1,116 @@
+"""Leaving out dead tokens changes no loss, gradient or logit."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lorapass
+from lorapass.runtime.kernels.native import NativeKernel
+from tests.models import quick_and_slow, ragged_batch, tiny_model
+from tests.reference import assert_same_grads, assert_same_step, masks_of_step, transformed_pair
+from tests.test_modules import Network, batch_of, gated
+
+LENGTHS = (30, 9, 17)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The number of tokens in each forward of an adapted linear."""
+    counts, forward = [], NativeKernel.forward
+
+    def counting(self, x, parts, *rest):
+        if parts[0].rank:
+            live = parts[0].live
+            counts.append(len(x) if live is None else int(live.runs.diff().sum()))
+        return forward(self, x, parts, *rest)
+
+    monkeypatch.setattr(NativeKernel, "forward", counting)
+    return counts
+
+
+def batches():
+    right = ragged_batch(LENGTHS)
+    yield right
+    yield {name: value.flip(1) for name, value in right.items()}
+    late, gaps = ragged_batch(LENGTHS, seed=1), ragged_batch(LENGTHS, seed=2)
+    late["labels"][:, :25] = -100
+    yield late
+    gaps["attention_mask"][:, 3:8], gaps["labels"][:, 11:16] = 0, -100
+    yield gaps
+
+
+FAMILIES = ["llama", "gemma3", "gpt2", "phi3", "qwen3", "neox", "olmo2", "falcon-grouped"]
+
+
+@pytest.mark.parametrize("family", quick_and_slow(FAMILIES, ["gemma3"]))
+def test_any_padding_gives_the_gradients_of_the_padded_batch(family, computed):
+    model, reference = transformed_pair(tiny_model(family), dropout=0.2, recompute="full")
+    for step, batch in enumerate(batches(), start=1):
+        reference.mask_of = masks_of_step(step, 0.2)
+        computed.clear()
+        assert_same_step(model, reference, batch)
+        assert max(computed) <= sum(LENGTHS) + 2
+
+
+def test_the_last_layer_runs_on_labelled_tokens_and_logits_stay_whole(computed, notices):
+    model, reference = transformed_pair(tiny_model("llama"))
+    batch = ragged_batch(LENGTHS)
+    batch["labels"][:, :7] = -100
+    ours, theirs = model(**batch), reference.model(**batch)
+    seen, labelled = sum(LENGTHS) - 3 + 1, sum(LENGTHS) - 3 * 7
+    assert computed == [seen] * 5 + [labelled] * 3
+    assert not notices()
+
+    (ours.loss + ours.logits.square().mean()).backward()
+    (theirs.loss + theirs.logits.square().mean()).backward()
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
+    assert "the model runs again" in notices()[0]
+
+    computed.clear()
+    model(**batch)
+    assert set(computed) == {3 * max(LENGTHS)}
+    unread = model(**batch)
+    assert computed[-1] == labelled
+    batch["input_ids"].fill_(5)
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter.zero_()
+    torch.testing.assert_close(unread.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+
+
+def mixing(self, x):
+    return gated(self, gated(self, x).cumsum(1) / 9)
+
+
+def transposing(self, x):
+    return gated(self, gated(self, x).transpose(0, 1).reshape(x.shape))
+
+
+def shifting(self, x):
+    x = gated(self, x)
+    return gated(self, torch.cat([x[:, 1:], x[:, :1]], 1))
+
+
+def dividing(self, x):
+    hidden = self.up(x)
+    return gated(self, self.down(hidden / hidden.square().sum(-1, keepdim=True).sqrt()))
+
+
+def attending(self, x):
+    heads = gated(self, x).unflatten(-1, (2, 10)).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    return gated(self, mixed.transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize(
+    ("body", "first"),
+    [(mixing, 60), (transposing, 60), (shifting, 60), (dividing, 60), (attending, 36)],
+)
+def test_a_token_is_left_out_only_where_that_is_proved(body, first, computed, notices):
+    model, reference = transformed_pair(Network(body))
+    batch = batch_of(3, 20)
+    batch["labels"][:, :6], batch["labels"][:, 12:] = -100, -100
+    assert_same_step(model, reference, batch)
+    assert (computed[0], computed[-1]) == (first, 18)
+    assert any("run on every token" in each for each in notices()) == (first == 60)
