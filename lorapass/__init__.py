@@ -8,6 +8,7 @@ from lorapass.plan import Plan
 
 if TYPE_CHECKING:
     from lorapass.adapters import adapter_state, load_adapter, parameter_groups, save_adapter
+    from lorapass.costs.devices import Hardware
     from lorapass.inspection import inspect
     from lorapass.loading import load
     from lorapass.merging import merge
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from lorapass.verifying import verify
 
 __all__ = [
+    "Hardware",
     "LorapassError",
     "Plan",
     "adapter_state",
@@ -40,6 +42,7 @@ _MODULE_OF = {
     ),
     **dict.fromkeys(("clip_grad_norm_", "evaluate", "step"), "stepping"),
     **dict.fromkeys(("backend", "transform"), "transforming"),
+    "Hardware": "costs.devices",
     "inspect": "inspection",
     "load": "loading",
     "merge": "merging",

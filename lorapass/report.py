@@ -3,28 +3,41 @@
 import dataclasses
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lorapass.adapter_keys import entries_of
 from lorapass.compiler.decisions import Decisions, SiteDecision
 from lorapass.compiler.staging import idle_share
+from lorapass.costs.estimate import Estimate
+from lorapass.costs.room import format_size
 from lorapass.passes.ir import Skip
-from lorapass.passes.parallel.traffic import ALL_REDUCE, SEND, Collective
+from lorapass.passes.parallel.traffic import STEP, Collective
 from lorapass.passes.snapshots import Graphs
 from lorapass.runtime.formats import ceil_div
+from lorapass.runtime.sharding import ranges_of
 from lorapass.views.dot import dot_text
 from lorapass.views.page import page_html
 from lorapass.views.text import diff_text, graph_text
 
 FORMAT_VERSION = 1
+_MEMORY_COLUMNS = {
+    "weights": "weight_bytes",
+    "adapter": "adapter_bytes",
+    "optimizer": "optimizer_bytes",
+    "activations": "activation_bytes",
+    "peak": "peak_bytes",
+}
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`graphs` has the text of the graph as traced (`"trace"`) and after each pass."""
+    """`graphs` has the text of the graph as traced (`"trace"`) and after each pass.
+
+    They lack the layers in `repeats`, which names the layer that stands for each.
+    """
 
     model: str
     kernel: str
@@ -34,6 +47,8 @@ class Report:
     graphs: Graphs
     batch_shape: tuple[int, int]
     collectives: Sequence[Collective]
+    estimate: Estimate
+    repeats: Mapping[str, str]
 
     @property
     def pass_names(self) -> tuple[str, ...]:
@@ -73,30 +88,27 @@ class Report:
             "fused": [list(group) for group in self.fused],
             "skipped": [{"name": s.name, "pass": s.by, "reason": s.reason} for s in self.skipped],
             "passes": [{"name": name, "ops": self.graphs.op_count(name)} for name in self.graphs],
+            "repeats": dict(self.repeats),
+            **self.estimate.to_dict(),
         }
 
     def _collective_dicts(self) -> list[dict[str, Any]]:
         plan, (rows, length) = self.decisions.plan, self.batch_shape
         tokens = ceil_div(rows, plan.dp * plan.microbatches) * length
-        found: list[dict[str, Any]] = [
+        return [
             {
                 "name": each.name,
                 "kind": each.kind,
                 "phase": each.phase,
-                "group": "pp" if each.kind == SEND else "tp",
+                "group": each.group,
                 "stage": each.stage,
-                "bytes": each.bytes if isinstance(each.bytes, int) else None,
+                "bytes": each.bytes,
+                "calls": 1 if each.phase == STEP else self.estimate.microbatches,
                 "mc2": tokens >= each.fused_from[0],
                 "mc2_across_hosts": tokens >= each.fused_from[1],
             }
             for each in self.collectives
         ]
-        for stage in range(len(self.decisions.pipeline.costs) if plan.dp > 1 else 0):
-            sites = (s for s in self.decisions.sites if self.decisions.stage_of(s) == stage)
-            name = {"name": "adapter gradients", "kind": ALL_REDUCE, "phase": "step", "group": "dp"}
-            fusion = {"mc2": False, "mc2_across_hosts": False}
-            found.append({**name, "stage": stage, "bytes": 4 * _trained(sites), **fusion})
-        return found
 
     def __str__(self) -> str:
         data, plan = self.to_dict(), self.decisions.plan
@@ -124,8 +136,31 @@ class Report:
             f"expected idle share: {data['idle_share']:.1%}" if plan.pp > 1 else "",
             _table(("skipped", "by", "reason"), map(dataclasses.astuple, self.skipped)),
             _table(("pass", "ops after"), ((p["name"], str(p["ops"])) for p in data["passes"])),
+            f"the graphs leave out {len(self.repeats)} layers that repeat another"
+            * bool(self.repeats),
+            self._costs(),
         ]
         return "\n".join(section for section in sections if section)
+
+    def _costs(self) -> str:
+        """Ranks with the same figures share a line."""
+        estimate, alike = self.estimate, defaultdict(list)
+        for each in estimate.ranks:
+            sizes = (format_size(getattr(each, field)) for field in _MEMORY_COLUMNS.values())
+            alike[*sizes, f"{each.flops / 1e9:,.1f}", str(each.recomputed_blocks)].append(each.rank)
+        header = ("rank, estimated", *_MEMORY_COLUMNS, "GFLOP", "blocks recomputed")
+        lines = [_table(header, ((_listed(ranks), *row) for row, ranks in alike.items()))]
+        speed = math.prod(self.batch_shape) / estimate.step_seconds
+        lines.append(
+            f"estimated step of {_cell(list(self.batch_shape))} tokens: "
+            f"{estimate.step_seconds:.3g} s, {speed:,.{0 if speed > 10 else 2}f} tokens/s, on {estimate.device}"
+        )
+        if estimate.memory and (lack := estimate.fullest.peak_bytes - estimate.memory) > 0:
+            lines.append(
+                f"it does not fit: rank {estimate.fullest.rank} needs {format_size(lack)} more "
+                f"than {format_size(estimate.memory)}"
+            )
+        return "\n".join(lines)
 
     __repr__ = __str__
 
@@ -142,8 +177,9 @@ def _site_dict(decision: SiteDecision, decisions: Decisions) -> dict[str, Any]:
     }
 
 
-def _trained(sites: Iterable[SiteDecision]) -> int:
-    return sum(math.prod(shape) for site in sites for shape in site.adapter_shapes)
+def _listed(numbers: Sequence[int]) -> str:
+    runs = [f"{a}" if a + 1 == b else f"{a}-{b - 1}" for a, b in ranges_of(numbers)]
+    return ",".join(runs) if len(runs) < 5 else f"{','.join(runs[:3])},... ({len(numbers)} ranks)"
 
 
 def _cell(value: Any) -> str:

@@ -1,6 +1,9 @@
 """Trade time for memory: drop a region's activations and compute them again in backward."""
 
+import functools
 import itertools
+import operator
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from torch import fx
@@ -22,9 +25,13 @@ from lorapass.runtime.recompute import Recomputed
 
 @dataclass(frozen=True)
 class Recompute:
-    """Wraps what the model itself checkpoints or, with `everything`, each segment."""
+    """Wraps what the model itself checkpoints or, with `everything`, each segment.
+
+    With `chosen`, a region is recomputed only while that set has the names of its weights.
+    """
 
     everything: bool
+    chosen: Set[str] | None = None
     name = "recompute"
 
     def apply(self, program: Program) -> None:
@@ -34,39 +41,61 @@ class Recompute:
                 "graph", self, "it has no block of linears whose interior could be dropped"
             )
         for region in regions:
-            if not any(kind.requires_grad for node in region for kind in types_in(node)):
+            if not _trains(region):
                 continue
-            inside = set(region)
-            inputs = (s for node in region for s in node.all_input_nodes if s not in inside)
-            if changed := [s for s in inputs if is_tensor(s) and type_of(s).mutated]:
+            if changed := _changed_inputs(region):
                 reason = f"its input {changed[0].name} is changed in place, so it is kept"
                 program.skip(f"region from {region[0].name}", self, reason)
             else:
-                _wrap(program, region)
+                _wrap(program, region, self.chosen)
 
     def _regions(self, program: Program) -> list[list[fx.Node]]:
         if self.everything:
-            # A lone linear saves only its input, which a region has to keep too.
-            return [
-                segment
-                for segment in segments(program)
-                if sum(map(_is_linear, segment)) > 1
-                and not any(op_name(node) in ("head_loss", "deferred") for node in segment)
-            ]
+            return list(filter(_has_interior, segments(program)))
         runs = itertools.groupby(program.nodes, key=lambda node: node.meta.get("recompute"))
         return [list(run) for mark, run in runs if mark is not None]
+
+
+def can_recompute(segment: Sequence[fx.Node]) -> bool:
+    return _has_interior(segment) and _trains(segment) and not _changed_inputs(segment)
+
+
+def copy_of(program: Program) -> Program:
+    """To keep a graph as it is before its regions are wrapped."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.output(graph.graph_copy(program.graph, copies))
+    names = {copies[node]: name for node, name in program.names.items()}
+    return Program(fx.GraphModule(program.module, graph), names)
+
+
+def _has_interior(segment: Sequence[fx.Node]) -> bool:
+    """A lone linear saves only its input, which a region has to keep too."""
+    is_head = any(op_name(node) in ("head_loss", "deferred") for node in segment)
+    return sum(map(_is_linear, segment)) > 1 and not is_head
+
+
+def _trains(region: Sequence[fx.Node]) -> bool:
+    return any(kind.requires_grad for node in region for kind in types_in(node))
+
+
+def _changed_inputs(region: Sequence[fx.Node]) -> list[fx.Node]:
+    inside = set(region)
+    inputs = (s for node in region for s in node.all_input_nodes if s not in inside)
+    return [source for source in inputs if is_tensor(source) and type_of(source).mutated]
 
 
 def _is_linear(node: fx.Node) -> bool:
     return op_name(node) in MATMUL_OPS
 
 
-def _wrap(program: Program, region: list[fx.Node]) -> None:
+def _wrap(program: Program, region: list[fx.Node], chosen: Set[str] | None) -> None:
     inside = set(region)
     results = [node for node in region if any(user not in inside for user in node.users)]
     body, inputs = extract(program, region, tuple(results))
     following = region[-1].next
-    wrapped = call(following, Recomputed(body), inputs, tuple(map(value_of, results)))
+    weights = {program.names[source] for source in inputs if source in program.names}
+    is_wanted = None if chosen is None else functools.partial(operator.le, weights, chosen)
+    wrapped = call(following, Recomputed(body, is_wanted), inputs, tuple(map(value_of, results)))
     for index, result in enumerate(results):
         result.replace_all_uses_with(item(following, wrapped, index), lambda u: u not in inside)
     for node in reversed(region):

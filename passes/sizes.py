@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -79,22 +79,22 @@ class Sizes:
         return self._last
 
 
+def known_sizes(program: Program, inputs: Sequence[Any]) -> dict[Any, int]:
+    """Each symbol's value in one call. `inputs` need only tensors' shapes, and sizes' values."""
+    known = {}
+    for node, value in zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        sizes = type_of(node).shape if is_tensor(node) else [value_of(node)]
+        for size, number in zip(sizes, getattr(value, "shape", [value]), strict=False):
+            if isinstance(size, sympy.Symbol):
+                known[size] = number.node.hint if isinstance(number, torch.SymInt) else number
+    return known
+
+
 class SizeValues:
-    """What dynamic sizes come to for one call, on the rank at `place` among `ranks`.
+    """What dynamic sizes come to, given the `known` ones, on the rank at `place` among `ranks`."""
 
-    `inputs` need only the shapes of the graph's tensors, and the values of its sizes.
-    """
-
-    def __init__(self, program: Program, inputs: Sequence[Any], ranks: int, place: int) -> None:
-        self._ranks, self._place = ranks, place
-        self.known: dict[Any, int] = {}
-        for node, value in zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            sizes = type_of(node).shape if is_tensor(node) else [value_of(node)]
-            for size, number in zip(sizes, getattr(value, "shape", [value]), strict=False):
-                if isinstance(size, sympy.Symbol):
-                    self.known[size] = (
-                        number.node.hint if isinstance(number, torch.SymInt) else number
-                    )
+    def __init__(self, known: Mapping[Any, int], ranks: int, place: int) -> None:
+        self.known, self._ranks, self.place = known, ranks, place
 
     def of(self, size: Any) -> Any:
         """A size or a shape. Raises `TypeError` if it depends on data."""
@@ -107,4 +107,4 @@ class SizeValues:
         )
 
     def _own(self, tokens: Any) -> Any:
-        return sympy.Integer(length(even_spans(int(tokens), self._ranks)[self._place]))
+        return sympy.Integer(length(even_spans(int(tokens), self._ranks)[self.place]))

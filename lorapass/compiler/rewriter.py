@@ -10,11 +10,13 @@ from torch import Tensor, fx
 from lorapass.capture.dynamo import as_program, break_reason
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.executable import executable
+from lorapass.compiler.recomputing import RecomputeChoice, Room
 from lorapass.compiler.staged import Call, StagedGraph
 from lorapass.notices import notice
 from lorapass.passes.ir import Pass, Program, Skip
 from lorapass.passes.padding.skipping import SkipDeadTokens
 from lorapass.passes.pipeline import Options, run_passes, standard_passes
+from lorapass.passes.recompute import Recompute, copy_of
 from lorapass.plan import Plan
 from lorapass.runtime.sites import arithmetic_for
 
@@ -43,6 +45,7 @@ def rewrite(
     observe: Callable[[str, Program], None] | None = None,
     is_foreign: bool = False,
     holders: Mapping[str, tuple[int, ...]] | None = None,
+    before_recompute: Callable[[Program], None] | None = None,
 ) -> Program:
     """Run the plan's passes on a graph from Dynamo. `observe` sees it as traced and after each."""
     program = as_program(module, inputs, names)
@@ -53,7 +56,11 @@ def rewrite(
     if observe is not None:
         observe("trace", program)
     devices = (value.device for value in inputs if isinstance(value, Tensor))
-    run_passes(program, passes_for(plan, next(devices, torch.device("cpu")), is_foreign), observe)
+    passes = passes_for(plan, next(devices, torch.device("cpu")), is_foreign)
+    run_passes(program, [each for each in passes if not isinstance(each, Recompute)], observe)
+    if before_recompute is not None:
+        before_recompute(program)
+    run_passes(program, [each for each in passes if isinstance(each, Recompute)], observe)
     return program
 
 
@@ -73,6 +80,7 @@ class Rewriter:
         self.graphs_traced = 0
         self.graphs_run = 0
         self.recorded: list[Call] = []
+        self._room = Room(decisions.plan)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         program = rewrite(
@@ -80,13 +88,20 @@ class Rewriter:
         )
         announce_skips(program)
         self.graphs_traced += 1
+        choice = RecomputeChoice(program, self.decisions, self._room)
         if self.decisions.plan.pp > 1:
-            return functools.partial(self._record, StagedGraph(program, self.decisions))
-        return functools.partial(self._run, executable(module, program.graph))
+            return functools.partial(self._record, StagedGraph(program, self.decisions, choice))
+        graphs = {False: executable(module, program.graph)}
 
-    def _run(self, graph: Callable[..., Any], *inputs: Any) -> Any:
-        self.graphs_run += 1
-        return graph(*inputs)
+        def run(*inputs: Any) -> Any:
+            self.graphs_run += 1
+            if (is_short := choice.make(inputs, self.decisions.plan.microbatches)) not in graphs:
+                wrapped = copy_of(program)
+                run_passes(wrapped, [choice.as_pass(is_short)])
+                graphs[is_short] = executable(module, wrapped.graph)
+            return graphs[is_short](*inputs)
+
+        return run
 
     def _record(self, graph: StagedGraph, *inputs: Any) -> Any:
         self.recorded.append(graph.record(*inputs))

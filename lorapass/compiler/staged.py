@@ -11,31 +11,34 @@ import torch
 from torch import Tensor, fx
 
 from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.recomputing import RecomputeChoice
 from lorapass.errors import PlanError
 from lorapass.passes.ir import Program, TensorType, is_tensor
 from lorapass.passes.pipeline import run_passes
 from lorapass.passes.recompute import Recompute
-from lorapass.passes.sizes import SizeValues
+from lorapass.passes.sizes import SizeValues, known_sizes
 from lorapass.passes.stages.cutting import Stage, common_part, cut_stages
 from lorapass.runtime.schedules import StageWork
 
 
-def stages_of(program: Program, decisions: Decisions, result: fx.Node) -> list[Stage]:
+def stages_of(
+    program: Program, decisions: Decisions, result: fx.Node, recompute: Recompute
+) -> list[Stage]:
     """The stages that compute `result`, with recompute applied to each."""
     pipeline = decisions.pipeline
     stages = cut_stages(program, len(pipeline.costs), result)
     for stage in stages:
-        run_passes(stage.program, [Recompute(everything=decisions.plan.recompute == "full")])
+        run_passes(stage.program, [recompute])
     return stages
 
 
 class StagedGraph:
     """The stages of one traced graph."""
 
-    def __init__(self, program: Program, decisions: Decisions) -> None:
-        self._program, self._decisions = program, decisions
+    def __init__(self, program: Program, decisions: Decisions, choice: RecomputeChoice) -> None:
+        self._program, self._decisions, self._choice = program, decisions, choice
         self._results: Any = program.output.args[0]
-        self._stages: dict[int, dict[int, tuple[Stage, Callable[..., Any]]]] = {}
+        self._stages: dict[tuple[int, bool], dict[int, tuple[Stage, Callable[..., Any]]]] = {}
         common, self._common_results = common_part(program)
         self._run_common = fx.GraphModule(common.module, common.graph).forward
 
@@ -60,7 +63,9 @@ class StagedGraph:
         if not found or any(call.graph is not self for call in calls):
             raise PlanError("pp needs the model to compute its loss in one graph for every batch")
         decisions = self._decisions
-        sizes = SizeValues(self._program, calls[0].inputs, decisions.plan.tp, decisions.place.tp)
+        known = known_sizes(self._program, calls[0].inputs)
+        sizes = SizeValues(known, decisions.plan.tp, decisions.place.tp)
+        stages = self._own_stages(found[0], self._choice.make(calls[0].inputs, len(calls)))
 
         def examples(kinds: Sequence[TensorType]) -> tuple[Tensor, ...]:
             return tuple(
@@ -76,18 +81,21 @@ class StagedGraph:
 
         return [
             StageWork(n, functools.partial(run, n, graph), examples(s.received), examples(s.sent))
-            for n, (s, graph) in self._own_stages(found[0]).items()
+            for n, (s, graph) in stages.items()
         ]
 
-    def _own_stages(self, result: int) -> dict[int, tuple[Stage, Callable[..., Any]]]:
-        if result not in self._stages:
-            stages = stages_of(self._program, self._decisions, self._results[result])
-            self._stages[result] = {
+    def _own_stages(
+        self, result: int, is_short: bool
+    ) -> dict[int, tuple[Stage, Callable[..., Any]]]:
+        if (key := (result, is_short)) not in self._stages:
+            recompute = self._choice.as_pass(is_short)
+            stages = stages_of(self._program, self._decisions, self._results[result], recompute)
+            self._stages[key] = {
                 number: (stage, fx.GraphModule(stage.program.module, stage.program.graph).forward)
                 for number, stage in enumerate(stages)
                 if number in self._decisions.own_stages
             }
-        return self._stages[result]
+        return self._stages[key]
 
 
 @dataclass(frozen=True)

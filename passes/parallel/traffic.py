@@ -1,15 +1,14 @@
-"""List the collectives that a rewritten graph makes in one step."""
+"""List the collectives that an op of a rewritten graph makes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from lorapass.passes.ir import Program, TensorType, type_of, value_of
-from lorapass.passes.stages.cutting import Stage
-from lorapass.passes.vocabulary import MATMUL_OPS, op_name
+from lorapass.passes.ir import TensorType, is_tensor, type_of, value_of
+from lorapass.passes.vocabulary import CASTS, LAYOUT, MATMUL_OPS, op_name
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.parallel.collectives import (
     Enter,
@@ -20,12 +19,11 @@ from lorapass.runtime.parallel.collectives import (
 )
 from lorapass.runtime.parallel.embedding import ShardedEmbedding
 from lorapass.runtime.parallel.linear import NEVER, ShardedLinears
-from lorapass.runtime.recompute import Recomputed
 from lorapass.runtime.sites import Site, activation_dtype
 
 ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = "all-gather", "reduce-scatter", "all-reduce"
 SEND = "send"
-FORWARD, BACKWARD, RECOMPUTE = "forward", "backward", "recompute"
+FORWARD, BACKWARD, RECOMPUTE, STEP = "forward", "backward", "recompute", "step"
 _SUM_BYTES = torch.float32.itemsize
 
 
@@ -41,36 +39,28 @@ class Collective(NamedTuple):
     bytes: Any
     fused_from: tuple[int, int] = (NEVER, NEVER)
     stage: int = 0
+    group: str = "tp"
 
 
-def collectives_in(program: Program) -> Iterator[Collective]:
-    return _collectives(program.graph, program.names)
+def collectives_of_node(node: fx.Node, names: Mapping[fx.Node, str]) -> Iterator[Collective]:
+    of_op = _of_linears if isinstance(node.target, ShardedLinears) else _of_other_op
+    return of_op(node, names)
 
 
-def collectives_of_stages(stages: Sequence[Stage]) -> Iterator[Collective]:
-    """Those within each stage, and what it sends to its neighbours."""
-    for number, stage in enumerate(stages):
-        found = list(collectives_in(stage.program))
-        for kind in stage.sent if number + 1 < len(stages) else ():
-            found.append(Collective(f"to stage {number + 1}", SEND, FORWARD, _bytes(kind)))
-        for kind in (kind for kind in stage.received if kind.requires_grad):
-            found.append(Collective(f"to stage {number - 1}", SEND, BACKWARD, _bytes(kind)))
-        yield from (collective._replace(stage=number) for collective in found)
+def is_bucket(node: fx.Node) -> bool:
+    """Whether it is the one all-reduce of a graph's adapter gradients."""
+    return isinstance(node.target, Enter) and all(type_of(a).is_parameter for a in node.args)
 
 
-def _collectives(graph: fx.Graph, names: Mapping[fx.Node, str]) -> Iterator[Collective]:
-    for node in graph.nodes:
-        if isinstance(node.target, Recomputed):
-            body = node.target.body.graph
-            inputs = zip(body.find_nodes(op="placeholder"), node.args, strict=True)
-            for each in _collectives(body, {i: names[o] for i, o in inputs if o in names}):
-                yield each
-                if each.phase == FORWARD:
-                    yield each._replace(phase=RECOMPUTE)
-        elif isinstance(node.target, ShardedLinears):
-            yield from _of_linears(node, names)
-        else:
-            yield from _of_other_op(node, names)
+def labelled_tokens(loss: Any) -> Any:
+    """How many tokens a `HeadLoss` takes if the batch labels all: not what the model pads on."""
+    labels = source = loss.args[3]
+    while op_name(source) in LAYOUT | CASTS and is_tensor(source.args[0]):
+        source = source.args[0]
+    count = math.prod(type_of(labels).shape)
+    if op_name(source) != "pad":
+        return count
+    return count - math.prod(type_of(source).shape) + math.prod(type_of(source.args[0]).shape)
 
 
 def _of_linears(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective]:
@@ -99,9 +89,8 @@ def _of_linears(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective]
 def _of_other_op(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective]:
     op = node.target
     if isinstance(op, Enter):
-        is_bucket = all(type_of(value).is_parameter for value in node.args)
         values = sum(math.prod(type_of(value).shape) for value in node.args)
-        name = "adapter gradients" if is_bucket else node.args[0].name
+        name = "adapter gradients" if is_bucket(node) else node.args[0].name
         yield Collective(name, ALL_REDUCE, BACKWARD, values * _SUM_BYTES)
     elif isinstance(op, GatherFeatures):
         widest = max(sum(stop - start for start, stop in own) for own in op.sharding.ranges)
@@ -122,9 +111,8 @@ def _of_other_op(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective
         name = f"norms of {names.get(node.args[0])}"
         yield Collective(name, ALL_REDUCE, FORWARD, _bytes(type_of(node)))
     elif isinstance(op, HeadLoss) and op.site.sharding is not None:
-        # As if every token had a label.
         name, x = names.get(node.args[1][0], "head"), type_of(node.args[0])
-        tokens = math.prod(type_of(node.args[3]).shape)
+        tokens = labelled_tokens(node)
         yield Collective(name, ALL_GATHER, FORWARD, 3 * op.site.sharding.peers.size * tokens * 4)
         if x.requires_grad:
             yield Collective(name, ALL_REDUCE, BACKWARD, tokens * x.shape[-1] * _SUM_BYTES)

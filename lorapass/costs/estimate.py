@@ -1,0 +1,283 @@
+"""The cost of one plan: each rank's memory and FLOPs, the collectives, and the step's timeline."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from lorapass.compiler.decisions import Decisions
+from lorapass.costs.blocks import Block, Exchange
+from lorapass.costs.devices import Device
+from lorapass.costs.holdings import Held
+from lorapass.costs.memory import (
+    RankLoad,
+    Spot,
+    crossing_after,
+    regions_of,
+    stages_of_blocks,
+    standing_bytes,
+)
+from lorapass.costs.ops import Work, total
+from lorapass.costs.schedule import Action, Slot, order_of, timeline_of
+from lorapass.distributed.place import Place
+from lorapass.passes.parallel.traffic import (
+    ALL_REDUCE,
+    BACKWARD,
+    FORWARD,
+    RECOMPUTE,
+    SEND,
+    STEP,
+    Collective,
+)
+from lorapass.plan import Plan
+from lorapass.runtime.transports.interface import even_spans, length
+
+# Clipping and AdamW read and write each parameter, its gradient and its moments.
+_OPTIMIZER_PASSES = 10
+
+
+class Graph(Protocol):
+    def blocks(self, rows: int, tokens: int, place: int, on_gpu: bool) -> Sequence[Block]:
+        """For a micro-batch of that shape. Ranks that are alike get the same object."""
+
+
+class RankCost(NamedTuple):
+    """`peak_bytes` is the sum of the other bytes."""
+
+    rank: int
+    tp: int
+    pp: int
+    dp: int
+    weight_bytes: int
+    adapter_bytes: int
+    optimizer_bytes: int
+    gradient_bytes: int
+    activation_bytes: int
+    buffer_bytes: int
+    overhead_bytes: int
+    peak_bytes: int
+    flops: int
+    recomputed_blocks: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`collectives` are those of one of the first replica's `microbatches`, and of the step's end.
+
+    `memory` is what `recompute="auto"` has aimed at.
+    """
+
+    device: Device
+    memory: int | None
+    ranks: Sequence[RankCost]
+    microbatches: int
+    collectives: Sequence[Collective]
+    timeline: Sequence[Slot]
+    step_seconds: float
+
+    @property
+    def fullest(self) -> RankCost:
+        return max(self.ranks, key=lambda rank: rank.peak_bytes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "device": self.device.to_dict(),
+            "memory_bytes": self.memory,
+            "ranks": [rank._asdict() for rank in self.ranks],
+            "flops": sum(rank.flops for rank in self.ranks),
+            "step_seconds": self.step_seconds,
+            "timeline": [slot._asdict() for slot in self.timeline],
+        }
+
+
+def microbatch_rows(rows: int, plan: Plan, replica: int) -> list[int]:
+    """As `step` divides a batch. A pipeline pads them to one size."""
+    own = rows // plan.dp + (replica < rows % plan.dp)
+    sizes = [length(span) for span in even_spans(own, min(plan.microbatches, own))] if own else []
+    return sizes[:1] * len(sizes) if plan.pp > 1 else sizes
+
+
+def estimate(
+    graph: Graph,
+    decisions: Decisions,
+    held: Sequence[Sequence[Held]],
+    batch_shape: tuple[int, int],
+    device: Device,
+    memory: int | None,
+) -> Estimate:
+    """`held` is by pipeline rank and tensor-parallel rank."""
+    plan, (rows, tokens) = decisions.plan, batch_shape
+    sizes = [tuple(microbatch_rows(rows, plan, replica)) for replica in range(plan.dp)]
+    replicas = {
+        own: _Replica(graph, decisions, held, own, tokens, device, memory) for own in set(sizes)
+    }
+    ranks = []
+    for rank in range(plan.world_size):
+        place = Place.of(rank, plan)
+        cost = replicas[sizes[place.dp]].cost_of(place.pp, place.tp)
+        ranks.append(cost._replace(rank=rank, dp=place.dp))
+    first = replicas[sizes[0]]
+    timeline, at_the_end = first.timeline(), list(_step_collectives(plan, held))
+    ends = [0.0] * plan.pp
+    for slot in timeline:
+        ends[slot.pp_rank] = slot.end
+    for each in at_the_end:
+        size = plan.dp if each.group == "dp" else plan.pp
+        ends[each.stage] += device.link_among(0, plan.world_size - 1).seconds(each, size)
+    updates = (Work(bytes_moved=_OPTIMIZER_PASSES * peers[0].trained, calls=2) for peers in held)
+    seconds = max(ends) + max(map(device.seconds, updates))
+    collectives = [*first.collectives(), *at_the_end]
+    return Estimate(device, memory, ranks, len(sizes[0]), collectives, timeline, seconds)
+
+
+def _step_collectives(plan: Plan, held: Sequence[Sequence[Held]]) -> Iterator[Collective]:
+    for rank, (own, *_) in enumerate(held):
+        step = Collective("loss", ALL_REDUCE, STEP, 4, stage=rank)
+        if plan.dp > 1:
+            # With one more number for each tensor, which tells whether any replica has used it.
+            size = own.trained + 4 * max(own.trained_tensors, 1)
+            yield step._replace(name="adapter gradients", bytes=size, group="dp")
+        yield from (step._replace(group=g) for g in ("pp", "dp") if getattr(plan, g) > 1)
+
+
+class _Replica:
+    """The ranks that run micro-batches of these `sizes`, of which the first is the largest."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        decisions: Decisions,
+        held: Sequence[Sequence[Held]],
+        sizes: Sequence[int],
+        tokens: int,
+        device: Device,
+        memory: int | None,
+    ) -> None:
+        self._plan = plan = decisions.plan
+        self._held, self._sizes, self._tokens, self._device = held, sizes, tokens, device
+        count, holders = len(decisions.pipeline.costs), decisions.holders_by_name
+        self._stages: dict[tuple[int, int], list[list[Block]]] = {}
+        dealt: dict[int, list[list[Block]]] = {}
+        for rows, place in itertools.product({*sizes} or {1}, range(plan.tp)):
+            blocks = graph.blocks(rows, tokens, place, device.is_gpu)
+            if id(blocks) not in dealt:
+                dealt[id(blocks)] = stages_of_blocks(blocks if sizes else [], holders, count)
+            self._stages[rows, place] = dealt[id(blocks)]
+        self._rows = sizes[0] if sizes else 1
+        self._traced_ops = sum(block.ops for block in blocks)
+        self._orders = [
+            order_of(plan.schedule, rank, plan.pp, count, len(sizes) or 1)
+            for rank in range(plan.pp)
+        ]
+        self._recomputed = [self._choose(rank, memory) for rank in range(plan.pp)]
+        self._passes: dict[tuple[int, int], dict[str, tuple[Work, float]]] = {}
+        self._steps: dict[tuple[int, int], Any] = {}
+
+    def _load(self, rank: int, place: int) -> RankLoad:
+        stages, trained = self._stages[self._rows, place], self._held[rank][place].trained
+        return RankLoad(stages, self._orders[rank], trained, self._plan.dp > 1, self._device.is_gpu)
+
+    def _choose(self, rank: int, memory: int | None) -> set[Spot]:
+        """Tensor-parallel peers recompute alike."""
+        loads = [self._load(rank, place) for place in range(self._plan.tp)]
+        spots = loads[0].candidates()
+        if self._plan.recompute != "auto" or memory is None:
+            return set(spots) if self._plan.recompute == "full" else set()
+        rooms = (memory - sum(self._fixed(rank, place)) for place in range(self._plan.tp))
+        return set(spots[: max(map(RankLoad.least_to_recompute, loads, rooms))])
+
+    def _fixed(self, rank: int, place: int) -> tuple[int, int, int, int]:
+        """Weights, adapter, the transports' buffers, and what the process itself takes."""
+        held, on_gpu = self._held[rank][place], self._device.is_gpu
+        return held.weights, held.trained, *standing_bytes(self._plan, self._traced_ops, on_gpu)
+
+    def cost_of(self, rank: int, place: int) -> RankCost:
+        key = rank, id(self._stages[self._rows, place])
+        if key not in self._steps:
+            load = self._load(rank, place)
+            works = (
+                work
+                for rows, stage in itertools.product(self._sizes, load.own_stages)
+                for work, _ in self._passes_of(rows, place, stage).values()
+            )
+            self._steps[key] = load.memory(self._recomputed[rank]), sum(w.flops for w in works)
+        step, flops = self._steps[key]
+        weights, adapter, transports, process = self._fixed(rank, place)
+        # Loading holds one whole tensor beside the rest.
+        loading = 0 if self._device.is_gpu else self._held[rank][place].largest_read - sum(step)
+        parts = (
+            weights, adapter, step.optimizer, step.gradients, step.activations,
+            step.buffers + transports, process + step.slack + max(loading, 0),
+        )  # fmt: skip
+        whole: Any = [round(part) for part in parts]
+        counts = [*whole, sum(whole), round(flops), len(self._recomputed[rank])]
+        return RankCost(0, place, rank, 0, *counts)
+
+    def _exchanges(self, blocks: Sequence[Block], stage: int) -> Iterator[Exchange]:
+        recomputed = self._recomputed[stage % self._plan.pp]
+        for graph, same in itertools.groupby(blocks, lambda block: block.graph):
+            if summed := sum(block.summed for block in same):
+                name = "adapter gradients" + (f" of graph {graph + 1}" if graph else "")
+                yield Exchange(Collective(name, ALL_REDUCE, BACKWARD, summed), Work(), False)
+        for region, drops in regions_of(blocks, stage, recomputed):
+            for block in region:
+                for each in block.exchanges:
+                    yield each
+                    is_inner = block is not region[-1] and each.collective.phase == FORWARD
+                    if drops and (each.is_recomputed or is_inner):
+                        yield each._replace(collective=each.collective._replace(phase=RECOMPUTE))
+
+    def _passes_of(self, rows: int, place: int, stage: int) -> dict[str, tuple[Work, float]]:
+        """By phase: the work, and the seconds with the collectives."""
+        blocks, device = self._stages[rows, place][stage], self._device
+        if (key := (id(blocks), stage)) not in self._passes:
+            regions = regions_of(blocks, stage, self._recomputed[stage % self._plan.pp])
+            again = [block.forward for region, drops in regions if drops for block in region]
+            works = {
+                FORWARD: total([Work(), *(block.forward for block in blocks)]),
+                BACKWARD: total([Work(), *again, *(block.backward for block in blocks)]),
+            }
+            seconds = {phase: device.seconds(work) for phase, work in works.items()}
+            for each in self._exchanges(blocks, stage):
+                phase = FORWARD if each.collective.phase == FORWARD else BACKWARD
+                seconds[phase] += device.exchange_seconds(each, self._plan.tp, rows * self._tokens)
+            self._passes[key] = {phase: (works[phase], seconds[phase]) for phase in works}
+        return self._passes[key]
+
+    def _sends(self, stage: int) -> list[Collective]:
+        stages = self._stages[self._rows, 0]
+        onward = (size for size, _ in crossing_after(stages, stage))
+        back = (size for size, returns in crossing_after(stages, stage - 1) if returns)
+        return [
+            *(Collective(f"to stage {stage + 1}", SEND, FORWARD, n, group="pp") for n in onward),
+            *(Collective(f"to stage {stage - 1}", SEND, BACKWARD, n, group="pp") for n in back),
+        ]
+
+    def collectives(self) -> Iterator[Collective]:
+        for stage, blocks in enumerate(self._stages[self._rows, 0]):
+            inside = (each.collective for each in self._exchanges(blocks, stage))
+            yield from (each._replace(stage=stage) for each in (*inside, *self._sends(stage)))
+
+    def timeline(self) -> list[Slot]:
+        plan, device = self._plan, self._device
+        durations = {
+            (rows, stage, phase): max(
+                self._passes_of(rows, place, stage)[phase][1] for place in range(plan.tp)
+            )
+            for rows in set(self._sizes)
+            for stage in range(len(self._stages[rows, 0]))
+            for phase in (FORWARD, BACKWARD)
+        }
+        delays: dict[tuple[int, str], float] = {}
+        for stage in range(len(self._stages[self._rows, 0])):
+            for each in self._sends(stage):
+                other = stage + (1 if each.phase == FORWARD else -1)
+                link = device.link_among(stage % plan.pp * plan.tp, other % plan.pp * plan.tp)
+                # On a CPU, stages send through gloo.
+                seconds = (link if device.is_gpu else device.network).seconds(each, 2)
+                delays[stage, each.phase] = delays.get((stage, each.phase), 0) + seconds
+
+        def duration(action: Action) -> float:
+            return durations[self._sizes[action.microbatch], action.stage, action.phase]
+
+        return timeline_of(self._orders, duration, lambda *sender: delays.get(sender, 0))

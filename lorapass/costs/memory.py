@@ -1,0 +1,173 @@
+"""The most that a step adds to one rank's memory, and how many blocks to recompute to bound it."""
+
+import bisect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lorapass.costs.blocks import Block
+from lorapass.costs.schedule import Action
+from lorapass.passes.parallel.traffic import FORWARD
+from lorapass.plan import Plan
+
+# AdamW's two moments.
+OPTIMIZER_COPIES = 2
+# An all-reduce of many gradients holds them, their concatenation and the sums.
+_COPIES_WHILE_SUMMING = 3
+# Freed memory that an allocator cannot reuse, as a share of what a step allocates.
+_CPU_SLACK, _GPU_SLACK = 0.12, 0.08
+_MIB = 2**20
+# Beside its tensors a process holds the compiler, and its traces. A GPU holds its context.
+_COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 60 * _MIB, 40_000, 768 * _MIB
+_SHARED_MEMORY_BYTES = 16 * _MIB
+
+# A block is known by its stage, and its number there.
+Spot = tuple[int, int]
+
+
+class _Footprint(NamedTuple):
+    """Of one micro-batch on one stage: between its passes, and at the peak of each."""
+
+    kept: float
+    forward: float
+    backward: float
+
+
+class StepMemory(NamedTuple):
+    """In bytes. `activations` is the rest of the peak, beyond one gradient for each parameter."""
+
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float
+    slack: float
+
+
+@dataclass(frozen=True)
+class RankLoad:
+    """What one rank runs. `stages` has the blocks of all; `order` tells which are its own."""
+
+    stages: Sequence[Sequence[Block]]
+    order: Sequence[Action]
+    trained: float
+    has_replicas: bool
+    on_gpu: bool
+
+    @property
+    def own_stages(self) -> list[int]:
+        return sorted({action.stage for action in self.order})
+
+    def candidates(self) -> list[Spot]:
+        """The blocks that could be recomputed. The earliest keep their memory longest."""
+        return [
+            (stage, number)
+            for stage in self.own_stages
+            for number, block in enumerate(self.stages[stage])
+            if block.can_recompute
+        ]
+
+    def least_to_recompute(self, room: float) -> int:
+        """How many of the candidates, for the step to take at most `room`. If none does, all."""
+        spots = self.candidates()
+
+        def fits(count: int) -> bool:
+            return sum(self.memory(set(spots[:count]))) <= room
+
+        return 0 if fits(0) else bisect.bisect_left(range(len(spots)), True, key=fits)
+
+    def memory(self, recomputed: Collection[Spot]) -> StepMemory:
+        count = 1 + max(action.microbatch for action in self.order)
+        accumulates = count > 1 or len(self.own_stages) > 1
+        footprints = {s: self._footprint(s, recomputed, accumulates) for s in self.own_stages}
+        peak = _peak_in_flight(self.order, footprints) + (self.trained if accumulates else 0)
+        if self.has_replicas:
+            peak = max(peak, _COPIES_WHILE_SUMMING * self.trained)
+        peak = max(peak, self.trained)
+        # torch's schedules keep a buffer for what each micro-batch receives, in either direction.
+        buffers = count * sum(
+            sum(size for size, _ in crossing_after(self.stages, stage - 1))
+            + sum(size for size, returns in crossing_after(self.stages, stage) if returns)
+            for stage in self.own_stages
+        )
+        slack = (peak + buffers) * (_GPU_SLACK if self.on_gpu else _CPU_SLACK)
+        optimizer = OPTIMIZER_COPIES * self.trained
+        return StepMemory(self.trained, optimizer, peak - self.trained, buffers, slack)
+
+    def _footprint(self, stage: int, recomputed: Collection[Spot], accumulates: bool) -> _Footprint:
+        blocks = self.stages[stage]
+        summed = sum(block.summed for block in blocks)
+
+        def new_gradients(block: Block) -> float:
+            """Those that wait for their all-reduce are not added to earlier ones until then."""
+            return block.summed if accumulates else block.trained
+
+        gradients = sum(map(new_gradients, blocks))
+        kept = forward = 0.0
+        backward, drops_any = gradients + (_COPIES_WHILE_SUMMING - 1) * summed, False
+        for region, drops in regions_of(blocks, stage, recomputed):
+            inner = 0.0
+            for block in region:
+                forward = max(forward, kept + inner + block.forward_peak)
+                again = block.forward_peak + region[-1].received if drops else 0
+                backward = max(backward, kept + inner + max(block.backward_peak, again) + gradients)
+                inner, gradients = inner + block.saved, gradients - new_gradients(block)
+            kept += region[0].received if drops else inner
+            drops_any |= drops
+        shared = max((block.shared for block in blocks), default=0)
+        held = shared if drops_any else max((block.shared_saved for block in blocks), default=0)
+        sent = sum(size for size, _ in crossing_after(self.stages, stage))
+        return _Footprint(kept + held + sent, forward + shared, backward + held + sent)
+
+
+def standing_bytes(plan: Plan, traced_ops: int, on_gpu: bool) -> tuple[int, int]:
+    """Whatever the batch: the transports' buffers, and what the process itself takes."""
+    if on_gpu:
+        return 0, _GPU_CONTEXT_BYTES
+    groups = 0 if plan.mc2 == "off" else (plan.tp > 1) + (plan.dp > 1)
+    return groups * _SHARED_MEMORY_BYTES, _COMPILER_BYTES + _BYTES_PER_TRACED_OP * traced_ops
+
+
+def regions_of(
+    blocks: Sequence[Block], stage: int, recomputed: Collection[Spot]
+) -> Iterator[tuple[list[Block], bool]]:
+    """Runs of blocks, and whether each is recomputed. The plan's choice replaces the model's."""
+    heeds_marks = not recomputed
+    region: list[Block] = []
+    for number, block in enumerate(blocks):
+        region.append(block)
+        is_marked = heeds_marks and block.mark is not None
+        if not (is_marked and number + 1 < len(blocks) and blocks[number + 1].mark == block.mark):
+            yield region, is_marked or (stage, number) in recomputed
+            region = []
+
+
+def crossing_after(stages: Sequence[Sequence[Block]], stage: int) -> Sequence[tuple[int, bool]]:
+    """The bytes of each tensor that a stage sends on, and whether its gradient comes back."""
+    if not 0 <= stage < len(stages) - 1:
+        return ()
+    return next((blocks[-1].sent for blocks in stages[stage::-1] if blocks), ())
+
+
+def _peak_in_flight(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> float:
+    held = peak = 0.0
+    for action in order:
+        kept, forward, backward = footprints[action.stage]
+        if action.phase == FORWARD:
+            peak, held = max(peak, held + forward), held + kept
+        else:
+            held -= kept
+            peak = max(peak, held + backward)
+    return peak
+
+
+def stages_of_blocks(
+    blocks: Sequence[Block], holders: Mapping[str, tuple[int, ...]], count: int
+) -> list[list[Block]]:
+    """A weight that several stages have is read in the first of them that is still to come."""
+    stages: list[list[Block]] = [[] for _ in range(count)]
+    stage = 0
+    for block in blocks:
+        for name in block.weights:
+            stage = next((s for s in holders.get(name, ()) if s >= stage), stage)
+        stages[stage if block is not blocks[-1] else count - 1].append(block)
+    return stages
