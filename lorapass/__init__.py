@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lorapass.inspection import inspect
     from lorapass.loading import load
     from lorapass.merging import merge
+    from lorapass.planning import find_plan, settings_that_fit
     from lorapass.stepping import clip_grad_norm_, evaluate, step
     from lorapass.transforming import backend, transform
     from lorapass.verifying import verify
@@ -24,12 +25,14 @@ __all__ = [
     "backend",
     "clip_grad_norm_",
     "evaluate",
+    "find_plan",
     "inspect",
     "load",
     "load_adapter",
     "merge",
     "parameter_groups",
     "save_adapter",
+    "settings_that_fit",
     "step",
     "transform",
     "verify",
@@ -42,6 +45,7 @@ _MODULE_OF = {
     ),
     **dict.fromkeys(("clip_grad_norm_", "evaluate", "step"), "stepping"),
     **dict.fromkeys(("backend", "transform"), "transforming"),
+    **dict.fromkeys(("find_plan", "settings_that_fit"), "planning"),
     "Hardware": "costs.devices",
     "inspect": "inspection",
     "load": "loading",

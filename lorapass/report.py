@@ -153,7 +153,8 @@ class Report:
         speed = math.prod(self.batch_shape) / estimate.step_seconds
         lines.append(
             f"estimated step of {_cell(list(self.batch_shape))} tokens: "
-            f"{estimate.step_seconds:.3g} s, {speed:,.{0 if speed > 10 else 2}f} tokens/s, on {estimate.device}"
+            f"{estimate.step_seconds:,.{1 if estimate.step_seconds > 10 else 3}f} s, "
+            f"{speed:,.{0 if speed > 10 else 2}f} tokens/s, on {estimate.device}"
         )
         if estimate.memory and (lack := estimate.fullest.peak_bytes - estimate.memory) > 0:
             lines.append(

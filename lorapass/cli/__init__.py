@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from lorapass.cli import reserved
 from lorapass.cli.generate import generate
 from lorapass.cli.inspect import inspect
 from lorapass.cli.merge import merge
+from lorapass.cli.plan import plan
 from lorapass.cli.preview import preview
 from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, printable, say, showing_notices
 from lorapass.cli.train import train
@@ -38,5 +38,5 @@ def main() -> None:
     """LoRA fine-tuning as a compiler."""
 
 
-for _command in (train, generate, inspect, merge, preview, verify, *reserved.COMMANDS):
+for _command in (train, generate, inspect, merge, preview, plan, verify):
     main.add_command(_command)

@@ -8,13 +8,13 @@ from typing import Any
 import click
 
 import lorapass
+from lorapass.cli.cost_flags import with_cost_flags
 from lorapass.cli.plan_flags import with_plan
 from lorapass.cli.terminal import say, write_result
 from lorapass.errors import LorapassError
 from lorapass.plan import Plan
 
 _NO_PASS_NAMED = "all"
-_COUNT = click.IntRange(1, 10**9)
 
 
 def _pass_option(flag: str, help: str) -> Any:
@@ -33,8 +33,8 @@ def _pass_option(flag: str, help: str) -> Any:
     type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
     help="Also write the report as one page that needs no network.",
 )
-@click.option("--batch-size", type=_COUNT, default=4, show_default=True, help="Rows, for bytes.")
-@click.option("--max-length", type=_COUNT, default=512, show_default=True, help="Tokens of each.")
+@click.option("--every-layer", is_flag=True, help="Trace the layers that repeat another too.")
+@with_cost_flags
 @with_plan
 def inspect(
     model: str,
@@ -44,8 +44,8 @@ def inspect(
     dot: str | None,
     unfolded: bool,
     html: Path | None,
-    batch_size: int,
-    max_length: int,
+    every_layer: bool,
+    costs: dict[str, Any],
     plan: Plan,
 ) -> None:
     """Show what a plan does to MODEL, without loading weights.
@@ -65,7 +65,7 @@ def inspect(
     if name is not None:
         _check_pass(name, plan)
 
-    report = lorapass.inspect(model, plan, batch_shape=(batch_size, max_length))
+    report = lorapass.inspect(model, plan, every_layer=every_layer or unfolded, **costs)
     if as_json:
         text = json.dumps(report.to_dict(), indent=2)
     elif graph is not None:

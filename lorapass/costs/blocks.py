@@ -166,8 +166,9 @@ class _Walk:
         parameters = {self._parameter[s] for s in reads if s in self._parameter} - self._counted
         self._counted |= parameters
         marks = (node.meta.get("recompute") for node in trains if self._costs[node].forward.flops)
+        weights = tuple(dict.fromkeys(self._names[s] for s in reads if s in self._names))
         return Block(
-            weights=tuple(dict.fromkeys(self._names[s] for s in reads if s in self._names)),
+            weights=weights,
             graph=graph,
             ops=len(nodes),
             mark=next(marks, None),
@@ -186,7 +187,7 @@ class _Walk:
             ),
             forward=total([self._costs[node].forward for node in nodes]),
             backward=total([Work(), *(self._costs[node].backward for node in trains)]),
-            exchanges=tuple(self._exchanges(nodes)),
+            exchanges=tuple(self._exchanges(nodes, weights)),
         )
 
     def _is_plumbing(self, node: fx.Node) -> bool:
@@ -240,7 +241,7 @@ class _Walk:
             saved -= cost.extra + _bytes(memory for memory in kept if memory.saver is node)
         return peak
 
-    def _exchanges(self, nodes: Sequence[fx.Node]) -> Iterable[Exchange]:
+    def _exchanges(self, nodes: Sequence[fx.Node], weights: Sequence[str]) -> Iterable[Exchange]:
         # Recomputation stops at the last op that saves something.
         savers = (
             index
@@ -252,6 +253,8 @@ class _Walk:
             for each in () if is_bucket(node) else collectives_of_node(node, self._names):
                 cost, is_forward = self._costs[node], each.phase == FORWARD
                 each = each._replace(bytes=self._values.number(each.bytes))
+                if weights and node.all_input_nodes[0].name == each.name:
+                    each = each._replace(name=f"beside {weights[-1]}")
                 work = cost.forward if is_forward else cost.backward
                 yield Exchange(each, work, is_forward and index <= last)
 

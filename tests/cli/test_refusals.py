@@ -90,9 +90,17 @@ def test_generate_refuses_before_weights_load(cli, checkpoint, arguments, cause)
     assert_refused(cli("generate", "--model", checkpoint, *arguments), cause)
 
 
-@pytest.mark.parametrize("line", ["plan m --ranks 2"])
-def test_reserved_names_say_so(cli, line):
-    assert_refused(cli(*line.split()), "not implemented in this version")
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--memory lots", "--memory='lots'"),
+        ("--gpu h10", "Did you mean 'h100'"),
+        ("--ranks 0", "--ranks"),
+        ("--ranks 4 --tp 3", "must be 4, which tp=3 forbids"),
+    ],
+)
+def test_plan_refuses_bad_flags(cli, checkpoint, flags, cause):
+    assert_refused(cli("plan", checkpoint, *flags.split()), cause)
 
 
 def test_help_shows_only_what_exists(cli):
