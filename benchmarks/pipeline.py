@@ -25,7 +25,7 @@ def main(model: str, rows: int, length: int, steps: int, **layout: object) -> No
         dataclasses.replace(LORAPASS, name=name, plan=plan),
     ]
     with workloads.full_batches(model, rows, length, steps, warmup=1) as workload:
-        report.print_layouts(measure(contenders, workload))
+        report.print_layouts(measure(contenders, dataclasses.replace(workload, counts_saved=True)))
 
 
 if __name__ == "__main__":

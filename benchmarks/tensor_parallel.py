@@ -49,7 +49,7 @@ def main(model: str, rows: int, length: int, steps: int, tp: int, gbits: int) ->
         print("No slow link: this machine does not allow unshare, ip and tc.")
         slow = []
     with workloads.full_batches(model, rows, length, steps, warmup=1) as workload:
-        results = measure([*contenders, *slow], workload)
+        results = measure([*contenders, *slow], dataclasses.replace(workload, counts_saved=True))
     report.print_layouts(results)
     speed = {ranks[0].name: ranks[0].tokens_per_s for ranks in results}
     pairs = {"MC2": (on, off), "the transport": (unfused, off), "the fusion": (on, unfused)}

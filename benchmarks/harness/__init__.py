@@ -4,6 +4,7 @@ learner      one training loop for every contender
 ours, peer   the contenders: lorapass, and PEFT with bitsandbytes
 measurement  runs contenders in processes of their own, and measures time and memory
 sft          the same two under TRL's SFTTrainer
+peak         the CPU's, and the arithmetic that a step needs
 memory       counts it, for a process and for tensors
 texts        real text
 workloads    batches of it, with an adapter to start from

@@ -40,6 +40,12 @@ class Contender:
 
 LORAPASS = Contender("lorapass", "benchmarks.harness.ours:learner")
 STOCK_PEFT = Contender("stock PEFT", "benchmarks.harness.peer:stock")
+CHECKPOINTED_PEFT = Contender("checkpointed PEFT", "benchmarks.harness.peer:checkpointed")
+_KEEP_PAGES = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**33))
+PEFT_KEEPING_PAGES = Contender("PEFT keeping pages", STOCK_PEFT.builder, environment=_KEEP_PAGES)
+PEFT_WITH_INDUCTOR = Contender(
+    "PEFT keeping pages, Inductor", "benchmarks.harness.peer:inductor", environment=_KEEP_PAGES
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Workload:
     adapter: Path
     batches: list[Batch]
     warmup_steps: int
+    counts_saved: bool = False  # It slows the first step.
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Measurement:
     weights_mib: float
     weights_but_embedding_mib: float
     saved_mib: float  # What autograd saves in the first step, for all of its micro-batches.
+    peaks_mib: list[float]  # Over imports, up to the end of each step.
 
 
 def measure(contenders: Sequence[Contender], workload: Workload) -> list[list[Measurement]]:
@@ -140,13 +148,16 @@ def work(folder: str) -> None:
     learner = build(workload.model_name, workload.adapter, contender.plan)
     loading_peak_mib = process_mib("VmHWM")
     steps = train(learner, workload.batches)
-    with counting_saved(learner.model) as saved:
+    counter = counting_saved(learner.model) if workload.counts_saved else contextlib.nullcontext({})
+    with counter as saved:
         losses, first_step_s, speeds = [next(steps)], time.monotonic() - launched, []
+    peaks_mib = [process_mib("VmHWM")]
     for batch in workload.batches[1:]:
         _pass_turn(folder, rank)
         began = time.monotonic()
         losses.append(next(steps))
         speeds.append(_real_tokens(batch) / (time.monotonic() - began))
+        peaks_mib.append(process_mib("VmHWM"))
     _pass_turn(folder, rank)
     peak_mib = process_mib("VmHWM")
     embedding = [*learner.model.get_input_embeddings().parameters()]
@@ -163,6 +174,7 @@ def work(folder: str) -> None:
         weights_mib=frozen_mib(learner.model),
         weights_but_embedding_mib=frozen_mib(learner.model, without=embedding),
         saved_mib=sum(saved.values()) / MIB,
+        peaks_mib=[peak - imports_mib for peak in peaks_mib],
     )
     Path(folder, f"result-{rank}").write_bytes(pickle.dumps(measurement))
     Path(folder, "done").write_bytes(b".")

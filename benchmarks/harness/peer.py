@@ -24,6 +24,18 @@ def stock(model_name: str, adapter: Path, plan: Plan, dtype: torch.dtype | None 
     return adapted(quantized_base(model_name, plan, dtype), adapter)
 
 
+def checkpointed(model_name: str, adapter: Path, plan: Plan) -> Learner:
+    base = quantized_base(model_name, plan)
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    return adapted(base, adapter)
+
+
+def inductor(model_name: str, adapter: Path, plan: Plan) -> Learner:
+    learner = stock(model_name, adapter, plan)
+    learner.model.compile()
+    return learner
+
+
 def compiled(model_name: str, adapter: Path, plan: Plan) -> Learner:
     learner = stock(model_name, adapter, plan)
     learner.model.compile(backend="lorapass")

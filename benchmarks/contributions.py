@@ -1,0 +1,83 @@
+"""What each pass contributes: lorapass without it, beside lorapass with everything."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import ours, report, workloads
+from benchmarks.harness.learner import Learner
+from benchmarks.harness.measurement import LORAPASS, Contender, measure
+from lorapass import Plan
+from lorapass.compiler import rewriter
+from lorapass.runtime.linear import LoraLinears
+
+_VARIABLE = "LEFT_OUT"
+_QUICK_BACKWARD = "the quick backward"
+_PASSES = ("fuse-siblings", "fuse-loss", "fuse-pointwise", "lower-attention", "narrow-interiors")
+
+
+def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:
+    """In a process of its own, so it may change the compiler."""
+    left_out, every_pass = os.environ[_VARIABLE], rewriter.standard_passes
+    rewriter.standard_passes = lambda options: [
+        each for each in every_pass(options) if each.name != left_out
+    ]
+    if left_out == _QUICK_BACKWARD:
+        LoraLinears.__call__ = _with_adapters_in_autograd
+    return ours.learner(model_name, adapter, plan)
+
+
+_fused = LoraLinears.__call__
+
+
+def _with_adapters_in_autograd(
+    op: LoraLinears, x: Tensor, operands: Sequence[Any], dtypes: Any, **options: Any
+) -> tuple[Tensor, ...]:
+    """The same kernel for the base, and PEFT's ops for each adapter."""
+    bases = _fused(op, x, [(*site[:2], None, None, None) for site in operands], dtypes, **options)
+    dtype = op.arithmetic if op.arithmetic.is_floating_point else operands[0][2].dtype
+    rows = x.to(dtype)
+    return tuple(
+        y + (F.linear(F.linear(rows, a.to(dtype)), b.to(dtype)) * site.scale).to(y.dtype)
+        for site, y, (_, _, a, b, _) in zip(op.sites, bases, operands, strict=True)
+    )
+
+
+def without(name: str) -> Contender:
+    return Contender(name, f"{__spec__.name}:learner", environment={_VARIABLE: name})
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M")
+@click.option("--rows", type=click.IntRange(1), default=4, help="GSM8K rows in a batch.")
+@click.option("--steps", type=click.IntRange(1), default=3, help="Steps that are timed.")
+def main(model: str, rows: int, steps: int) -> None:
+    contenders = [LORAPASS, *map(without, (_QUICK_BACKWARD, *_PASSES, "skip-dead-tokens"))]
+    in_fp32 = dataclasses.replace(LORAPASS, name="16-bit matmuls", plan=Plan(precision="fp32"))
+    with workloads.gsm8k_batches(model, rows, steps, warmup=1) as workload:
+        (whole,), *others = measure([*contenders, in_fp32], workload)
+    print(
+        f"With everything: {whole.tokens_per_s:.0f} tokens/s, {whole.peak_over_imports_mib:.0f} MiB"
+    )
+    report.print_table(
+        ["without", "time", "peak memory", "last loss"],
+        (
+            [
+                each.name,
+                f"{whole.tokens_per_s / each.tokens_per_s:.2f}x",
+                f"{each.peak_over_imports_mib / whole.peak_over_imports_mib:.2f}x",
+                f"{each.losses[-1] - whole.losses[-1]:+.4f}",
+            ]
+            for (each,) in others
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()

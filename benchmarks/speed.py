@@ -1,0 +1,152 @@
+"""The table of speed and memory: lorapass beside PEFT with bitsandbytes, on six kinds of work."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import transformers
+from matplotlib.figure import Figure
+
+from benchmarks.harness import measurement, peak, report, workloads
+from benchmarks.harness.measurement import LORAPASS, STOCK_PEFT, Contender, Measurement, measure
+from benchmarks.harness.texts import GSM8K, real_text
+from lorapass import Plan
+from lorapass.pretrained import open_pretrained
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
+TUNED = (measurement.PEFT_KEEPING_PAGES, measurement.PEFT_WITH_INDUCTOR)
+SPEED = "tokens/s"
+_LENGTHS = (256, 1024, 1792, 2560)
+_MANY_STEPS, _SETTLED = 500, 100
+
+
+class Row(NamedTuple):
+    work: str
+    figure: str
+    ours: float
+    against: str
+    theirs: float
+
+
+def compare(
+    workload: workloads.Workloads, contenders: Sequence[Contender]
+) -> tuple[Measurement, ...]:
+    with workload as work:
+        results = tuple(ranks[0] for ranks in measure(contenders, work))
+    report.print_comparison(*results)
+    return results
+
+
+def against_tuned(work: str, ours: Measurement, tuned: Sequence[Measurement]) -> Row:
+    best = max(each.tokens_per_s for each in tuned)
+    return Row(work, SPEED, ours.tokens_per_s, "tuned PEFT", best)
+
+
+def against_peaks(work: str, ours: Measurement, config: object, length: int) -> Iterator[Row]:
+    rate = ours.tokens_per_s * peak.operations_per_token(config, length, Plan().rank)
+    for arithmetic, most in peak.measured_peaks().items():
+        yield Row(work, "GFLOP/s", rate / 1e9, f"{arithmetic} peak", most / 1e9)
+
+
+def small(steps: int) -> Iterator[Row]:
+    work, batches = "135M, 2 x 512", workloads.full_batches(SMALL, 2, 512, steps, warmup=2)
+    ours, stock, *tuned = compare(batches, [LORAPASS, STOCK_PEFT, *TUNED])
+    yield Row(work, SPEED, ours.tokens_per_s, stock.name, stock.tokens_per_s)
+    yield against_tuned(work, ours, tuned)
+    yield from against_peaks(work, ours, open_pretrained(SMALL).config, 512)
+    yield Row(work, "peak MiB", ours.peak_over_imports_mib, stock.name, stock.peak_over_imports_mib)
+    yield Row(work, "s to end of step 1", ours.first_step_s, stock.name, stock.first_step_s)
+
+
+def medium(steps: int) -> Iterator[Row]:
+    batches = workloads.full_batches(MEDIUM, 1, 1024, steps, warmup=1)
+    ours, stock = compare(batches, [LORAPASS, STOCK_PEFT])
+    yield Row("360M, 1 x 1024", SPEED, ours.tokens_per_s, stock.name, stock.tokens_per_s)
+
+
+def padded(steps: int) -> Iterator[Row]:
+    if not GSM8K.exists():
+        print("No padded batches: ../shared/data/gsm8k is absent.")
+        return
+    batches = workloads.gsm8k_batches(SMALL, 8, steps, warmup=1)
+    ours, stock = compare(batches, [LORAPASS, STOCK_PEFT])
+    yield Row("135M, 8 GSM8K rows", SPEED, ours.tokens_per_s, stock.name, stock.tokens_per_s)
+
+
+def wide(steps: int) -> Iterator[Row]:
+    # An eighth of Llama 2 7B's layers, and of its vocabulary.
+    work = "4 layers of 7B, 1 x 512"
+    config = transformers.LlamaConfig(num_hidden_layers=4, vocab_size=4000)
+    batches = workloads.random_model(config, 1, 512, steps, warmup=1)
+    ours, *tuned = compare(batches, [LORAPASS, *TUNED])
+    yield against_tuned(work, ours, tuned)
+    yield from against_peaks(work, ours, config, 512)
+
+
+def long(steps: int) -> Iterator[Row]:
+    work, batches = "135M, 1 x 2048, recompute", workloads.full_batches(SMALL, 1, 2048, steps, 1)
+    recomputing = dataclasses.replace(LORAPASS, plan=Plan(recompute="full"))
+    ours, theirs = compare(batches, [recomputing, measurement.CHECKPOINTED_PEFT])
+    yield Row(work, SPEED, ours.tokens_per_s, theirs.name, theirs.tokens_per_s)
+    yield Row(
+        work, "peak MiB", ours.peak_over_imports_mib, theirs.name, theirs.peak_over_imports_mib
+    )
+
+
+def growth(steps: int) -> Iterator[Row]:
+    """Peaks only rise, so one process takes the short rows first."""
+    corpus, tokenizer, rng = real_text(), open_pretrained(SMALL).tokenizer(), random.Random(0)
+    lengths = [[rng.randint(8, 32), rng.randint(8, 32)] for _ in range(_MANY_STEPS)]
+    batches = [corpus.ragged_batch(tokenizer, each) for each in lengths]
+    batches += [corpus.full_batches(tokenizer, 1, 1, length)[0] for length in _LENGTHS]
+    with workloads.of_batches(SMALL, batches, warmup=1) as workload:
+        ((ours,),) = measure([LORAPASS], workload)
+    short, (first, second, third, last) = ours.peaks_mib[:_MANY_STEPS], ours.peaks_mib[_MANY_STEPS:]
+    print(f"peak MiB at {_LENGTHS} tokens: {first:.0f}, {second:.0f}, {third:.0f}, {last:.0f}")
+    early, late = (
+        1000 * rise / (_LENGTHS[1] - _LENGTHS[0]) for rise in (second - first, last - third)
+    )
+    yield Row("135M, 1792 to 2560 tokens", "MiB per 1000 tokens", late, "256 to 1024", early)
+    yield Row(
+        "135M, 500 short steps", "peak MiB", short[-1], f"step {_SETTLED}", short[_SETTLED - 1]
+    )
+
+
+WORK = {each.__name__: each for each in (small, medium, padded, wide, long, growth)}
+
+
+def save_chart(rows: Sequence[Row], file: Path) -> None:
+    speeds = [row for row in reversed(rows) if row.figure == SPEED]
+    figure = Figure(figsize=(8, 1 + 0.45 * len(speeds)), dpi=100, layout="constrained")
+    axes = figure.add_subplot(xlabel="lorapass's tokens/s, as a multiple of the peer's")
+    labels = [f"{row.work}\nagainst {row.against}" for row in speeds]
+    bars = axes.barh(labels, [row.ours / row.theirs for row in speeds], height=0.6)
+    axes.bar_label(bars, fmt="%.2fx", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.tick_params(axis="y", length=0, labelsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--only", type=click.Choice(list(WORK)), multiple=True, help="May be repeated.")
+@click.option("--steps", type=click.IntRange(1), default=3, help="Steps that are timed.")
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="A PNG to write.")
+def main(only: tuple[str, ...], steps: int, chart: Path | None) -> None:
+    rows = [row for name in only or WORK for row in WORK[name](steps)]
+    report.print_table(
+        ["work", "figure", "lorapass", "against", "its figure", "ratio"],
+        (
+            [work, figure, f"{ours:.0f}", against, f"{theirs:.0f}", f"{ours / theirs:.2f}"]
+            for work, figure, ours, against, theirs in rows
+        ),
+    )
+    if chart is not None:
+        save_chart(rows, chart)
+
+
+if __name__ == "__main__":
+    main()
