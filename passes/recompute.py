@@ -19,8 +19,11 @@ from lorapass.passes.ir import (
     value_of,
 )
 from lorapass.passes.segments import segments
-from lorapass.passes.vocabulary import MATMUL_OPS, op_name
+from lorapass.passes.vocabulary import CASTS, MATMUL_OPS, RESHAPES, op_name
+from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.recompute import Recomputed
+
+_SAVE_NO_VALUES = CASTS | RESHAPES | {"getitem", "add", "sub", "contiguous", "dropout"}
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,20 @@ def _is_linear(node: fx.Node) -> bool:
     return op_name(node) in MATMUL_OPS
 
 
+def _mark_last_linears(region: Sequence[fx.Node]) -> None:
+    """Those whose results are only added up need not be multiplied again."""
+    matters: dict[fx.Node, bool] = {}
+    for node in reversed(region):
+        is_read = any(matters.get(user, False) for user in node.users)
+        matters[node] = is_read or op_name(node) not in _SAVE_NO_VALUES
+        # A sharded one has a collective to repeat.
+        if type(node.target) is LoraLinears and not is_read:
+            node.update_kwarg("ends_region", True)
+
+
 def _wrap(program: Program, region: list[fx.Node], chosen: Set[str] | None) -> None:
     inside = set(region)
+    _mark_last_linears(region)
     results = [node for node in region if any(user not in inside for user in node.users)]
     body, inputs = extract(program, region, tuple(results))
     following = region[-1].next

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.op import Op
+from lorapass.runtime.recompute import is_rerun
 from lorapass.runtime.sites import Operands, Site, activation_dtype
 
 _OPERANDS = len(Operands._fields)
@@ -31,9 +32,11 @@ class LoraLinears(Op):
         dtypes: Sequence[torch.dtype],
         *,
         live: Live | None = None,
+        ends_region: bool = False,
     ) -> tuple[Tensor, ...]:
+        """`ends_region` says that no op of its recomputed region saves anything of its results."""
         flat = [tensor for site in operands for tensor in site]
-        return _QuickBackward.apply(self, (dtypes, live), x, *flat)
+        return _QuickBackward.apply(self, (dtypes, live, ends_region and is_rerun.get()), x, *flat)
 
     def describe(self) -> str:
         shapes = (f"{s.format.quant} {s.format.rows}x{s.format.cols}" for s in self.sites)
@@ -47,7 +50,7 @@ class _QuickBackward(torch.autograd.Function):
     def forward(
         ctx: Any, op: LoraLinears, settings: Any, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
-        dtypes, live = settings
+        dtypes, live, only_saves = settings
         operands = unflatten_operands(flat)
         rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
         parts = [
@@ -58,7 +61,9 @@ class _QuickBackward(torch.autograd.Function):
             for part, dtype in zip(parts, dtypes, strict=True)
         ]
         matrices = [as_matrix(output) for output in outputs]
-        projections = kernel_for(x.device).forward(rows, parts, matrices, op.arithmetic)
+        computed = [part.a_alone() for part in parts] if only_saves else parts
+        matrices = [matrix[:, :0] for matrix in matrices] if only_saves else matrices
+        projections = kernel_for(x.device).forward(rows, computed, matrices, op.arithmetic)
 
         adapters = [t for site in operands for t in (site.a, site.b) if t is not None]
         needs_x = adapters or any(site.weight.requires_grad for site in operands)

@@ -7,6 +7,7 @@ import torch
 
 import lorapass
 from lorapass.compiler.forward import compiled_of
+from lorapass.runtime.kernels import kernel_for
 from tests.models import FAMILIES, quick_and_slow, ragged_batch, tiny_model
 from tests.reference import (
     assert_same_grads,
@@ -141,3 +142,20 @@ def test_autocast():
     assert output.logits.dtype == torch.bfloat16
     assert abs(output.loss - reference.step(ragged_batch())) < 2e-2
     assert total_error(model, reference) < 5e-2
+
+
+def test_recompute_does_not_repeat_a_blocks_last_matmul(monkeypatch):
+    model, reference = transformed_pair(tiny_model("llama", num_hidden_layers=1), recompute="full")
+    kernel, adapted = type(kernel_for(torch.device("cpu"))), []
+
+    def counting(self, x, parts, *rest, forward=kernel.forward):
+        adapted.extend(part for part in parts if part.rank and part.format.rows)
+        return forward(self, x, parts, *rest)
+
+    monkeypatch.setattr(kernel, "forward", counting)
+    loss = model(**ragged_batch()).loss
+    loss.backward(retain_graph=True)
+    assert len(adapted) == 7 + 5
+    loss.backward()
+    reference.step(ragged_batch()), reference.step(ragged_batch())
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)

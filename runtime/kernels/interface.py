@@ -63,6 +63,18 @@ class Part(NamedTuple):
             return self.a.shape[0]
         return 0 if self.b is None else self.b.shape[1]
 
+    def a_alone(self) -> "Part":
+        """It has no outputs."""
+        return self._without_weight(0, self.format.cols)._replace(a=self.a, mask=self.mask)
+
+    def b_alone(self) -> "Part":
+        """It has no inputs."""
+        return self._without_weight(self.format.rows, 0)._replace(b=self.b)
+
+    def _without_weight(self, rows: int, cols: int) -> "Part":
+        weight = self.weight.new_empty((rows, cols), dtype=torch.float32)
+        return Part(weight, WeightFormat("none", rows, cols), scale=self.scale, live=self.live)
+
 
 # `dA` and `dB`, as far as the part has those factors.
 AdapterGrads = tuple[Tensor | None, Tensor | None]

@@ -57,6 +57,7 @@ class ShardedLinears(LoraLinears):
         leading: Sequence[int] | None = None,
         *,
         live: Live | None = None,
+        ends_region: bool = False,
     ) -> tuple[Tensor, ...]:
         """`leading` has the whole input's sizes but the last, if `x` is a token shard."""
         frozen = (tensor for site in operands for tensor in site[:2] if tensor is not None)

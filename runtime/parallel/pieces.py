@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.interface import AdapterGrads
 
@@ -59,10 +58,10 @@ class Pieces:
         """The weights with one factor of their adapters, and the other factors alone."""
         if weight_has_a:
             weights = [part._replace(b=None) for part in self.parts]
-            others = [_empty(p, p.format.rows, 0)._replace(b=p.b) for p in self.parts]
+            others = [part.b_alone() for part in self.parts]
         else:
             weights = [part._replace(a=None, mask=None) for part in self.parts]
-            others = [_empty(p, 0, p.format.cols)._replace(a=p.a, mask=p.mask) for p in self.parts]
+            others = [part.a_alone() for part in self.parts]
         return Pieces(weights, self.arithmetic), Pieces(others, self.arithmetic)
 
     def _parts_at(self, span: slice, links: Narrow | None) -> list[Part]:
@@ -88,8 +87,3 @@ def write_each(targets: Narrow, sources: Narrow, accumulate: bool = False) -> No
 
 def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     return term if total is None or term is None else total.add_(term)
-
-
-def _empty(like: Part, rows: int, cols: int) -> Part:
-    weight = like.weight.new_empty((rows, cols), dtype=torch.float32)
-    return Part(weight, WeightFormat("none", rows, cols), scale=like.scale, live=like.live)
