@@ -52,7 +52,7 @@ class LiftExperts:
     """A product with a 3-D weight, or with some of its matrices, becomes `lifted_expert_linear`.
 
     That is `grouped_mm`, `bmm`, `matmul`, `einsum` or `linear`. It absorbs transposes, casts and
-    indexing of the weight, and the gather that sorts the tokens by expert.
+    indexing of the weight.
     """
 
     name = "lift-experts"
@@ -98,18 +98,7 @@ def _lift_grouped(node: Any) -> fx.Node | None:
     use = _use_of(matrices, True)
     if use is None or use.picks is not None or type_of(x).ndim != 2:
         return None
-    x, sources = x.args if _is_gather(x) else (x, None)
-    return _lifted(node, x, use, Routing(ends, sources), type_of(node))
-
-
-def _is_gather(node: Any) -> bool:
-    """Whether it is `matrix[indices]`, and could as well be done later."""
-    if op_name(node) != "getitem" or not all(map(is_tensor, node.args)):
-        return False
-    kinds = result, matrix, indices = type_of(node), *map(type_of, node.args)
-    fits = (matrix.ndim, indices.ndim, indices.dtype) == (2, 1, torch.int64)
-    is_steady = result.requires_grad == matrix.requires_grad and not any(k.mutated for k in kinds)
-    return fits and is_steady
+    return _lifted(node, x, use, Routing(ends), type_of(node))
 
 
 def _lift_linear(node: fx.Node) -> fx.Node | None:

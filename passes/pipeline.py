@@ -25,6 +25,7 @@ from lorapass.passes.parallel.sequence import SplitSequence
 from lorapass.passes.parallel.tensor import ShardRegions
 from lorapass.passes.pointwise import FusePointwise
 from lorapass.passes.recompute import Recompute
+from lorapass.passes.routing import FuseRouting
 from lorapass.passes.siblings import FuseSiblings
 from lorapass.passes.simplify import Simplify
 from lorapass.passes.verify import Verifier
@@ -59,6 +60,7 @@ def standard_passes(options: Options) -> list[Pass]:
 
     return [
         *CANONICAL,
+        FuseRouting(),
         *([ExpandDora()] if options.dora else []),
         *([LiftBitsandbytes()] if options.is_foreign else []),
         LowerLinears(arithmetic),

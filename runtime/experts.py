@@ -15,6 +15,7 @@ from lorapass.runtime.linear import as_matrix, kernel_dtype
 from lorapass.runtime.op import Op
 from lorapass.runtime.sharding import COLUMN, Peers, Sharding
 from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
+from lorapass.runtime.transports.interface import length
 
 # Odd, so that no two experts of a stack share the key of their dropout masks.
 _KEY_STRIDE = 0x1E3779B97F4A7C15
@@ -26,11 +27,15 @@ class Routing(NamedTuple):
     ends      `x` is a matrix sorted by expert, and each expert's rows end here
     sources   with `ends`: the sorted matrix is `x[sources]`, which is never formed
     picks     `x[i]` goes to expert `picks[i]`; or, if it is one number, all of `x` to that expert
+    slots     with `ends`: sorted row `i` is choice `slots[i]` of the flattened `weights`
+    weights   `[tokens, choices, 1]`: the result is each token's weighted sum over its choices
     """
 
     ends: Any = None
     sources: Any = None
     picks: Any = None
+    slots: Any = None
+    weights: Any = None
 
 
 class _Group(NamedTuple):
@@ -56,7 +61,7 @@ class LoraExperts(Op):
         dtypes: Sequence[torch.dtype],
         routing: Sequence[Any],
     ) -> tuple[Tensor]:
-        ends, sources, picks = routing
+        ends, sources, picks, slots, weights = routing
         (tensors,), (dtype,), experts = operands, dtypes, self.site.experts
         if self.site.sharding is not None and tensors[0].requires_grad and torch.is_grad_enabled():
             raise ModelError("a sharded expert's own weight cannot be trained")
@@ -72,9 +77,14 @@ class LoraExperts(Op):
             picks, order = torch.arange(experts, device=x.device)[picks].sort(stable=True)
             stops = (picks.bincount().cumsum(0) * x.shape[1:-1].numel()).tolist()
             x = x.index_select(0, order)
+        leading, targets, factors = x.shape[:-1], None, None
         if sources is not None:
-            sources, count = sources + len(x) * (sources < 0), len(sources)
-        y = _GroupedQuickBackward.apply(self, _groups(stops, count), sources, dtype, x, *tensors)
+            sources, count, leading = sources + len(x) * (sources < 0), len(sources), sources.shape
+        if weights is not None:
+            leading, targets = weights.shape[:1], slots // weights.shape[1]
+            factors = weights.reshape(-1, 1).float().index_select(0, slots)
+        traffic = _Traffic(_groups(stops, count), sources, targets, leading)
+        y = _GroupedQuickBackward.apply(self, traffic, dtype, x, factors, *tensors)
         return (y if order is None else y.index_select(0, order.argsort()),)
 
     @property
@@ -104,100 +114,128 @@ def _groups(stops: list[int], count: int) -> list[_Group]:
     return [_Group(expert, slice(*span)) for expert, span in enumerate(spans) if span[0] < span[1]]
 
 
+class _Traffic(NamedTuple):
+    """Sorted row `i` is `x[sources[i]]`, and adds to row `targets[i]` of the result."""
+
+    groups: list[_Group]
+    sources: Tensor | None
+    targets: Tensor | None
+    leading: tuple[int, ...]
+
+
 class _GroupedQuickBackward(torch.autograd.Function):
     """Saves `x` and each row's `x A^T`. An idle expert is never read, and gets zero gradients.
 
-    Rows behind the last expert's give zeros.
+    Rows behind the last expert's give zeros. A row's result is multiplied by its factor.
+    An expert is linear, so `g . y = dx . x`: the factor's gradient needs no saved result.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
         op: LoraExperts,
-        groups: list[_Group],
-        sources: Tensor | None,
+        traffic: _Traffic,
         dtype: torch.dtype,
         x: Tensor,
+        factors: Tensor | None,
         *tensors: Any,
     ) -> Tensor:
         operands, kernel = Operands(*tensors), kernel_for(x.device)
+        groups, sources, targets, leading = traffic
         rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
-        leading = x.shape[:-1] if sources is None else sources.shape
-        y = x.new_empty((*leading, op.site.format.rows), dtype=kernel_dtype(dtype))
-        results, projections = as_matrix(y), list[Any]()
-        parts = list(_parts(op.site, operands, groups, len(results)))
+        y = _Results(x, (*leading, op.site.format.rows), dtype, groups, targets, factors)
+        parts = list(_parts(op.site, operands, groups, len(rows if sources is None else sources)))
+        projections: list[Any] = []
         for (_, span), part in zip(groups, parts, strict=True):
-            own = _rows_at(rows, sources, span)
-            projections += kernel.forward(own, [part], [results[span]], op.arithmetic)
-        results[_end_of(groups) :].zero_()
+            own, room = _rows_at(rows, sources, span), y.room_for(span)
+            projections += kernel.forward(own, [part], [room], op.arithmetic)
+            y.accept(span, room)
 
         is_adapted = operands.a is not None
         ctx.save_for_backward(
-            rows if is_adapted or operands.weight.requires_grad else None,
+            rows if is_adapted or any(ctx.needs_input_grad[4:6]) else None,
             torch.cat(projections) if is_adapted and groups else None,
-            sources, operands.a, operands.b,
+            factors, operands.a, operands.b,
         )  # fmt: skip
-        ctx.op, ctx.groups, ctx.parts, ctx.x_shape, ctx.x_dtype = (
-            op,
-            groups,
-            parts,
-            x.shape,
-            x.dtype,
-        )
-        return y.to(dtype)
+        ctx.op, ctx.traffic, ctx.parts = op, traffic, parts
+        ctx.x_shape, ctx.x_dtype = x.shape, x.dtype
+        return y.whole.to(dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        rows, projections, sources, a, _ = ctx.saved_tensors
-        site, groups, kernel = ctx.op.site, ctx.groups, kernel_for(grad_y.device)
+        rows, projections, factors, a, _ = ctx.saved_tensors
+        site, kernel, (groups, sources, targets, _) = (
+            ctx.op.site,
+            kernel_for(grad_y.device),
+            ctx.traffic,
+        )
         grads = as_matrix(grad_y.to(kernel_dtype(grad_y.dtype)))
-        needs_x, needs_weight = ctx.needs_input_grad[4:6]
-        grad_x = _InputGradient(ctx, grads, sources) if needs_x else None
+        needs_x, needs_factors, needs_weight = ctx.needs_input_grad[3:6]
+        dx = None
+        if needs_x or needs_factors:
+            dx = _Results(grads, ctx.x_shape, ctx.x_dtype, groups, sources, factors)
+        grad_factors: Any = torch.zeros_like(factors) if needs_factors else None
         # Only a user who unfreezes the experts themselves asks for this one.
-        grad_weight = grads.new_zeros(site.shape, dtype=torch.float32) if needs_weight else None
+        grad_weight: Any = (
+            grads.new_zeros(site.shape, dtype=torch.float32) if needs_weight else None
+        )
         stacked = [] if a is None else _adapter_gradients(site, groups, a)
         for (expert, span), part in zip(groups, ctx.parts, strict=True):
-            own = None if rows is None else _rows_at(rows, sources, span)
-            pair: Any
-            (pair,) = kernel.backward(
-                own, [part], [grads[span]], [None if a is None else projections[span]],
-                grad_x.target(span) if grad_x else None, ctx.op.arithmetic,
-            )  # fmt: skip
-            if grad_x:
-                grad_x.commit(span)
-            for stack, grad in zip(stacked, pair or (), strict=True):
-                stack[expert] = grad
-            if grad_weight is not None and own is not None:
-                product = grads[span].float().T @ own.float()
+            own: Any = None if rows is None else _rows_at(rows, sources, span)
+            grad, room = _rows_at(grads, targets, span), dx.room_for(span) if dx else None
+            x = _times(own, factors, span) if a is not None or needs_weight else None
+            projection = None if a is None else _times(projections[span], factors, span)
+            pair: Any = kernel.backward(x, [part], [grad], [projection], room, ctx.op.arithmetic)[0]
+            for stack, adapter_grad in zip(stacked, pair or (), strict=True):
+                stack[expert] = adapter_grad
+            if needs_factors:
+                torch.sum(room * own, 1, keepdim=True, out=grad_factors[span])
+            if dx is not None and room is not None:
+                dx.accept(span, room)
+            if needs_weight and x is not None:
+                product = grad.float().T @ x.float()
                 grad_weight[expert] = product.T if site.transposed else product
         grad_a, grad_b = stacked or (None, None)
         if stacked and ctx.op.is_row:
             grad_a = site.sharding.spread(grad_a, 2)
         elif stacked and site.sharding is not None:
             grad_b = site.sharding.spread(grad_b, 1)
-        whole = None if grad_x is None else grad_x.whole
-        return *[None] * 4, whole, grad_weight, None, grad_a, grad_b, None
+        grad_x = dx.whole if dx and needs_x else None
+        return None, None, None, grad_x, grad_factors, grad_weight, None, grad_a, grad_b, None
 
 
-class _InputGradient:
-    """`dx`. Where rows were gathered, each expert's part is added to the rows that it came from."""
+class _Results:
+    """Collects the experts' rows, each times its factor. With `places`, it adds them up there."""
 
-    def __init__(self, ctx: Any, like: Tensor, sources: Tensor | None) -> None:
-        dtype = kernel_dtype(ctx.x_dtype) if sources is None else torch.float32
-        self.whole, self._sources = like.new_empty(ctx.x_shape, dtype=dtype), sources
+    def __init__(
+        self,
+        like: Tensor,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        groups: list[_Group],
+        places: Tensor | None,
+        factors: Tensor | None,
+    ) -> None:
+        self._places, self._factors = places, factors
+        self._is_direct = places is None and factors is None
+        dtype = kernel_dtype(dtype) if places is None else torch.float32
+        self.whole = like.new_empty(shape, dtype=dtype)
         self._rows = as_matrix(self.whole)
-        self._rows[_end_of(ctx.groups) if sources is None else 0 :].zero_()
+        self._rows[groups[-1].rows.stop if groups and places is None else 0 :].zero_()
 
-    def target(self, span: slice) -> Tensor:
-        if self._sources is None:
+    def room_for(self, span: slice) -> Tensor:
+        if self._is_direct:
             return self._rows[span]
-        self._part = self._rows.new_empty(span.stop - span.start, self._rows.shape[1])
-        return self._part
+        return self._rows.new_empty(length(span), self._rows.shape[1], dtype=torch.float32)
 
-    def commit(self, span: slice) -> None:
-        if self._sources is not None:
-            self._rows.index_add_(0, self._sources[span], self._part)
+    def accept(self, span: slice, room: Tensor) -> None:
+        if self._factors is not None:
+            room.mul_(self._factors[span])
+        if self._places is not None:
+            self._rows.index_add_(0, self._places[span], room)
+        elif not self._is_direct:
+            self._rows[span] = room
 
 
 def _parts(site: Site, operands: Operands, groups: list[_Group], tokens: int) -> Iterator[Part]:
@@ -223,5 +261,5 @@ def _rows_at(rows: Tensor, sources: Tensor | None, span: slice) -> Tensor:
     return rows[span] if sources is None else rows.index_select(0, sources[span])
 
 
-def _end_of(groups: list[_Group]) -> int:
-    return groups[-1].rows.stop if groups else 0
+def _times(rows: Tensor, factors: Tensor | None, span: slice) -> Tensor:
+    return rows if factors is None else rows * factors[span]

@@ -7,7 +7,7 @@ from torch import fx
 
 from lorapass.passes.ir import tensor_inputs, types_in
 from lorapass.passes.vocabulary import op_name
-from lorapass.runtime.experts import LoraExperts
+from lorapass.runtime.experts import LoraExperts, Routing
 from lorapass.runtime.lazy import Deferred
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.op import Op
@@ -77,7 +77,8 @@ def _layout_of(node: Any, layouts: dict[fx.Node, Any]) -> Any:
     if isinstance(op, LoraExperts) and op.site.sharding is not None:
         entered = ENTERED if _is_trained(node.args[0]) else WHOLE
         _require(node, node.args[:1], layouts, LOCAL if op.is_row else entered)
-        _require(node, list(_adapters(node.args[1])), layouts, ENTERED)
+        weights = [w for w in [Routing(*node.args[3]).weights] if w is not None and _is_trained(w)]
+        _require(node, [*_adapters(node.args[1]), *weights], layouts, ENTERED)
         return LOCAL
     if isinstance(op, HeadLoss):
         _require(node, node.args[:1], layouts, WHOLE)

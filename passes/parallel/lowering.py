@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir import TensorType, call, cast, item, type_of
-from lorapass.runtime.experts import LoraExperts
+from lorapass.runtime.experts import LoraExperts, Routing
 from lorapass.runtime.parallel.collectives import Enter, GatherFeatures, SumRanks, TakeShard
 from lorapass.runtime.parallel.linear import ShardedLinears
 from lorapass.runtime.sharding import COLUMN, Peers, Sharding, indices_in
@@ -33,11 +33,14 @@ def lower_sharded_experts(
 ) -> fx.Node:
     """The same for a stack, whose op has no collective of its own."""
     result, operands = type_of(node), _with_adapter_entered(node, op.peers, operands)
+    routing = Routing(*routing)
+    if routing.weights is not None:
+        routing = routing._replace(weights=entered(node, op.peers, [routing.weights])[0])
     if op.is_row:
         x, kind = _own_inputs(node, op.sharding, x), result.but(dtype=torch.float32)
     else:
         (x,), kind = entered(node, op.peers, [x]), _with_width(result, op.sharding.own_count)
-    local = item(node, call(node, op, (x, [operands], [kind.dtype], routing), (kind,)), 0)
+    local = item(node, call(node, op, (x, [operands], [kind.dtype], tuple(routing)), (kind,)), 0)
     if not op.is_row:
         return call(node, GatherFeatures(op.sharding), (local,), result)
     return cast(node, call(node, SumRanks(op.peers), (local,), kind), result.dtype)

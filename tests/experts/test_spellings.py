@@ -91,14 +91,20 @@ def test_any_groups_match_autograd(seed):
     tensors = weight, a, b, x = random_operands()
     ends = torch.randint(ROWS + 1 if seed else 1, (EXPERTS,)).sort().values
     sources = torch.randint(-ROWS, ROWS, (ROWS,)) if seed % 2 else None
-    (y,) = op_for()(x, [Operands(weight, None, a, b)], [torch.float32], Routing(ends, sources))
+    routing = Routing(ends, sources)
+    if seed % 4 > 1:
+        tensors.append(torch.rand(ROWS // 3, 3, 1, requires_grad=True))
+        routing = routing._replace(slots=torch.randperm(ROWS), weights=tensors[-1])
+    (y,) = op_for()(x, [Operands(weight, None, a, b)], [torch.float32], routing)
 
     chosen = F.one_hot(torch.bucketize(torch.arange(ROWS), ends, right=True), EXPERTS + 1)
     rows, merged = x if sources is None else x[sources], weight + 0.5 * b @ a
     expected = torch.einsum("te,ti,eoi->to", chosen[:, :-1].float(), rows, merged)
-    grad = torch.randn(ROWS, OUT)
+    if routing.weights is not None:
+        expected = (expected[routing.slots.argsort()].view(-1, 3, OUT) * routing.weights).sum(1)
+    grad = torch.randn_like(expected)
     actual, wanted = ([each, *torch.autograd.grad(each, tensors, grad)] for each in (y, expected))
-    assert max(map(relative_error, (each.detach() for each in actual), wanted)) < 1e-5
+    assert max(map(relative_error, *([t.detach() for t in ts] for ts in (actual, wanted)))) < 1e-5
 
 
 def test_dropout_has_one_mask_for_each_expert_in_both_passes():
