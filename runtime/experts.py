@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lorapass.errors import ModelError
+from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix, kernel_dtype
 from lorapass.runtime.op import Op

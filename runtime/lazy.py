@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lorapass.errors import ModelError
+from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.op import Op
 
 _METADATA_READS = {
@@ -18,16 +20,26 @@ _METADATA_READS = {
     ),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
 }
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+WRITTEN_WEIGHT = (
+    "the weight of a quantized, adapted or sharded linear is computed when it is read, so it "
+    "cannot be written to: change it before transform, or name its layer in train_modules"
+)
 
 
 @dataclass
 class Recipe:
-    """`compute(*inputs)`, to run later with the gradient mode and random state of now."""
+    """`compute(*inputs)`, to run later with the gradient mode and random state of now.
+
+    If it `is_weight`, its value is a copy of what is stored, and a write to it would be lost.
+    """
 
     compute: Callable[..., Tensor]
     inputs: Sequence[Any]
     shape: Sequence[int]
     dtype: torch.dtype
+    is_weight: bool = False
 
     def __post_init__(self) -> None:
         self._grad_enabled = torch.is_grad_enabled()
@@ -35,7 +47,11 @@ class Recipe:
 
     @functools.cached_property
     def value(self) -> Tensor:
-        return self.run(self.inputs)
+        if not self.is_weight:
+            return self.run(self.inputs)
+        # A checkpoint must not count what this saves: its second run finds the value cached.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return self.run(self.inputs)
 
     @property
     def is_computed(self) -> bool:
@@ -72,7 +88,7 @@ class LazyTensor(Tensor):
             func is Tensor.float
             and cls is LazyTensor
             and not kwargs
-            and not args[0].recipe.is_computed
+            and not (args[0].recipe.is_computed or args[0].recipe.is_weight)
         ):
             # Under mixed precision, accelerate widens every result, read or not.
             return cls.of(args[0].recipe.widened())
@@ -86,8 +102,23 @@ class LazyTensor(Tensor):
 
 
 def _call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
+    recipes = (leaf.recipe for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor))
+    weights = [recipe.value for recipe in recipes if recipe.is_weight]
     args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy.recipe.value, (args, kwargs or {}))
-    return func(*args, **kwargs)
+    if not weights or any(weight.is_inference() for weight in weights):
+        return func(*args, **kwargs)
+    versions = [weight._version for weight in weights]
+    result = func(*args, **kwargs)
+    if func == _SET_DATA or versions != [weight._version for weight in weights]:
+        raise ModelError(WRITTEN_WEIGHT)
+
+    def watched(tensor: Tensor) -> Tensor:
+        """A view of a weight, or its `.data`, must not be written to either."""
+        if not any(_shares_memory(tensor, weight) for weight in weights):
+            return tensor
+        return LazyTensor.of(Recipe(lambda view: view, [tensor], tensor.shape, tensor.dtype, True))
+
+    return tree_map_only(Tensor, watched, result)
 
 
 class _Link(torch.autograd.Function):
@@ -101,6 +132,7 @@ class _Link(torch.autograd.Function):
         return lazy
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[2:]
         inputs = [

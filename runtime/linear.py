@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.op import Op

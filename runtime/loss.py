@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lorapass.errors import DataError
+from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.formats import WeightFormat, ceil_div
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lorapass.notices import notice
+from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.kernels import Operations
 from lorapass.runtime.kernels.operations import AttentionTensors
 from lorapass.runtime.op import Op

@@ -62,7 +62,8 @@ class LazyStack(LazyTensor):
         leading = (experts,) if picks is None else getattr(picks, "shape", ())
         shape = (*leading, *matrix[:: -1 if flipped else 1])
         compute = functools.partial(_read, decode, picks, flipped)
-        stack = cls.of(Recipe(compute, (operands.weight, operands.a, operands.b), shape, dtype))
+        inputs, is_copy = (operands.weight, operands.a, operands.b), isinstance(picks, Tensor)
+        stack = cls.of(Recipe(compute, inputs, shape, dtype, is_weight=not is_copy))
         stack.site, stack.operands, stack.decode = site, operands, decode
         stack.picks, stack.flipped = picks, flipped
         return stack

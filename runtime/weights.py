@@ -111,10 +111,12 @@ def lazy_weight(
 ) -> Tensor:
     """The form outside a graph, with the arguments of `site_weight`."""
     decoded, operands = Site.decode(site), Operands(stored, None, a, b, salt)
-    if decoded.experts:
-        decode = functools.partial(_read_whole, decoded, dtype, False, salt is not None)
-        return LazyStack.build(decoded, operands, dtype, decode)
-    return LazyWeight.build(decoded, operands, rescale, dtype, False)
+    # As with a parameter, what counts is the gradient mode where it is used, not where it is read.
+    with torch.enable_grad():
+        if decoded.experts:
+            decode = functools.partial(_read_whole, decoded, dtype, False, salt is not None)
+            return LazyStack.build(decoded, operands, dtype, decode)
+        return LazyWeight.build(decoded, operands, rescale, dtype, False)
 
 
 class LazyWeight(LazyTensor):
@@ -136,9 +138,8 @@ class LazyWeight(LazyTensor):
     ) -> "LazyWeight":
         compute = functools.partial(_read_whole, site, dtype, flipped, operands.salt is not None)
         shape = site.shape[::-1] if flipped else site.shape
-        weight = cls.of(
-            Recipe(compute, (operands.weight, operands.a, operands.b, rescale), shape, dtype)
-        )
+        inputs = (operands.weight, operands.a, operands.b, rescale)
+        weight = cls.of(Recipe(compute, inputs, shape, dtype, is_weight=True))
         weight.site, weight.operands = site, operands
         weight.rescale, weight.flipped = rescale, flipped
         return weight

@@ -49,7 +49,11 @@ class Traced:
         args = tuple(map(_with_dynamic_sizes, args))
         kwargs = {name: _with_dynamic_sizes(value) for name, value in kwargs.items()}
         try:
-            with torch._dynamo.config.patch(_settings()):
+            # A graph that raises within the model's own `no_grad` would leave gradients off.
+            with (
+                torch._dynamo.config.patch(_settings()),
+                torch.set_grad_enabled(torch.is_grad_enabled()),
+            ):
                 return self._compiled(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = getattr(error, "inner_exception", error)

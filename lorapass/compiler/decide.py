@@ -11,7 +11,7 @@ from lorapass.capture.examples import guess_examples
 from lorapass.capture.labelling import find_labelling
 from lorapass.capture.survey import SurveyError, survey
 from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDecision
-from lorapass.compiler.linears import Linear, find_linears, survey_submodules
+from lorapass.compiler.linears import Linear, find_linears, loose_references, survey_submodules
 from lorapass.compiler.sharding import decide_shards
 from lorapass.compiler.staging import decide_stages
 from lorapass.compiler.targets import check_target_parameters, check_targets, matches
@@ -99,6 +99,9 @@ def decide(
     skipped += (
         skip for skip in _other_matrices(twin, linears) if skip.name not in {*trained, *stacks}
     )
+    for path, name in loose_references(twin, linears):
+        reason = f"it holds the weight of {name}, and keeps it as loaded, with no adapter"
+        skipped.append(Skip(path, "decide", reason))
     tables: tuple[SiteDecision, ...] = ()
     pipeline = Pipeline()
     if surveyed is not None and plan.pp > 1:

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lorapass.errors import ModelError
+from lorapass.runtime.lazy import WRITTEN_WEIGHT
 from lorapass.runtime.sites import Site
 from lorapass.runtime.weights import lazy_weight
 
@@ -162,4 +164,8 @@ def _weight_property(kind: _Kind) -> property:
         read = _site_weight if torch.compiler.is_dynamo_compiling() else lazy_weight
         return read(stored, a, b, salt, site, dtype, rescale)
 
-    return property(trained if is_trained else weight)
+    return property(trained if is_trained else weight, _refuse_assignment)
+
+
+def _refuse_assignment(module: nn.Module, value: Any) -> None:
+    raise ModelError(WRITTEN_WEIGHT)

@@ -1,9 +1,10 @@
 """Find a model's linears: by their class, and by what a survey sees the model do."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.examples import guess_examples
 from lorapass.capture.survey import SurveyError, survey
@@ -61,7 +62,36 @@ def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
         linears.append(
             Linear(name, parameter, shared_as, (rows, cols), transposed, reason, usage, experts)
         )
-    return linears
+    aliases = _aliases(twin, linears)
+    return [_kept_for_alias(linear, aliases) for linear in linears]
+
+
+def _aliases(twin: nn.Module, linears: list[Linear]) -> dict[str, str]:
+    """By a matrix's first path, a path at which it is held as no linear's weight."""
+    first_path = {id(parameter): name for name, parameter in twin.named_parameters()}
+    held = (
+        (first_path[id(weight)], f"{path}.{attribute}".lstrip("."))
+        for path, _, attribute, weight in _matrices(twin)
+    )
+    known = {linear.parameter for linear in linears}
+    return {shared_as: path for shared_as, path in held if path not in known}
+
+
+def _kept_for_alias(linear: Linear, aliases: Mapping[str, str]) -> Linear:
+    if linear.reason_to_keep or linear.shared_as not in aliases:
+        return linear
+    return replace(linear, reason_to_keep=f"its weight is also {aliases[linear.shared_as]}")
+
+
+def loose_references(twin: nn.Module, linears: list[Linear]) -> Iterator[tuple[str, str]]:
+    """Lists, tuples and dicts that hold a linear's weight: their path, and the linear's name."""
+    names = {id(twin.get_parameter(linear.parameter)): linear.name for linear in linears}
+    for path, module in twin.named_modules():
+        for attribute, value in vars(module).items():
+            if attribute != "_parameters" and isinstance(value, list | tuple | dict):
+                held = (names[id(leaf)] for leaf in tree_leaves(value) if id(leaf) in names)
+                if name := next(held, None):
+                    yield f"{path}.{attribute}".lstrip("."), name
 
 
 def survey_submodules(twin: nn.Module) -> dict[str, Usage]:

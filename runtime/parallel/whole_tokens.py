@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.linear import as_matrix
 from lorapass.runtime.parallel import nodes
 from lorapass.runtime.parallel.collectives import TokenSpans
