@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from lorapass.compiler.decisions import Decisions
+from lorapass.devices import choose_device
 from lorapass.distributed.mesh import join
 from lorapass.errors import PlanError
 from lorapass.notices import notice
+from lorapass.out_of_memory import explaining_out_of_memory
 from lorapass.plan import Plan
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.runtime.packed import Packed
@@ -23,22 +25,30 @@ def load(
     plan: Plan | None = None,
     *,
     vocab_size: int | None = None,
+    device: str | torch.device | None = None,
 ) -> Any:
     """A transformed Hugging Face model, in training mode.
 
     `vocab_size` resizes the embedding and the head for added tokens, whose rows start as the mean.
+    `device` is "cpu", "cuda", "cuda:N" or "auto". Each weight is quantized there as it arrives.
     """
     plan = checked_plan(plan)
+    if device is None and torch.cuda.is_available():
+        notice('the model loads on the CPU, although there is a GPU: pass device="cuda" to use it')
+    chosen = choose_device("cpu" if device is None else device, plan.world_size)
     join(plan)
-    checkpoint = Checkpoint(name_or_folder)
-    compile_model(checkpoint.model, checkpoint.prepare(plan, vocab_size), checkpoint.read)
+    checkpoint = Checkpoint(name_or_folder, chosen)
+    checkpoint.compile(checkpoint.prepare(plan, vocab_size))
     return checkpoint.model.train()
 
 
 class Checkpoint:
     """A model without weights, and the way to read them."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, name_or_folder: str | os.PathLike[str], device: torch.device | None = None
+    ) -> None:
+        self.device = device or torch.device("cpu")
         self.pretrained = open_pretrained(name_or_folder)
         self.model: Any = self.pretrained.skeleton()
 
@@ -47,14 +57,17 @@ class Checkpoint:
         if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
             raise PlanError(f"vocab_size={vocab_size!r} is invalid: it must be a number from 1")
         # A plan that does not fit is refused before any weight is fetched.
-        decisions, tensors = decide_together(model, plan), len(list(model.parameters()))
+        decisions = decide_together(model, plan, device=self.device)
+        tensors = len(list(model.parameters()))
         self._weights = self.pretrained.weights(model)
         if vocab_size is not None:
             with torch.random.fork_rng(devices=[]):
                 model.resize_token_embeddings(vocab_size, mean_resizing=False)
         is_untied = len(list(model.parameters())) != tensors
         if is_untied or vocab_size is not None or self._weights.packed_formats:
-            decisions = decide_together(model, plan, packed=self._weights.packed_formats)
+            decisions = decide_together(
+                model, plan, None, self._weights.packed_formats, self.device
+            )
         for name, buffer in model.named_buffers():
             if name in self._weights.names:
                 buffer.copy_(self._weights.read(name))
@@ -66,12 +79,17 @@ class Checkpoint:
         adapter.check(decisions)
         return decisions
 
+    def compile(self, decisions: Decisions) -> None:
+        with explaining_out_of_memory(self.pretrained.name, decisions.plan, self.device, None):
+            compile_model(self.model, decisions, self.read, device=self.device)
+
     def read(self, path: str) -> Tensor | Packed:
-        """A parameter's values, until the model is bound."""
+        """A parameter's values on the device, until the model is bound."""
         if path in self._weights.packed_formats:
-            return self._weights.read_packed(path)
+            packed = self._weights.read_packed(path)
+            return packed._replace(stored=packed.stored.to(self.device))
         parameter = self.model.get_parameter(path)
-        values = self._weights.read(path).to(parameter.dtype)
+        values = self._weights.read(path).to(self.device, parameter.dtype)
         if values.shape == parameter.shape:
             return values
         mean = values.mean(0, keepdim=True, dtype=torch.float32).to(values.dtype)

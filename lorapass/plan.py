@@ -89,7 +89,6 @@ class Plan:
             _check_kind(field, getattr(self, field.name))
         self._check_ranges()
         self._check_targets()
-        self._check_implemented()
 
     def rank_of(self, module: str) -> int:
         return Patterns(self.rank_pattern).value_for(module, self.rank)
@@ -147,10 +146,6 @@ class Plan:
         for name in ("targets", "exclude"):
             if isinstance(getattr(self, name), str):
                 _check_regex(name, getattr(self, name))
-
-    def _check_implemented(self) -> None:
-        if self.precision == "fp16":
-            raise PlanError("precision='fp16' is not implemented in this version of lorapass")
 
 
 def check_setting_names(names: Iterable[str]) -> None:

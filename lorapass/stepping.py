@@ -1,5 +1,6 @@
 """One training step, evaluation, and clipping, under any layout."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +10,12 @@ from torch import Tensor, nn
 
 from lorapass.compiler.forward import CompiledModel, compiled_of
 from lorapass.distributed.microbatches import Batch, Microbatch, microbatches_of
-from lorapass.distributed.replicas import summing_gradients
+from lorapass.distributed.replicas import drop_gradients, own_gradients, sum_gradients
 from lorapass.errors import DataError, PlanError
+from lorapass.loss_scale import LossScale
 from lorapass.notices import notice
+from lorapass.out_of_memory import explaining_out_of_memory
+from lorapass.runtime.host import is_index_like, mirrored, on_host, to_device
 from lorapass.runtime.schedules import run_schedule
 
 IGNORED_LABEL = -100
@@ -20,25 +24,28 @@ IGNORED_LABEL = -100
 def step(model: nn.Module, batch: Batch) -> Tensor:
     """Run forward and backward on the model's keyword arguments, and return the loss.
 
-    Gradients accumulate in `.grad`. Under `no_grad` it runs forward alone.
+    Gradients accumulate in `.grad`. Under `no_grad` it runs forward alone. The batch may be on the
+    host or on the model's device.
     """
     compiled = compiled_of(model)
-    plan, mesh = compiled.decisions.plan, compiled.mesh
     if not isinstance(batch, Mapping):
         raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
-    with compiled.one_step(batch):
+    batch, scale = _with_indices_on_host(batch), compiled.loss_scale
+    with (
+        explaining_out_of_memory(model, compiled.decisions.plan, compiled.device, batch),
+        compiled.one_step(batch),
+    ):
         _require_labels(batch)
-        if not plan.divides_batches:
-            with compiled.randomness():
-                return _run(model, batch, 1)
-        microbatches = microbatches_of(batch, plan, mesh.place.dp, compiled.decisions.labelling)
-        with summing_gradients(model, mesh.dp):
-            run = _run_stages if plan.pp > 1 else _run_in_turn
-            losses = run(model, compiled, microbatches) if microbatches else []
-    loss = sum(losses, torch.zeros((), device=compiled.device))
-    for group in filter(None, (mesh.pp, mesh.dp)):
-        loss = group.all_reduce(loss)
-    return loss
+        if not torch.is_grad_enabled() or (scale is None and compiled.mesh.dp is None):
+            return _attempt(model, compiled, batch, 1)
+        with own_gradients(trained := _trained(model)):
+            while True:
+                loss = _attempt(model, compiled, batch, 1 if scale is None else scale.value)
+                if compiled.mesh.dp is not None:
+                    sum_gradients(trained, compiled.mesh.dp)
+                if scale is None or _unscale(compiled, trained, loss, scale):
+                    return loss
+                drop_gradients(trained)
 
 
 def evaluate(model: nn.Module, batch: Batch) -> Tensor:
@@ -55,40 +62,67 @@ def evaluate(model: nn.Module, batch: Batch) -> Tensor:
 
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients so that their norm is at most `max_norm`. Return the norm before."""
-    stages = compiled_of(model).mesh.pp
+    compiled, trained = compiled_of(model), _trained(model)
     if not max_norm >= 0:
         raise PlanError(f"max_norm={max_norm!r} is invalid: it must be at least 0")
-    trained = [p for p in model.parameters() if p.requires_grad and p.grad is not None]
-    norm = nn.utils.get_total_norm([p.grad for p in trained if p.grad is not None], foreach=True)
-    if stages is not None:
-        norm = stages.all_reduce(norm.square()).sqrt()
+    norm = _gradient_norm(compiled, trained)
     if max_norm < math.inf:
         nn.utils.clip_grads_with_norm_(trained, max_norm, norm, foreach=True)
     return norm
 
 
-def _run(model: nn.Module, batch: Batch, weight: float) -> Tensor:
+def _unscale(
+    compiled: CompiledModel, trained: Sequence[nn.Parameter], loss: Tensor, scale: LossScale
+) -> bool:
+    """False, on every rank, if a gradient has overflowed on any."""
+    if grads := _gradients(trained):
+        torch._foreach_mul_(grads, 1 / scale.value)
+    both = torch.stack([loss.float().reshape(()), _gradient_norm(compiled, trained).float()])
+    if compiled.mesh.tp is not None:  # Each of these ranks computes some gradients for itself.
+        both = both + 0 * compiled.mesh.tp.all_reduce(both)
+    return scale.accepts(*both.tolist())
+
+
+def _attempt(model: nn.Module, compiled: CompiledModel, batch: Batch, scale: float) -> Tensor:
+    """The whole batch's loss. This replica's gradients are those of `scale` times its share."""
+    plan, mesh, device = compiled.decisions.plan, compiled.mesh, compiled.device
+    if not plan.divides_batches:
+        with compiled.randomness():
+            return _run(model, _on_device(batch, device), 1, scale)
+    microbatches = [
+        dataclasses.replace(each, batch=_on_device(each.batch, device))
+        for each in microbatches_of(batch, plan, mesh.place.dp, compiled.decisions.labelling)
+    ]
+    run = _run_stages if plan.pp > 1 else _run_in_turn
+    losses = run(model, compiled, microbatches, scale) if microbatches else []
+    loss = sum(losses, torch.zeros((), device=device))
+    for group in filter(None, (mesh.pp, mesh.dp)):
+        loss = group.all_reduce(loss)
+    return loss
+
+
+def _run(model: nn.Module, batch: Batch, weight: float, scale: float) -> Tensor:
     output = model(**batch)
     loss = loss_in(output, batch)
     _report_auxiliary_loss(model, output)
     loss = loss if weight == 1 else loss.float() * weight
     if torch.is_grad_enabled():
-        loss.backward()
+        (loss if scale == 1 else loss.float() * scale).backward()
     return loss.detach()
 
 
 def _run_in_turn(
-    model: nn.Module, compiled: CompiledModel, microbatches: Sequence[Microbatch]
+    model: nn.Module, compiled: CompiledModel, microbatches: Sequence[Microbatch], scale: float
 ) -> list[Tensor]:
     losses = []
     for microbatch in microbatches:
         with compiled.randomness(microbatch.rows):
-            losses.append(_run(model, microbatch.batch, microbatch.weight).reshape(()))
+            losses.append(_run(model, microbatch.batch, microbatch.weight, scale).reshape(()))
     return losses
 
 
 def _run_stages(
-    model: nn.Module, compiled: CompiledModel, microbatches: Sequence[Microbatch]
+    model: nn.Module, compiled: CompiledModel, microbatches: Sequence[Microbatch], scale: float
 ) -> list[Tensor]:
     recorded = [compiled.record(each.batch) for each in microbatches]
     if recorded[0][0].graph is not recorded[-1][0].graph:  # The first call has filled a cache.
@@ -101,9 +135,40 @@ def _run_stages(
         lambda number, stage: compiled.randomness(microbatches[number].rows, stage),
     )
     assert compiled.mesh.pp is not None
-    weights = [microbatch.weight for microbatch in microbatches]
+    weights = [microbatch.weight * scale for microbatch in microbatches]
     schedule, group = compiled.decisions.plan.schedule, compiled.mesh.pp.process_group
-    return run_schedule(schedule, work, weights, group, compiled.device)
+    return [loss / scale for loss in run_schedule(schedule, work, weights, group, compiled.device)]
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _gradients(trained: Sequence[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in trained if parameter.grad is not None]
+
+
+def _gradient_norm(compiled: CompiledModel, trained: Sequence[nn.Parameter]) -> Tensor:
+    norm = torch.zeros((), device=compiled.device)
+    if grads := _gradients(trained):
+        norm = nn.utils.get_total_norm(grads, foreach=True)
+    stages = compiled.mesh.pp
+    return norm if stages is None else stages.all_reduce(norm.square()).sqrt()
+
+
+def _with_indices_on_host(batch: Batch) -> Batch:
+    """Ids, masks and labels decide shapes. If they are on a GPU, this is the step's wait for it."""
+    keys = [key for key, value in batch.items() if is_index_like(value)]
+    return {**batch, **dict(zip(keys, on_host(*(batch[key] for key in keys)), strict=True))}
+
+
+def _on_device(batch: Batch, device: torch.device) -> Batch:
+    def move(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_cpu:
+            return value
+        return mirrored(value, device) if is_index_like(value) else to_device(value, device)
+
+    return {key: move(value) for key, value in batch.items()}
 
 
 def _report_auxiliary_loss(model: nn.Module, output: Any) -> None:

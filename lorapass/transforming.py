@@ -15,7 +15,9 @@ from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.forward import CompiledModel, compiled_of, is_transformed
 from lorapass.compiler.layers import unbind_weights
 from lorapass.compiler.outer import OuterBackend
-from lorapass.distributed.agreement import require_same
+from lorapass.compiler.placing import move_the_rest
+from lorapass.devices import describe_device, identity_of
+from lorapass.distributed.agreement import from_everyone, require_same
 from lorapass.distributed.mesh import join, mesh_of
 from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
@@ -71,7 +73,11 @@ def describe(model: nn.Module) -> str:
     plan, device = _plan_and_device(model)
     group = compiled_of(model).mesh.tp
     ranks = f"; {plan.world_size} ranks" if plan.world_size > 1 else ""
-    return describe_kernel(plan, device) + ranks + (f", tp through {group.link}" if group else "")
+    return (
+        describe_kernel(plan, device)
+        + ranks
+        + (f", tp through {group.link_of(device)}" if group else "")
+    )
 
 
 def resolved_choices(model: nn.Module) -> dict[str, Any]:
@@ -81,13 +87,13 @@ def resolved_choices(model: nn.Module) -> dict[str, Any]:
         "kernel": kernel_for(device).name,
         "arithmetic": _arithmetic_name(plan, device),
         "recompute": "full" if plan.recompute == "full" else "none",
-        **({"link": group.link} if (group := compiled_of(model).mesh.tp) else {}),
+        **({"link": group.link_of(device)} if (group := compiled_of(model).mesh.tp) else {}),
     }
 
 
 def describe_kernel(plan: Plan, device: torch.device) -> str:
-    arithmetic, threads = _arithmetic_name(plan, device), torch.get_num_threads()
-    return f"kernel {kernel_for(device).name}, {arithmetic} matmuls, {threads} threads"
+    arithmetic = _arithmetic_name(plan, device)
+    return f"kernel {kernel_for(device).name}, {arithmetic} matmuls, {describe_device(device)}"
 
 
 def _arithmetic_name(plan: Plan, device: torch.device) -> str:
@@ -156,18 +162,36 @@ def decide_together(
     plan: Plan,
     example: Mapping[str, Any] | None = None,
     packed: Mapping[str, WeightFormat] | None = None,
+    device: torch.device | None = None,
 ) -> Decisions:
-    """Decide for this rank, once the ranks are known to have the same model."""
+    """Decide for this rank, once the ranks are known to have the same model.
+
+    `device` is where a model without weights will be.
+    """
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_meta}
+    devices = devices or {device or torch.device("cpu")}
     # This refuses a bad LORAPASS_KERNEL before anything changes.
-    arithmetics = {arithmetic_for("auto", device) for device in devices or {torch.device("cpu")}}
+    arithmetics = {arithmetic_for("auto", each) for each in devices}
     if plan.world_size > 1:
+        _require_own_devices(devices)
         chosen = arithmetics if plan.precision == "auto" else set()
         activations = {"precision='auto'": sorted(str(activation_dtype(a)) for a in chosen)}
         require_same("hardware", activations, PlanError)
         samples = {name: _sample(parameter) for name, parameter in model.named_parameters()}
         require_same("models", samples, ModelError)
     return decide(twin_of(model), plan, example, mesh_of(plan).place, packed)
+
+
+def _require_own_devices(devices: set[torch.device]) -> None:
+    require_same("devices", {"the kind": sorted({device.type for device in devices})}, PlanError)
+    users: dict[str, int] = {}
+    for rank, gpus in enumerate(from_everyone(set(filter(None, map(identity_of, devices))))):
+        for gpu in gpus:
+            if users.setdefault(gpu, rank) != rank:
+                raise PlanError(
+                    f"ranks {users[gpu]} and {rank} are on the same GPU, but each needs its own: "
+                    "give each rank the GPU that its LOCAL_RANK numbers"
+                )
 
 
 def _sample(parameter: nn.Parameter) -> str:
@@ -179,9 +203,18 @@ def _sample(parameter: nn.Parameter) -> str:
 
 
 def compile_model(
-    model: nn.Module, decisions: Decisions, source: Source, traces_itself: bool = True
+    model: nn.Module,
+    decisions: Decisions,
+    source: Source,
+    traces_itself: bool = True,
+    device: torch.device | None = None,
 ) -> None:
+    """`device` is where `source` puts the weights of a model that has none yet."""
+    if device is None and decisions.plan.pp > 1:
+        device = next(model.parameters()).device
     bind(model, decisions, source)
+    if device is not None and device.type != "cpu":
+        move_the_rest(model, device)
     CompiledModel(model, decisions).install(
         traces_itself, trainer_attributes(model, decisions.plan)
     )

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir import Program, argument, call, replace, type_of
+from lorapass.passes.native import has_gpu_forms
 from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.attention import is_causal_mask, masked_attention
 from lorapass.runtime.op import Op
@@ -19,6 +20,8 @@ class DetectCausalMasks:
     name = "detect-causal-masks"
 
     def apply(self, program: Program) -> None:
+        if has_gpu_forms(program):  # The check would wait for the GPU.
+            return
         checks: dict[fx.Node, fx.Node] = {}
         for node in program.nodes:
             if op_name(node) != "attention" or not 3 <= len(node.args) <= 6:

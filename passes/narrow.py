@@ -1,4 +1,4 @@
-"""Keep in bf16 the activations that only travel from one matmul to the next.
+"""Keep in half precision the activations that only travel from one matmul to the next.
 
 The next matmul rounds them anyway, and they are most of what backward saves.
 """
@@ -22,6 +22,7 @@ from lorapass.passes.ir import (
     types_in,
     value_of,
 )
+from lorapass.passes.native import operations_of
 from lorapass.passes.vocabulary import LAYOUT, MATMUL_OPS, POINTWISE, op_name
 from lorapass.runtime.native_attention import Attention
 from lorapass.runtime.sites import activation_dtype
@@ -31,9 +32,9 @@ _CARRIERS = LAYOUT | POINTWISE | {"gated_activation", "rotary"}
 
 @dataclass(frozen=True)
 class NarrowInteriors:
-    """Attention gets bf16, and so does each stretch of simple ops between two matmuls.
+    """Attention gets bf16 or fp16, and so does each stretch of simple ops between two matmuls.
 
-    A norm that only linears read writes bf16.
+    A norm that only linears read writes it too.
     """
 
     arithmetic: torch.dtype
@@ -41,14 +42,16 @@ class NarrowInteriors:
     name = "narrow-interiors"
 
     def apply(self, program: Program) -> None:
-        if activation_dtype(self.arithmetic) != torch.bfloat16 or self.autocast:
+        half = activation_dtype(self.arithmetic)
+        is_unreadable = half == torch.float16 and operations_of(program) is not None
+        if half == torch.float32 or is_unreadable or self.autocast:
             return
         # Without bf16 instructions, torch's attention is much slower in bf16.
         attentions = {
             node
             for node in program.nodes
             if _is_attention(node)
-            and (self.arithmetic == torch.bfloat16 or isinstance(node.target, Attention))
+            and (self.arithmetic == half or isinstance(node.target, Attention))
         }
         narrow = _interior_nodes(program, attentions)
         casts: dict[fx.Node, fx.Node] = {}
@@ -56,22 +59,23 @@ class NarrowInteriors:
             if node in narrow or node in attentions:
                 self._narrow(node, casts, keep=node in narrow)
             elif op_name(node) == "frozen_rms_norm" and all(map(_is_linear, node.users)):
-                node.update_arg(2, torch.bfloat16)
-                node.meta["value"] = _narrowed(value_of(node))
+                node.update_arg(2, half)
+                node.meta["value"] = _narrowed(value_of(node), half)
 
     def _narrow(self, node: fx.Node, casts: dict[fx.Node, fx.Node], keep: bool) -> None:
+        half = activation_dtype(self.arithmetic)
         if _is_linear_result(node):
-            _narrow_linear_result(node)
+            _narrow_linear_result(node, half)
         else:
             # A rotary's tables are small, and it reads them in any dtype.
             for source in tensor_inputs(node)[: 1 if op_name(node) == "rotary" else None]:
                 if is_tensor(source) and type_of(source).dtype == torch.float32:
                     if type_of(source).mutated:
-                        casts[source] = cast(node, source, torch.bfloat16)
+                        casts[source] = cast(node, source, half)
                     elif source not in casts:
-                        casts[source] = cast(after(source), source, torch.bfloat16)
+                        casts[source] = cast(after(source), source, half)
                     node.replace_input_with(source, casts[source])
-        node.meta["value"] = _narrowed(value_of(node))
+        node.meta["value"] = _narrowed(value_of(node), half)
         if not keep:
             wide = cast(node.next, node, torch.float32)
             node.replace_all_uses_with(wide, lambda user: user is not wide)
@@ -121,15 +125,15 @@ def _is_fp32(node: fx.Node) -> bool:
     return bool(kinds) and all(k.dtype == torch.float32 and not k.mutated for k in kinds)
 
 
-def _narrow_linear_result(result: Any) -> None:
+def _narrow_linear_result(result: Any, half: torch.dtype) -> None:
     group, index = result.args
     dtypes, values = list(group.args[2]), list(value_of(group))
-    dtypes[index], values[index] = torch.bfloat16, _narrowed(values[index])
+    dtypes[index], values[index] = half, _narrowed(values[index], half)
     group.update_arg(2, dtypes)
     group.meta["value"] = tuple(values)
 
 
-def _narrowed(value: TensorType | tuple[TensorType, ...]) -> Any:
+def _narrowed(value: TensorType | tuple[TensorType, ...], half: torch.dtype) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_narrowed, value))
-    return value.but(dtype=torch.bfloat16)
+        return tuple(_narrowed(each, half) for each in value)
+    return value.but(dtype=half)

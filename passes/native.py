@@ -7,20 +7,47 @@ from torch import fx
 
 from lorapass.passes.ir import Program, is_tensor, type_of
 from lorapass.passes.vocabulary import op_name
-from lorapass.runtime.kernels import Operations, operations_for
+from lorapass.runtime.kernels import Operations, PointwiseOperations, operations_for
 
 _DTYPES = (torch.float32, torch.bfloat16)
 
 
-def operations_of(program: Program) -> Operations | None:
+def device_of(program: Program) -> torch.device:
+    """Where it runs. Beside a GPU's tensors it may have some of the host's."""
+    devices = (node.meta["device"] for node in program.nodes if "device" in node.meta)
+    return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def pointwise_operations_of(program: Program) -> "PointwiseOperations | None":
     """None where the PyTorch kernel runs, which the choice of kernel has reported."""
-    devices = {node.meta["device"].type for node in program.nodes if "device" in node.meta}
-    return operations_for(torch.device("cpu")) if devices <= {"cpu", "meta"} else None
+    return operations_for(device_of(program))
+
+
+def operations_of(program: Program) -> Operations | None:
+    """The native code for CPUs, if the program runs on it."""
+    operations = pointwise_operations_of(program)
+    return operations if isinstance(operations, Operations) else None
+
+
+def has_gpu_forms(program: Program) -> bool:
+    """Whether it runs on a GPU, or in Triton's interpreter as if it did."""
+    if device_of(program).type == "cuda":
+        return True
+    return pointwise_operations_of(program) is not None and operations_of(program) is None
 
 
 def is_plain(node: Any) -> bool:
     """Whether it is a tensor that native ops can read, and that nothing writes to."""
-    return is_tensor(node) and type_of(node).dtype in _DTYPES and not type_of(node).mutated
+    if not is_tensor(node) or type_of(node).mutated:
+        return False
+    dtype = type_of(node).dtype
+    return dtype in _DTYPES or (dtype == torch.float16 and _is_on_gpu(node))
+
+
+def _is_on_gpu(node: fx.Node) -> bool:
+    while "device" not in node.meta and node.all_input_nodes:  # A pass has inserted it.
+        node = node.all_input_nodes[0]
+    return "device" in node.meta and node.meta["device"].type == "cuda"
 
 
 def is_last_dim(dim: Any, node: fx.Node) -> bool:

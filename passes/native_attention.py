@@ -1,4 +1,4 @@
-"""Put the native attention in the place of torch's."""
+"""Put the native attention, or on a GPU one without a mask, in the place of torch's."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +7,11 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir import Program, argument, call, cast, erase_unused, replace, type_of
-from lorapass.passes.native import is_plain, operations_of, relax_views
+from lorapass.passes.mask_terms import terms_of
+from lorapass.passes.native import has_gpu_forms, is_plain, operations_of, relax_views
 from lorapass.passes.vocabulary import RESHAPES, op_name
+from lorapass.runtime.flash_attention import FlashAttention, MaskLayout
+from lorapass.runtime.kernels import Operations
 from lorapass.runtime.native_attention import Attention, KeyRanges
 from lorapass.runtime.op import Op
 
@@ -23,28 +26,45 @@ class LowerAttention:
     def apply(self, program: Program) -> None:
         operations = operations_of(program)
         # The native attention is in fp32. On matrix units torch's, in bf16, has the higher peak.
-        if operations is None or (operations.cpu_has_amx and self.arithmetic == torch.bfloat16):
+        if operations is not None and operations.cpu_has_amx and self.arithmetic == torch.bfloat16:
             return
-        ranges: dict[fx.Node | None, fx.Node | None] = {None: None}
+        if operations is None and not has_gpu_forms(program):
+            return
+        analysed: dict[fx.Node | None, fx.Node | None] = {None: None}
         for node in program.nodes:
             if op_name(node) != "attention" or isinstance(node.target, Op):
                 continue
-            if reason := _obstacle(node):
-                program.skip("attention", self, f"torch's runs, not the native one: {reason}")
+            mask, is_causal = argument(node, 3, "attn_mask"), argument(node, 5, "is_causal", False)
+            reason = _obstacle(node)
+            if not reason and mask not in analysed:
+                analysed[mask] = _analysis(node, mask, operations)
+            if not reason and mask is not None and analysed[mask] is None:
+                reason = "its mask is not made of vectors and their comparisons"
+            if reason:
+                instead = "with its mask" if operations is None else "not the native one"
+                program.skip("attention", self, f"torch's runs, {instead}: {reason}")
                 continue
             query, key, value = _operands(node)
             if type_of(_unrepeated(key)).shape[1] == type_of(_unrepeated(value)).shape[1]:
                 key, value = _unrepeated(key), _unrepeated(value)
-            mask = argument(node, 3, "attn_mask")
-            if mask not in ranges:
-                ranges[mask] = call(node, KeyRanges(operations), (mask,), None)
-            op = Attention(operations, argument(node, 5, "is_causal", False))
-            arguments = (query, key, value, mask, ranges[mask], argument(node, 6, "scale"))
+            op = Attention(operations, is_causal) if operations else FlashAttention(is_causal)
+            kept_mask, scale = mask if operations else None, argument(node, 6, "scale")
+            arguments = (query, key, value, kept_mask, analysed[mask], scale)
             result = call(node, op, arguments, type_of(node).but(dtype=type_of(value).dtype))
             replace(node, cast(node, result, type_of(node).dtype))
-        if any(isinstance(node.target, Attention) for node in program.nodes):
+        if any(isinstance(node.target, Attention | FlashAttention) for node in program.nodes):
             erase_unused(program)
             relax_views(program)
+
+
+def _analysis(before: fx.Node, mask: fx.Node, operations: Operations | None) -> fx.Node | None:
+    if operations is not None:
+        return call(before, KeyRanges(operations), (mask,), None)
+    if (terms := terms_of(mask)) is None:
+        return None
+    op = MaskLayout(tuple(relation for _, relation, _ in terms.comparisons))
+    compared = [vector for key, _, query in terms.comparisons for vector in (key, query)]
+    return call(before, op, (terms.flags, compared), None)
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:

@@ -11,6 +11,7 @@ from lorapass.passes.bitsandbytes import LiftBitsandbytes
 from lorapass.passes.checkpoints import InlineCheckpoints
 from lorapass.passes.dora import ExpandDora
 from lorapass.passes.experts import LiftExperts
+from lorapass.passes.host import MirrorOnHost
 from lorapass.passes.ir import Pass, Program
 from lorapass.passes.lift import LiftLinears
 from lorapass.passes.loss import FuseLoss
@@ -76,6 +77,7 @@ def standard_passes(options: Options) -> list[Pass]:
         NarrowInteriors(arithmetic, autocast),
         SkipDeadTokens(),
         DetectCausalMasks(),
+        MirrorOnHost(),
         *([] if options.recompute is None else [Recompute(everything=options.recompute)]),
     ]
 

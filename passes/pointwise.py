@@ -18,7 +18,13 @@ from lorapass.passes.ir import (
     type_of,
     value_of,
 )
-from lorapass.passes.native import is_last_dim, is_plain, operations_of, relax_views
+from lorapass.passes.native import (
+    device_of,
+    is_last_dim,
+    is_plain,
+    pointwise_operations_of,
+    relax_views,
+)
 from lorapass.passes.vocabulary import CASTS, op_name
 from lorapass.runtime.kernels import PointwiseOperations
 from lorapass.runtime.pointwise import FrozenRmsNorm, GatedActivation, Rotary
@@ -31,11 +37,13 @@ class FusePointwise:
     name = "fuse-pointwise"
 
     def apply(self, program: Program) -> None:
-        if (operations := operations_of(program)) is None:
+        if (operations := pointwise_operations_of(program)) is None:
             return
         _drop_idle_casts(program)
-        has_fused = False
+        has_fused, kind = False, device_of(program).type
         for node in program.nodes:
+            if _kind_of_device(node, kind) != kind:
+                continue
             for fuse in (_fuse_norm, _absorb_norm_weight, _fuse_gate, _fuse_rotary):
                 if is_plain(node) and (fused := fuse(node, operations)) is not None:
                     replace(node, fused)
@@ -47,14 +55,28 @@ class FusePointwise:
 
 
 def _drop_idle_casts(program: Program) -> None:
-    """Widening leaves the model's own casts behind, from fp32 to fp32. All is on one device."""
+    """Widening leaves the model's own casts behind, from fp32 to fp32."""
+    kind = device_of(program).type
     for node in program.nodes:
         if op_name(node) not in CASTS or not is_tensor(node) or not is_tensor(node.args[0]):
             continue
         source = node.all_input_nodes[0]
         copies = {"copy", "memory_format"} & node.kwargs.keys() or any(a is True for a in node.args)
-        if not copies and type_of(node).dtype == type_of(source).dtype:
+        moves = kind != "cpu" and _may_move(node, source)
+        if not copies and not moves and type_of(node).dtype == type_of(source).dtype:
             replace(node, source)
+
+
+def _may_move(cast: fx.Node, source: fx.Node) -> bool:
+    if "device" in cast.meta and "device" in source.meta:
+        return bool(cast.meta["device"] != source.meta["device"])
+    arguments = (*cast.args[1:], *cast.kwargs.values())
+    return not all(isinstance(each, torch.dtype) for each in arguments)
+
+
+def _kind_of_device(node: fx.Node, default: str) -> str:
+    device = node.meta.get("device")
+    return default if device is None or device.type == "meta" else device.type
 
 
 def _operands(node: Any, name: str, count: int) -> Any:

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.runtime.host import constant_on
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.op import Op
 from lorapass.runtime.parallel.collectives import group_of
-from lorapass.runtime.sharding import COLUMN
+from lorapass.runtime.sharding import COLUMN, Sharding
 from lorapass.runtime.sites import Operands, Site
 
 
@@ -47,7 +48,9 @@ def _row_products(site: Site, stored: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if (sharding := site.sharding) is None:
         return products
     if sharding.role == COLUMN:
-        products = sharding.spread(products * sharding.is_first_holder().to(a.device), 0)
+        products = sharding.spread(
+            products * constant_on(a.device, Sharding.is_first_holder, sharding), 0
+        )
     return group_of(sharding.peers).all_reduce(products)
 
 

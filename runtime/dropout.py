@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from lorapass.runtime.generators import keeping_random_states, seed_generators
 from lorapass.runtime.masks import Mask
 
 _KEY_BITS = 48
@@ -46,8 +47,8 @@ def dropout_step(seed: int, step: int, rows: Rows | None = None, stage: int = 0)
     _PASSES[mark] = stable_hash(seed, step), rows or Rows()
     if len(_PASSES) > _REMEMBERED_PASSES:
         del _PASSES[next(iter(_PASSES))]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(mark)
+    with keeping_random_states():
+        seed_generators(mark)
         yield
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorapass.errors import ModelError
 from lorapass.runtime.first_order import once_differentiable
+from lorapass.runtime.host import to_device
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix, kernel_dtype
 from lorapass.runtime.op import Op
@@ -252,7 +253,7 @@ def _adapter_gradients(site: Site, groups: list[_Group], a: Tensor) -> list[Tens
     """Room for this rank's `dA` and `dB`, with the idle experts' zeros in it."""
     format, rank = site.format, a.shape[1]
     idle = sorted(set(range(site.experts)).difference(group.expert for group in groups))
-    indices = torch.tensor(idle, dtype=torch.int64, device=a.device)
+    indices = to_device(torch.tensor(idle, dtype=torch.int64, device="cpu"), a.device)
     shapes = (site.experts, rank, format.cols), (site.experts, format.rows, rank)
     return [a.new_empty(shape, dtype=torch.float32).index_fill_(0, indices, 0) for shape in shapes]
 

@@ -20,9 +20,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, which would wait for all the work that the GPU has queued."""
     if not tensor.is_cpu or device.type != "cuda":
         return tensor.to(device)
-    # torch keeps pinned memory from reuse until the copy has read it.
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    return pinned.copy_(tensor).to(device, non_blocking=True)
+    # A copy of its own, which torch keeps from reuse until the GPU has read it.
+    return tensor.clone().pin_memory().to(device, non_blocking=True)
 
 
 def mirrored(tensor: Tensor, device: torch.device) -> Tensor:
@@ -43,9 +42,10 @@ def on_host(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def constant_value(scalar: Tensor) -> int:
     """The value of an integer that never changes. Only the first call waits for it."""
+    if scalar.is_cpu:
+        return int(scalar)
     (copy,) = on_host(scalar)
-    if copy is not scalar:
-        _remember(scalar, copy)
+    _remember(scalar, copy)
     return int(copy)
 
 

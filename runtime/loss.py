@@ -25,16 +25,19 @@ from torch import Tensor
 from lorapass.errors import DataError
 from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.formats import WeightFormat, ceil_div
+from lorapass.runtime.host import on_host, to_device
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix
 from lorapass.runtime.op import Op
 from lorapass.runtime.parallel.collectives import Enter, group_of
-from lorapass.runtime.scan import scan_logits
+from lorapass.runtime.scan import label_columns, scan_logits
 from lorapass.runtime.sharding import Peers
 from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
 
 # A chunk of logits this large stays in the last-level cache.
 _CHUNK_ELEMENTS = 2**20
+# A GPU needs far more work than that to hide the cost of a launch.
+_GPU_CHUNK_ELEMENTS = 2**25
 _MIN_CHUNK_WIDTH = 512
 
 
@@ -73,6 +76,7 @@ class HeadLoss(Op):
     logit_map: LogitMap
     ignore_index: int
     reduction: str
+    host_arguments = (3,)
 
     def __call__(
         self, x: Tensor, operands: Sequence[Any], tokens: Tensor, labels: Tensor, dtype: torch.dtype
@@ -80,9 +84,8 @@ class HeadLoss(Op):
         if tokens.shape != labels.shape:
             raise DataError(f"{tuple(labels.shape)} labels for {tuple(tokens.shape)} tokens")
         weight, bias, a, b, salt = self.site.own(Operands(*operands))
-        labelled = labels != self.ignore_index
-        tokens, targets = tokens[labelled], labels[labelled].long()
-        self._check(targets)
+        places, targets = to_device(self._labelled(labels), x.device)
+        tokens = to_device(tokens, x.device).flatten().index_select(0, places)
         with torch.autocast(x.device.type, enabled=False):
             all_rows = as_matrix(x)
             rows = all_rows.index_select(0, tokens).float()
@@ -100,18 +103,27 @@ class HeadLoss(Op):
                 head, targets, rows, projection, fp32(b), head.weight, head.bias
             )
         if self.reduction == "none":
-            return losses.new_zeros(labels.shape).masked_scatter(labelled, losses).to(dtype)
+            return (
+                losses.new_zeros(labels.numel())
+                .index_copy(0, places, losses)
+                .view(labels.shape)
+                .to(dtype)
+            )
         return (losses.mean() if self.reduction == "mean" else losses.sum()).to(dtype)
 
     def describe(self) -> str:
         cap = "" if self.logit_map.cap is None else f", soft cap {self.logit_map.cap:g}"
         return f"{self.site.whole_format.rows} classes, {self.reduction}{cap}"
 
-    def _check(self, targets: Tensor) -> None:
-        classes = self.site.whole_format.rows
+    def _labelled(self, labels: Tensor) -> Tensor:
+        """`[2, n]` on the host: the places of the labels that count, and those labels."""
+        flat = on_host(labels)[0].flatten().long()
+        (places,) = (flat != self.ignore_index).nonzero(as_tuple=True)
+        targets, classes = flat[places], self.site.whole_format.rows
         outside = targets[(targets < 0) | (targets >= classes)]
         if outside.numel():
             raise DataError(f"label {int(outside[0])} is outside the model's {classes} classes")
+        return torch.stack([places, targets])
 
 
 class _Chunk(NamedTuple):
@@ -119,7 +131,9 @@ class _Chunk(NamedTuple):
     part: Part
     logits: Tensor
     flattening: Tensor | None
-    label_places: tuple[Tensor, Tensor]
+
+    def label_columns(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return label_columns(targets, self.classes.start, self.logits.shape[1])
 
 
 class _Head(NamedTuple):
@@ -128,13 +142,14 @@ class _Head(NamedTuple):
     bias: Tensor | None
     wants_grad: bool
 
-    def chunks(
-        self, targets: Tensor, rows: Tensor, projection: Tensor | None, b: Tensor | None
-    ) -> Iterator[_Chunk]:
+    def chunks(self, rows: Tensor, projection: Tensor | None, b: Tensor | None) -> Iterator[_Chunk]:
         """The logits, a few classes at a time, each chunk in the memory of the one before."""
         tokens, classes = len(rows), len(self.weight)
-        width = max(_MIN_CHUNK_WIDTH, _CHUNK_ELEMENTS // max(tokens, 1) // 256 * 256)
-        width = min(width, ceil_div(classes, 4))
+        elements = _GPU_CHUNK_ELEMENTS if rows.is_cuda else _CHUNK_ELEMENTS
+        width = max(_MIN_CHUNK_WIDTH, elements // max(tokens, 1) // 256 * 256)
+        # cuBLAS is several times slower on rows that do not start on 16 bytes.
+        multiple = 8 if rows.is_cuda else 1
+        width = min(width, ceil_div(classes, 4 * multiple) * multiple)
         buffer = rows.new_empty(tokens * width)
         rounded = rows.to(activation_dtype(self.op.arithmetic))
         for start in range(0, classes, width):
@@ -147,8 +162,7 @@ class _Head(NamedTuple):
             if projection is not None and b is not None:
                 logits.addmm_(projection, b[span].T)
             flattening = self.op.logit_map.apply_(logits)
-            (here,) = ((targets >= span.start) & (targets < span.stop)).nonzero(as_tuple=True)
-            yield _Chunk(span, part, logits, flattening, (here, targets[here] - start))
+            yield _Chunk(span, part, logits, flattening)
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -169,13 +183,16 @@ class _TokenLosses(torch.autograd.Function):
         grad_rows = torch.zeros_like(rows)
         grad_projection = rows.new_zeros(len(rows), 0 if b is None else b.shape[1])
 
-        for chunk in head.chunks(targets, rows, projection, b):
+        for chunk in head.chunks(rows, projection, b):
             weights = chunk.logits
             decay = scan_logits(weights, targets, chunk.classes.start, peak, others, label_logits)
             if not wants_grad:
                 continue
             if chunk.flattening is not None:
-                label_flattening[chunk.label_places[0], 0] = chunk.flattening[chunk.label_places]
+                columns, is_here = chunk.label_columns(targets)
+                label_flattening = chunk.flattening.gather(1, columns).where(
+                    is_here, label_flattening
+                )
                 weights.mul_(chunk.flattening)
             kernel_for(rows.device).backward(
                 None, [chunk.part], [weights], [None], grad_rows.mul_(decay), head.op.arithmetic,
@@ -247,9 +264,10 @@ def _head_grads(
         for needed, source in zip(needs, (projection, rows, 1.0), strict=True)
     ]
     grads = [t if t is None else t.new_empty(len(head.weight), t.shape[1]) for t in inputs]
-    for chunk in head.chunks(targets, rows, projection, b):
+    for chunk in head.chunks(rows, projection, b):
         error = chunk.logits.sub_(log_total).exp_()
-        error[chunk.label_places] -= 1
+        columns, is_here = chunk.label_columns(targets)
+        error.scatter_add_(1, columns, -is_here.float())
         if chunk.flattening is not None:
             error.mul_(chunk.flattening)
         for target, scaled in zip(grads, inputs, strict=True):

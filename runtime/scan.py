@@ -25,12 +25,22 @@ def scan_logits(
     """
     if (operations := operations_for(logits.device)) is not None:
         return operations.scan_logits(logits, labels, first_class, peak, others, label_logits)
-    columns = labels - first_class
-    (here,) = ((columns >= 0) & (columns < logits.shape[1])).nonzero(as_tuple=True)
-    label_logits[here, 0] = logits[here, columns[here]]
+    columns, is_here = label_columns(labels, first_class, logits.shape[1])
+    at_columns = logits.gather(1, columns)
+    label_logits.copy_(at_columns.where(is_here, label_logits))
     new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
     decay = (peak - new_peak).exp_()
     peak.copy_(new_peak)
-    logits[here, columns[here]] = -math.inf
+    logits.scatter_(1, columns, at_columns.masked_fill_(is_here, -math.inf))
     others.mul_(decay).add_(logits.sub_(peak).exp_().sum(1, keepdim=True))
     return decay
+
+
+def label_columns(labels: Tensor, first_class: int, width: int) -> tuple[Tensor, Tensor]:
+    """`[tokens, 1]` each: the column of a chunk that is nearest each label, and if it is the label.
+
+    To pick out the tokens whose labels are in the chunk, the host would have to wait for a GPU.
+    """
+    columns = (labels - first_class)[:, None]
+    nearest = columns.clamp(0, width - 1)
+    return nearest, nearest == columns

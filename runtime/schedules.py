@@ -11,6 +11,7 @@ from torch.distributed import pipelining
 
 from lorapass.errors import LorapassError
 from lorapass.notices import notice
+from lorapass.runtime.host import to_device
 from lorapass.runtime.transports.failures import reporting_peers
 
 
@@ -35,7 +36,7 @@ def run_schedule(
 
     The last stage's rank gets the weighted losses. Nothing is kept, so any shape may follow.
     """
-    numbers = torch.arange(len(weights), device=device)
+    numbers = torch.arange(len(weights), device="cpu")  # Each stage reads its own.
     # The first stage receives nothing, but needs an argument for its shapes to count as known.
     stages = [
         pipelining.PipelineStage(
@@ -51,12 +52,13 @@ def run_schedule(
     )
     run = schedule.step if torch.is_grad_enabled() else schedule.eval
     arguments = (numbers,) if stages[0].is_first else ()
-    target, losses = torch.tensor(weights, dtype=torch.float32, device=device), list[Tensor]()
+    target = to_device(torch.tensor(weights, dtype=torch.float32, device="cpu"), device)
+    losses: list[Tensor] = []
     try:
         with reporting_peers():
             run(*arguments, target=target, losses=losses, return_outputs=False, number=numbers)
     except RuntimeError as error:
-        if isinstance(error.__cause__, LorapassError):
+        if isinstance(error.__cause__, LorapassError | torch.OutOfMemoryError):
             raise error.__cause__ from None
         raise
     return [loss.detach() for loss in losses]

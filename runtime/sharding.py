@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.formats import Window
+from lorapass.runtime.host import constant_on
 
 COLUMN, ROW = "column", "row"
 
@@ -72,7 +73,7 @@ class Sharding:
     def spread(self, own: Tensor, dim: int) -> Tensor:
         """The transpose of `take`: zeros wherever this rank has nothing."""
         whole = own.new_zeros(*own.shape[:dim], self.features, *own.shape[dim + 1 :])
-        return whole.index_copy_(dim, indices_in(self.own_ranges).to(own.device), own)
+        return whole.index_copy_(dim, indices_on(own.device, self.own_ranges), own)
 
     def is_first_holder(self) -> Tensor:
         """For each of this rank's features, whether no earlier rank has it."""
@@ -92,6 +93,10 @@ def indices_in(ranges: Ranges) -> Tensor:
     indices = [index for start, stop in ranges for index in range(start, stop)]
     with torch.inference_mode(False):
         return torch.tensor(indices, dtype=torch.int64, device="cpu")
+
+
+def indices_on(device: torch.device, ranges: Ranges) -> Tensor:
+    return constant_on(device, indices_in, ranges)
 
 
 def ranges_of(indices: Iterable[int]) -> Ranges:

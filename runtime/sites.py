@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorapass.runtime.dropout import current_mask
 from lorapass.runtime.formats import WeightFormat, Window
+from lorapass.runtime.host import constant_value
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.masks import Mask
@@ -103,7 +104,9 @@ class Site:
         if salt is None:
             return None
         first_feature = self.format.window.first_col if self.format.window else 0
-        return current_mask(self.dropout, int(salt), tokens)._replace(first_feature=first_feature)
+        return current_mask(self.dropout, constant_value(salt), tokens)._replace(
+            first_feature=first_feature
+        )
 
     def own(self, operands: Operands) -> Operands:
         """This rank's part of the operands. Of a row's ranks, only the first adds the bias."""
@@ -145,12 +148,12 @@ def arithmetic_for(precision: str, device: torch.device) -> torch.dtype:
     """The dtype that matmul factors are rounded to."""
     if precision == "auto":
         return kernel_for(device).fastest_arithmetic
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
 
 
 def activation_dtype(arithmetic: torch.dtype) -> torch.dtype:
     """The dtype in which the factors of a matmul are passed and saved."""
-    return torch.float32 if arithmetic == torch.float32 else torch.bfloat16
+    return torch.bfloat16 if arithmetic == torch.int16 else arithmetic
 
 
 def fp32(tensor: Tensor | None) -> Tensor | None:

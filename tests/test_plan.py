@@ -25,7 +25,7 @@ from lorapass.plan_file import plan_to_toml, read_plan
         ({"tp": 0}, "tp=0"),
         ({"rank_pattern": {"q_proj": 1.5}}, "valid ranks"),
         ({"alpha_pattern": {"(": 2}}, "no valid regex"),
-        ({"precision": "fp16"}, "not implemented"),
+        ({"precision": "fp8"}, "one of auto, fp32, bf16, fp16"),
     ],
 )
 def test_a_bad_setting_is_refused(settings, cause):

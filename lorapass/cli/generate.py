@@ -7,8 +7,8 @@ import click
 
 import lorapass
 from lorapass.cli.base_plan import BASE_SETTINGS, base_plan
+from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan_flags
-from lorapass.cli.reserved import reserved_option
 from lorapass.cli.terminal import say, write_result
 from lorapass.data.encoding import LONE_SURROGATE
 from lorapass.errors import DataError, RunError
@@ -33,7 +33,7 @@ _TEMPERATURES = (0.01, 100)
     help="The longest answer.",
 )
 @click.option("--temperature", default=0.0, show_default=True, help="0 is greedy; above, samples.")
-@reserved_option("--device")
+@with_device
 @with_plan_flags(*BASE_SETTINGS, show_defaults=False)
 def generate(
     prompt: str,
@@ -41,6 +41,7 @@ def generate(
     adapter: Path | None,
     max_new_tokens: int,
     temperature: float,
+    device: str,
     plan_flags: dict[str, Any],
 ) -> None:
     """Stream an answer to PROMPT.
@@ -52,17 +53,21 @@ def generate(
 
     import torch
 
+    from lorapass.devices import choose_device
+
+    chosen = choose_device(device, flag=FLAG)
+
     from lorapass.generation import Request, answer
     from lorapass.loading import Checkpoint, tokenizer_of
     from lorapass.stored_adapter import StoredAdapter
-    from lorapass.transforming import compile_model, describe
+    from lorapass.transforming import describe
 
     stored = None if adapter is None else StoredAdapter.read(adapter)
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, chosen)
     loaded, tokenizer = checkpoint.model, tokenizer_of(checkpoint.pretrained, adapter)
     decisions = checkpoint.prepare_for(stored, plan) if stored else checkpoint.prepare(plan, None)
     request = Request.of(prompt, tokenizer, loaded.config, max_new_tokens)
-    compile_model(loaded, decisions, checkpoint.read)
+    checkpoint.compile(decisions)
     if adapter is not None:
         lorapass.load_adapter(loaded, adapter)
     say(describe(loaded))

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from lorapass.cli.base_plan import base_plan
+from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan_flags
 from lorapass.cli.terminal import write_result
 from lorapass.plan import QUANTIZATION
@@ -26,9 +27,16 @@ _FOLDER = click.Path(path_type=Path)
     show_default=True,
     help="Half precision can round a small adapter away.",
 )
+@with_device
 @with_plan_flags(*QUANTIZATION, show_defaults=False)
 def merge(
-    model: str, adapter: Path, out: Path, original: bool, dtype: str, plan_flags: dict[str, Any]
+    model: str,
+    adapter: Path,
+    out: Path,
+    original: bool,
+    dtype: str,
+    device: str,
+    plan_flags: dict[str, Any],
 ) -> None:
     """Add an adapter to the dequantized base that it was trained against."""
     if original and plan_flags:
@@ -37,7 +45,11 @@ def merge(
 
     import torch
 
+    from lorapass.devices import choose_device
+
+    chosen = choose_device(device, flag=FLAG)
+
     from lorapass.merging import merge_checkpoint
 
-    merge_checkpoint(model, adapter, out, plan, getattr(torch, _DTYPES[dtype]))
+    merge_checkpoint(model, adapter, out, plan, getattr(torch, _DTYPES[dtype]), chosen)
     write_result(f"Wrote the merged model to {out}\n")

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from lorapass.cli.data_flags import with_data_options
+from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan
 from lorapass.cli.relaunch import RemembersArguments, relaunch
-from lorapass.cli.reserved import reserved_option
 from lorapass.cli.terminal import exit_status_of_signal
 from lorapass.data.limits import DEFAULT_MAX_LENGTH
 from lorapass.plan import Plan
@@ -73,7 +73,7 @@ def _named_folder(ctx: click.Context, parameter: click.Parameter, text: str) -> 
     metavar="SECONDS",
     help="How long a rank waits for another before it takes it to hang.",
 )
-@reserved_option("--device")
+@with_device
 @with_data_options
 @with_plan
 def train(plan: Plan, out: Path, timeout: int | None, **flags: Any) -> None:
@@ -112,4 +112,8 @@ def _launch_ranks(settings: TrainingSettings, plan: Plan, out: Path) -> int:
     from lorapass.training.run import check_before_launch
 
     check_before_launch(settings, out, plan.world_size)
+
+    from lorapass.devices import checked_device
+
+    checked_device(settings.device, plan.world_size, FLAG)
     return relaunch(plan)

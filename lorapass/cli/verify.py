@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 import lorapass
+from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan
 from lorapass.cli.relaunch import RemembersArguments, relaunch
 from lorapass.cli.terminal import printable, write_result
@@ -25,9 +26,15 @@ EXIT_MISMATCH = 1
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option("--mismatch-file", type=click.Path(path_type=Path), hidden=True)
+@with_device
 @with_plan
 def verify(
-    model: str, shrink: bool | None, as_json: bool, mismatch_file: Path | None, plan: Plan
+    model: str,
+    shrink: bool | None,
+    as_json: bool,
+    mismatch_file: Path | None,
+    device: str,
+    plan: Plan,
 ) -> None:
     """Run one step of a plan, and compare the loss and every gradient with plain autograd's.
 
@@ -37,25 +44,27 @@ def verify(
     A mismatch exits with 1.
     """
     from lorapass.cli.rank_process import acting_as_a_rank
+    from lorapass.devices import checked_device
     from lorapass.training.ranks import is_launched
 
+    checked_device(device, plan.world_size, FLAG)
     if is_launched():
         with acting_as_a_rank():
-            status = _verify_here(model, plan, shrink, as_json)
+            status = _verify_here(model, plan, shrink, as_json, device)
         if status and mismatch_file is not None:  # The launcher would take a status for a crash.
             mismatch_file.touch()
             status = 0
     elif plan.world_size > 1:
         status = _launch_ranks(model, plan)
     else:
-        status = _verify_here(model, plan, shrink, as_json)
+        status = _verify_here(model, plan, shrink, as_json, device)
     raise click.exceptions.Exit(status)
 
 
-def _verify_here(model: str, plan: Plan, shrink: bool | None, as_json: bool) -> int:
+def _verify_here(model: str, plan: Plan, shrink: bool | None, as_json: bool, device: str) -> int:
     from lorapass.training.ranks import is_first_rank
 
-    result = lorapass.verify(model, plan, shrink=shrink)
+    result = lorapass.verify(model, plan, shrink=shrink, device=device)
     if not is_first_rank():
         return 0
     write_result(

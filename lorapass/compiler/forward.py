@@ -12,14 +12,17 @@ from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
 from lorapass.compiler import huggingface
 from lorapass.compiler.bind import weight_names
 from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.placing import move_stubs
 from lorapass.compiler.rewriter import Rewriter
 from lorapass.compiler.staged import Call
 from lorapass.distributed.agreement import agree_on_call
 from lorapass.distributed.mesh import Mesh, mesh_of
 from lorapass.errors import ModelError, PlanError
+from lorapass.loss_scale import LossScale
 from lorapass.notices import notice
 from lorapass.runtime.allocator import keep_freed_pages
 from lorapass.runtime.dropout import Rows, dropout_step
+from lorapass.runtime.sites import arithmetic_for
 from lorapass.runtime.transports.group import Group
 
 _ATTRIBUTE = "_lorapass"
@@ -34,6 +37,7 @@ class CompiledModel:
         self.model = model
         self.decisions = decisions
         self.dropout_steps = 0
+        self._loss_scale = LossScale()
         # What each module's instance had in place of the attributes that are set on it.
         self._replaced: dict[tuple[str, str], Any] = {}
         self._runs_eagerly = self._has_agreed = self._is_in_step = self._is_running = False
@@ -48,7 +52,7 @@ class CompiledModel:
         return {k: v for k, v in self.__dict__.items() if k not in ("rewriter", "_traced")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"_loss_scale": LossScale()} | state)
         self._reset()
 
     def install(self, traces_itself: bool, attributes: Mapping[str, Any]) -> None:
@@ -87,6 +91,12 @@ class CompiledModel:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
+    @property
+    def loss_scale(self) -> LossScale | None:
+        """None unless the arithmetic is fp16."""
+        is_fp16 = arithmetic_for(self.decisions.plan.precision, self.device) == torch.float16
+        return self._loss_scale if is_fp16 else None
+
     def forward(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call the model or, as some trainers do, its backbone at `path`."""
         plain = self.original(path, "forward")
@@ -118,6 +128,9 @@ class CompiledModel:
     @contextlib.contextmanager
     def one_call(self, inputs: Any) -> Iterator[None]:
         self._require_whole_pipeline("calling the model")
+        trains = self.model.training and torch.is_grad_enabled()
+        if trains and not self._is_in_step and self.loss_scale is not None:
+            notice("fp16 gradients need loss scaling: use lorapass.step, or torch's GradScaler")
         with self._agreement(inputs, self.mesh.tp), self._own_randomness():
             yield
 
@@ -213,7 +226,9 @@ class CompiledModel:
         return self._traced[path](*args, **kwargs)
 
     def prepare_tracing(self) -> None:
-        keep_freed_pages()
+        if self.device.type == "cpu":
+            keep_freed_pages()
+        move_stubs(self.model, self.device)
         self.rewriter.names = weight_names(self.model, self.decisions)
 
 

@@ -10,8 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from lorapass.distributed.backends import host_group
 from lorapass.errors import DataError, LorapassError
 from lorapass.runtime.dropout import stable_hash
+from lorapass.runtime.generators import random_states, set_random_states
+from lorapass.runtime.host import on_host
 from lorapass.runtime.transports.failures import reporting_peers
 
 
@@ -36,17 +39,19 @@ def agree_on_call(inputs: Any, training: bool, group: dist.ProcessGroup | None =
     """Require the same inputs and modes. Every rank then has the first one's random state."""
     leaves, _ = tree_flatten_with_path(inputs)
     tensors = {keystr(path).strip("[']"): t for path, t in leaves if isinstance(t, Tensor)}
+    group = group or host_group()
     shapes = {f"the shape of {name}": list(tensor.shape) for name, tensor in tensors.items()}
     # Floats that each rank has computed may differ in their last bits.
     exact = {name: tensor for name, tensor in tensors.items() if not tensor.is_floating_point()}
+    copies = on_host(*exact.values())
     facts = {
         **shapes,
-        **{f"the checksum of {name}": _checksum(tensor) for name, tensor in exact.items()},
+        **{f"the checksum of {name}": _checksum(t) for name, t in zip(exact, copies, strict=True)},
         "training mode": training,
         "gradient mode": torch.is_grad_enabled(),
     }
-    random_state = torch.get_rng_state()
-    own = torch.tensor([stable_hash(sorted(facts.items())), _checksum(random_state)])
+    states = random_states()
+    own = torch.tensor([stable_hash(sorted(facts.items())), _checksum(torch.cat(states))])
     everyone = own.new_empty(dist.get_world_size(group), len(own))
     with reporting_peers():
         dist.all_gather(list(everyone), own, group)
@@ -54,9 +59,7 @@ def agree_on_call(inputs: Any, training: bool, group: dist.ProcessGroup | None =
     if not same_facts:
         require_same("batches", facts, DataError, group)
     if not same_random_state:
-        with reporting_peers():
-            dist.broadcast(random_state, group=group, group_src=0)
-        torch.set_rng_state(random_state)
+        set_random_states(from_everyone(states, group)[0])
 
 
 @contextlib.contextmanager
@@ -73,11 +76,11 @@ def failing_together(is_distributed: bool) -> Iterator[None]:
 
 
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().numpy().tobytes())
+    return zlib.crc32(tensor.detach().contiguous().numpy().tobytes())
 
 
 def from_everyone(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     with reporting_peers():
-        dist.all_gather_object(values, value, group)
+        dist.all_gather_object(values, value, group or host_group())
     return values

@@ -1,20 +1,21 @@
-"""Join the other ranks, on a DeviceMesh of dp x pp x tp."""
+"""Join the other ranks, in a grid of dp x pp x tp."""
 
 import atexit
 import dataclasses
-import datetime
 import os
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lorapass.distributed.agreement import require_same
 from lorapass.distributed.attempts import start_process_group
+from lorapass.distributed.backends import own_group, timeout
 from lorapass.distributed.place import Place
 from lorapass.errors import PlanError
 from lorapass.plan import Plan
-from lorapass.runtime.transports.failures import reporting_peers, timeout_seconds
+from lorapass.runtime.transports.failures import reporting_peers
 from lorapass.runtime.transports.group import Group, open_group
 
 _DIMS = ("dp", "pp", "tp")
@@ -37,7 +38,7 @@ def join(plan: Plan) -> Mesh:
     """A collective call. It starts the process group under torchrun, and checks the plan."""
     if not dist.is_initialized() and _launched_ranks() > 1:
         with reporting_peers():
-            start_process_group(_timeout())
+            start_process_group(timeout())
         atexit.register(_leave)
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if ranks > 1:
@@ -68,12 +69,10 @@ def _key(plan: Plan) -> tuple[Any, ...]:
 
 def _new_mesh(plan: Plan) -> Mesh:
     shape = tuple(getattr(plan, dim) for dim in _DIMS)
-    with reporting_peers():
-        mesh = dist.device_mesh.init_device_mesh("cpu", shape, mesh_dim_names=_DIMS)
-    groups = {}
+    grid, groups = torch.arange(plan.world_size, device="cpu").view(shape), {}
     for dim in (dim for dim in _DIMS if getattr(plan, dim) > 1):
-        process_group = mesh.get_group(dim)
-        process_group.set_timeout(_timeout())
+        with reporting_peers():
+            process_group = own_group(grid.movedim(_DIMS.index(dim), -1).flatten(0, 1).tolist())
         # Stages only ever send through torch's own schedules.
         groups[dim] = open_group(process_group, "off" if dim == "pp" else plan.mc2)
     return Mesh(Place.of(dist.get_rank(), plan), **groups)
@@ -82,10 +81,6 @@ def _new_mesh(plan: Plan) -> Mesh:
 def _launched_ranks() -> int:
     size = os.environ.get("WORLD_SIZE", "")
     return int(size) if size.isdecimal() and "RANK" in os.environ else 1
-
-
-def _timeout() -> datetime.timedelta:
-    return datetime.timedelta(seconds=timeout_seconds())
 
 
 def _leave() -> None:

@@ -12,6 +12,7 @@ from lorapass.notices import notice
 from lorapass.passes.roles import Labelling
 from lorapass.plan import Plan
 from lorapass.runtime.dropout import Rows
+from lorapass.runtime.host import to_device
 from lorapass.runtime.transports.interface import even_spans, length
 
 Batch = Mapping[str, Any]
@@ -80,7 +81,7 @@ def _terms_of_rows(batch: Batch, labelling: Labelling | None) -> tuple[Tensor, l
 
 def _rows_of(value: Any, rows: Tensor, total: int) -> Any:
     if isinstance(value, Tensor) and value.shape[:1] == (total,):
-        return value[rows]
+        return value[to_device(rows, value.device)]
     return (
         [value[row] for row in rows] if isinstance(value, list) and len(value) == total else value
     )

@@ -27,6 +27,7 @@ def merge_checkpoint(
     out: str | os.PathLike[str],
     plan: Plan,
     dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
 ) -> None:
     """Write a checkpoint that transformers loads. `out` must be new or empty.
 
@@ -35,7 +36,7 @@ def merge_checkpoint(
     """
     with new_folder(Path(out)) as folder:
         stored = StoredAdapter.read(Path(adapter))
-        checkpoint = Checkpoint(name_or_folder)
+        checkpoint = Checkpoint(name_or_folder, device)
         decisions = checkpoint.prepare_for(stored, plan)
         model, groups = checkpoint.model, list[list[str]]()
 
@@ -43,7 +44,7 @@ def merge_checkpoint(
             base = functools.partial(_base, checkpoint, decisions)
             for paths, values in merged_parameters(decisions, stored.tensors, base):
                 groups.append(paths)
-                yield paths[0], values.to(dtype) if values.is_floating_point() else values
+                yield paths[0], (values.to(dtype) if values.is_floating_point() else values).cpu()
             buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
             yield from ((path, model.get_buffer(path).clone()) for path in sorted(buffers))
 

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 import lorapass
+from lorapass.compiler.forward import compiled_of, is_transformed
 from lorapass.data.batches import Batch, evaluation_batches, label_count, training_batches
 from lorapass.data.examples import Examples
 from lorapass.errors import RunError
+from lorapass.runtime.generators import seed_generators
 from lorapass.training.interruption import Interruption
 from lorapass.training.run_folder import Metrics
 from lorapass.training.settings import TrainingSettings
@@ -31,6 +33,7 @@ class Loop:
         interruption: Interruption,
     ) -> None:
         self.model = model
+        self.loss_scale = compiled_of(model).loss_scale if is_transformed(model) else None
         self.steps = settings.total_steps(len(examples))
         groups = lorapass.parameter_groups(model, settings.lr, settings.loraplus_ratio)
         self.optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
@@ -65,15 +68,19 @@ class Loop:
     def _take_step(self, step: int, batch: Batch) -> Metrics | None:
         began = time.perf_counter()
         _seed_the_models_dropout(self._seed, step)
-        loss = None
+        result = None
         with self._interruption.abandonable():
-            loss = float(lorapass.step(self.model, batch))
-        if loss is None:
+            result = lorapass.step(self.model, batch)
+        if result is None:
             self._interruption.is_requested()
             return None
+        norm = lorapass.clip_grad_norm_(self.model, self._settings.max_grad_norm or math.inf)
+        # A step waits for its GPU once: here, unless loss scaling has had to.
+        if self.loss_scale is None:
+            loss, grad_norm = torch.stack([result.float().reshape(()), norm.float()]).tolist()
+        else:
+            loss, grad_norm = self.loss_scale.latest
         _require_finite("loss", loss, step)
-        max_norm = self._settings.max_grad_norm or math.inf
-        grad_norm = float(lorapass.clip_grad_norm_(self.model, max_norm))
         _require_finite("gradient norm", grad_norm, step)
         rate = self._settings.learning_rate(step, self.steps)
         others, matrices_b = self.optimizer.param_groups
@@ -87,6 +94,7 @@ class Loop:
             "grad_norm": grad_norm,
             "lr": rate,
             "tokens_per_s": round(speed, 1),
+            **({} if self.loss_scale is None else {"loss_scale": self.loss_scale.value}),
         }
 
 
@@ -102,7 +110,7 @@ def mean_loss(loss_of: Callable[[Batch], Tensor], batches: Iterable[Batch]) -> f
 
 def _seed_the_models_dropout(seed: int, step: int) -> None:
     digest = hashlib.sha256(f"{seed} {step}".encode()).digest()
-    torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+    seed_generators(int.from_bytes(digest[:8]))
 
 
 def _require_finite(name: str, value: float, step: int) -> None:

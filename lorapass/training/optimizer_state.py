@@ -19,7 +19,7 @@ def gather_optimizer_file(model: nn.Module, optimizer: Optimizer, ranks: Ranks) 
     # Replicas hold equal state, so each key's first holder alone sends it.
     sent_by_others = {key for keys in ranks.gather(list(parameters))[: ranks.rank] for key in keys}
     own: dict[str, Tensor] = {
-        f"{key}/{name}": value
+        f"{key}/{name}": value.cpu()
         for key, parameter in parameters.items()
         if key not in sent_by_others
         for name, value in optimizer.state.get(parameter, {}).items()

@@ -40,6 +40,10 @@ def train(
         ranks.on_first(lambda: _open_folder(settings, folder, cleanup))
         if ranks.count == 1:
             check_data(settings, ranks.count)
+
+        from lorapass.devices import choose_device
+
+        device = choose_device(settings.device, ranks.count, "--device ")
         inputs = _read_inputs(settings, observer)
         check_ranks_agree(ranks.gather(inputs.record))
         checkpoint = None
@@ -53,7 +57,7 @@ def train(
         from lorapass.training.session import Session
         from lorapass.transforming import describe
 
-        model = lorapass.load(settings.model, plan)
+        model = lorapass.load(settings.model, plan, device=device)
         check_ranks_agree(ranks.gather(inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()

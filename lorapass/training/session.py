@@ -46,12 +46,16 @@ class Session:
         self._compiled = compiled_of(loop.model)
         # As of the last whole step: an abandoned one has advanced the model's own counter.
         self._dropout_steps = self._compiled.dropout_steps
+        self._loss_scale = self._loss_scale_now()
         self._checkpointed_step = 0
         self._tensorboard: TensorBoardLog | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
         restore_tensors(checkpoint, self._loop.model, self._loop.optimizer)
         self._compiled.dropout_steps = self._dropout_steps = checkpoint.state["dropout_steps"]
+        if self._loop.loss_scale is not None and checkpoint.state.get("loss_scale"):
+            self._loop.loss_scale.restore(checkpoint.state["loss_scale"])
+        self._loss_scale = self._loss_scale_now()
         self._checkpointed_step = checkpoint.step
         self.history = [json.loads(line) for line in checkpoint.files[METRICS_FILE].splitlines()]
         report_new_choices(checkpoint.state["resolved_choices"], self._resolved_choices())
@@ -94,6 +98,7 @@ class Session:
         def commit() -> None:
             state = {
                 "dropout_steps": self._dropout_steps,
+                "loss_scale": self._loss_scale,
                 "resolved_choices": self._resolved_choices(),
                 "settings": settings_of(self._plan, self._record),
             }
@@ -127,6 +132,10 @@ class Session:
             self._log(metrics)
         self.history.append(metrics)
         self._dropout_steps = self._compiled.dropout_steps
+        self._loss_scale = self._loss_scale_now()
+
+    def _loss_scale_now(self) -> dict[str, Any] | None:
+        return None if self._loop.loss_scale is None else self._loop.loss_scale.state()
 
     def _begin_writing(self) -> None:
         self._folder.begin()

@@ -37,6 +37,7 @@ class TrainingSettings:
     loraplus_ratio: float = 1.0
     tensorboard: bool = False
     data_options: DataOptions = field(default_factory=DataOptions)
+    device: str = "auto"
 
     def __post_init__(self) -> None:
         for name in _COUNTS:

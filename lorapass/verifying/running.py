@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters import adapter_state
 from lorapass.compiler.forward import compiled_of
+from lorapass.devices import choose_device
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.distributed.mesh import join
 from lorapass.errors import DataError, ModelError, PassError, PlanError
@@ -30,17 +31,20 @@ def verify(
     *,
     shrink: bool | None = None,
     batch: Mapping[str, Any] | None = None,
+    device: str | torch.device | None = None,
 ) -> Verification:
     """Run one step of `plan`, and compare it with plain autograd. The model stays untouched.
 
     With `shrink` it runs on a small random model of the same architecture; by default, only if
     there are no weights or they do not fit in memory. Every rank of the plan must call it.
+    The plan runs on `device`, by default the model's, and the reference on the CPU.
     """
     plan = checked_plan(plan)
     if batch is not None and not isinstance(batch, Mapping):
         raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
+    chosen = None if device is None else choose_device(device, plan.world_size)
     join(plan)
-    subject = subject_of(model_or_name, plan, shrink, batch)
+    subject = subject_of(model_or_name, plan, shrink, batch, chosen)
     if subject.is_shrunken and plan.cuts:
         notice("cuts name the real model's layers, so the shrunken copy ignores them")
         plan = dataclasses.replace(plan, cuts=())

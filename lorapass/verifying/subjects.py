@@ -50,6 +50,7 @@ def subject_of(
     plan: Plan,
     shrink: bool | None = None,
     batch: Mapping[str, Any] | None = None,
+    device: torch.device | None = None,
 ) -> Subject:
     """A collective call."""
     if isinstance(model_or_name, str | os.PathLike):
@@ -59,13 +60,13 @@ def subject_of(
             pretrained.skeleton(),
             pretrained.has_weights(),
         )
-        real = _from_checkpoint(pretrained, outline)
+        real = _from_checkpoint(pretrained, outline, device)
     else:
         check_model(outline := model_or_name)
         if packed_weights(outline):
             raise ModelError("verify takes a model with bitsandbytes layers only by its folder")
         name, has_weights = type(outline).__name__, not any(p.is_meta for p in outline.parameters())
-        real = in_memory(outline, _the_real_model(name, outline), batch)
+        real = in_memory(outline, _the_real_model(name, outline), batch, device=device)
     config = getattr(outline, "config", None)
     can_shrink = isinstance(config, transformers.PretrainedConfig)
     if shrink is False and not has_weights:
@@ -81,7 +82,7 @@ def subject_of(
         raise ModelError(f"{name} has no config of transformers, so it cannot be shrunken")
     small = shrunken_model(config, plan, batch, type(outline))
     sizes = f"{parameter_count(small):,} parameters for its {parameter_count(outline):,}"
-    return in_memory(small, f"{name}: a shrunken random copy, {why} ({sizes})", batch, True)
+    return in_memory(small, f"{name}: a shrunken random copy, {why} ({sizes})", batch, True, device)
 
 
 def _why_too_large(outline: nn.Module) -> str | None:
@@ -117,14 +118,17 @@ def in_memory(
     description: str,
     example: Mapping[str, Any] | None = None,
     is_shrunken: bool = False,
+    device: torch.device | None = None,
 ) -> Subject:
     def transformed(plan: Plan) -> nn.Module:
-        return transform(copy.deepcopy(model), plan, example=example)
+        return transform(copy.deepcopy(model).to(device), plan, example=example)
 
     return Subject(description, model, lambda: copy.deepcopy(model), transformed, is_shrunken)
 
 
-def _from_checkpoint(pretrained: Pretrained, outline: nn.Module) -> Subject:
+def _from_checkpoint(
+    pretrained: Pretrained, outline: nn.Module, device: torch.device | None
+) -> Subject:
     def plain() -> nn.Module:
         model = pretrained.skeleton()
         weights = pretrained.weights(model)
@@ -146,7 +150,7 @@ def _from_checkpoint(pretrained: Pretrained, outline: nn.Module) -> Subject:
         _the_real_model(pretrained.name, outline),
         outline,
         plain,
-        lambda plan: load(pretrained.name, plan),
+        lambda plan: load(pretrained.name, plan, device=device),
         is_decoded=bool(getattr(pretrained.config, "quantization_config", None)),
     )
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from lorapass.notices import notice
 from lorapass.runtime.kernels import abi
 from lorapass.runtime.kernels.interface import AdapterGrads, Live, Part
 from lorapass.runtime.kernels.operations import Operations
+from lorapass.runtime.kernels.pytorch import PyTorchKernel
 
 _CPU = torch.device("cpu")
 
@@ -39,6 +41,8 @@ class NativeKernel:
         arithmetic: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
+        if arithmetic == torch.float16:
+            return _for_fp16().forward(x, parts, outputs, arithmetic, accumulate)
         tokens, width = x.shape
         x_fields = abi.activation_fields("x", x, tokens, width, False)
         packed = []
@@ -62,6 +66,9 @@ class NativeKernel:
         arithmetic: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
+        if arithmetic == torch.float16:
+            arguments = x, parts, grads, projections, grad_x
+            return _for_fp16().backward(*arguments, arithmetic, accumulate)
         tokens, width = grads[0].shape[0], parts[0].format.cols
         x_fields = dx_fields = abi.NO_MATRIX
         if x is not None:
@@ -110,6 +117,11 @@ class NativeKernel:
             self._path, code, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x, *runs
         )
         abi.check_status(function(call, b"".join(parts)), self.name)
+
+
+def _for_fp16() -> PyTorchKernel:
+    notice("fp16 is meant for GPUs: on a CPU its matmuls run in the slower PyTorch kernel.")
+    return PyTorchKernel()
 
 
 def _new_floats(rows: int, cols: int) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.first_order import once_differentiable
+from lorapass.runtime.host import constant_on
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.op import Op
-from lorapass.runtime.sharding import Peers, Sharding, indices_in
+from lorapass.runtime.sharding import Peers, Sharding, indices_on
 from lorapass.runtime.transports.group import Group, find_group
 from lorapass.runtime.transports.interface import even_spans, length
 
@@ -89,7 +90,9 @@ class TakeShard(Op):
         if self._is_run:
             taken = periods.narrow(self.dim + 1, self.indices[0], len(self.indices))
         else:
-            taken = periods.index_select(self.dim + 1, torch.tensor(self.indices, device=x.device))
+            taken = periods.index_select(
+                self.dim + 1, constant_on(x.device, torch.tensor, self.indices)
+            )
         return taken.flatten(self.dim, self.dim + 1)
 
     @property
@@ -111,7 +114,7 @@ class GatherFeatures(Op):
         return _Pair.apply(local, self._gather, self._own_gradient)
 
     def _gather(self, local: Tensor) -> Tensor:
-        shares = [indices_in(ranges) for ranges in self.sharding.ranges]
+        shares = [indices_on(local.device, ranges) for ranges in self.sharding.ranges]
         tokens, width = math.prod(local.shape[:-1]), max(map(len, shares))
         own = local.new_zeros(tokens, width)
         own[:, : local.shape[-1]] = local.reshape(tokens, local.shape[-1])
@@ -123,8 +126,8 @@ class GatherFeatures(Op):
         return whole.view(*local.shape[:-1], self.sharding.features)
 
     def _own_gradient(self, grad: Tensor) -> Tensor:
-        own = grad[..., indices_in(self.sharding.own_ranges)]
-        return own * self.sharding.is_first_holder().to(grad.device)
+        own = grad[..., indices_on(grad.device, self.sharding.own_ranges)]
+        return own * constant_on(grad.device, Sharding.is_first_holder, self.sharding)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorapass.errors import DataError
+from lorapass.runtime.host import on_host, to_device
 from lorapass.runtime.op import Op
 from lorapass.runtime.parallel.collectives import group_of
 from lorapass.runtime.sharding import Sharding
@@ -17,16 +18,19 @@ class ShardedEmbedding(Op):
     """Each rank looks up the ids that it has, and an all-reduce fills in the rest."""
 
     sharding: Sharding
+    host_arguments = (0,)
 
     @property
     def __name__(self) -> str:
         return "embedding"
 
     def __call__(self, ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+        (ids,) = on_host(ids)
         outside = ids[(ids < 0) | (ids >= self.sharding.features)]
         if outside.numel():
             rows = self.sharding.features
             raise DataError(f"id {int(outside[0])} is outside the embedding's {rows} rows")
+        ids = to_device(ids, table.device)
         ((first, stop),) = self.sharding.own_ranges
         is_own = (ids >= first) & (ids < stop)
         with torch.no_grad():

@@ -6,6 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 
+import torch
+
 from lorapass.errors import PeerError, PlanError
 
 VARIABLE = "LORAPASS_TIMEOUT"
@@ -39,6 +41,8 @@ def reporting_peers() -> Iterator[None]:
     """Turn a failure of torch.distributed's connections into a `PeerError`."""
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         if _TIMED_OUT.search(str(error)):
             raise hung("another rank") from error

@@ -36,7 +36,14 @@ class Group:
 
     @property
     def link(self) -> str:
-        return "shared memory" if self._shared else dist.get_backend(self.process_group)
+        return self.link_of(torch.device("cpu"))
+
+    def link_of(self, device: torch.device) -> str:
+        """What carries that device's tensors."""
+        if self._shared and device.type == "cpu":
+            return "shared memory"
+        pairs = dist.get_backend_config(self.process_group).split(",")
+        return dict(pair.split(":") for pair in pairs).get(device.type, "nothing")
 
     def transport(self, like: Tensor, fused: bool) -> Transport:
         if self._shared is not None and like.is_cpu:

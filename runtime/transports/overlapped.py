@@ -1,8 +1,15 @@
-"""Asynchronous torch.distributed calls: one rank's rows travel while the next are computed."""
+"""Asynchronous torch.distributed calls: one rank's rows travel while the next are computed.
+
+On GPUs the second stream is NCCL's own. torch makes it wait for all that the current stream has
+queued when a call is made, and `wait` makes the current stream, not the host, wait for it. So each
+method here keeps to three rules: what is sent is computed before its call; nothing touches a call's
+tensors until its `wait`; and they stay referenced until then, so the allocator cannot reuse them.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -18,6 +25,7 @@ class Overlapped:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._rank, self._size = group, group.rank(), group.size()
+        self._connected: set[torch.device] = set()
 
     def gather(self, own: Tensor, spans: Sequence[slice], consume: Consume) -> None:
         own, arrivals = own.contiguous(), []
@@ -53,6 +61,11 @@ class Overlapped:
         return sums
 
     def _exchange(self, turn: int, sent: Tensor, received: Tensor) -> list[Any]:
+        if sent.device not in self._connected:
+            # NCCL connects in a group's first call, which a rank with no rows would not make.
+            with reporting_peers():
+                dist.all_reduce(sent.new_zeros(1), group=self._group)
+            self._connected.add(sent.device)
         ends = ((dist.irecv, received, self._rank - turn), (dist.isend, sent, self._rank + turn))
         ops = [
             dist.P2POp(op, tensor, group=self._group, group_peer=peer % self._size)

@@ -56,4 +56,6 @@ def cli():
 
 @pytest.fixture
 def without_weights(monkeypatch):
-    monkeypatch.setitem(vars(lorapass), "load", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setitem(
+        vars(lorapass), "load", lambda *_, **__: pytest.fail("the weights were loaded")
+    )

@@ -47,7 +47,7 @@ def assert_refused(result, cause):
         ("--retune", "needs --resume"),
         ("--timeout 0", "--timeout"),
         ("--eval-split test", "needs --eval-data"),
-        ("--device cpu", "--device is not implemented in this version"),
+        ("--device gpu", "--device 'gpu' is invalid"),
     ],
 )
 def test_train_refuses_before_weights_load_and_leaves_nothing(
@@ -106,7 +106,7 @@ def test_plan_refuses_bad_flags(cli, checkpoint, flags, cause):
 def test_help_shows_only_what_exists(cli):
     shown = cli("--help").stdout + cli("train", "--help").stdout
     assert "--no-double-quant" in shown
-    assert not [name for name in ("--device",) if name in shown]
+    assert "--device" in shown
 
 
 @pytest.mark.parametrize("before", [["--data"], ["--data", "rows"]])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def launch(program: Any, grid: tuple[int, ...], result: Tensor, *others: Any, **named: Any) -> None:
+def launch(program: Any, grid: tuple[int, ...], result: Any, *others: Any, **named: Any) -> None:
     """On the current stream of the GPU that holds `result`, which need not be the current GPU."""
     if not all(grid):
         return

@@ -50,7 +50,7 @@ class TritonOperations:
         rows = max(_BLOCK // 2 // cols, 1)
         tensors = (value for t in (result, x, cos, sin) for value in (t, *t.stride()[:3]))
         launch(
-            pointwise.rotary, (ceil_div(count, rows),), *tensors,  # type: ignore[arg-type]
+            pointwise.rotary, (ceil_div(count, rows),), *tensors,
             count, *x.shape[1:3], half, rows, cols, backward,
         )  # fmt: skip
 

@@ -1,0 +1,108 @@
+"""Attention without a mask, against torch's in float64 with the mask."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lorapass.runtime.flash_attention import FlashAttention, Layout, has_flash
+from lorapass.runtime.sequences import Terms, sequences_of
+from tests.gpu.conftest import needs_gpu
+from tests.runtime.gradients import TOLERANCE, assert_matches
+
+CPU = torch.device("cpu")
+
+
+def terms_of(lengths, tokens, padding="right", window=None, pieces=None, causal=True):
+    """As transformers spells them."""
+    places, lengths = torch.arange(tokens), torch.tensor(lengths)[:, None]
+    is_real = places < lengths if padding == "right" else places >= tokens - lengths
+    key, query = places.view(1, 1, 1, -1), places.view(1, 1, -1, 1)
+    comparisons = [(key, "le", query)] if causal else []
+    comparisons += [(key, "gt", query - window)] if window else []
+    if pieces:
+        comparisons.append((key // pieces, "eq", query // pieces))
+    return Terms([is_real[:, None, None], torch.tensor(True)], comparisons)
+
+
+def mask_of(groups, batch, queries, keys):
+    """What the sequences stand for, by the rule that flash attention documents."""
+    seen = torch.zeros(batch * queries, batch * keys, dtype=torch.int64)
+    for group in groups:
+        split = group.queries.split(group.query_counts), group.keys.split(group.key_counts)
+        for own_queries, own_keys in zip(*split, strict=True):
+            for place, query in enumerate(own_queries):
+                stop = len(own_keys) - len(own_queries) + place + 1
+                span = slice(max(stop - group.window, 0), stop) if group.is_causal else slice(None)
+                seen[query, own_keys[span]] += 1
+    return seen
+
+
+def test_random_masks_become_exactly_their_sequences():
+    found = 0
+    for seed in range(300):
+        rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        batch, queries = rng.randint(1, 3), rng.randint(1, 9)
+        keys = rng.choice([queries, rng.randint(1, 9)])
+        shapes = [(batch, 1, 1, keys), (batch, 1, queries, 1), (keys,)]
+        flags = [torch.rand(s, generator=generator) < 0.85 for s in shapes if rng.random() < 0.4]
+        comparisons = [
+            (
+                torch.arange(keys) // step,
+                rng.choice(["lt", "le", "le", "gt", "ge", "eq"]),
+                torch.arange(queries)[:, None] // step + rng.randint(-2, 2),
+            )
+            for step in rng.choices([1, 1, 3], k=rng.randint(0, 2))
+        ]
+        terms = Terms(flags, comparisons)
+        if (groups := sequences_of(terms, batch, queries, keys)) is not None:
+            found += 1
+            rows = terms.mask_on(CPU).expand(batch, 1, queries, keys)[:, 0]
+            assert torch.equal(
+                mask_of(groups, batch, queries, keys), torch.block_diag(*rows.long())
+            )
+    assert found > 200
+
+
+CASES = {
+    "whole": terms_of([40, 40], 40),
+    "right": terms_of([40, 1, 23], 40),
+    "left": terms_of([40, 1, 23], 40, "left"),
+    "packed": terms_of([40, 40], 40, pieces=15),
+    "window": terms_of([40, 40], 40, window=7),
+    "window-right": terms_of([40, 9, 36], 40, window=7),
+    "encoder": terms_of([40, 9], 40, causal=False),
+}
+UNSORTED = Terms([], [(torch.arange(40) % 3, "le", torch.arange(40)[:, None] % 4)])
+
+
+def check(terms, device, dtype):
+    batch, mask = len(terms.flags[0]) if terms.flags else 2, terms.mask_on(CPU)
+    inputs = [torch.randn(batch, 40, heads, 16).to(dtype).transpose(1, 2) for heads in (4, 2, 2)]
+    assert_matches(
+        lambda *qkv: FlashAttention()(*(t.to(device) for t in qkv), None, Layout(terms), 0.3).cpu(),
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, mask, scale=0.3, enable_gqa=True),
+        inputs,
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_common_masks_are_never_formed(case, device, notices):
+    check(CASES[case], device, torch.float32)
+    assert not [message for message in notices() if "mask" in message]
+
+
+def test_another_mask_is_formed_with_a_notice(device, notices):
+    check(UNSORTED, device, torch.float32)
+    assert any("does not fall into sequences" in message for message in notices())
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", CASES)
+def test_torchs_flash_kernels_agree(case, device, monkeypatch):
+    if not has_flash(*torch.zeros(3, 1, 2, 40, 16, dtype=torch.bfloat16, device=device)):
+        pytest.skip("this GPU has no flash attention")
+    # They round the softmax's weights too.
+    monkeypatch.setitem(TOLERANCE, torch.bfloat16, 2e-2)
+    check(CASES[case], device, torch.bfloat16)

@@ -1,0 +1,105 @@
+"""Whole plans on the Triton kernel, against plain autograd on the host."""
+
+import copy
+
+import pytest
+import torch
+
+import lorapass
+from lorapass.verifying.running import run_and_compare
+from lorapass.verifying.subjects import in_memory
+from tests.gpu.conftest import HAS_GPU, needs_gpu
+from tests.models import quick_and_slow, ragged_batch, tiny_model
+
+
+def packed_batch():
+    batch = ragged_batch((36,))
+    positions = torch.cat([torch.arange(20), torch.arange(16)])[None]
+    labels = batch["labels"].masked_fill(positions == 0, -100)
+    return {"input_ids": batch["input_ids"], "position_ids": positions, "labels": labels}
+
+
+BATCHES = {
+    "padded": lambda: ragged_batch((13, 7, 10)),
+    "short": lambda: ragged_batch((9,)),
+    "packed": packed_batch,
+}
+SETTINGS = {
+    "fp32": {"precision": "fp32"},
+    "auto": {},
+    "fp16": {"precision": "fp16"},
+    "int8-recompute": {"quant": "int8", "recompute": "full", "microbatches": 2},
+    "dora-dropout": {"precision": "fp32", "dora": True, "dropout": 0.2},
+    "unquantized-head": {"quant": "none", "targets": ["q_proj", "down_proj", "lm_head"]},
+}
+CASES = [
+    ("llama", "auto", "padded"),
+    ("llama", "fp32", "packed"),
+    ("llama", "fp32", "short"),
+    ("llama", "fp16", "padded"),
+    ("llama", "int8-recompute", "padded"),
+    ("qwen2", "dora-dropout", "padded"),
+    ("qwen2", "unquantized-head", "padded"),
+    ("gemma2", "fp32", "padded"),
+    ("gemma3", "fp32", "padded"),
+    ("gpt2", "auto", "padded"),
+    ("falcon", "fp32", "padded"),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "batch"), quick_and_slow(CASES, quick=CASES if HAS_GPU else CASES[:1])
+)
+def test_a_step_matches_autograd(family, settings, batch, device, notices):
+    sizes = {"head_dim": 16} if family == "llama" else {}  # as flash attention needs
+    plain = tiny_model(family, num_hidden_layers=2 if HAS_GPU else 1, **sizes)
+    plan = lorapass.Plan(rank=4, alpha=6, **SETTINGS[settings])
+    comparison, _ = run_and_compare(in_memory(plain, family, device=device), plan, BATCHES[batch]())
+    assert comparison.matches, comparison
+    slower = ("Dynamo", "no rewritten graph", "mask", "waits for the GPU", "TRITON")
+    assert not [message for message in notices() if any(word in message for word in slower)]
+
+
+@needs_gpu
+def test_values_survive_a_trip_to_the_gpu(device):
+    plain, plan = tiny_model("llama"), lorapass.Plan(rank=4, precision="fp32")
+    on_host = lorapass.transform(copy.deepcopy(plain), plan)
+    on_gpu = lorapass.transform(plain.to(device), plan)
+    torch.testing.assert_close(
+        on_gpu.state_dict(), on_host.state_dict(), rtol=0, atol=0, check_device=False
+    )
+    expected = lorapass.step(on_host, ragged_batch())
+    torch.testing.assert_close(
+        lorapass.evaluate(on_host.to(device), ragged_batch()).cpu(), expected
+    )
+
+
+@needs_gpu
+def test_load_generate_save_and_merge(device, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "base")
+    model = lorapass.load(tmp_path / "base", lorapass.Plan(precision="fp32"), device="cuda")
+    assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {device}
+    lorapass.step(model, ragged_batch())
+    torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1).step()
+    lorapass.save_adapter(model, tmp_path / "adapter")
+    lorapass.load_adapter(model, tmp_path / "adapter")
+    ids = ragged_batch((5,))["input_ids"].to(device)
+    ours, merged = (
+        each.eval().generate(ids, max_new_tokens=4, do_sample=False)
+        for each in (model, lorapass.merge(model))
+    )
+    assert torch.equal(ours, merged)
+
+
+@needs_gpu
+@pytest.mark.parametrize("settings", [{}, {"dropout": 0.1, "microbatches": 2, "recompute": "full"}])
+def test_a_step_on_a_host_batch_never_waits_for_the_gpu(device, settings):
+    plan = lorapass.Plan(precision="bf16", **settings)
+    model = lorapass.transform(tiny_model("llama", head_dim=16).to(device), plan)
+    lorapass.step(model, ragged_batch((40, 9, 30, 25)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        lorapass.step(model, ragged_batch((40, 9, 30, 25), seed=1))
+        lorapass.clip_grad_norm_(model, 1.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
