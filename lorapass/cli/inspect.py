@@ -76,6 +76,8 @@ def inspect(
         text = report.to_dot(name, fold=not unfolded)
     else:
         text = str(report)
+    if report.repeats and (graph is not None or diff is not None):
+        say(f"{len(report.repeats)} layers that repeat another are left out: see --every-layer")
     if html is not None:
         _write_page(html, report.to_html())
     write_result(text.rstrip("\n") + "\n")

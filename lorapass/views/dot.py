@@ -19,7 +19,7 @@ def dot_text(report: Mapping[str, Any], graphs: Graphs, name: str | None, fold: 
     if graphs:
         name = list(graphs)[-1] if name is None else name
         pass_before(graphs, name)
-        drawings = Drawings(graphs, report["sites"])
+        drawings = Drawings(report, graphs)
         folded = set(drawings.layers() if fold else ()) - set(map(typical, drawings.families))
         boxes, caption = model_boxes(drawings.operations(name), folded), f"after {name}"
     lines = [

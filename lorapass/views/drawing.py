@@ -10,6 +10,7 @@ from lorapass.passes.snapshots import Graphs
 from lorapass.passes.vocabulary import CASTS, LAYOUT
 from lorapass.views.dataflow import COLLECTIVE, COLLECTIVES, WHOLE, Dataflow, Operation
 from lorapass.views.layers import Layer, repeated_layers
+from lorapass.views.repeats import Repeats
 
 OP, MINOR, PORT, LAYERS = "op", "minor", "port", "layers"
 _MINOR_OPS = (LAYOUT | CASTS) - {"cat", "stack", "take_shard"}
@@ -36,16 +37,18 @@ class Box:
 
 
 class Drawings:
-    """The boxes of a report's graphs. `sites` are as in its `to_dict`."""
+    """The boxes of a report's graphs. `report` is its `to_dict`."""
 
-    def __init__(self, graphs: Graphs, sites: Sequence[Mapping[str, Any]]) -> None:
-        self._dataflow = Dataflow(graphs, {site["name"]: site["shard"] for site in sites})
+    def __init__(self, report: Mapping[str, Any], graphs: Graphs) -> None:
+        shards = {site["name"]: site["shard"] for site in report["sites"]}
+        self._dataflow = Dataflow(graphs, shards)
+        self._repeats = Repeats(report["repeats"], list(shards))
         # In the trace itself, checkpointed layers are still closed.
         opened = list(graphs)[:2]
         self.families = repeated_layers(self.operations(opened[-1])) if opened else []
 
     def operations(self, name: str) -> list[Operation]:
-        return self._dataflow.after(name)
+        return self._repeats.restore(self._dataflow.after(name))
 
     def layers(self) -> list[Layer]:
         return [layer for family in self.families for layer in family]
@@ -95,7 +98,10 @@ def _runs(
         if layer is None:
             yield [operation], []
         else:
-            run[operation.id], members[layer] = operation, None
+            run[operation.id] = operation
+            # What every stage computes for itself is listed with the first.
+            if operation.sites or not members:
+                members[layer] = None
             stage = operation.stage if stage is None else stage
     if run:
         yield list(run.values()), list(members)
@@ -110,7 +116,6 @@ def _layers_box(run: Sequence[Operation], layers: Sequence[Layer]) -> Box:
         LAYERS,
         f"{len(layers)} x {', '.join(kinds)}",
         first if len(layers) == 1 else f"{first} to {last.rpartition('.')[2]}",
-        f"{len(run):,} ops",
         stage=stage,
         recomputed=any(each.is_recomputed for each in run),
     )

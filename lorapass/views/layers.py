@@ -8,6 +8,7 @@ from typing import Any
 
 from lorapass.passes.snapshots import Frame
 from lorapass.views.dataflow import Operation
+from lorapass.views.repeats import REPEAT
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Layer:
 
     frame: Frame
     name: str
+    is_traced: bool
 
 
 def repeated_layers(operations: Sequence[Operation]) -> list[list[Layer]]:
@@ -36,17 +38,18 @@ def repeated_layers(operations: Sequence[Operation]) -> list[list[Layer]]:
     for key in sorted(alike, key=lambda key: key[0]):
         frames = [f for f in alike[key] if taken.isdisjoint(inside[f][0].step.frames)]
         if len(frames) > 1:
-            families.append([Layer(f, _shared_path(inside[f]) or f.kind) for f in frames])
+            families.append([_layer(frame, inside[frame]) for frame in frames])
             taken.update(frames)
     return families
 
 
 def typical(family: Sequence[Layer]) -> Layer:
     """The first is often special: its input needs no gradient, and it may make shared tables."""
-    return family[1]
+    return next((layer for layer in family[1:] if layer.is_traced), family[0])
 
 
-def _shared_path(operations: Sequence[Operation]) -> str:
+def _layer(frame: Frame, operations: Sequence[Operation]) -> Layer:
     paths = (site.split(".") for operation in operations for site in operation.sites)
     parts = itertools.takewhile(lambda each: len(set(each)) == 1, zip(*paths, strict=False))
-    return ".".join(each[0] for each in parts)
+    name = ".".join(each[0] for each in parts) or frame.kind
+    return Layer(frame, name, operations[0].step.op != REPEAT)

@@ -26,7 +26,7 @@ def page_html(report: Mapping[str, Any], graphs: Graphs) -> str:
     """`report` is a `to_dict`."""
     data = {
         **report,
-        **{name: _columns(report.get(name, ())) for name in _TABLES},
+        **{name: _columns(report[name]) for name in _TABLES},
         **_pictures(report, graphs),
         "shard_keys": {shard: key._asdict() for shard, key in SHARDS.items()},
         "stage_colours": STAGES,
@@ -48,7 +48,7 @@ def page_html(report: Mapping[str, Any], graphs: Graphs) -> str:
 
 def _pictures(report: Mapping[str, Any], graphs: Graphs) -> dict[str, Any]:
     """Each scope has, for each pass, numbers of boxes: most boxes outlast many passes."""
-    drawings = Drawings(graphs, report["sites"])
+    drawings = Drawings(report, graphs)
     families = sorted(drawings.families, key=len, reverse=True)[:_MOST_FAMILIES]
     labels = [f"{typical(family).name}, one of {len(family)}" for family in families]
     labels.append("whole model, layers folded" if families else "whole model")

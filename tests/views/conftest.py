@@ -12,7 +12,8 @@ from tests.views.hostile import HOSTILE, Block, Tower
 @pytest.fixture(scope="session")
 def report():
     plan = lorapass.Plan(tp=2, sp=True, pp=2, microbatches=2, recompute="full")
-    return lorapass.inspect(tiny_model("llama", num_hidden_layers=3), plan, batch_shape=(4, 32))
+    model = tiny_model("llama", num_hidden_layers=8)
+    return lorapass.inspect(model, plan, batch_shape=(4, 32), memory="1MiB")
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ def fill_of(locator):
 
 def test_one_layer_before_and_after_a_pass(open_page, report):
     page = open_page(report)
-    assert page.locator("#scope option").first.text_content() == "model.layers.1, one of 3"
+    assert page.locator("#scope option").first.text_content() == "model.layers.1, one of 8"
     assert page.locator("#passes span").all_text_contents()[1:] == list(report.pass_names)
     choose_pass(page, "fuse-siblings")
     assert titles(page, "#before .removed") == ["lora_linears"] * 5
@@ -72,7 +72,7 @@ def test_search_and_details(open_page, report):
     page.keyboard.type("DOWN_proj")
     assert titles(page, "#after .hit") == ["lora_linears"]
     assert page.locator("#sites tbody td:first-child").all_text_contents() == [
-        "model.layers.*.mlp.down_proj\u00d73"
+        "model.layers.*.mlp.down_proj\u00d78"
     ]
     page.click("#after .hit")
     details = page.inner_text("#details")
@@ -84,6 +84,29 @@ def test_search_and_details(open_page, report):
     assert page.inner_text("#sites tbody code") == "model.layers.2.self_attn.k_proj"
     page.fill("#search", "no such thing")
     assert page.inner_text("#found") == "no match"
+
+
+def test_memory_and_timeline_are_drawn_to_scale(open_page, report):
+    page, data = open_page(report), report.to_dict()
+    most = max(rank["peak_bytes"] for rank in data["ranks"])
+    bars = page.locator("#memory .track")
+    assert "does not fit in 1 MiB" in page.inner_text("#figures")
+    for bar, stage in ((bars.first, 0), (bars.last, 1)):
+        peak = max(rank["peak_bytes"] for rank in data["ranks"] if rank["pp"] == stage)
+        (frame,), parts = (bar.locator(s).evaluate_all(BOXES) for s in ("div", "i:not(.limit)"))
+        assert sum(p["width"] for p in parts) == pytest.approx(frame["width"] * peak / most, abs=1)
+    bars.first.click()
+    assert "activations: " in page.inner_text("#details")
+
+    slots = sorted(data["timeline"], key=lambda slot: slot["pp_rank"])
+    frame = page.locator("#timeline .track > div").evaluate_all(BOXES)[0]
+    scale = frame["width"] / max(slot["end"] for slot in slots)
+    assert len(slots) == 8
+    for slot, block in zip(slots, page.locator(".work").evaluate_all(BOXES), strict=True):
+        edges = [frame["left"] + scale * slot[edge] for edge in ("start", "end")]
+        assert [block["left"], block["right"]] == pytest.approx(edges, abs=1)
+    page.locator(".work").last.click()
+    assert "backward of micro-batch 1" in page.inner_text("#details")
 
 
 def test_light_and_dark(open_page, report):

@@ -63,7 +63,9 @@ def test_dot_folds_all_layers_but_one(report):
         return set(re.findall(r"model\.layers\.(\d)\.mlp\.up_proj", dot))
 
     assert layers(report.to_dot()) == {"1"}
-    assert layers(report.to_dot(fold=False)) == {"0", "1", "2"}
+    assert layers(report.to_dot(fold=False)) == set("01234567")
+    assert report.to_dot(fold=False).count("repeated layer") == len(report.repeats) > 0
+    assert re.search(r"layers\.2 to \d", report.to_dot())
     assert "site_weight" in report.to_dot("trace")
     with pytest.raises(lorapass.LorapassError, match="Did you mean 'simplify'"):
         report.to_dot("simplfy")

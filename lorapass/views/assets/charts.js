@@ -4,10 +4,13 @@ const MEMORY_PARTS = [
   ["weights", "#2f6fed", (rank) => rank.weight_bytes],
   ["adapter", "#3fa34d", (rank) => rank.adapter_bytes],
   ["optimizer", "#14a8b8", (rank) => rank.optimizer_bytes],
+  ["gradients", "#c85bc0", (rank) => rank.gradient_bytes],
   ["activations", "#e8820c", (rank) => rank.activation_bytes],
-  ["other", "#8a94a6", (rank) => Math.max(0, rank.peak_bytes - rank.weight_bytes -
-    rank.adapter_bytes - rank.optimizer_bytes - rank.activation_bytes)],
+  ["other", "#8a94a6", (rank) => rank.buffer_bytes + rank.overhead_bytes],
 ];
+
+const memoryPeak = largest(report.ranks.map((rank) => rank.peak_bytes));
+const memoryLimit = report.memory_bytes ?? report.device.memory;
 
 const track = (label, pieces, end) =>
   html("div", { class: "track" }, html("span", {}, label), html("div", {}, pieces), html("b", {}, end));
@@ -15,19 +18,25 @@ const track = (label, pieces, end) =>
 /** Ranks of one pipeline rank whose peaks read the same share a bar: that of the fullest. */
 function drawMemory() {
   const chart = find("#memory .chart");
-  if (!report.ranks.length) return chart.append(nothing("No estimate: see what is skipped."));
-  const most = largest(report.ranks.map((rank) => rank.peak_bytes), 1);
+  // A limit that is far away would only squeeze the bars.
+  const showsLimit = memoryLimit !== null && memoryLimit < 2 * memoryPeak;
+  const most = Math.max(memoryPeak, showsLimit ? memoryLimit : 1);
   const parts = MEMORY_PARTS.filter(([, , size]) => report.ranks.some(size));
   find("#memory .legend").append(...parts.map(([label, colour]) => legendKey(label, colour)));
+  if (showsLimit) find("#memory .legend").append(legendKey("limit", "var(--ink)", "stripe"));
   for (const ranks of groupBy(report.ranks, (rank) => `${rank.pp} ${bytes(rank.peak_bytes)}`)) {
     const rank = ranks.reduce((a, b) => (b.peak_bytes > a.peak_bytes ? b : a));
     const label = `${ranks.length > 1 ? "ranks" : "rank"} ${spans(ranks.map((each) => each.rank))}`;
     const pieces = parts.map(([part, colour, size]) =>
       html("i", { title: `${part}: ${bytes(size(rank))}`, "--colour": colour, "--width": size(rank) / most }));
-    chart.append(withDetails(track(label, pieces, bytes(rank.peak_bytes)), () => [label, [
+    if (showsLimit) pieces.push(html("i", { class: "limit", "--left": memoryLimit / most }));
+    const bar = track(label, pieces, bytes(rank.peak_bytes));
+    bar.classList.toggle("over", rank.peak_bytes > (memoryLimit ?? Infinity));
+    chart.append(withDetails(bar, () => [label, [
       ["Place", ["tp", "pp", "dp"].map((axis) => `${axis} ${spans(ranks.map((each) => each[axis]))}`).join(" · ")],
       ["Peak", `${bytes(rank.peak_bytes)} (${count(rank.peak_bytes)} bytes on rank ${rank.rank})`],
       ["Of that", parts.map(([part, , size]) => `${part}: ${bytes(size(rank))}`)],
+      ["Recomputed blocks", rank.recomputed_blocks],
       ["Work in a step", flops(rank.flops)],
     ]]));
   }

@@ -148,7 +148,7 @@ function describeBox(box, mark) {
   const traffic = report.collectives.filter((each) => each.name === box.sites.join(" + "));
   return [box.title, [
     ["In this pass", mark],
-    [box.kind === "layers" ? "Holds" : "Result", box.kind === "layers" ? [box.note, box.type] : box.type],
+    box.kind === "layers" ? ["Holds", box.note] : ["Result", box.type],
     ["Constants", box.constants],
     ["Sites", sites],
     ["Shard", isOp(box) && report.plan.tp > 1 ? report.shard_keys[box.shard].label : null],

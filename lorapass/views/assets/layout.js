@@ -1,6 +1,6 @@
 // A layered drawing of an acyclic graph, from the top down.
 
-const GAP = { across: 14, lane: 9, down: 20, margin: 16 };
+const GAP = { across: 14, lane: 9, down: 20, margin: 16, snap: 60 };
 
 /**
  * `nodes` have `width`, `height` and `sources` (other nodes), and come after their sources.
@@ -91,7 +91,7 @@ function crossingsBelow(row) {
   return sum(ends.map((x, index) => ends.slice(0, index).filter((other) => other > x).length));
 }
 
-/** Each cell moves towards its neighbours. Near ones pull hardest, which straightens chains. */
+/** Each cell moves towards its neighbours. Near ones pull hardest, and at last it lines up with one. */
 function placeAcross(rows) {
   const rounds = 80;
   const isLeaf = (cell) => cell.above.length + cell.below.length === 1;
@@ -111,6 +111,14 @@ function placeAcross(rows) {
         return { weight, x: moment / weight };
       });
     }
+  }
+  for (const row of rows) {
+    placeRow(row, (cell) => {
+      const [nearest] = cell.above.filter((other) => !isLeaf(other) || cell.above.length === 1)
+        .sort((a, b) => Math.abs(a.x - cell.x) - Math.abs(b.x - cell.x));
+      const snaps = nearest && Math.abs(nearest.x - cell.x) < GAP.snap;
+      return snaps ? { weight: cell.carries ? 10 : 1000, x: nearest.x } : { weight: 1, x: cell.x };
+    });
   }
 }
 

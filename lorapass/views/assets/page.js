@@ -18,10 +18,11 @@ function drawSummary() {
 
   const quantized = sites.filter((site) => site.format !== "none").length;
   const sharded = sites.filter((site) => site.shard).length;
+  const room = memoryLimit === null ? "" : `${memoryPeak > memoryLimit ? "does not fit in" : "of"} ${bytes(memoryLimit)}, `;
+  const where = ranks.length > 1 ? `on the fullest of ${ranks.length} ranks` : "on one rank";
   const figures = [
-    ranks.length && ["Peak memory, estimated", bytes(largest(ranks.map((rank) => rank.peak_bytes))),
-      ranks.length > 1 ? `on the fullest of ${ranks.length} ranks` : "on one rank"],
-    report.step_seconds && ["Step time, estimated", seconds(report.step_seconds), `on ${report.device}`],
+    ["Peak memory, estimated", bytes(memoryPeak), room + where],
+    ["Step time, estimated", seconds(report.step_seconds), `on ${report.device.name}`],
     ["Linears", count(sites.length), `${count(quantized)} quantized${plan.tp > 1 ? `, ${count(sharded)} sharded` : ""}`],
     plan.pp > 1 && ["Pipeline idle", percent(report.idle_share), `${report.stages.length} stages`],
     ["Skipped", count(report.skipped.length), "listed below, with reasons"],

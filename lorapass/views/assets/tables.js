@@ -21,6 +21,7 @@ const TABLES = {
     phase: (each) => each.phase,
     group: (each) => each.group,
     size: sizeOf,
+    "calls a step": (each) => count(each.calls),
     "fused (MC2)": fusionOf,
   },
   skipped: { pass: (skip) => skip.pass, reason: (skip) => skip.reason },
@@ -57,7 +58,7 @@ function drawTable(name) {
     return withDetails(line, () => [title, [
       ...columns.map(([label], index) => [label, cells[index]]),
       ["Stages", stages],
-      ["Bytes", alike[0].bytes ? `${count(alike[0].bytes)} each, ${count(sum(alike.map((row) => row.bytes)))} in all` : null],
+      ["Bytes", alike[0].bytes ? `${count(alike[0].bytes)} each, ${count(sum(alike.map((row) => row.bytes * row.calls)))} in a step` : null],
       ["Runs as one op with", name === "sites" ? siblingsOf(alike[0].name) : null],
       ["Names", names.length > 1 ? names.map(withoutRepeats) : null],
     ]]);
