@@ -1,0 +1,68 @@
+"""The oddest families, and the sweep's own bookkeeping. `make sweep` runs them all."""
+
+import pytest
+
+from tests.families.configs import FAMILIES
+from tests.families.measuring import linear_weights, measure, plan_of
+from tests.families.page import page
+from tests.families.results import append_result, read_results, shortfall
+from tests.models import quick_and_slow, ragged_batch, tiny_model
+from tests.parallel.ranks import run_ranks
+
+_QUICK = [
+    ("ctrl", "one"),  # It breaks its graph.
+    ("xlm", "tp"),  # It writes to its scores and to its stream in place.
+    ("apertus", "tp"),  # Its activation has parameters and a condition.
+    ("openai-gpt", "pp"),
+    ("mpt", "one"),
+]
+_SLOW = [
+    ("mamba", "one"),  # It scans under vmap, and multiplies by a weight from the left.
+    ("rwkv", "tp"),  # It rescales its weights for inference.
+    ("gemma3n_text", "tp"),  # Four streams, and layers that share keys.
+    ("dory", "pp"),  # It runs layers in a loop.
+    ("recurrent_gemma", "one"),
+]
+
+
+@pytest.mark.parametrize(("family", "layout"), quick_and_slow(_QUICK + _SLOW, _QUICK))
+def test_an_odd_family_counts(family, layout):
+    if family not in FAMILIES:
+        pytest.skip(f"this transformers has no {family}")
+    ranks = plan_of(layout).world_size
+    results = run_ranks(ranks, measure, family, layout) if ranks > 1 else [measure(family, layout)]
+    for result in results:
+        assert shortfall({**result, "layout": layout}) is None, result.get("traceback")
+
+
+def test_linear_weights_are_what_autograd_multiplies_by():
+    found = linear_weights(tiny_model("gpt2", num_hidden_layers=1), ragged_batch())
+    sizes = {name.removeprefix("transformer.h.0."): size for name, size in found.items()}
+    assert sizes == {
+        "attn.c_attn.weight": 48 * 144,
+        "attn.c_proj.weight": 48 * 48,
+        "mlp.c_fc.weight": 48 * 192,
+        "mlp.c_proj.weight": 48 * 192,
+    }
+
+
+def test_the_page_keeps_what_failed_or_never_ran_in_the_denominator(tmp_path):
+    path = tmp_path / "results.jsonl"
+    good = {"outcome": "match", "dense": True, "quantized": 1, "fused": 1, "sharded": 0.5,
+            "why_not_sharded": "no rule", "torch": "2", "transformers": "5"}  # fmt: skip
+    append_result(path, {**good, "family": "a", "layout": "one", "outcome": "error", "reason": ""})
+    with path.open("a") as file:
+        file.write('\n{"family": "cut sh')
+    for family, layout, changes in [
+        ("a", "one", {}),
+        ("a", "tp", {}),
+        ("b", "one", {"outcome": "error", "reason": "in /home/me/x.py: a | <b>"}),
+        ("c", "one", {"outcome": "untrainable", "reason": "no sizes"}),
+    ]:
+        append_result(path, {**good, "family": family, "layout": layout, **changes})
+    text = page(read_results(path), "abcd")
+    assert "| One process | 3 that train in plain PyTorch | 1 | 1 | 33.3% | 1 |" in text
+    assert "| 3 dense | 1 | 0 | 0.0% | 2 |" in text
+    assert "only 50% is sharded; no rule" in text and "| `c` | no sizes |" in text
+    assert r"in x.py: a \| \<b\>" in text
+    assert "| `d` | not run | not run | not run |" in text
