@@ -11,6 +11,7 @@ from lorapass.capture.examples import guess_examples
 from lorapass.capture.labelling import find_labelling
 from lorapass.capture.survey import SurveyError, survey
 from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDecision
+from lorapass.compiler.huggingface import training_defaults
 from lorapass.compiler.linears import Linear, find_linears, loose_references, survey_submodules
 from lorapass.compiler.sharding import decide_shards
 from lorapass.compiler.staging import decide_stages
@@ -46,7 +47,8 @@ def decide(
     plan = _plan_for_packed(plan, packed, trained) if packed else plan
     skipped, place, surveyed = [], place or Place(), None
     try:
-        surveyed = survey(twin, guess_examples(twin) if example is None else [example])
+        examples = guess_examples(twin) if example is None else [example]
+        surveyed = survey(twin, ({**training_defaults(twin, e), **e} for e in examples))
     except SurveyError as error:
         if example is not None:
             raise ModelError(f"the model does not run on the given example: {error}") from None

@@ -23,9 +23,12 @@ def training_defaults(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _takes_use_cache(kind: Any) -> bool:
-    return (
-        hasattr(kind, "config_class") and "use_cache" in inspect.signature(kind.forward).parameters
-    )
+    """By name, or among the keyword arguments that it hands on to its backbone."""
+    if not hasattr(kind, "config_class"):
+        return False
+    parameters = inspect.signature(kind.forward).parameters
+    hands_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return "use_cache" in parameters or (hands_on and "past_key_values" in parameters)
 
 
 def adopt_checkpointing(model: Any) -> None:

@@ -12,8 +12,10 @@ _DEPTH = re.compile(
 )
 # Lists of the layers that are of some kind, and numbers at which another kind begins.
 _MEMBERS = re.compile(r".*(_layers|layer_ids|layer_indices|_idxs)")
-_BOUNDARY = re.compile(r"first_k_\w+|.*(dense|window)_layers|.*layer_(start_index|index_start)")
-_LAST = re.compile(r".*layer_(end_index|index_end)")
+_BOUNDARY = re.compile(
+    r"first_k_\w+|.*(dense|window)_layers|.*layer_(start_index|index_(start|end))"
+)
+_LAST = re.compile(r".*layer_end_index")
 _FROM_THE_END = re.compile(r".*shared_layers")
 _PERIOD = re.compile(
     r".*(layer_period|every_n_layers|_interval|window_pattern|layer_group_size)|n_layers_per_.*"
