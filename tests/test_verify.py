@@ -99,6 +99,13 @@ def test_a_right_plan_matches_and_leaves_the_model_alone(settings):
     assert model.dropout.p == 0.5 and model.up.weight.grad is None
 
 
+def test_a_model_that_holds_state_from_an_earlier_call_is_copied():
+    model = Network()
+    model.up.last_result = model.up(torch.ones(24))
+    assert verify_network(model)
+    assert lorapass.transform(model, EXACT).up.last_result.grad_fn is not None
+
+
 def test_a_scale_that_is_two_percent_off_is_caught_even_for_a_bf16_plan():
     with with_a_wrong_scale("down", 1.02):
         result = verify_network(precision="bf16")

@@ -18,18 +18,23 @@ def is_stub(tensor: Tensor) -> bool:
     return tensor.numel() > 1 and not any(tensor.stride())
 
 
+def call_state(model: nn.Module) -> list[Tensor]:
+    """What modules have kept of an earlier call, with its history, which deepcopy refuses."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
+
+
 def weightless_twin(model: nn.Module) -> nn.Module:
     """A frozen CPU copy whose parameters are stubs, tied as the original's are."""
     copies: dict[int, object] = {
         id(parameter): nn.Parameter(stub_like(parameter), requires_grad=False)
         for parameter in model.parameters()
     }
+    copies.update((id(state), state.detach().to("cpu", copy=True)) for state in call_state(model))
     for module in model.modules():
-        for value in (v for v in vars(module).values() if isinstance(v, Tensor)):
-            if is_stub(value):  # Another pipeline stage's weight, which a copy would spread out.
-                copies[id(value)] = value
-            elif not value.is_leaf:  # State from an earlier call, which deepcopy refuses.
-                copies[id(value)] = value.detach().to("cpu", copy=True)
+        # Another pipeline stage's weights, which a copy would spread out.
+        stubs = (v for v in vars(module).values() if isinstance(v, Tensor) and is_stub(v))
+        copies.update((id(stub), stub) for stub in stubs)
     for buffer in model.buffers():
         is_large = buffer.numel() > _LARGE_BUFFER
         if is_large or buffer.is_meta:

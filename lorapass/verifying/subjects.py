@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import nn
 
+from lorapass.capture.twin import call_state
 from lorapass.compiler.bitsandbytes import packed_weights
 from lorapass.compiler.staging import INTERLEAVED_STAGES_PER_RANK
 from lorapass.distributed.agreement import from_everyone
@@ -121,9 +122,13 @@ def in_memory(
     device: torch.device | None = None,
 ) -> Subject:
     def transformed(plan: Plan) -> nn.Module:
-        return transform(copy.deepcopy(model).to(device), plan, example=example)
+        return transform(_copy_of(model).to(device), plan, example=example)
 
-    return Subject(description, model, lambda: copy.deepcopy(model), transformed, is_shrunken)
+    return Subject(description, model, lambda: _copy_of(model), transformed, is_shrunken)
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model, {id(state): state.detach().clone() for state in call_state(model)})
 
 
 def _from_checkpoint(

@@ -1,6 +1,7 @@
 """One family under one layout: what a rank of the sweep runs."""
 
 import contextlib
+import copy
 import json
 import logging.handlers
 import resource
@@ -72,7 +73,7 @@ def measure(family, layout):
         return {"outcome": "untrainable", "reason": one_line(error).split("PyTorch: ")[-1]}
     plan = plan_of(layout)
     batch = ragged_batch(plain, plan)
-    linears = linear_weights(plain, batch)
+    linears = linear_weights(copy.deepcopy(plain), batch)
     facts = {"dense": not any("expert" in name or "moe" in name for name in linears)}
     try:
         join(plan)

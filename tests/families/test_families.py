@@ -11,12 +11,13 @@ from tests.parallel.ranks import run_ranks
 
 _QUICK = [
     ("ctrl", "one"),  # It breaks its graph.
-    ("xlm", "tp"),  # It writes to its scores and to its stream in place.
+    ("llama4_text", "one"),  # Every expert gets every token, through bmm.
     ("apertus", "tp"),  # Its activation has parameters and a condition.
     ("openai-gpt", "pp"),
     ("mpt", "one"),
 ]
 _SLOW = [
+    ("xlm", "tp"),  # It writes to its scores and to its stream in place.
     ("mamba", "one"),  # It scans under vmap, and multiplies by a weight from the left.
     ("rwkv", "tp"),  # It rescales its weights for inference.
     ("gemma3n_text", "tp"),  # Four streams, and layers that share keys.
