@@ -8,10 +8,18 @@ import torch.nn.functional as F
 
 from lorapass.runtime.flash_attention import FlashAttention, Layout, has_flash
 from lorapass.runtime.sequences import Terms, sequences_of
-from tests.gpu.conftest import needs_gpu
+from tests.gpu.conftest import HAS_GPU, needs_gpu
 from tests.runtime.gradients import TOLERANCE, assert_matches
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def gpu_tolerances(monkeypatch):
+    """A GPU's attention makes fp32 of three TF32 products, and in bf16 rounds its weights too."""
+    if HAS_GPU:
+        monkeypatch.setitem(TOLERANCE, torch.float32, 1e-4)
+        monkeypatch.setitem(TOLERANCE, torch.bfloat16, 2e-2)
 
 
 def terms_of(lengths, tokens, padding="right", window=None, pieces=None, causal=True):
@@ -100,9 +108,7 @@ def test_another_mask_is_formed_with_a_notice(device, notices):
 
 @needs_gpu
 @pytest.mark.parametrize("case", CASES)
-def test_torchs_flash_kernels_agree(case, device, monkeypatch):
+def test_torchs_flash_kernels_agree(case, device):
     if not has_flash(*torch.zeros(3, 1, 2, 40, 16, dtype=torch.bfloat16, device=device)):
         pytest.skip("this GPU has no flash attention")
-    # They round the softmax's weights too.
-    monkeypatch.setitem(TOLERANCE, torch.bfloat16, 2e-2)
     check(CASES[case], device, torch.bfloat16)

@@ -70,7 +70,7 @@ def test_values_survive_a_trip_to_the_gpu(device):
     )
     expected = lorapass.step(on_host, ragged_batch())
     torch.testing.assert_close(
-        lorapass.evaluate(on_host.to(device), ragged_batch()).cpu(), expected
+        lorapass.evaluate(on_host.to(device), ragged_batch()).cpu(), expected, rtol=0, atol=1e-4
     )
 
 

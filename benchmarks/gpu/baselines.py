@@ -1,0 +1,85 @@
+"""What lorapass is measured against. Each adapts a model in place, and says what it is."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.gpu.setting import ALPHA, RANK
+from lorapass.runtime.codes import code_table, encode
+
+_BLOCK_SIZE = 64
+
+
+def with_peft(model: Any) -> str:
+    """At its best ordinary settings: the adapter in the model's dtype, and nothing upcast."""
+    import bitsandbytes
+    import peft
+
+    def quantized(linear: nn.Linear) -> nn.Module:
+        settings = {"compress_statistics": True, "quant_type": "nf4"}
+        sizes = linear.in_features, linear.out_features
+        layer = bitsandbytes.nn.Linear4bit(*sizes, False, model.dtype, device="meta", **settings)
+        layer.weight = bitsandbytes.nn.Params4bit(
+            linear.weight.data, requires_grad=False, module=layer, **settings
+        )
+        return layer.to(linear.weight.device)
+
+    _replace_linears(model, quantized)
+    model.is_loaded_in_4bit = True
+    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
+    peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(model.dtype)
+    return f"PEFT {peft.__version__} + bitsandbytes {bitsandbytes.__version__}"
+
+
+def with_pytorch(model: Any) -> str:
+    _replace_linears(model.requires_grad_(False), PlainQLoRA)
+    return "plain PyTorch: NF4 decoded by table look-up in forward and in backward, LoRA beside it"
+
+
+class PlainQLoRA(nn.Module):
+    """QLoRA as one writes it without a library. Its scales are not quantized again."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight, table = linear.weight.data, code_table("nf4")
+        codes, scales = encode(weight, "nf4", _BLOCK_SIZE)
+        self.register_buffer("codes", codes.view(len(weight), -1))
+        self.register_buffer("scales", scales.to(weight.dtype)[:, None])
+        # Both values of each byte.
+        self.register_buffer("pairs", torch.cartesian_prod(table, table).to(weight))
+        bound = 1 / math.sqrt(linear.in_features)
+        self.a = nn.Parameter(weight.new_empty(RANK, linear.in_features).uniform_(-bound, bound))
+        self.b = nn.Parameter(weight.new_zeros(linear.out_features, RANK))
+
+    def forward(self, x: Tensor) -> Tensor:
+        base = _FrozenProduct.apply(x, self.codes, self.scales, self.pairs)
+        return base + F.linear(F.linear(x, self.a) * (ALPHA / RANK), self.b)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
+        ctx.save_for_backward(codes, scales, pairs)
+        return F.linear(x, _decoded(codes, scales, pairs))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        codes, scales, pairs = ctx.saved_tensors
+        return grad @ _decoded(codes, scales, pairs), None, None, None
+
+
+def _decoded(codes: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
+    return (pairs[codes.int()].view(-1, _BLOCK_SIZE) * scales).view(len(codes), -1)
+
+
+def _replace_linears(model: Any, replacement: Any) -> None:
+    for module in list(model.model.layers.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(module, name, replacement(child))

@@ -1,0 +1,100 @@
+"""Train one contender for a few steps, and print its figures as JSON."""
+
+import functools
+import gc
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import lorapass
+from benchmarks.gpu import baselines
+from benchmarks.gpu.setting import ALPHA, RANK, SHAPES, Setting
+from lorapass.devices import choose_device
+from lorapass.runtime.kernels.products import has_bf16
+from lorapass.transforming import describe
+
+_UNTIMED_STEPS = 3
+Backward = Callable[[dict[str, Tensor]], Tensor]
+
+
+def measure(name: str, setting: Setting) -> dict[str, Any]:
+    """A step is forward, backward, clipping, fused AdamW and reading the loss."""
+    device = choose_device("auto")
+    model = _random_model(setting, device)
+    prepare = _lorapass if name.startswith("lorapass") else _baseline
+    backward, description = prepare(model, name, setting)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(model.config.vocab_size, setting[1:3], generator=generator)
+    gc.collect()  # The weights from before quantization.
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    seconds, losses = [], []
+    for _ in range(_UNTIMED_STEPS + setting.steps):
+        began = time.perf_counter()
+        loss = backward({"input_ids": ids, "labels": ids})
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())  # It waits for all of the step.
+        seconds.append(time.perf_counter() - began)
+    return {
+        "description": description,
+        "tokens_per_s": ids.numel() / statistics.median(seconds[_UNTIMED_STEPS:]),
+        "peak_bytes": torch.cuda.max_memory_allocated() if device.type == "cuda" else None,
+        "first_s": seconds[0],
+        "first_loss": losses[0],
+        "last_loss": losses[-1],
+    }
+
+
+def _random_model(setting: Setting, device: torch.device) -> Any:
+    config = transformers.LlamaConfig(
+        **SHAPES[setting.model], max_position_embeddings=setting.tokens, use_cache=False
+    )
+    dtype = torch.float32
+    if device.type == "cuda":
+        dtype = torch.bfloat16 if has_bf16(device) else torch.float16
+    torch.manual_seed(0)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+
+
+def _lorapass(model: Any, name: str, setting: Setting) -> tuple[Backward, str]:
+    recompute = "full" if name.endswith("recompute") else "none"
+    lorapass.transform(model, lorapass.Plan(rank=RANK, alpha=ALPHA, recompute=recompute))
+    return functools.partial(lorapass.step, model), f"{describe(model)}, torch {torch.__version__}"
+
+
+def _baseline(model: Any, name: str, setting: Setting) -> tuple[Backward, str]:
+    adapt = baselines.with_peft if setting.baseline == "peft" else baselines.with_pytorch
+    description = adapt(model)
+    if name.endswith("recompute"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if name == "compiled":
+        # The layers then share one compilation. That of the whole model takes many minutes.
+        for layer in model.model.layers:
+            layer.compile()
+        model.loss_function = torch.compile(model.loss_function)
+        description += "; Inductor on each layer and on the loss"
+
+    def backward(batch: dict[str, Tensor]) -> Tensor:
+        loss = model(**{key: value.to(model.device) for key, value in batch.items()}).loss
+        loss.backward()
+        return loss.detach()
+
+    return backward, description
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], Setting(*json.loads(sys.argv[2])))))

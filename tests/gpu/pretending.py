@@ -1,0 +1,166 @@
+"""Fake CUDA tensors on a machine without a GPU. This changes torch, so it needs its own process.
+
+The host's tensors stay real. A fake one has no values, but torch refuses to mix it with the host's
+as it would on a GPU, and every op that would make the host wait for a GPU is counted.
+"""
+
+import contextlib
+import ctypes
+import traceback
+import types
+from pathlib import Path
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lorapass.runtime import flash_attention
+
+GPU = torch.device("cuda", 0)
+aten = torch.ops.aten
+_CUDA, _META = 1, 14  # c10::DeviceType
+_GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
+_GIVE_NUMBERS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
+_SIZED_BY_VALUES = (aten.nonzero.default, aten.masked_select.default, aten.bincount.default)
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+
+
+class PretendGpu(TorchDispatchMode):
+    """`waits` has the line of each wait for the GPU, and `ops` each op that ran on it."""
+
+    def __init__(self):
+        super().__init__()
+        self.fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self.waits, self.ops, self.largest_mask = [], [], 0
+        self.next_read = None
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        fakes = [each for each in tensors if isinstance(each, FakeTensor)]
+        if func is torch.ops.prim.device.default:
+            return args[0].fake_device
+        target = kwargs.get("device") or (GPU if fakes else None)
+        if not fakes and (target is None or target.type != "cuda"):
+            return func(*args, **kwargs)
+        if func in _GIVE_NUMBERS:
+            self.wait(func)
+            return True if fakes[0].dtype == torch.bool or len(fakes) > 1 else 1
+        if target.type == "cpu":
+            return self._read(func, args[0], kwargs)
+        if func in (aten._to_copy.default, aten.copy_.default) and len(fakes) < len(tensors):
+            assert func is aten._to_copy.default or args[0].is_cuda, "copied into the host's"
+            if not (kwargs.get("non_blocking") or any(each is True for each in args)):
+                self.wait(func)
+        if func in _SIZED_BY_VALUES or (func in _INDEXING and _index_waits(args[1])):
+            self.wait(func)
+        if func is not aten._to_copy.default and func is not aten.copy_.default:
+            on_host = [t for t in tensors if t.ndim and not isinstance(t, FakeTensor)]
+            assert not on_host or func in _INDEXING, f"{func} mixes the host's tensors in"
+        self.ops.append(str(func))
+        with self.fakes:
+            result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.dtype == torch.bool and result.ndim == 4:
+            self.largest_mask = max(self.largest_mask, result.numel())
+        return result
+
+    def wait(self, what):
+        frames = [f for f in traceback.extract_stack() if "/torch/" not in f.filename]
+        outside = next(f for f in reversed(frames) if f.filename != __file__)
+        self.waits.append(f"{what} in {Path(outside.filename).name}:{outside.lineno}")
+
+    def _read(self, func, source, kwargs):
+        if func is aten._to_copy.default:
+            self.wait(func)
+        values, self.next_read = self.next_read, None
+        dtype = kwargs.get("dtype") or source.dtype
+        return torch.ones(source.shape, dtype=dtype) if values is None else values
+
+
+def _index_waits(indices):
+    return any(i is not None and (i.dtype == torch.bool or not i.is_cuda) for i in indices)
+
+
+@contextlib.contextmanager
+def pretending(capability=(9, 0)):
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
+    guards = (ctypes.c_void_p * (_META + 1)).in_dll(library, _GUARDS)
+    guards[_CUDA] = guards[_META]  # One that does nothing. A build for CPUs has none.
+    mode = PretendGpu()
+    answers = {
+        "_lazy_init": None,
+        "current_device": 0,
+        "current_stream": types.SimpleNamespace(cuda_stream=0),
+        "get_device_capability": capability,
+        "get_device_name": "a pretended GPU",
+        "get_device_properties": types.SimpleNamespace(uuid="pretended"),
+        "mem_get_info": (2**34, 2**34),
+        "memory_allocated": 0,
+        "memory_reserved": 0,
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    torch._C._set_only_lift_cpu_tensors(True)  # Or `torch.tensor` would pass the mode by.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
+    torch.Tensor.backward = lambda loss: _backward(loss)
+    flash_attention.has_flash = lambda query, *_: query.itemsize == 2 and capability >= (8, 0)
+    _record_launches(mode)
+    with mode:
+        yield mode
+
+
+def _record_launches(mode):
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    def run(program, *arguments, **named):
+        devices = {each.device for each in arguments if isinstance(each, torch.Tensor)}
+        assert devices == {GPU}, f"{program.fn.__name__} got tensors on {devices}"
+        mode.ops.append(f"triton.{program.fn.__name__}")
+
+    InterpretedFunction.run = JITFunction.run = run
+
+
+def _backward(loss):
+    """torch's engine asks the driver for streams, so this calls the nodes in its place."""
+    nodes, waiting = {loss.grad_fn}, [loss.grad_fn]
+    while waiting:
+        found = {node for node, _ in waiting.pop().next_functions if node is not None} - nodes
+        nodes |= found
+        waiting += found
+    incoming = {loss.grad_fn: {0: torch.ones_like(loss)}}
+    order = sorted(nodes, key=lambda node: (hasattr(node, "variable"), -node._sequence_nr()))
+    with torch.no_grad():
+        for node in (node for node in order if node in incoming):
+            grads = [_fitted(incoming[node].get(n), m) for n, m in enumerate(node._input_metadata)]
+            if hasattr(node, "variable"):
+                assert grads[0].device == node.variable.device
+                node.variable.grad = grads[0]
+                continue
+            results = node.apply(*grads) if hasattr(node, "apply") else node(*grads)
+            for (source, place), grad in zip(*_with_edges(node, results), strict=True):
+                if source is not None and grad is not None:
+                    incoming.setdefault(source, {})[place] = grad
+
+
+def _fitted(grad, wanted):
+    if grad is None:
+        return torch.zeros(wanted.shape, dtype=wanted.dtype, device=GPU)
+    assert grad.device == GPU
+    return grad.sum_to_size(wanted.shape).to(wanted.dtype)
+
+
+def _with_edges(node, results):
+    """A `Function` gives a result for each argument, but has an edge only for each tensor."""
+    results = results if isinstance(results, tuple) else (results,)
+    if not hasattr(node, "apply"):
+        return node.next_functions, results
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    needed = zip(results, node.needs_input_grad, strict=False)
+    return edges, [grad for grad, is_needed in needed if is_needed]
