@@ -3,15 +3,25 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lorapass.passes.ir import Program
+from lorapass.passes.native import device_of
 from lorapass.runtime.parallel.linear import NEVER, ShardedLinears
 
-# Rough costs on one CPU core, in seconds. Only their ratios matter.
-_PER_KERNEL_CALL = 100e-6
-_PER_DECODED_WEIGHT = 0.15e-9
-_PER_BYTE_COPIED = 0.25e-9
-_PER_BYTE_SENT = 2e-9
+
+class _Seconds(NamedTuple):
+    """Rough costs. Only their ratios matter."""
+
+    per_kernel_call: float
+    per_decoded_weight: float
+    per_byte: float
+
+
+_THROUGH_SHARED_MEMORY = _Seconds(100e-6, 0.15e-9, 0.25e-9)
+_THROUGH_GLOO = _Seconds(100e-6, 0.15e-9, 2e-9)
+# From makers' figures, for a link between PCIe and NVLink.
+_THROUGH_NCCL = _Seconds(150e-6, 2e-12, 10e-12)
 
 
 @dataclass(frozen=True)
@@ -22,17 +32,19 @@ class FuseCollectives:
     name = "fuse-collectives"
 
     def apply(self, program: Program) -> None:
+        sent = _THROUGH_NCCL if device_of(program).type == "cuda" else _THROUGH_GLOO
         for node in program.nodes:
             if isinstance(node.target, ShardedLinears):
-                node.target = dataclasses.replace(node.target, fused_from=self._from(node.target))
+                fused_from = self._from(node.target, sent)
+                node.target = dataclasses.replace(node.target, fused_from=fused_from)
 
-    def _from(self, op: ShardedLinears) -> tuple[int, int]:
+    def _from(self, op: ShardedLinears, sent: _Seconds) -> tuple[int, int]:
         if self.mode == "auto":
-            return _break_even(op, _PER_BYTE_COPIED), _break_even(op, _PER_BYTE_SENT)
+            return _break_even(op, _THROUGH_SHARED_MEMORY), _break_even(op, sent)
         return (0, 0) if self.mode == "on" else (NEVER, NEVER)
 
 
-def _break_even(op: ShardedLinears, seconds_per_byte: float) -> int:
+def _break_even(op: ShardedLinears, seconds: _Seconds) -> int:
     """The tokens from which fusing pays. It depends on whole shapes, so all ranks agree.
 
     Fusing saves the time that the other ranks' rows travel. It costs a kernel call for each rank in
@@ -40,6 +52,6 @@ def _break_even(op: ShardedLinears, seconds_per_byte: float) -> int:
     """
     ranks, formats = op.peers.size, [site.whole_format for site in op.sites]
     weights = sum(format.rows * format.cols for format in formats) / ranks
-    cost = (ranks - 1) * (_PER_KERNEL_CALL + weights * _PER_DECODED_WEIGHT)
+    cost = (ranks - 1) * (seconds.per_kernel_call + weights * seconds.per_decoded_weight)
     width = formats[0].cols if op.is_column else formats[0].rows
-    return math.ceil(cost / (4 * max(width, 1) * seconds_per_byte * (ranks - 1) / ranks))
+    return math.ceil(cost / (4 * max(width, 1) * seconds.per_byte * (ranks - 1) / ranks))
