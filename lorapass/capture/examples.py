@@ -1,6 +1,7 @@
 """Inputs for a model that nobody has called yet, guessed from its signature and its weights."""
 
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 ROWS, TOKENS = 3, 7
+_IMAGE_SIZES = (32, 28, 224)
+_FRAMES, _MOST_SAMPLES = 32, 2**16
 _IDS = ("input_ids", "decoder_input_ids")
 LABELS = ("labels", "label", "targets", "target", "y")
 
@@ -28,7 +31,9 @@ def guess_examples(model: nn.Module) -> Iterator[dict[str, Any]]:
     main = getattr(model, "main_input_name", None)
     main = main if main in named else next(iter(named))
     for value in [_ids()] if main in _IDS else _main_inputs(model):
-        example = {main: value, **_other_inputs(named, main, value)}
+        others = _other_inputs(named, main, value)
+        # The first tensor tells rows and tokens, so a text goes before an image or a sound.
+        example = {main: value, **others} if _is_by_token(value) else {**others, main: value}
         labels = next((name for name in LABELS if name in named and name != main), None)
         if labels is not None:
             yield {**example, labels: _ids()}
@@ -40,14 +45,44 @@ def _ids() -> Tensor:
     return torch.ones(ROWS, TOKENS, dtype=torch.int64)
 
 
+def _is_by_token(value: Tensor) -> bool:
+    return value.shape[:2] == (ROWS, TOKENS)
+
+
 def _main_inputs(model: nn.Module) -> Iterator[Tensor]:
-    if any(isinstance(module, nn.Embedding) for module in model.modules()):
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    if tables:
         yield _ids()
+    yield from _signals(model, tables)
     matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
     widths = dict.fromkeys(size for matrix in matrices[:3] for size in matrix.shape[::-1])
     for width in widths:
         yield torch.zeros(ROWS, TOKENS, width, dtype=matrices[0].dtype)
         yield torch.zeros(ROWS, width, dtype=matrices[0].dtype)
+
+
+def _signals(model: nn.Module, tables: list[nn.Embedding]) -> Iterator[Tensor]:
+    """Images or sounds for the model's first convolution."""
+    convolutions = [each for each in model.modules() if isinstance(each, nn.Conv1d | nn.Conv2d)]
+    if not convolutions:
+        return
+    first = convolutions[0]
+    dtype, channels = next(first.parameters()).dtype, first.in_channels
+    if isinstance(first, nn.Conv2d):
+        configs = (getattr(module, "config", None) for module in model.modules())
+        stated = next(filter(None, (getattr(each, "image_size", None) for each in configs)), None)
+        for size in dict.fromkeys(map(_as_pair, filter(None, (stated, *_IMAGE_SIZES)))):
+            yield torch.zeros(ROWS, channels, *size, dtype=dtype)
+        return
+    # Any length that survives the strides will do, unless it must fill a table of positions.
+    stride = math.prod(each.stride[0] for each in convolutions)
+    for frames in (_FRAMES, *(table.num_embeddings for table in tables[:1])):
+        if frames * stride <= _MOST_SAMPLES:
+            yield torch.zeros(ROWS, channels, frames * stride, dtype=dtype).squeeze(1)
+
+
+def _as_pair(size: Any) -> tuple[int, ...]:
+    return tuple(size) if isinstance(size, list | tuple) else (size, size)
 
 
 def _other_inputs(named: Mapping[str, inspect.Parameter], main: str, value: Tensor) -> dict:
@@ -56,7 +91,8 @@ def _other_inputs(named: Mapping[str, inspect.Parameter], main: str, value: Tens
         required = parameter.default is parameter.empty
         if name == main or name in LABELS:
             continue
-        if name in ("attention_mask", *_IDS) or (required and "mask" in name):
+        masks_tokens = name == "attention_mask" and (_is_by_token(value) or "input_ids" in named)
+        if name in _IDS or masks_tokens or (required and "mask" in name):
             others[name] = _ids()
         elif name == "use_cache":
             others[name] = False
