@@ -22,6 +22,9 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 MAX_TRACES = 32
 
 torch._dynamo.config.nontraceable_tensor_subclasses.update((LazyTensor, LazyWeight, LazyStack))
+if torch.__version__ < "2.13":
+    # Its metrics cannot hold `ignore_logging_functions`, and print a traceback at each trace.
+    torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
 
 
 class TraceError(Exception):
