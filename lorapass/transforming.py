@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from lorapass.capture.dynamo import Backend, first_line
 from lorapass.capture.twin import weightless_twin
@@ -179,6 +180,8 @@ def decide_together(
         require_same("hardware", activations, PlanError)
         samples = {name: _sample(parameter) for name, parameter in model.named_parameters()}
         require_same("models", samples, ModelError)
+    if isinstance(example, Mapping):  # It runs on the twin, which is on the CPU.
+        example = tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(example))
     return decide(twin_of(model), plan, example, mesh_of(plan).place, packed)
 
 

@@ -178,7 +178,8 @@ def _environment(ranks: int) -> Iterator[None]:
     """What the agent and the ranks read. The user's own thread count and interface win."""
     saved = dict(os.environ)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, socket.if_indextoname(1))
     # Under nohup, a hangup must stay ignored.
     heeds_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT,SIGHUP" if heeds_hangup else "SIGQUIT"

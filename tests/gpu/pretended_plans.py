@@ -25,7 +25,10 @@ CASES = {
     "no-triton": ("llama", {"dropout": 0.1}),
     "tensor": ("llama", {"tp": 2, "mc2": "off"}),
     "sequence-mc2": ("llama", {"tp": 2, "sp": True, "mc2": "on", "dp": 2}),
+    "first-stage": ("llama", {"pp": 2, "microbatches": 2, "dropout": 0.1}),
+    "last-stage": ("llama", {"pp": 2, "microbatches": 2, "targets": r".*\.0\..*q_proj"}),
 }
+_NEW_GROUP = dist.new_group
 _TRITON_KERNEL = "lorapass.runtime.kernels.gpu.kernel"
 
 
@@ -33,11 +36,11 @@ def facts_of(case, folder):
     family, settings = CASES[case]
     plan, batch = lorapass.Plan(rank=4, **settings), ragged_batch((40, 9, 17, 36))
     sizes = {"head_dim": 16} if family == "llama" else {}
-    tiny_model(family, num_hidden_layers=1, **sizes).bfloat16().save_pretrained(folder)
+    tiny_model(family, num_hidden_layers=plan.pp, **sizes).bfloat16().save_pretrained(folder)
     if dist.is_initialized():
         dist.destroy_process_group()
     if plan.world_size > 1:
-        _be_one_rank_of(plan.world_size)
+        _be_one_rank_of(plan.world_size, rank=int(case == "last-stage"))
     if case == "no-triton":
         sys.modules[_TRITON_KERNEL] = None
     with pretending((7, 5) if case == "old-card" else (9, 0)) as gpu:
@@ -50,7 +53,9 @@ def facts_of(case, folder):
         facts = {
             "description": describe(model),
             "devices": sorted({str(t.device) for t in (*model.parameters(), *model.buffers())}),
-            "has_gradients": all(p.grad is not None for p in model.parameters() if p.requires_grad),
+            "has_gradients": all(
+                p.grad is not None for p in model.parameters() if p.requires_grad and p.numel()
+            ),
             "waits": list(gpu.waits),
             "ops": sorted(set(gpu.ops)),
             "largest_mask": gpu.largest_mask,
@@ -62,15 +67,14 @@ def facts_of(case, folder):
         return facts | {"waits_for_a_batch_on_the_gpu": list(gpu.waits)}
 
 
-def _be_one_rank_of(ranks):
+def _be_one_rank_of(ranks, rank):
     """Collectives check their tensors' devices, and the other ranks always agree."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    make = dist.new_group
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
 
     def new_group(ranks=None, timeout=None, **options):
-        return make(ranks, timeout, "fake")
+        return _NEW_GROUP(ranks, timeout, "fake")
 
     def collective(*arguments, **options):
         tensors = [t for a in arguments for t in (a if isinstance(a, list) else [a])]
@@ -86,7 +90,7 @@ def _be_one_rank_of(ranks):
         results[:] = [own] * len(results)
 
     dist.new_group = dist.distributed_c10d.new_group = new_group
-    dist.all_reduce = dist.reduce_scatter = collective
+    dist.all_reduce = dist.reduce_scatter = dist.send = dist.recv = collective
     dist.all_gather, dist.all_gather_object = all_gather, all_gather_object
     dist.batch_isend_irecv = lambda ops: [collective([op.tensor for op in ops])]
     lorapass.transforming.identity_of = lambda device: None

@@ -70,9 +70,11 @@ class PretendGpu(TorchDispatchMode):
         return result
 
     def wait(self, what):
-        frames = [f for f in traceback.extract_stack() if "/torch/" not in f.filename]
-        outside = next(f for f in reversed(frames) if f.filename != __file__)
-        self.waits.append(f"{what} in {Path(outside.filename).name}:{outside.lineno}")
+        for frame in reversed(traceback.extract_stack()):
+            if "/pipelining/" in frame.filename:
+                return self.waits.append(f"{what} in torch's pipelining")
+            if "/torch/" not in frame.filename and frame.filename != __file__:
+                return self.waits.append(f"{what} in {Path(frame.filename).name}:{frame.lineno}")
 
     def _read(self, func, source, kwargs):
         if func is aten._to_copy.default:
@@ -100,6 +102,8 @@ def pretending(capability=(9, 0)):
         "get_device_name": "a pretended GPU",
         "get_device_properties": types.SimpleNamespace(uuid="pretended"),
         "mem_get_info": (2**34, 2**34),
+        "get_rng_state": None,
+        "set_rng_state": None,
         "memory_allocated": 0,
         "memory_reserved": 0,
     }
@@ -108,7 +112,7 @@ def pretending(capability=(9, 0)):
     torch._C._set_only_lift_cpu_tensors(True)  # Or `torch.tensor` would pass the mode by.
     torch.Tensor.pin_memory = lambda tensor: tensor
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
-    torch.Tensor.backward = lambda loss: _backward(loss)
+    torch.autograd.backward = _backward
     flash_attention.has_flash = lambda query, *_: query.itemsize == 2 and capability >= (8, 0)
     _record_launches(mode)
     with mode:
@@ -127,14 +131,18 @@ def _record_launches(mode):
     InterpretedFunction.run = JITFunction.run = run
 
 
-def _backward(loss):
+def _backward(tensors, grad_tensors=None, *_, **__):
     """torch's engine asks the driver for streams, so this calls the nodes in its place."""
-    nodes, waiting = {loss.grad_fn}, [loss.grad_fn]
+    tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+    incoming = {}
+    for tensor, grad in zip(tensors, grad_tensors or [None] * len(tensors), strict=True):
+        grad = torch.ones_like(tensor) if grad is None else grad
+        incoming.setdefault(tensor.grad_fn, {})[tensor.output_nr] = grad
+    nodes, waiting = set(incoming), list(incoming)
     while waiting:
         found = {node for node, _ in waiting.pop().next_functions if node is not None} - nodes
         nodes |= found
         waiting += found
-    incoming = {loss.grad_fn: {0: torch.ones_like(loss)}}
     order = sorted(nodes, key=lambda node: (hasattr(node, "variable"), -node._sequence_nr()))
     with torch.no_grad():
         for node in (node for node in order if node in incoming):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(HAS_GPU or sys.platform != "linux", reason="pret
 
 QUICK = ("qlora", "sequence-mc2")
 SLOW = ("divided", "dora", "capped-head", "old-card", "no-triton", "tensor")
+STAGES = ("first-stage", "last-stage")
 # One row's attention mask.
 SMALLEST_MASK = 40 * 40
 
@@ -33,10 +34,12 @@ def run(cases):
         assert facts["devices"] == ["cuda:0"] and facts["has_gradients"], case
         # Loss scaling has to look at the gradients.
         waits = 1 if case == "old-card" else 0
-        assert len(facts["waits"]) == waits, (case, facts["waits"])
-        assert len(facts["waits_for_a_batch_on_the_gpu"]) == waits + 1, case
+        for key, expected in (("waits", waits), ("waits_for_a_batch_on_the_gpu", waits + 1)):
+            # torch's pipeline schedules may begin with a vote.
+            own = [wait for wait in facts[key] if not wait.endswith("in torch's pipelining")]
+            assert len(own) == expected, (case, own)
         if case != "capped-head":  # Its attention is spelt out, and adds its mask to the scores.
-            assert facts["largest_mask"] < SMALLEST_MASK or case == "old-card", case
+            assert facts["largest_mask"] < SMALLEST_MASK, case
         assert not [each for each in facts["notices"] if "Dynamo" in each or "graph" in each]
     return found
 
@@ -52,7 +55,7 @@ def test_qlora_alone_and_on_several_ranks():
 
 @pytest.mark.slow
 def test_other_plans_and_machines():
-    found = run(SLOW)
+    found = run(SLOW + STAGES)
     assert "triton.drop" in found["divided"]["ops"]
     assert found["old-card"]["description"].startswith("kernel triton, float16 matmuls")
     assert found["no-triton"]["description"].startswith("kernel pytorch, bfloat16 matmuls")
