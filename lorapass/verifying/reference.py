@@ -16,8 +16,11 @@ from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B, entries_of
 from lorapass.compiler.bind import owner_of
 from lorapass.compiler.decisions import Decisions, SiteDecision
 from lorapass.compiler.layers import Slots
+from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.runtime.dropout import current_mask, dropout_step, stable_hash
+from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.quantization import dequantize, quantize
 from lorapass.stepping import loss_in
 
 
@@ -36,8 +39,12 @@ def decoded(weight: Tensor, plan: Plan) -> Tensor:
         blocks = blocks.view(-1, plan.block_size)
         step = (blocks.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo().tiny)
         return ((blocks / step).round() * step).flatten()[: len(flat)].view(weight.shape)
-    import bitsandbytes.functional as bnb
-
+    try:
+        import bitsandbytes.functional as bnb
+    except ImportError:
+        notice("without bitsandbytes, the reference's 4-bit weights come from lorapass's quantizer")
+        format = WeightFormat(plan.quant, 1, len(flat), plan.block_size, plan.double_quant)
+        return dequantize(quantize(flat[None], format), format).view(weight.shape)
     codes, state = bnb.quantize_4bit(
         flat, blocksize=plan.block_size, compress_statistics=plan.double_quant,
         quant_type=plan.quant,
