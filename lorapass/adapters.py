@@ -16,6 +16,7 @@ from lorapass.compiler.targets import matches
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.errors import PlanError
 from lorapass.frozen import replace_frozen, resized_paths, whole_frozen
+from lorapass.partial_adapters import adapt_routers, with_experts, with_routers
 from lorapass.plan import QUANTIZATION
 from lorapass.runtime.parallel.collectives import sum_together
 from lorapass.stored_adapter import StoredAdapter, check_finite
@@ -64,8 +65,10 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Replace the adapter's values by those in `folder`. A mismatch changes nothing."""
     compiled = compiled_of(model)
     with failing_together(compiled.decisions.plan.world_size > 1):
-        stored = StoredAdapter.read(Path(folder)).completed_for(compiled.decisions)
-        stored.check(compiled.decisions)
+        stored = with_experts(StoredAdapter.read(Path(folder)), compiled.decisions)
+        decisions = with_routers(compiled.decisions, stored.tensors)
+        stored.check(decisions)
+    adapt_routers(compiled, decisions)
     assign(model, stored.tensors)
     with torch.no_grad():
         for path, values in stored.frozen_tensors(compiled.decisions).items():

@@ -19,13 +19,10 @@ from lorapass.adapter_files import (
     read_tensors,
 )
 from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, entries_of
-from lorapass.compiler.bind import initial_adapter
 from lorapass.compiler.decisions import Decisions
-from lorapass.compiler.layers import Slots
 from lorapass.compiler.linears import is_linear_by_class
 from lorapass.compiler.targets import matches
 from lorapass.errors import AdapterError, PlanError
-from lorapass.notices import notice
 from lorapass.peft_config import settings_of
 from lorapass.plan import Plan
 
@@ -89,25 +86,6 @@ class StoredAdapter:
             base, **settings, targets=sorted(names), exclude=(), target_parameters=sorted(stacks),
             keep_experts=keeps_experts,
         )  # fmt: skip
-
-    def completed_for(self, decisions: Decisions) -> Self:
-        """One that adapts no expert gets the model's initial adapters there, which do nothing."""
-        stacks = [site for site in decisions.sites if site.rank and site.site.experts]
-        if not stacks or self.plan.target_parameters:
-            return self
-        quantized = any(site.site.format.is_quantized for site in stacks)
-        base = ", and was trained on unquantized experts (keep_experts=True gives those)"
-        differs = quantized and KEEP_EXPERTS in read_header(self.folder)[1]
-        notice(
-            f"{self.folder} adapts no expert{base if differs else ''}: their adapters start anew"
-        )
-        held = {}
-        for site in stacks:
-            slots = Slots.of(site.parameter)
-            held[slots.a], held[slots.b] = initial_adapter(site, decisions.plan.seed, False)
-        added = {e.key: e.as_stored(held[e.path]) for e in entries_of(decisions) if e.path in held}
-        plan = dataclasses.replace(self.plan, target_parameters=[s.parameter for s in stacks])
-        return dataclasses.replace(self, plan=plan, tensors=added | self.tensors)
 
     def _mismatch(self, key: str, theirs: object, ours: object) -> AdapterError:
         return AdapterError(

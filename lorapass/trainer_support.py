@@ -73,7 +73,9 @@ def _load_state_dict(
     for key in sorted((entries.keys() | state_dict.keys()) - {_STATE_KEY}):
         theirs, ours = (list(d[key].shape) if key in d else "absent" for d in (state_dict, entries))
         if theirs != ours:
-            raise AdapterError(f"{key} is {theirs} in the checkpoint and {ours} in the model")
+            is_new = theirs == "absent" and entries[key].order
+            hint = ": keep_experts=True leaves the experts without adapters" if is_new else ""
+            raise AdapterError(f"{key} is {theirs} in the checkpoint and {ours} in the model{hint}")
     assign(model, state_dict)
     compiled_of(model).dropout_steps = dropout_steps
     return _IncompatibleKeys([], [])

@@ -115,4 +115,18 @@ def _write_out_of_place(node: fx.Node) -> None:
     # The trace counted every write to this memory: one fewer is left for the result.
     node.meta["writes"] = written.meta["writes"] - 1
     written.meta["value"] = type_of(written).but(mutated=False)
-    node.meta["value"] = type_of(node).but(mutated=node.meta["writes"] > 0)
+    if not node.meta["writes"]:
+        _mark_unwritten(node)
+
+
+def _mark_unwritten(node: fx.Node) -> None:
+    """It, and the slices that share its memory."""
+    node.meta.update(value=type_of(node).but(mutated=False), writes=0)
+    for user in node.users:
+        if op_name(user) == "getitem" and _is_slicing(user.args[1]):
+            _mark_unwritten(user)
+
+
+def _is_slicing(index: Any) -> bool:
+    entries = index if isinstance(index, tuple) else (index,)
+    return all(entry is ... or isinstance(entry, slice) for entry in entries)

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import types
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ torch._dynamo.config.nontraceable_tensor_subclasses.update((LazyTensor, LazyWeig
 if torch.__version__ < "2.13":
     # Its metrics cannot hold `ignore_logging_functions`, and print a traceback at each trace.
     torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
+# transformers' experts ask for torch's version through a cache. Tracing past it is harmless.
+warnings.filterwarnings("ignore", r"Dynamo detected a call to a `functools.lru_cache`.* 'moe\.py")
 
 
 class TraceError(Exception):

@@ -32,6 +32,18 @@ def bind_twin(twin: nn.Module, decisions: Decisions) -> None:
     _bind(twin, decisions, twin.get_parameter, weightless=True)
 
 
+def bind_adapter(model: nn.Module, decisions: Decisions, decision: SiteDecision) -> None:
+    """Adapt one more linear of a bound model, which binding has left as it was."""
+    owner, is_absent = owner_of(model, decision.parameter), not decisions.runs(decision)
+    stored, adapter = (
+        stored_weight(*owner),
+        initial_adapter(decision, decisions.plan.seed, is_absent),
+    )
+    adapter += [_norms(stored.detach(), decision.site, is_absent)] if decisions.plan.dora else []
+    salt = stable_hash(decision.name)
+    bind_weight(*owner, decision.site, stored, stored.dtype, adapter, salt, is_absent)
+
+
 def owner_of(model: nn.Module, parameter: str) -> tuple[nn.Module, str]:
     path, _, attribute = parameter.rpartition(".")
     return model.get_submodule(path), attribute

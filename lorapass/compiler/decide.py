@@ -12,10 +12,22 @@ from lorapass.capture.labelling import find_labelling
 from lorapass.capture.survey import SurveyError, survey
 from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDecision
 from lorapass.compiler.huggingface import training_defaults
-from lorapass.compiler.linears import Linear, find_linears, loose_references, survey_submodules
+from lorapass.compiler.linears import (
+    ROUTER,
+    Linear,
+    find_linears,
+    loose_references,
+    survey_submodules,
+)
 from lorapass.compiler.sharding import decide_shards
 from lorapass.compiler.staging import decide_stages
-from lorapass.compiler.targets import check_target_parameters, check_targets, matches
+from lorapass.compiler.targets import (
+    check_target_parameters,
+    check_targets,
+    fused_parts,
+    matches,
+    matches_all,
+)
 from lorapass.compiler.trained import separate_trained
 from lorapass.distributed.place import Place
 from lorapass.errors import ModelError, PlanError
@@ -116,6 +128,9 @@ def decide(
         skipped += left
     elif plan.sp:
         skipped.append(Skip("sp", "decide", "with tp=1 there are no ranks to split tokens among"))
+    if plan.dropout and plan.dp * plan.microbatches > 1:
+        reason = "its dropout masks depend on how the batch is divided"
+        skipped += (Skip(s.name, "dropout", reason) for s in sites if s.rank and s.site.experts)
     labelling = find_labelling(twin, example) if plan.divides_batches else None
     return Decisions(
         plan, place, sites, tables, pipeline, tuple(skipped), example, labelling,
@@ -162,6 +177,8 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
         names = [linear.name for linear in linears]
         modules = {name: type(module).__name__ for name, module in twin.named_modules()}
         others = {name: modules[name] for name in modules.keys() - set(names)}
+        for parts in (fused_parts(linear.name) for linear in linears if linear.experts):
+            names += parts if matches_all(plan.targets, parts) else []
         check_targets(plan.targets, names, dict(sorted(others.items())))
 
 
@@ -172,7 +189,8 @@ def _is_target(linear: Linear, plan: Plan, is_kept: bool) -> bool:
         return False
     if plan.targets == ALL_LINEAR:
         return not is_kept and not (linear.experts and plan.dora)
-    return matches(plan.targets, linear.name)
+    parts = fused_parts(linear.name) if linear.experts else []
+    return matches(plan.targets, linear.name) or matches_all(plan.targets, parts)
 
 
 def _decide_site(
@@ -198,7 +216,10 @@ def _decide_site(
     rank = plan.rank_of(linear.name) if is_target else 0
     owner = twin.get_submodule(linear.parameter.rpartition(".")[0])
     declared = bool(linear.experts and getattr(owner, "is_transposed", False))
-    return SiteDecision(linear.name, linear.parameter, linear.shared_as, site, rank, declared)
+    is_router = linear.reason_to_keep == ROUTER
+    return SiteDecision(
+        linear.name, linear.parameter, linear.shared_as, site, rank, declared, is_router
+    )
 
 
 def _other_matrices(twin: nn.Module, linears: list[Linear]) -> Iterator[Skip]:

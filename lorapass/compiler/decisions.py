@@ -34,6 +34,7 @@ class SiteDecision:
     site: Site
     rank: int
     is_declared_transposed: bool = False
+    is_router: bool = False
 
     @property
     def adapter_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -80,6 +81,10 @@ class Decisions:
     @property
     def own_stages(self) -> range:
         return range(self.place.pp, len(self.pipeline.costs), self.plan.pp)
+
+    @property
+    def drops_for_experts(self) -> bool:
+        return self.plan.dropout > 0 and any(site.rank and site.site.experts for site in self.sites)
 
     def holds(self, parameter: str) -> bool:
         """Whether this rank keeps the parameter of that first path."""

@@ -11,6 +11,7 @@ from lorapass.capture.survey import SurveyError, survey
 from lorapass.passes.roles import Usage, parameter_usage
 
 HEAD = "it is the output head"
+ROUTER = "it routes tokens to experts"
 _HEAD_WORDS = ("head", "classifier", "score")
 
 
@@ -55,7 +56,7 @@ def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
         if module is declared_head or _acts_as_head(name, usage, rows in vocabularies):
             reason = HEAD
         elif usage is not None and usage.routes:
-            reason = "it routes tokens to experts"
+            reason = ROUTER
         elif id(weight) in embeddings:
             reason = "its weight is tied to an embedding"
         shared_as = first_path[id(weight)]

@@ -13,6 +13,17 @@ def matches(targets: str | Sequence[str], name: str) -> bool:
     return any(name == target or name.endswith(f".{target}") for target in targets)
 
 
+def matches_all(targets: str | Sequence[str], names: Sequence[str]) -> bool:
+    return bool(names) and all(matches(targets, name) for name in names)
+
+
+def fused_parts(name: str) -> list[str]:
+    """`gate_up_proj` stands for `gate_proj` and `up_proj`, as checkpoints and users call them."""
+    owner, dot, leaf = name.rpartition(".")
+    *words, last = leaf.split("_")
+    return [f"{owner}{dot}{word}_{last}" for word in words] if len(words) > 1 else []
+
+
 def check_targets(
     targets: str | Sequence[str], linears: Sequence[str], others: dict[str, str]
 ) -> None:

@@ -24,6 +24,7 @@ from lorapass.passes.vocabulary import (
     RESHAPES,
     op_name,
 )
+from lorapass.runtime.experts import Routing
 from lorapass.runtime.op import Op
 from lorapass.runtime.parallel.linear import ShardedLinears
 from lorapass.runtime.sharding import ROW
@@ -192,6 +193,11 @@ def _linears(node: Any, values: Values) -> OpCost:
     sites = getattr(op, "sites", None) or (op.site,)
     is_row = sites[0].sharding is not None and sites[0].sharding.role == ROW
     tokens = math.prod(values.shape(x if is_row else node)[:-1])
+    # Where tokens are split, a row keeps the projections of its own alone.
+    projected = math.prod(values.shape(node)[:-1])
+    routing = Routing(*node.args[3]) if sites[0].experts else Routing()
+    if (indices := routing.sources or routing.slots) is not None:
+        tokens = projected = values.shape(indices)[0]
     weights = adapters = ranks = largest = 0.0
     for site, (_, _, a, *_) in zip(sites, operands, strict=True):
         rows, cols, share = site.format.rows, site.format.cols, share_of(site, values.place)
@@ -206,14 +212,13 @@ def _linears(node: Any, values: Values) -> OpCost:
     # Kernels pack one factor. A GPU may also decode a whole weight.
     scratch = dtype.itemsize * (tokens / busy * cols + (largest if values.on_gpu else 0))
     sums = _FP32 * tokens * (rows if is_row else cols) if isinstance(op, ShardedLinears) else 0
-    # Where tokens are split, a row keeps the projections of its own alone.
-    projected = math.prod(values.shape(node)[:-1])
+    keeps_x = ranks or needs_gradient(routing.weights)
     return OpCost(
         Work(2 * tokens * (weights + adapters), 0, moved, busy * weights, busy * len(sites)),
         Work(2 * tokens * (through + 2 * adapters), 0, moved, busy * through, busy * len(sites)),
-        saves=[x] if ranks and not rounded else [],
-        extra=_FP32 * projected * ranks + (rounded if ranks else 0),
-        scratch=(scratch + (0 if ranks else rounded), max(scratch, sums)),
+        saves=[x] if keeps_x and not rounded else [],
+        extra=_FP32 * projected * ranks + (rounded if keeps_x else 0),
+        scratch=(scratch + (0 if keeps_x else rounded), max(scratch, sums)),
     )
 
 

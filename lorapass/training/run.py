@@ -54,10 +54,13 @@ def train(
             plan = plan_to_resume(checkpoint, plan)
 
         from lorapass.training.loop import Loop
+        from lorapass.training.optimizer_state import adapt_as_before
         from lorapass.training.session import Session
         from lorapass.transforming import describe
 
         model = lorapass.load(settings.model, plan, device=device)
+        if checkpoint is not None:
+            adapt_as_before(checkpoint, model)
         check_ranks_agree(ranks.gather(inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()

@@ -69,6 +69,10 @@ def run_and_compare(
 ) -> tuple[Comparison, nn.Module]:
     """A collective call, in which rank 0 alone runs the reference. Also gives the model."""
     model = subject.transformed(plan).train()
+    if compiled_of(model).decisions.drops_for_experts:
+        notice("the reference cannot draw the experts' masks, so this compares without dropout")
+        del model
+        return run_and_compare(subject, dataclasses.replace(plan, dropout=0.0), batch)
     silence_randomness(model, plan)
     randomize_adapter(model, plan)
     compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))

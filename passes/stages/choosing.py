@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -54,10 +55,11 @@ def find_blocks(
     spans = [(at[0], at[-1]) for at in places.values() if len(at) > 1]
     cuts = [cut for cut in _narrow_places(crossings) if not any(a <= cut < b for a, b in spans)]
     ends = [*cuts, len(nodes) - 1]
+    tokens = statistics.mode([_rows(node) for node in nodes if _is_linear(node)] or [1])
     return [
         Block(
             tuple(dict.fromkeys(itertools.chain.from_iterable(uses[start + 1 : end + 1]))),
-            sum(map(_cost, nodes[start + 1 : end + 1])),
+            sum(_cost(node, tokens) for node in nodes[start + 1 : end + 1]),
             crossings.bytes_after(end),
             tuple(n for i in range(start + 1, end + 1) if _is_linear(nodes[i]) for n in uses[i]),
         )
@@ -92,7 +94,15 @@ def _is_linear(node: fx.Node) -> bool:
     return op_name(node) == "lifted_linear"
 
 
-def _cost(node: fx.Node) -> float:
+def _rows(node: fx.Node) -> int:
+    return math.prod(type_of(node).shape[:-1])
+
+
+def _cost(node: fx.Node, tokens: int) -> float:
+    if op_name(node) == "lifted_expert_linear":
+        # A token passes through only some of the experts.
+        _, rows, cols = type_of(node.args[1]).shape
+        return rows * cols * _rows(node) / max(tokens, 1)
     if _is_linear(node):
         rows, cols = type_of(node.args[1]).shape
         return rows * cols + _COST_PER_FEATURE * type_of(node).shape[-1]

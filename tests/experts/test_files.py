@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import lorapass
+from lorapass.compiler.forward import compiled_of
 from lorapass.merging.checkpoint import merge_checkpoint
 from tests.experts.checks import sparse_model, sparse_pair
 from tests.models import ragged_batch
@@ -117,3 +118,68 @@ def test_loading_and_merging(family, tmp_path):
     merge_checkpoint(tmp_path / "base", tmp_path / "adapter", tmp_path / "out", plan)
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_same_logits(merged, reference.model)
+
+
+@pytest.mark.parametrize(
+    ("targets", "adapted"),
+    [
+        (["gate_proj", "up_proj", "down_proj"], {"gate_up_proj", "down_proj"}),
+        (r".*\.(gate|up)_proj", {"gate_up_proj"}),
+        (["q_proj"], {"q_proj"}),
+    ],
+)
+def test_targets_may_name_the_halves_of_a_fused_stack(targets, adapted):
+    model = lorapass.transform(sparse_model("qwen3-moe"), lorapass.Plan(targets=targets))
+    sites = compiled_of(model).decisions.sites
+    assert {site.name.rpartition(".")[2] for site in sites if site.rank} == adapted
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"targets": ["up_proj"]}, "'up_proj' matches no linear.*gate_up_proj"),
+        ({"target_parameters": ["experts.down_prj"]}, "matches no weight.*experts.down_proj"),
+        ({"targets": []}, "at least one name"),
+    ],
+)
+def test_wrong_targets_are_refused(settings, message):
+    with pytest.raises(lorapass.LorapassError, match=message):
+        lorapass.transform(sparse_model("qwen3-moe"), lorapass.Plan(**settings))
+
+
+def save_as_before_experts(folder, **settings):
+    """Those files have adapters for routers and none for experts, and say nothing of experts."""
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate"]
+    plan = lorapass.Plan(targets=targets, keep_experts=True, precision="fp32", **settings)
+    model = lorapass.transform(sparse_model("mixtral"), plan)
+    randomize_adapter(model)
+    lorapass.save_adapter(model, folder)
+    base = json.dumps({"quant": plan.quant, "double_quant": True, "block_size": 64})
+    path = folder / "adapter_model.safetensors"
+    safetensors.torch.save_file(
+        lorapass.adapter_state(model), path, {"lorapass_quantization": base}
+    )
+    return model
+
+
+def test_an_adapter_from_before_experts_meets_its_own_base(tmp_path):
+    before = save_as_before_experts(tmp_path / "adapter")
+    plan = lorapass.Plan.from_peft(tmp_path / "adapter", precision="fp32")
+    model = lorapass.transform(sparse_model("mixtral"), plan)
+    lorapass.load_adapter(model, tmp_path / "adapter")
+    assert_same_logits(model, before)
+    sparse_model("mixtral").save_pretrained(tmp_path / "base")
+    merge_checkpoint(tmp_path / "base", tmp_path / "adapter", tmp_path / "out", lorapass.Plan())
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), before)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_an_adapter_from_before_experts_loads_under_its_plan(dora, tmp_path, notices):
+    before = save_as_before_experts(tmp_path, quant="none", dora=dora)
+    model = lorapass.transform(sparse_model("mixtral"), lorapass.Plan(dora=dora, **EXACT))
+    randomize_adapter(model)
+    lorapass.load_adapter(model, tmp_path)
+    assert_same_logits(model, before)
+    assert any("adapts no expert" in text for text in notices()) != dora
+    assert any("covers routers" in text for text in notices())
+    assert lorapass.adapter_state(model).keys() >= lorapass.adapter_state(before).keys()

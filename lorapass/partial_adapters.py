@@ -1,0 +1,63 @@
+"""Fit to a mixture of experts an adapter that treats its routers or its experts otherwise.
+
+Releases that could not quantize experts adapted none of them, and in some models every router.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+
+from lorapass.adapter_files import KEEP_EXPERTS, adapted_modules, read_header
+from lorapass.adapter_keys import entries_of
+from lorapass.compiler.bind import bind_adapter, initial_adapter
+from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.forward import CompiledModel
+from lorapass.compiler.layers import Slots
+from lorapass.notices import notice
+from lorapass.stored_adapter import StoredAdapter
+
+
+def with_routers(decisions: Decisions, keys: Iterable[str]) -> Decisions:
+    """The decisions under which the routers among these keys have adapters too."""
+    stored, plan = adapted_modules(keys), decisions.plan
+    sites = tuple(
+        dataclasses.replace(site, rank=plan.rank_of(site.name))
+        if site.is_router and site.name in stored and site.parameter not in decisions.trained
+        else site
+        for site in decisions.sites
+    )
+    return dataclasses.replace(decisions, sites=sites)
+
+
+def adapt_routers(compiled: CompiledModel, decisions: Decisions) -> None:
+    """Bring the model in line with what `with_routers` gave."""
+    added = [
+        site for site in decisions.sites if site.is_router and site not in compiled.decisions.sites
+    ]
+    if not added:
+        return
+    for site in added:
+        bind_adapter(compiled.model, decisions, site)
+    compiled.decisions = decisions
+    notice(
+        f"the stored adapter covers routers, such as {added[0].name}, so they get adapters too; "
+        "they stay unquantized"
+    )
+
+
+def with_experts(stored: StoredAdapter, decisions: Decisions) -> StoredAdapter:
+    """One that adapts no expert gets the model's initial adapters there, which do nothing."""
+    stacks = [site for site in decisions.sites if site.site.experts]
+    is_quantized = any(site.site.format.is_quantized for site in stacks)
+    if is_quantized and KEEP_EXPERTS in read_header(stored.folder)[1]:
+        notice(f"{stored.folder} was trained on unquantized experts: keep_experts=True gives those")
+    stacks = [site for site in stacks if site.rank]
+    if not stacks or stored.plan.target_parameters:
+        return stored
+    notice(f"{stored.folder} adapts no expert, so the experts' adapters start anew")
+    held = {}
+    for site in stacks:
+        slots = Slots.of(site.parameter)
+        held[slots.a], held[slots.b] = initial_adapter(site, decisions.plan.seed, False)
+    added = {e.key: e.as_stored(held[e.path]) for e in entries_of(decisions) if e.path in held}
+    plan = dataclasses.replace(stored.plan, target_parameters=[s.parameter for s in stacks])
+    return dataclasses.replace(stored, plan=plan, tensors=added | stored.tensors)
