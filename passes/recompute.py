@@ -20,6 +20,7 @@ from lorapass.passes.ir import (
 )
 from lorapass.passes.segments import segments
 from lorapass.passes.vocabulary import CASTS, MATMUL_OPS, RESHAPES, op_name
+from lorapass.runtime.experts import LoraExperts
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.recompute import Recomputed
 
@@ -98,7 +99,7 @@ def _mark_last_linears(region: Sequence[fx.Node]) -> None:
         is_read = any(matters.get(user, False) for user in node.users)
         matters[node] = is_read or op_name(node) not in _SAVE_NO_VALUES
         # A sharded one has a collective to repeat.
-        if type(node.target) is LoraLinears and not is_read:
+        if type(node.target) in (LoraLinears, LoraExperts) and not is_read:
             node.update_kwarg("ends_region", True)
 
 

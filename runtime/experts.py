@@ -14,6 +14,7 @@ from lorapass.runtime.host import to_device
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix, kernel_dtype
 from lorapass.runtime.op import Op
+from lorapass.runtime.recompute import is_rerun
 from lorapass.runtime.sharding import COLUMN, Peers, Sharding
 from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
 from lorapass.runtime.transports.interface import length
@@ -61,6 +62,8 @@ class LoraExperts(Op):
         operands: Sequence[Sequence[Any]],
         dtypes: Sequence[torch.dtype],
         routing: Sequence[Any],
+        *,
+        ends_region: bool = False,
     ) -> tuple[Tensor]:
         ends, sources, picks, slots, weights = routing
         (tensors,), (dtype,), experts = operands, dtypes, self.site.experts
@@ -84,7 +87,8 @@ class LoraExperts(Op):
         if weights is not None:
             leading, targets = weights.shape[:1], slots // weights.shape[1]
             factors = weights.reshape(-1, 1).float().index_select(0, slots)
-        traffic = _Traffic(_groups(stops, count), sources, targets, leading)
+        only_saves = ends_region and is_rerun.get()
+        traffic = _Traffic(_groups(stops, count), sources, targets, leading, only_saves)
         y = _GroupedQuickBackward.apply(self, traffic, dtype, x, factors, *tensors)
         return (y if order is None else y.index_select(0, order.argsort()),)
 
@@ -122,6 +126,7 @@ class _Traffic(NamedTuple):
     sources: Tensor | None
     targets: Tensor | None
     leading: tuple[int, ...]
+    only_saves: bool
 
 
 class _GroupedQuickBackward(torch.autograd.Function):
@@ -142,15 +147,18 @@ class _GroupedQuickBackward(torch.autograd.Function):
         *tensors: Any,
     ) -> Tensor:
         operands, kernel = Operands(*tensors), kernel_for(x.device)
-        groups, sources, targets, leading = traffic
+        groups, sources, targets, leading, only_saves = traffic
         rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
         y = _Results(x, (*leading, op.site.format.rows), dtype, groups, targets, factors)
         parts = list(_parts(op.site, operands, groups, len(rows if sources is None else sources)))
         projections: list[Any] = []
         for (_, span), part in zip(groups, parts, strict=True):
             own, room = _rows_at(rows, sources, span), y.room_for(span)
-            projections += kernel.forward(own, [part], [room], op.arithmetic)
-            y.accept(span, room)
+            if only_saves:
+                projections += kernel.forward(own, [part.a_alone()], [room[:, :0]], op.arithmetic)
+            else:
+                projections += kernel.forward(own, [part], [room], op.arithmetic)
+                y.accept(span, room)
 
         is_adapted = operands.a is not None
         ctx.save_for_backward(
@@ -166,7 +174,7 @@ class _GroupedQuickBackward(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         rows, projections, factors, a, _ = ctx.saved_tensors
-        site, kernel, (groups, sources, targets, _) = (
+        site, kernel, (groups, sources, targets, *_) = (
             ctx.op.site,
             kernel_for(grad_y.device),
             ctx.traffic,
