@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from lorapass.adapter_files import KEEP_EXPERTS, write_adapter
 from lorapass.adapter_keys import PREFIX, assign, entries_of, own_entries, parameters_by_key
+from lorapass.compiler.bind import owner_of
+from lorapass.compiler.decisions import SiteDecision
 from lorapass.compiler.forward import CompiledModel, compiled_of
 from lorapass.compiler.layers import Slots
+from lorapass.compiler.linears import is_linear_by_class
 from lorapass.compiler.targets import matches
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.errors import PlanError
@@ -105,11 +108,11 @@ def _peft_config(model: nn.Module) -> dict[str, Any]:
     compiled = compiled_of(model)
     model, plan = compiled.model, compiled.decisions.plan
     sites = compiled.decisions.sites
-    adapted = [site for site in sites if site.rank and not site.site.experts]
-    stacks = [site.parameter for site in sites if site.rank and site.site.experts]
+    parameters = [site.parameter for site in sites if site.rank and _is_bare(model, site)]
+    adapted = [site for site in sites if site.rank and site.parameter not in parameters]
     names = [site.name for site in adapted]
     # PEFT would take a bare `down_proj` for the experts' too.
-    has_stacks = any(site.site.experts for site in sites)
+    is_sparse = any(site.site.experts or site.is_router for site in sites)
     return {
         "peft_type": "LORA",
         "task_type": _task_type(model),
@@ -117,10 +120,10 @@ def _peft_config(model: nn.Module) -> dict[str, Any]:
         "r": plan.rank,
         "lora_alpha": plan.alpha,
         # PEFT refuses dropout beside target_parameters.
-        "lora_dropout": 0.0 if stacks else plan.dropout,
-        "target_modules": names if has_stacks else _target_modules(model, names),
-        **({"target_parameters": stacks} if stacks else {}),
-        "fan_in_fan_out": not stacks and all(site.site.transposed for site in adapted),
+        "lora_dropout": 0.0 if parameters else plan.dropout,
+        "target_modules": names if is_sparse else _target_modules(model, names),
+        **({"target_parameters": parameters} if parameters else {}),
+        "fan_in_fan_out": not parameters and all(site.site.transposed for site in adapted),
         "use_rslora": plan.rslora,
         "use_dora": plan.dora,
         "rank_pattern": plan.rank_pattern,
@@ -129,6 +132,12 @@ def _peft_config(model: nn.Module) -> dict[str, Any]:
         "bias": "none",
         "inference_mode": True,
     }
+
+
+def _is_bare(model: nn.Module, site: SiteDecision) -> bool:
+    """Whether PEFT reaches it as a parameter, and not as a module."""
+    is_own_class = not is_linear_by_class(owner_of(model, site.parameter)[0])
+    return bool(site.site.experts) or (site.is_router and is_own_class and not site.site.transposed)
 
 
 def _task_type(model: Any) -> str | None:

@@ -12,6 +12,7 @@ from lorapass.compiler.bind import bind_adapter, initial_adapter
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.forward import CompiledModel
 from lorapass.compiler.layers import Slots
+from lorapass.compiler.targets import matches
 from lorapass.notices import notice
 from lorapass.stored_adapter import StoredAdapter
 
@@ -50,8 +51,9 @@ def with_experts(stored: StoredAdapter, decisions: Decisions) -> StoredAdapter:
     is_quantized = any(site.site.format.is_quantized for site in stacks)
     if is_quantized and KEEP_EXPERTS in read_header(stored.folder)[1]:
         notice(f"{stored.folder} was trained on unquantized experts: keep_experts=True gives those")
+    has_experts = any(matches(stored.plan.target_parameters, site.parameter) for site in stacks)
     stacks = [site for site in stacks if site.rank]
-    if not stacks or stored.plan.target_parameters:
+    if not stacks or has_experts:
         return stored
     notice(f"{stored.folder} adapts no expert, so the experts' adapters start anew")
     held = {}

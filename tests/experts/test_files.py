@@ -63,6 +63,7 @@ def test_peft_loads_ours(family, targets, tmp_path):
     ("family", "settings"),
     [
         *((family, {"target_modules": "all-linear"}) for family in FAMILIES[:2]),
+        ("gpt-oss", {"target_modules": ["q_proj"], "target_parameters": ["router.weight"]}),
         ("mixtral", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
         *(
             (f, {"target_modules": ["q_proj"], "target_parameters": ["down_proj", "gate_up_proj"]})
@@ -93,7 +94,8 @@ def test_one_stack_is_not_taken_for_another_of_its_shape(tmp_path):
 
     lorapass.save_adapter(adapted("down_proj"), tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"target_parameters": ["w"]}))
+    other = {"target_parameters": ["gate_up_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | other))
     with pytest.raises(lorapass.LorapassError, match=r"adapter of .*down_proj is absent"):
         lorapass.load_adapter(adapted("down_proj"), tmp_path)
     (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"target_parameters": "w"}))
@@ -154,6 +156,9 @@ def save_as_before_experts(folder, **settings):
     model = lorapass.transform(sparse_model("mixtral"), plan)
     randomize_adapter(model)
     lorapass.save_adapter(model, folder)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    config = {**config, "target_modules": targets, "target_parameters": None}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     base = json.dumps({"quant": plan.quant, "double_quant": True, "block_size": 64})
     path = folder / "adapter_model.safetensors"
     safetensors.torch.save_file(
