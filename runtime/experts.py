@@ -15,7 +15,7 @@ from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix, kernel_dtype
 from lorapass.runtime.op import Op
 from lorapass.runtime.recompute import is_rerun
-from lorapass.runtime.sharding import COLUMN, Peers, Sharding
+from lorapass.runtime.sharding import COLUMN, Peers
 from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
 from lorapass.runtime.transports.interface import length
 
@@ -93,8 +93,8 @@ class LoraExperts(Op):
         return (y if order is None else y.index_select(0, order.argsort()),)
 
     @property
-    def sharding(self) -> Sharding:
-        assert self.site.sharding is not None
+    def sharding(self) -> Any:
+        """None unless the site is sharded."""
         return self.site.sharding
 
     @property
@@ -120,7 +120,10 @@ def _groups(stops: list[int], count: int) -> list[_Group]:
 
 
 class _Traffic(NamedTuple):
-    """Sorted row `i` is `x[sources[i]]`, and adds to row `targets[i]` of the result."""
+    """Sorted row `i` is `x[sources[i]]`, and adds to row `targets[i]` of the result.
+
+    `leading` has the result's sizes but the last. With `only_saves`, its values do not matter.
+    """
 
     groups: list[_Group]
     sources: Tensor | None
@@ -174,11 +177,8 @@ class _GroupedQuickBackward(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         rows, projections, factors, a, _ = ctx.saved_tensors
-        site, kernel, (groups, sources, targets, *_) = (
-            ctx.op.site,
-            kernel_for(grad_y.device),
-            ctx.traffic,
-        )
+        site, kernel = ctx.op.site, kernel_for(grad_y.device)
+        groups, sources, targets, *_ = ctx.traffic
         grads = as_matrix(grad_y.to(kernel_dtype(grad_y.dtype)))
         needs_x, needs_factors, needs_weight = ctx.needs_input_grad[3:6]
         dx = None

@@ -219,6 +219,7 @@ class CompiledModel:
 
     def _call_traced(self, path: str, args: Any, kwargs: Any, whole: bool = False) -> Any:
         huggingface.adopt_checkpointing(self.model)
+        huggingface.prepare_router_outputs(self.model, kwargs)
         kwargs = kwargs | huggingface.training_defaults(self.model.get_submodule(path), kwargs)
         if path not in self._traced:
             self.prepare_tracing()

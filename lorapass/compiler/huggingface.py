@@ -45,6 +45,22 @@ def adopt_checkpointing(model: Any) -> None:
             module._gradient_checkpointing_func = functools.partial(function, use_reentrant=False)
 
 
+def prepare_router_outputs(model: Any, kwargs: Mapping[str, Any]) -> None:
+    """Install the hooks that collect router logits. transformers would, under a lock, in the graph.
+
+    Hooks that some submodel has already must not be added twice.
+    """
+    config, setting = getattr(model, "config", None), "output_router_logits"
+    if not kwargs.get(setting, getattr(config, setting, False)) or not hasattr(
+        model, "config_class"
+    ):
+        return
+    if not any(vars(each).get("_output_capturing_hooks_installed") for each in model.modules()):
+        from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+        maybe_install_capturing_hooks(model)
+
+
 def backbone_paths(model: Any) -> list[str]:
     """The model without its head, which TRL's trainers call by itself."""
     backbone = getattr(model, "base_model", None)

@@ -20,6 +20,7 @@ class OuterBackend:
     def __init__(self, compiled: CompiledModel) -> None:
         self._reference = weakref.ref(compiled)
         huggingface.adopt_checkpointing(compiled.model)
+        huggingface.prepare_router_outputs(compiled.model, {})
         compiled.prepare_tracing()
         help_other_traces()
 

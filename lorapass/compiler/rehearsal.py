@@ -13,7 +13,7 @@ from lorapass.capture.dynamo import Traced, first_line, placeholder_results
 from lorapass.capture.folding import Stack, leaving_out
 from lorapass.compiler.bind import weight_names
 from lorapass.compiler.decisions import Decisions
-from lorapass.compiler.huggingface import adopt_checkpointing
+from lorapass.compiler.huggingface import adopt_checkpointing, prepare_router_outputs
 from lorapass.compiler.rewriter import rewrite
 from lorapass.compiler.staged import scalar_result, stages_of
 from lorapass.costs.blocks import Block, Outline
@@ -139,6 +139,7 @@ class Rehearsal:
             return True
         self._twin.train()
         adopt_checkpointing(self._twin)
+        prepare_router_outputs(self._twin, {})
         traced = Traced(self._twin.forward, self._backend, self._decisions.plan.pp > 1)
         try:
             with (

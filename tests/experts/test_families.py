@@ -48,11 +48,19 @@ def test_they_hold_under_a_quarter_of_their_bytes(family):
     assert frozen_bytes(lorapass.transform(plain, lorapass.Plan())) < before / 4
 
 
-def test_the_auxiliary_loss_with_recompute():
+def test_the_auxiliary_loss_with_recompute(notices):
     config = {"router_aux_loss_coef": 2.0, "output_router_logits": True}
     model, reference = sparse_pair("mixtral", config=config, recompute="full")
     assert_same_step(model, reference, ragged_batch())
     assert reference.model(**ragged_batch()).aux_loss > 0.5
+    assert not [text for text in notices() if "graph" in text or "fused" in text]
+
+
+@pytest.mark.slow
+def test_the_auxiliary_loss_keeps_the_fused_ops():
+    plain = sparse_model("olmoe", output_router_logits=True)
+    graph = lorapass.inspect(plain, lorapass.Plan()).graph_text("fuse-loss").split("== after")[1]
+    assert "head_loss" in graph and graph.count("= lora_experts") == 2 and "index_copy" not in graph
 
 
 @pytest.mark.slow
