@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from lorapass.data.encoding import encoding_of
 from lorapass.errors import PlanError
 from lorapass.plan import Plan, check_setting_names
@@ -20,6 +18,8 @@ _TOO_DEEP = "nested too deeply for a plan, which is a flat list of keys"
 
 def plan_to_toml(plan: Plan) -> str:
     """Every setting is written, so that a later change of defaults cannot alter the plan."""
+    import tomli_w  # Only writing needs it, so the rest runs from a bare source tree.
+
     return tomli_w.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(plan)})
 
 

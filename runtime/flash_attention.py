@@ -194,9 +194,11 @@ def _all_at_once(
         0 if sequences.is_causal else -1,
     )
     starts_of_queries, starts_of_keys = group.offsets
+    # Only a bound. At 1, flash would take its special path for decoding.
+    most_queries = max(*sequences.query_counts, 2)
     return varlen_attn(
         query, key, value, starts_of_queries, starts_of_keys,
-        max(sequences.query_counts), max(sequences.key_counts),
+        most_queries, max(sequences.key_counts),
         scale=scale, window_size=(before, after), **_SHARED_KEYS,  # type: ignore[arg-type]
     )  # fmt: skip
 

@@ -76,6 +76,7 @@ def test_random_masks_become_exactly_their_sequences():
 CASES = {
     "whole": terms_of([40, 40], 40),
     "right": terms_of([40, 1, 23], 40),
+    "one-pad": terms_of([40, 39], 40),
     "left": terms_of([40, 1, 23], 40, "left"),
     "packed": terms_of([40, 40], 40, pieces=15),
     "window": terms_of([40, 40], 40, window=7),

@@ -16,7 +16,13 @@ def packed_batch():
     batch = ragged_batch((36,))
     positions = torch.cat([torch.arange(20), torch.arange(16)])[None]
     labels = batch["labels"].masked_fill(positions == 0, -100)
-    return {"input_ids": batch["input_ids"], "position_ids": positions, "labels": labels}
+    # With a cache, transformers would let the reference's examples attend to each other.
+    return {
+        "input_ids": batch["input_ids"],
+        "position_ids": positions,
+        "labels": labels,
+        "use_cache": False,
+    }
 
 
 BATCHES = {
