@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from torch import fx
@@ -92,7 +92,7 @@ def _is_linear(node: fx.Node) -> bool:
     return op_name(node) in MATMUL_OPS
 
 
-def _mark_last_linears(region: Sequence[fx.Node]) -> None:
+def last_linears(region: Sequence[fx.Node]) -> Iterator[fx.Node]:
     """Those whose results are only added up need not be multiplied again."""
     matters: dict[fx.Node, bool] = {}
     for node in reversed(region):
@@ -100,12 +100,13 @@ def _mark_last_linears(region: Sequence[fx.Node]) -> None:
         matters[node] = is_read or op_name(node) not in _SAVE_NO_VALUES
         # A sharded one has a collective to repeat.
         if type(node.target) in (LoraLinears, LoraExperts) and not is_read:
-            node.update_kwarg("ends_region", True)
+            yield node
 
 
 def _wrap(program: Program, region: list[fx.Node], chosen: Set[str] | None) -> None:
     inside = set(region)
-    _mark_last_linears(region)
+    for node in last_linears(region):
+        node.update_kwarg("ends_region", True)
     results = [node for node in region if any(user not in inside for user in node.users)]
     body, inputs = extract(program, region, tuple(results))
     following = region[-1].next

@@ -16,7 +16,7 @@ from lorapass.costs.ops import OpCost, Work, cost_of, total
 from lorapass.costs.values import Values, item_index, needs_gradient
 from lorapass.passes.ir import Program, is_tensor, tensor_inputs, type_of
 from lorapass.passes.parallel.traffic import FORWARD, Collective, collectives_of_node, is_bucket
-from lorapass.passes.recompute import can_recompute
+from lorapass.passes.recompute import can_recompute, last_linears
 from lorapass.passes.segments import segments
 from lorapass.passes.stages.crossings import find_crossings
 
@@ -37,7 +37,8 @@ class Block:
     is its parameters' bytes, and `summed` those of them that tensor-parallel ranks sum at the end
     of graph number `graph`. `sent` has what would cross a cut after it: bytes, and whether a
     gradient returns. `shared` is what all blocks read, such as masks, and `shared_saved` the part
-    that backward needs.
+    that backward needs. `freed` is what forward makes and drops, and `again` the work of
+    recomputing it.
     """
 
     weights: tuple[str, ...]
@@ -47,6 +48,7 @@ class Block:
     can_recompute: bool
     received: float
     saved: float
+    freed: float
     forward_peak: float
     backward_peak: float
     shared: float
@@ -55,6 +57,7 @@ class Block:
     summed: int
     sent: tuple[tuple[int, bool], ...]
     forward: Work
+    again: Work
     backward: Work
     exchanges: tuple[Exchange, ...]
 
@@ -167,14 +170,16 @@ class _Walk:
         self._counted |= parameters
         marks = (node.meta.get("recompute") for node in trains if self._costs[node].forward.flops)
         weights = tuple(dict.fromkeys(self._names[s] for s in reads if s in self._names))
+        spared = set(last_linears(nodes))
         return Block(
             weights=weights,
             graph=graph,
-            ops=len(nodes),
+            ops=sum(not self._is_plumbing(node) for node in nodes),
             mark=next(marks, None),
             can_recompute=self._outline.recomputable[number],
             received=_bytes(memory for memory in received if memory in own),
             saved=saved,
+            freed=_bytes(m for m in own if m.made_in == number and m.saver is None),
             forward_peak=self._forward_peak(nodes, received, kept),
             backward_peak=self._backward_peak(nodes, saved, kept),
             shared=self._shared_bytes,
@@ -186,6 +191,7 @@ class _Walk:
                 for value in self._outline.cuts[number]
             ),
             forward=total([self._costs[node].forward for node in nodes]),
+            again=total([Work(), *(self._costs[n].forward for n in nodes if n not in spared)]),
             backward=total([Work(), *(self._costs[node].backward for node in trains)]),
             exchanges=tuple(self._exchanges(nodes, weights)),
         )
@@ -209,13 +215,15 @@ class _Walk:
 
     def _backward_peak(self, nodes: Sequence[fx.Node], saved: float, kept: set[_Memory]) -> float:
         """A gradient is a `_Memory` too, as several values may share one."""
-        inside = set(nodes)
+        inside, output = set(nodes), self._outline.program.output
+        leaving = [n for n in nodes if needs_gradient(n) and not inside.issuperset(n.users)]
+        # Logits that are returned beside a loss get no gradient of their own.
+        has_loss = any(self._values.elements(node) == 1 for node in leaving)
         grads = {
             node: {_Memory(self._values.bytes(node), 0, True)}
-            for node in nodes
-            if needs_gradient(node)
-            and not self._is_plumbing(node)
-            and not inside.issuperset(node.users)
+            for node in leaving
+            if not self._is_plumbing(node)
+            and not (has_loss and output in node.users and self._values.elements(node) > 1)
         }
         peak = 0.0
         for node in reversed(nodes):

@@ -232,7 +232,7 @@ class _Replica:
         blocks, device = self._stages[rows, place][stage], self._device
         if (key := (id(blocks), stage)) not in self._passes:
             regions = regions_of(blocks, stage, self._recomputed[stage % self._plan.pp])
-            again = [block.forward for region, drops in regions if drops for block in region]
+            again = [block.again for region, drops in regions if drops for block in region]
             works = {
                 FORWARD: total([Work(), *(block.forward for block in blocks)]),
                 BACKWARD: total([Work(), *again, *(block.backward for block in blocks)]),

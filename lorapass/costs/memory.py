@@ -14,11 +14,12 @@ from lorapass.plan import Plan
 OPTIMIZER_COPIES = 2
 # An all-reduce of many gradients holds them, their concatenation and the sums.
 _COPIES_WHILE_SUMMING = 3
-# Freed memory that an allocator cannot reuse, as a share of what a step allocates.
-_CPU_SLACK, _GPU_SLACK = 0.12, 0.08
+# Freed memory that an allocator cannot reuse. glibc leaves holes between saved tensors, and cannot
+# pack an op's temporaries: these shares of each are fitted to runs. CUDA's is a share of the whole.
+_HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _GPU_SLACK = 0.3, 0.8, 0.08
 _MIB = 2**20
 # Beside its tensors a process holds the compiler, and its traces. A GPU holds its context.
-_COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 60 * _MIB, 40_000, 768 * _MIB
+_COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 68 * _MIB, 100_000, 768 * _MIB
 _SHARED_MEMORY_BYTES = 16 * _MIB
 
 # A block is known by its stage, and its number there.
@@ -31,6 +32,7 @@ class _Footprint(NamedTuple):
     kept: float
     forward: float
     backward: float
+    freed: float
 
 
 class StepMemory(NamedTuple):
@@ -89,7 +91,7 @@ class RankLoad:
             + sum(size for size, returns in crossing_after(self.stages, stage) if returns)
             for stage in self.own_stages
         )
-        slack = (peak + buffers) * (_GPU_SLACK if self.on_gpu else _CPU_SLACK)
+        slack = (peak + buffers) * _GPU_SLACK if self.on_gpu else _holes(self.order, footprints)
         optimizer = OPTIMIZER_COPIES * self.trained
         return StepMemory(self.trained, optimizer, peak - self.trained, buffers, slack)
 
@@ -102,7 +104,7 @@ class RankLoad:
             return block.summed if accumulates else block.trained
 
         gradients = sum(map(new_gradients, blocks))
-        kept = forward = 0.0
+        kept = forward = freed = 0.0
         backward, drops_any = gradients + (_COPIES_WHILE_SUMMING - 1) * summed, False
         for region, drops in regions_of(blocks, stage, recomputed):
             inner = 0.0
@@ -112,11 +114,12 @@ class RankLoad:
                 backward = max(backward, kept + inner + max(block.backward_peak, again) + gradients)
                 inner, gradients = inner + block.saved, gradients - new_gradients(block)
             kept += region[0].received if drops else inner
+            freed += 0 if drops else sum(block.freed for block in region)
             drops_any |= drops
         shared = max((block.shared for block in blocks), default=0)
         held = shared if drops_any else max((block.shared_saved for block in blocks), default=0)
         sent = sum(size for size, _ in crossing_after(self.stages, stage))
-        return _Footprint(kept + held + sent, forward + shared, backward + held + sent)
+        return _Footprint(kept + held + sent, forward + shared, backward + held + sent, freed)
 
 
 def standing_bytes(plan: Plan, traced_ops: int, on_gpu: bool) -> tuple[int, int]:
@@ -124,6 +127,7 @@ def standing_bytes(plan: Plan, traced_ops: int, on_gpu: bool) -> tuple[int, int]
     if on_gpu:
         return 0, _GPU_CONTEXT_BYTES
     groups = 0 if plan.mc2 == "off" else (plan.tp > 1) + (plan.dp > 1)
+    traced_ops += traced_ops // 2 * (plan.pp > 1)  # Stages are copies.
     return groups * _SHARED_MEMORY_BYTES, _COMPILER_BYTES + _BYTES_PER_TRACED_OP * traced_ops
 
 
@@ -151,13 +155,20 @@ def crossing_after(stages: Sequence[Sequence[Block]], stage: int) -> Sequence[tu
 def _peak_in_flight(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> float:
     held = peak = 0.0
     for action in order:
-        kept, forward, backward = footprints[action.stage]
+        kept, forward, backward, _ = footprints[action.stage]
         if action.phase == FORWARD:
             peak, held = max(peak, held + forward), held + kept
         else:
             held -= kept
             peak = max(peak, held + backward)
     return peak
+
+
+def _holes(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> float:
+    freed = {stage: _Footprint(f.freed, f.freed, 0, 0) for stage, f in footprints.items()}
+    temporaries = max(max(f.forward, f.backward) - f.kept for f in footprints.values())
+    between = _HOLES_OF_FREED * _peak_in_flight(order, freed)
+    return between + _HOLES_OF_TEMPORARIES * max(temporaries, 0)
 
 
 def stages_of_blocks(

@@ -188,7 +188,7 @@ def _attention(node: Any, values: Values) -> OpCost:
 
 
 def _linears(node: Any, values: Values) -> OpCost:
-    """Experts too: each row of the result has passed through one of them."""
+    """Experts too, for which a token counts once for each expert that it goes to."""
     op, (x, operands) = node.target, node.args[:2]
     sites = getattr(op, "sites", None) or (op.site,)
     is_row = sites[0].sharding is not None and sites[0].sharding.role == ROW
