@@ -26,6 +26,11 @@ def _summed(produce: Any, spans: Any, like: Any, width: int) -> int:
     return spans[-1].stop * width * 4
 
 
+def _sent(tensors: Any, *_: Any) -> int:
+    """torch's stages check that they agree by passing one integer on, which is not counted."""
+    return tensors[0].nbytes if tensors[0].numel() > 1 or tensors[0].is_floating_point() else 0
+
+
 @contextlib.contextmanager
 def counting_traffic() -> Iterator[Traffic]:
     """Only the outermost call counts, as one transport may run on another."""
@@ -35,8 +40,8 @@ def counting_traffic() -> Iterator[Traffic]:
         original = getattr(owner, method)
 
         def call(self: Any, *args: Any) -> Any:
-            if not open_calls:
-                found[kind, size(*args)] += 1
+            if not open_calls and (count := size(*args)):
+                found[kind, count] += 1
             open_calls.append(kind)
             try:
                 return original(self, *args)
@@ -47,7 +52,7 @@ def counting_traffic() -> Iterator[Traffic]:
 
     patches = [
         counted(Group, "all_reduce", "all-reduce", lambda term: 4 * term.numel()),
-        counted(dist.ProcessGroup, "send", "send", lambda tensors, *_: tensors[0].nbytes),
+        counted(dist.ProcessGroup, "send", "send", _sent),
     ]
     for transport in (Plain, Overlapped, SharedMemory, Unfused):
         patches += [

@@ -26,7 +26,8 @@ class Held(NamedTuple):
 class _Tensor(NamedTuple):
     """`weight` is the first path of the parameter whose stage it shares, if there is one.
 
-    It has `bytes` on each tensor-parallel rank, and `whole` in the checkpoint.
+    It has `bytes` on each tensor-parallel rank, and `whole` in the checkpoint if it is not
+    kept as it is read.
     """
 
     weight: str | None
@@ -45,6 +46,7 @@ class Holdings:
             stored, site = stored_weight(*owner_of(twin, path)), sites.get(shared_as)
             sizes = tuple(round(stored.nbytes * _stored_share(site, place)) for place in places)
             whole = dtype.itemsize * math.prod(shape)
+            whole *= whole != stored.nbytes
             found[id(stored)] = _Tensor(shared_as, sizes, whole, stored.requires_grad, False)
         for path, tensor in itertools.chain(twin.named_parameters(), twin.named_buffers()):
             # What binding adds to a weight is named after it.

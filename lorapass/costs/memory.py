@@ -16,11 +16,11 @@ OPTIMIZER_COPIES = 2
 _COPIES_WHILE_SUMMING = 3
 # Freed memory that an allocator cannot reuse. glibc leaves holes between saved tensors, and cannot
 # pack an op's temporaries: these shares of each are fitted to runs. CUDA's is a share of the whole.
-_HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _GPU_SLACK = 0.3, 0.8, 0.08
+_HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _GPU_SLACK = 0.55, 1.2, 0.08
 _MIB = 2**20
 # Beside its tensors a process holds the compiler, and its traces. A GPU holds its context.
 _COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 68 * _MIB, 100_000, 768 * _MIB
-_SHARED_MEMORY_BYTES = 16 * _MIB
+_SHARED_MEMORY_BYTES = 12 * _MIB  # What a rank typically touches of a segment.
 
 # A block is known by its stage, and its number there.
 Spot = tuple[int, int]

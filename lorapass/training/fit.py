@@ -1,5 +1,6 @@
 """Warn, before any weight is loaded, if a run will not fit its memory."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -10,31 +11,42 @@ import torch
 from lorapass.costs.devices import Hardware
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.room import format_size, free_memory, ranks_on_this_host, stated_memory
-from lorapass.data.examples import Examples
+from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.planning import as_advice, breakdown, remedies
 from lorapass.pretrained import Pretrained
 from lorapass.pretrained.packed import quantization_of
 from lorapass.study import Study
+from lorapass.training.inputs import Inputs
 
 # Memory is the same on any of them.
 _ANY_GPU = Hardware(gpu="h100")
 _ROOM_FOR_THE_REST = 2**30
 
 
-def largest_batch(examples: Examples, batch_size: int) -> tuple[int, int]:
-    return min(batch_size, len(examples)), int(np.diff(examples.bounds).max())
+def warn_unless_it_fits(inputs: Inputs, batch_size: int, plan: Plan, device: torch.device) -> None:
+    """For a batch that has the longest row. Hosts are taken to be alike."""
+    examples = inputs.examples
+    batch_shape = min(batch_size, len(examples)), int(np.diff(examples.bounds).max())
+    stated = stated_memory()
+    # Loading will refuse the same model or plan, on every rank.
+    with contextlib.suppress(ModelError, PlanError):
+        _check(Pretrained(inputs.repository), plan, batch_shape, device, stated)
 
 
-def warn_unless_it_fits(
-    pretrained: Pretrained, plan: Plan, batch_shape: tuple[int, int], device: torch.device
+def _check(
+    pretrained: Pretrained,
+    plan: Plan,
+    batch_shape: tuple[int, int],
+    device: torch.device,
+    stated: int | None,
 ) -> None:
     """An estimate takes a short trace, so a run with plenty of room is spared it."""
     on_gpu = device.type == "cuda"
     ranks = ranks_on_this_host(plan.world_size)
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory(ranks)
-    memory = min(filter(None, (free, stated_memory())), default=None)
+    memory = min((size for size in (free, stated) if size is not None), default=None)
     model = pretrained.skeleton()
     if memory is None or _far_more_than_it_needs(model, plan, batch_shape) <= memory:
         return

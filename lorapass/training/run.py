@@ -53,11 +53,13 @@ def train(
         if checkpoint is not None:
             plan = plan_to_resume(checkpoint, plan)
 
+        from lorapass.training.fit import warn_unless_it_fits
         from lorapass.training.loop import Loop
         from lorapass.training.optimizer_state import adapt_as_before
         from lorapass.training.session import Session
         from lorapass.transforming import describe
 
+        ranks.on_first(lambda: warn_unless_it_fits(inputs, settings.batch_size, plan, device))
         model = lorapass.load(settings.model, plan, device=device)
         if checkpoint is not None:
             adapt_as_before(checkpoint, model)

@@ -1,5 +1,6 @@
 """Choose column and row roles for the linears of a surveyed graph."""
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +57,7 @@ def choose_roles(program: Program, weights: Collection[str], peers: Peers) -> Ro
     return roles
 
 
+@functools.lru_cache(maxsize=64)
 def sharding_of(role: str, split: Split, peers: Peers) -> Sharding:
     return Sharding(role, split.period, tuple(map(ranges_of, split.indices)), peers)
 

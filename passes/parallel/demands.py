@@ -41,6 +41,8 @@ class Split:
         return Split(self.dim, self.period, tuple(tuple(sorted(set(i))) for i in self.indices))
 
     def with_period(self, period: int) -> "Split":
+        if period == self.period:
+            return self
         starts = range(0, period, self.period)
         indices = (tuple(start + i for start in starts for i in own) for own in self.indices)
         return Split(self.dim, period, tuple(indices))

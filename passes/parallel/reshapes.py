@@ -1,5 +1,6 @@
 """Carry a split from the result of a reshape back to its input."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ from lorapass.passes.ir import Shape
 from lorapass.passes.parallel.demands import Split
 
 
+@functools.lru_cache(maxsize=256)  # Every layer asks the same, for thousands of positions.
 def through_reshape(before: Shape, after: Shape, wanted: Split) -> tuple[Split, Split] | None:
     """The splits of the input and of the result that hold the same elements, and cover `wanted`.
 
