@@ -80,7 +80,7 @@ class Rehearsal:
         return self._blocks[key]
 
     def record_sizes(self, rows: int, tokens: int) -> None:
-        for call in self._calls:
+        for call in self._shown_calls:
             self.graphs.sizes[call.number] = self._sizes(call, rows, tokens, 0)
 
     def _sizes(self, call: _Call, rows: int, tokens: int, place: int) -> SizeValues:
@@ -134,6 +134,7 @@ class Rehearsal:
         self.skipped: list[Skip] = []
         self.fused = []
         self._calls: list[_Call] = []
+        self._shown_calls: list[_Call] = []
         self._compiled = 0
         if (example := self._decisions.example) is None:
             return True
@@ -160,21 +161,22 @@ class Rehearsal:
 
     def _run(self, traced: Traced, example: Mapping[str, Any]) -> None:
         self._calls, self._shape = [], _shape_of(example)
+        self._shown_calls = self._shown_calls or self._calls
         traced(**example)
 
     def _run_again(self, traced: Traced, example: Mapping[str, Any]) -> None:
         """After a graph break, Dynamo makes a size dynamic only once it has seen it change."""
-        shown = self.graphs, self.fused, self.skipped, self._calls
+        shown = self.graphs, self.fused, self.skipped
         self.graphs, self.fused, self.skipped = Graphs(), [], []
         try:
             self._run(traced, _resized(example, _ODD_ROWS[1], _ODD_TOKENS[1]))
         except (PassError, PlanError):
             raise
         except Exception:
-            self._calls = shown[3]
+            self._calls = self._shown_calls
             reason = "it takes no other shape, so what follows a graph break is costed at this one"
             shown[2].append(Skip("example", "trace", reason))
-        self.graphs, self.fused, self.skipped = shown[:3]
+        self.graphs, self.fused, self.skipped = shown
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         stand_in, decisions = placeholder_results(module), self._decisions

@@ -15,12 +15,13 @@ OPTIMIZER_COPIES = 2
 # An all-reduce of many gradients holds them, their concatenation and the sums.
 _COPIES_WHILE_SUMMING = 3
 # Freed memory that an allocator cannot reuse. glibc leaves holes between saved tensors, and cannot
-# pack an op's temporaries: these shares of each are fitted to runs. CUDA's is a share of the whole.
-_HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _GPU_SLACK = 0.55, 1.2, 0.08
+# pack temporaries, least of all a recomputed block's: these shares of each are fitted to runs.
+_HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _HOLES_OF_RECOMPUTED = 0.55, 1.2, 1.9
+_GPU_SLACK = 0.08
 _MIB = 2**20
 # Beside its tensors a process holds the compiler, and its traces. A GPU holds its context.
 _COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 68 * _MIB, 100_000, 768 * _MIB
-_SHARED_MEMORY_BYTES = 12 * _MIB  # What a rank typically touches of a segment.
+_SHARED_MEMORY_BYTES = 8 * _MIB  # What a rank typically touches of a segment.
 
 # A block is known by its stage, and its number there.
 Spot = tuple[int, int]
@@ -32,7 +33,8 @@ class _Footprint(NamedTuple):
     kept: float
     forward: float
     backward: float
-    freed: float
+    freed: float = 0
+    recomputes: bool = False
 
 
 class StepMemory(NamedTuple):
@@ -119,7 +121,9 @@ class RankLoad:
         shared = max((block.shared for block in blocks), default=0)
         held = shared if drops_any else max((block.shared_saved for block in blocks), default=0)
         sent = sum(size for size, _ in crossing_after(self.stages, stage))
-        return _Footprint(kept + held + sent, forward + shared, backward + held + sent, freed)
+        return _Footprint(
+            kept + held + sent, forward + shared, backward + held + sent, freed, drops_any
+        )
 
 
 def standing_bytes(plan: Plan, traced_ops: int, on_gpu: bool) -> tuple[int, int]:
@@ -155,7 +159,7 @@ def crossing_after(stages: Sequence[Sequence[Block]], stage: int) -> Sequence[tu
 def _peak_in_flight(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> float:
     held = peak = 0.0
     for action in order:
-        kept, forward, backward, _ = footprints[action.stage]
+        kept, forward, backward, *_ = footprints[action.stage]
         if action.phase == FORWARD:
             peak, held = max(peak, held + forward), held + kept
         else:
@@ -165,10 +169,13 @@ def _peak_in_flight(order: Sequence[Action], footprints: Mapping[int, _Footprint
 
 
 def _holes(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> float:
-    freed = {stage: _Footprint(f.freed, f.freed, 0, 0) for stage, f in footprints.items()}
-    temporaries = max(max(f.forward, f.backward) - f.kept for f in footprints.values())
-    between = _HOLES_OF_FREED * _peak_in_flight(order, freed)
-    return between + _HOLES_OF_TEMPORARIES * max(temporaries, 0)
+    freed = {stage: _Footprint(each.freed, each.freed, 0) for stage, each in footprints.items()}
+    among_temporaries = (
+        max(each.forward - each.kept, each.backward - each.kept, 0)
+        * (_HOLES_OF_RECOMPUTED if each.recomputes else _HOLES_OF_TEMPORARIES)
+        for each in footprints.values()
+    )
+    return _HOLES_OF_FREED * _peak_in_flight(order, freed) + max(among_temporaries)
 
 
 def stages_of_blocks(

@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from lorapass.costs.values import Values, item_index, needs_gradient, share_of
-from lorapass.passes.ir import argument, is_tensor, tensor_inputs, type_of, value_of
+from lorapass.passes.ir import argument, is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.passes.parallel.traffic import labelled_tokens
 from lorapass.passes.vocabulary import (
     ACTIVATIONS,
@@ -74,6 +75,8 @@ Rule = Callable[[Any, Values], OpCost]
 def cost_of(node: fx.Node, values: Values) -> OpCost:
     if not any(values.bytes_of_items(node)):
         return OpCost()
+    if not tensor_inputs(node):
+        return _streamed(node, values)
     return RULES.get(op_name(node), _unknown)(node, values)
 
 
@@ -100,13 +103,13 @@ def _part(node: fx.Node, values: Values) -> OpCost:
 
 
 def _reshape(node: Any, values: Values) -> OpCost:
-    if op_name(node.args[0]) == "expand":
+    if op_name(tensor_inputs(node)[0]) == "expand":
         return _streamed(node, values, passes_gradient=True)
     return _view(node, values)
 
 
 def _cast(node: Any, values: Values) -> OpCost:
-    is_same = is_tensor(node.args[0]) and type_of(node.args[0]).dtype == type_of(node).dtype
+    is_same = next(types_in(tensor_inputs(node)[0])).dtype == type_of(node).dtype
     return _view(node, values) if is_same else _streamed(node, values)
 
 
@@ -165,8 +168,8 @@ def _attention(node: Any, values: Values) -> OpCost:
     width = values.shape(query)[-1]
     scores = values.elements(query) / max(width, 1) * values.shape(key)[-2]
     flops = 2 * scores * (width + values.shape(value)[-1])
-    is_native, mask = isinstance(node.target, Op), argument(node, 3, "attn_mask")
-    drops = not is_native and op_name(node) == "attention" and argument(node, 4, "dropout_p", 0)
+    mask, is_torchs = argument(node, 3, "attn_mask"), node.target is F.scaled_dot_product_attention
+    drops = argument(node, 4, "dropout_p") if is_torchs else node.kwargs.get("dropout_p")
     if op_name(node) == "attention_with_factors" or (drops and not values.on_gpu):
         # Spelt out in fp32: the softmax, the dropped weights, and torch's own mask for them.
         wide = _FP32 * (values.elements(query) * 3 + scores * (3 if drops else 2))
@@ -179,7 +182,9 @@ def _attention(node: Any, values: Values) -> OpCost:
             scratch=(2 * _FP32 * scores,) * 2,
         )
     # A mask is taken to be causal. Backward forms the scores again.
-    is_causal = mask is not None or getattr(node.target, "is_causal", node.kwargs.get("is_causal"))
+    is_causal = mask is not None or getattr(
+        node.target, "is_causal", argument(node, 5, "is_causal")
+    )
     log_sums = _FP32 * values.elements(query) / max(width, 1)
     flops /= 2 if is_causal else 1
     moved = sum(map(values.bytes, (query, key, value, node)))

@@ -1,6 +1,5 @@
 """Warn, before any weight is loaded, if a run will not fit its memory."""
 
-import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lorapass.capture.dynamo import first_line
 from lorapass.costs.devices import Hardware
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.room import format_size, free_memory, ranks_on_this_host, stated_memory
@@ -30,9 +30,12 @@ def warn_unless_it_fits(inputs: Inputs, batch_size: int, plan: Plan, device: tor
     examples = inputs.examples
     batch_shape = min(batch_size, len(examples)), int(np.diff(examples.bounds).max())
     stated = stated_memory()
-    # Loading will refuse the same model or plan, on every rank.
-    with contextlib.suppress(ModelError, PlanError):
+    try:
         _check(Pretrained(inputs.repository), plan, batch_shape, device, stated)
+    except (ModelError, PlanError):
+        return  # Loading refuses the same, on every rank.
+    except Exception as error:
+        notice(f"there is no estimate of whether this run fits in memory: {first_line(error)}")
 
 
 def _check(
