@@ -1,4 +1,7 @@
-"""What each pass contributes: lorapass without it, beside lorapass with everything."""
+"""What each pass contributes: lorapass without it, beside lorapass with everything.
+
+Without `fuse-loss` there is no `skip-dead-tokens` either, as that starts from the fused loss.
+"""
 
 import dataclasses
 import os

@@ -106,10 +106,11 @@ def growth(steps: int) -> Iterator[Row]:
         ((ours,),) = measure([LORAPASS], workload)
     short, (first, second, third, last) = ours.peaks_mib[:_MANY_STEPS], ours.peaks_mib[_MANY_STEPS:]
     print(f"peak MiB at {_LENGTHS} tokens: {first:.0f}, {second:.0f}, {third:.0f}, {last:.0f}")
+    # At the shortest length, the peak may still be that of tracing.
     early, late = (
-        1000 * rise / (_LENGTHS[1] - _LENGTHS[0]) for rise in (second - first, last - third)
+        1000 * rise / (_LENGTHS[2] - _LENGTHS[1]) for rise in (third - second, last - third)
     )
-    yield Row("135M, 1792 to 2560 tokens", "MiB per 1000 tokens", late, "256 to 1024", early)
+    yield Row("135M, 1792 to 2560 tokens", "MiB per 1000 tokens", late, "1024 to 1792", early)
     yield Row(
         "135M, 500 short steps", "peak MiB", short[-1], f"step {_SETTLED}", short[_SETTLED - 1]
     )

@@ -22,6 +22,7 @@ from lorapass.passes.segments import segments
 from lorapass.passes.vocabulary import CASTS, MATMUL_OPS, RESHAPES, op_name
 from lorapass.runtime.experts import LoraExperts
 from lorapass.runtime.linear import LoraLinears
+from lorapass.runtime.live_tokens import LiveTokens
 from lorapass.runtime.recompute import Recomputed
 
 _SAVE_NO_VALUES = CASTS | RESHAPES | {"getitem", "add", "sub", "contiguous", "dropout"}
@@ -97,13 +98,18 @@ def last_linears(region: Sequence[fx.Node]) -> Iterator[fx.Node]:
     matters: dict[fx.Node, bool] = {}
     for node in reversed(region):
         is_read = any(matters.get(user, False) for user in node.users)
-        matters[node] = is_read or op_name(node) not in _SAVE_NO_VALUES
+        is_index = any(not kind.dtype.is_floating_point for kind in types_in(node))
+        matters[node] = is_read or is_index or op_name(node) not in _SAVE_NO_VALUES
         # A sharded one has a collective to repeat.
         if type(node.target) in (LoraLinears, LoraExperts) and not is_read:
             yield node
 
 
 def _wrap(program: Program, region: list[fx.Node], chosen: Set[str] | None) -> None:
+    # Which tokens are live must not be decided again, perhaps otherwise, in backward.
+    starts = (at + 1 for at, node in enumerate(region) if isinstance(node.target, LiveTokens))
+    if start := next(starts, 0):
+        region = region[start + len(region[start - 1].users) :]
     inside = set(region)
     for node in last_linears(region):
         node.update_kwarg("ends_region", True)

@@ -136,5 +136,9 @@ def placeholder_results(module: fx.GraphModule) -> Callable[..., Any]:
     return lambda *inputs: tuple(map(stand_in, examples))
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def first_line(error: object) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -14,7 +14,7 @@ from lorapass.compiler.recomputing import RecomputeChoice, Room
 from lorapass.compiler.staged import Call, StagedGraph
 from lorapass.notices import notice
 from lorapass.passes.ir import Pass, Program, Skip
-from lorapass.passes.padding.skipping import SkipDeadTokens
+from lorapass.passes.padding.skipping import SOME_PADDING
 from lorapass.passes.pipeline import Options, run_passes, standard_passes
 from lorapass.passes.recompute import Recompute, copy_of
 from lorapass.plan import Plan
@@ -67,7 +67,7 @@ def rewrite(
 def announce_skips(program: Program) -> None:
     """Padding that is computed is told of when a batch has some."""
     for skip in program.skipped:
-        if skip.by != SkipDeadTokens.name:
+        if skip.name != SOME_PADDING:
             notice(f"{skip.name}: {skip.reason}")
 
 
@@ -91,14 +91,14 @@ class Rewriter:
         choice = RecomputeChoice(program, self.decisions, self._room)
         if self.decisions.plan.pp > 1:
             return functools.partial(self._record, StagedGraph(program, self.decisions, choice))
-        graphs = {False: executable(module, program.graph)}
+        graphs = {False: executable(module, program)}
 
         def run(*inputs: Any) -> Any:
             self.graphs_run += 1
             if (is_short := choice.make(inputs, self.decisions.plan.microbatches)) not in graphs:
                 wrapped = copy_of(program)
                 run_passes(wrapped, [choice.as_pass(is_short)])
-                graphs[is_short] = executable(module, wrapped.graph)
+                graphs[is_short] = executable(module, wrapped)
             return graphs[is_short](*inputs)
 
         return run

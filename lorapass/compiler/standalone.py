@@ -36,4 +36,4 @@ def compile_graph(
     program = rewrite(module, inputs, plan, {}, is_foreign=True)
     announce_skips(program)
     keep_freed_pages()
-    return executable(module, program.graph)
+    return executable(module, program)

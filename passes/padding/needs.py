@@ -26,6 +26,7 @@ _DIVISOR = {
     **dict.fromkeys(("rsqrt", "sqrt", "reciprocal", "log", "rdiv", "rtruediv", "pow"), 0),
     "div": 1,
 }
+_EPSILON_AT = {"layer_norm": 4, "rms_norm": 3, "normalize": 3}
 
 
 class Need(NamedTuple):
@@ -122,6 +123,10 @@ class Needs:
     def _may_divide_by_zero(self, node: Any) -> bool:
         """Linears may give zeros for the other tokens, and a NaN there would reach gradients."""
         name = op_name(node)
+        if name == "frozen_rms_norm":
+            return not node.target.epsilon
+        if name in _EPSILON_AT:
+            return argument(node, _EPSILON_AT[name], "eps") == 0
         if name not in _DIVISOR:
             return False
         if len(node.args) <= _DIVISOR[name] or node.kwargs:
@@ -131,7 +136,8 @@ class Needs:
         divisor = node.args[_DIVISOR[name]]
         divisor = divisor.args[0] if op_name(divisor) == "sqrt" else divisor
         has_epsilon = op_name(divisor) in ("add", "clamp", "clamp_min") and any(
-            isinstance(each, float) and each > 0 for each in divisor.args[:2]
+            isinstance(each, float) and each > 0
+            for each in (*divisor.args[:2], divisor.kwargs.get("min"))
         )
         return divisor in self._after_linears and not has_epsilon
 

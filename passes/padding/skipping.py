@@ -12,12 +12,13 @@ from lorapass.passes.ir import Program, call, item, replace, type_of, types_in
 from lorapass.passes.native import operations_of
 from lorapass.passes.padding.needs import ALL, Needs, is_linear, mask_of
 from lorapass.passes.sizes import Sizes
-from lorapass.passes.vocabulary import op_name
+from lorapass.passes.vocabulary import CASTS, LAYOUT, POINTWISE, op_name
 from lorapass.runtime.live_tokens import LiveQueries, LiveTokens
 from lorapass.runtime.loss import HeadLoss, token_numbers
 from lorapass.runtime.native_attention import Attention
 
-_SOURCES = {"placeholder", "get_attr"}
+SOME_PADDING = "some padding"
+_SAME_UNDER_AUTOCAST = LAYOUT | POINTWISE | CASTS
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class SkipDeadTokens:
         whole = [node for node in linears if needs.of[node].level == ALL]
         shortfall = _shortfall(needs.of[whole[-1]].cause, len(whole), len(linears)) if whole else ""
         if shortfall:
-            program.skip("padding", self, shortfall)
+            program.skip(SOME_PADDING, self, shortfall)
         if len(whole) == len(linears):
             return
         live = _find_live_tokens(program, loss, needs, shortfall)
@@ -115,8 +116,11 @@ def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _can_run_first(node: fx.Node) -> bool:
-    """Arithmetic on integers is the same in any order and under any mode."""
-    name = op_name(node)
-    is_pure = node.op in _SOURCES or (name and not name.startswith(("rand", "bernoulli")))
-    kinds = list(types_in(node))
-    return bool(is_pure) and not any(k.mutated or k.dtype.is_floating_point for k in kinds)
+    """Whether it gives the same in any order, under any mode and on any stage."""
+    name, kinds = op_name(node), list(types_in(node))
+    if any(kind.mutated or kind.requires_grad or kind.is_parameter for kind in kinds):
+        return False
+    if node.op in ("placeholder", "get_attr") or name in _SAME_UNDER_AUTOCAST:
+        return True
+    is_exact = not any(kind.dtype.is_floating_point for kind in kinds)
+    return is_exact and bool(name) and not name.startswith(("rand", "bernoulli", "multinomial"))

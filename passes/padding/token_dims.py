@@ -39,7 +39,8 @@ def dims_in_source(node: Any, result: TensorType, dims: Dims, source: fx.Node) -
         return None
     name, kind = op_name(node), type_of(source)
     is_first = source is tensor_inputs(node)[0]
-    if name in _ALIGNED or (name == "repeat_interleave" and is_first and kind.ndim == result.ndim):
+    repeats_evenly = name == "repeat_interleave" and isinstance(argument(node, 1, "repeats"), int)
+    if name in _ALIGNED or (repeats_evenly and kind.ndim == result.ndim):
         return _aligned(result.shape, dims, kind.shape)
     if name in _ALONG_FEATURES and result.ndim - 1 not in dims:
         return _aligned(result.shape, dims, kind.shape)
@@ -48,7 +49,7 @@ def dims_in_source(node: Any, result: TensorType, dims: Dims, source: fx.Node) -
         return None if along in dims else tuple(dim - (dim > along) for dim in dims)
     if not is_first:
         return None
-    if name in RESHAPES and kind.dtype == result.dtype:
+    if name in RESHAPES | {"view_as", "reshape_as"} and kind.dtype == result.dtype:
         return _reshaped(result.shape, dims, kind.shape)
     if name in PERMUTES:
         return tuple(permutation_of(node)[dim] for dim in dims)
@@ -92,8 +93,11 @@ def _reshaped(result: Shape, dims: Dims, source: Shape) -> Dims | None:
 def _indexed(node: Any, result: Shape, dims: Dims, source: Shape) -> Dims | None:
     origins: list[int | None] = []
     dim = 0
-    for entry in spelt_out(node.args[1], len(source)) or ():
-        origins += [] if isinstance(entry, int) else [None if entry is None else dim]
+    entries = spelt_out(node.args[1], len(source)) or ()
+    if {int, list} <= set(map(type, entries)):  # Together they may move dims.
+        return None
+    for entry in entries:
+        origins += [] if isinstance(entry, int) else [dim if isinstance(entry, slice) else None]
         dim += entry is not None
     if len(origins) != len(result):
         return None

@@ -1,8 +1,11 @@
 """Leaving out dead tokens changes no loss, gradient or logit."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass.runtime.kernels.native import NativeKernel
@@ -56,6 +59,7 @@ def test_the_last_layer_runs_on_labelled_tokens_and_logits_stay_whole(computed, 
     model, reference = transformed_pair(tiny_model("llama"))
     batch = ragged_batch(LENGTHS)
     batch["labels"][:, :7] = -100
+    batch["attention_mask"] = batch["attention_mask"].to(torch.uint8)
     ours, theirs = model(**batch), reference.model(**batch)
     seen, labelled = sum(LENGTHS) - 3 + 1, sum(LENGTHS) - 3 * 7
     assert computed == [seen] * 5 + [labelled] * 3
@@ -72,7 +76,7 @@ def test_the_last_layer_runs_on_labelled_tokens_and_logits_stay_whole(computed, 
     assert set(computed) == {3 * max(LENGTHS)}
     unread = model(**batch)
     assert computed[-1] == labelled
-    batch["input_ids"].fill_(5)
+    batch["input_ids"].fill_(5), batch["attention_mask"].fill_(1)
     with torch.no_grad():
         for parameter in filter(lambda each: each.requires_grad, model.parameters()):
             parameter.zero_()
@@ -97,6 +101,19 @@ def dividing(self, x):
     return gated(self, self.down(hidden / hidden.square().sum(-1, keepdim=True).sqrt()))
 
 
+def reordering(self, x):
+    return gated(self, gated(self, x)[[2, 0, 1]])
+
+
+def repeating(self, x):
+    repeats = torch.tensor([2, *[1] * 18, 0])
+    return gated(self, gated(self, x).repeat_interleave(repeats, dim=1, output_size=20))
+
+
+def norming(self, x):
+    return gated(self, F.layer_norm(self.down(self.up(x)), (20,), eps=0.0))
+
+
 def attending(self, x):
     heads = gated(self, x).unflatten(-1, (2, 10)).transpose(1, 2)
     mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
@@ -105,7 +122,13 @@ def attending(self, x):
 
 @pytest.mark.parametrize(
     ("body", "first"),
-    [(mixing, 60), (transposing, 60), (shifting, 60), (dividing, 60), (attending, 36)],
+    [
+        *(
+            (body, 60)
+            for body in (mixing, transposing, shifting, dividing, reordering, repeating, norming)
+        ),
+        (attending, 36),
+    ],
 )
 def test_a_token_is_left_out_only_where_that_is_proved(body, first, computed, notices):
     model, reference = transformed_pair(Network(body))
@@ -114,3 +137,33 @@ def test_a_token_is_left_out_only_where_that_is_proved(body, first, computed, no
     assert_same_step(model, reference, batch)
     assert (computed[0], computed[-1]) == (first, 18)
     assert any("run on every token" in each for each in notices()) == (first == 60)
+
+
+class WithLogits(Network):
+    def forward(self, ids, labels):
+        logits = self.lm_head(self.body(self, self.embedding(ids)))
+        return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
+
+
+@pytest.mark.parametrize("recompute", ["full", "by the caller"])
+def test_a_recomputed_call_leaves_out_what_it_did_at_first(recompute):
+    own = recompute == "full"
+    model, reference = transformed_pair(WithLogits(attending), recompute="full" if own else "none")
+    batch = batch_of(3, 20)
+    batch["labels"][:, 12:] = -100
+    for each in (model, reference.model):
+        call = each if own else functools.partial(checkpoint, each, use_reentrant=False)
+        call(**batch)["logits"].sum()
+        first, second = call(**batch), call(**batch)
+        (first["logits"].square().mean() + second["loss"]).backward()
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
+
+
+def indexing(self, x):
+    hidden = self.up(x).tanh()
+    return x + hidden.flatten()[self.down(hidden).to(torch.long).to(torch.bool).to(torch.long)]
+
+
+def test_a_last_matmul_that_makes_indices_is_recomputed():
+    model, reference = transformed_pair(Network(indexing), recompute="full", targets=["up"])
+    assert_same_step(model, reference, batch_of())
