@@ -134,8 +134,8 @@ def _use_of(node: Any, transposed: bool) -> _Use | None:
     while is_tensor(node) and not type_of(node).mutated:
         name, kind = op_name(node), type_of(node)
         if name == "site_weight" or kind.is_parameter:
-            sizes = (isinstance(size, int) and size > 1 for size in kind.shape)
-            is_stack = kind.ndim == 3 and all(sizes) and kind.dtype in _FLOATS
+            is_static = kind.ndim == 3 and all(isinstance(size, int) for size in kind.shape)
+            is_stack = is_static and min(kind.shape[1:]) > 1 and kind.dtype in _FLOATS
             return _Use(node, picks, transposed) if is_stack else None
         if name == "getitem" and picks is None and _is_choice(node.args[1]):
             node, picks = node.args

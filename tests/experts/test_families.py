@@ -94,6 +94,14 @@ def test_half_precision(family, notices):
     assert not [text for text in notices() if "half precision" in text]
 
 
+@pytest.mark.slow
+def test_a_stack_of_one():
+    config = {"num_local_experts": 1, "num_experts_per_tok": 1}
+    model, reference = sparse_pair("mixtral", config=config)
+    assert len(stacks_of(model)) == 2
+    assert_same_step(model, reference, ragged_batch())
+
+
 def test_dora_leaves_the_experts_without_an_adapter():
     model = lorapass.transform(sparse_model("mixtral"), lorapass.Plan(dora=True))
     assert stacks_of(model) and not [k for k in lorapass.adapter_state(model) if "experts" in k]

@@ -76,6 +76,7 @@ def test_dropout_is_that_of_one_process():
     assert_same_grads(*({k: torch.from_numpy(v) for k, v in grads.items()} for grads in both))
 
 
+@pytest.mark.slow
 def test_adapters_add_no_collective_to_a_layer():
     def collectives(targets):
         plan = lorapass.Plan(tp=2, targets=targets)
