@@ -21,6 +21,7 @@ CASES = {
     "divided": ("llama", {"dropout": 0.1, "microbatches": 2, "recompute": "full"}),
     "dora": ("qwen2", {"dora": True, "dropout": 0.1, "quant": "int8", "train_modules": ["norm"]}),
     "capped-head": ("gemma2", {"targets": ["q_proj", "lm_head"], "precision": "fp32"}),
+    "experts": ("mixtral", {"dropout": 0.1}),
     "old-card": ("llama", {}),
     "no-triton": ("llama", {"dropout": 0.1}),
     "tensor": ("llama", {"tp": 2, "mc2": "off"}),

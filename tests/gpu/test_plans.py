@@ -50,6 +50,7 @@ CASES = [
     ("gemma3", "fp32", "padded"),
     ("gpt2", "auto", "padded"),
     ("falcon", "fp32", "padded"),
+    ("mixtral", "fp32", "padded"),
 ]
 
 

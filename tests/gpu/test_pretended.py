@@ -13,7 +13,7 @@ from tests.gpu.conftest import HAS_GPU
 pytestmark = pytest.mark.skipif(HAS_GPU or sys.platform != "linux", reason="pretends to have a GPU")
 
 QUICK = ("qlora", "sequence-mc2")
-SLOW = ("divided", "dora", "capped-head", "old-card", "no-triton", "tensor")
+SLOW = ("divided", "dora", "capped-head", "experts", "old-card", "no-triton", "tensor")
 STAGES = ("first-stage", "last-stage")
 # One row's attention mask.
 SMALLEST_MASK = 40 * 40
@@ -32,8 +32,8 @@ def run(cases):
     found = dict(zip(cases, map(json.loads, done.stdout.splitlines()), strict=True))
     for case, facts in found.items():
         assert facts["devices"] == ["cuda:0"] and facts["has_gradients"], case
-        # Loss scaling has to look at the gradients.
-        waits = 1 if case == "old-card" else 0
+        # Loss scaling reads the gradients' norm, and each matmul of experts its routing.
+        waits = {"old-card": 1, "experts": 2}.get(case, 0)
         for key, expected in (("waits", waits), ("waits_for_a_batch_on_the_gpu", waits + 1)):
             # torch's pipeline schedules may begin with a vote.
             own = [wait for wait in facts[key] if not wait.endswith("in torch's pipelining")]
