@@ -16,7 +16,7 @@ from lorapass.passes.parallel.buckets import BucketGradients
 from lorapass.passes.verify import Verifier
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.parallel.collectives import Enter
-from lorapass.verifying import subjects
+from lorapass.verifying import samples, subjects
 from tests.checkpoints import save_checkpoint
 from tests.cli.runs import DEADLINE, LORAPASS, TORCHRUN
 from tests.models import quick_and_slow, tiny_model
@@ -153,6 +153,15 @@ def test_a_model_is_shrunken_without_weights_or_without_room(checkpoint, bare_co
     monkeypatch.setattr(subjects, "_free_memory", lambda: 1000)
     assert "of memory" in subjects.subject_of(checkpoint, EXACT).description
     assert not subjects.subject_of(checkpoint, EXACT, shrink=False).is_shrunken
+
+
+def test_a_checkpoint_with_a_tokenizer_reads_prose(checkpoint):
+    subject = subjects.subject_of(checkpoint, EXACT)
+    tokenizer = subject.tokenizer()
+    batch = samples.ragged_batch(subject.outline, EXACT, tokenizer)
+    sentence = tokenizer("She opened the door, looked outside and saw that it was raining")
+    assert batch["input_ids"][0].tolist() == sentence["input_ids"][: samples.TOKENS]
+    assert len(set(batch["attention_mask"].sum(1).tolist())) == len(batch["labels"])
 
 
 def test_bad_input_exits_with_2(bare_config, tmp_path):

@@ -26,8 +26,10 @@ torch._dynamo.config.nontraceable_tensor_subclasses.update((LazyTensor, LazyWeig
 if torch.__version__ < "2.13":
     # Its metrics cannot hold `ignore_logging_functions`, and print a traceback at each trace.
     torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
-# transformers' experts ask for torch's version through a cache. Tracing past it is harmless.
-warnings.filterwarnings("ignore", r"Dynamo detected a call to a `functools.lru_cache`.* 'moe\.py")
+# transformers' models ask for torch's version through a cache. Tracing past it is harmless.
+warnings.filterwarnings(
+    "ignore", r"Dynamo detected a call to a `functools.lru_cache`.* '(moe|modeling_\w+)\.py"
+)
 
 
 class TraceError(Exception):

@@ -28,7 +28,8 @@ def _takes_use_cache(kind: Any) -> bool:
         return False
     parameters = inspect.signature(kind.forward).parameters
     hands_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return "use_cache" in parameters or (hands_on and "past_key_values" in parameters)
+    has_cache = "past_key_values" in parameters or "cache" in parameters
+    return "use_cache" in parameters or (hands_on and has_cache)
 
 
 def adopt_checkpointing(model: Any) -> None:

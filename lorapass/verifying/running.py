@@ -48,7 +48,7 @@ def verify(
     if subject.is_shrunken and plan.cuts:
         notice("cuts name the real model's layers, so the shrunken copy ignores them")
         plan = dataclasses.replace(plan, cuts=())
-    batch = ragged_batch(subject.outline, plan) if batch is None else batch
+    batch = ragged_batch(subject.outline, plan, subject.tokenizer()) if batch is None else batch
     comparisons, fault = [], None
     try:
         # Rounding to a lower precision would hide a fault of a few percent.
@@ -102,7 +102,14 @@ def _against(
     expected = reference.step(adapter, batch)
     require_gradients(expected)
     if precision != "fp32":
-        return compare(precision, steps, expected, reference.step(adapter, batch, torch.bfloat16))
+        rounded = reference.step(adapter, batch, torch.bfloat16)
+        comparison = compare(precision, steps, expected, rounded)
+        if comparison.gradient_tolerance >= 1:
+            notice(
+                "plain autograd in bf16 is so far off on this model that a gradient of zeros would "
+                f"match at precision={precision}: rely on the comparison in fp32"
+            )
+        return comparison
     comparison = compare(precision, steps, expected)
     if not comparison.matches:
         again = compare(precision, [reference.step(nudged(adapter), batch)], expected)

@@ -22,6 +22,13 @@ _MOST_ROWS = 33
 _RANDOMNESS = re.compile(r".*(dropout|pdrop|layerdrop|drop_path|jitter|noise).*")
 # The adapter's part of a linear's result, and the spread of biases and norm weights.
 _SHARE = 0.1
+_PROSE = (
+    "She opened the door, looked outside and saw that it was raining again.",
+    "Water boils at one hundred degrees and freezes at zero degrees.",
+    "The train to the coast leaves every morning at half past seven.",
+    "A compiler turns the text of a program into code for a machine.",
+    "If you want to bake bread, you need flour, water, salt and time.",
+)
 
 
 def _noise(like: Tensor, *seed: object) -> Tensor:
@@ -79,8 +86,11 @@ def silence_randomness(model: nn.Module, plan: Plan) -> None:
                     setattr(holder, name, 0.0)
 
 
-def ragged_batch(model: Any, plan: Plan) -> Mapping[str, Any]:
-    """Padded rows of unequal lengths that begin with a prompt. No part gets as many as the next."""
+def ragged_batch(model: Any, plan: Plan, tokenizer: Any = None) -> Mapping[str, Any]:
+    """Padded rows of unequal lengths that begin with a prompt. The plan divides them unevenly.
+
+    With a tokenizer they are prose: on random tokens, a trained model magnifies rounding errors.
+    """
     if getattr(model, "main_input_name", None) != "input_ids":
         raise DataError(
             f"{type(model).__name__} takes no input_ids, so verify cannot make up a batch: "
@@ -92,6 +102,11 @@ def ragged_batch(model: Any, plan: Plan) -> Mapping[str, Any]:
     generator = torch.Generator().manual_seed(plan.seed)
     # Special tokens are at either end of a vocabulary.
     ids = torch.randint(vocabulary // 4, vocabulary * 3 // 4, (rows, TOKENS), generator=generator)
+    if tokenizer is not None:
+        texts = (" ".join(_PROSE[row % len(_PROSE) :] + _PROSE) for row in range(rows))
+        tokens = [tokenizer(text)["input_ids"][:TOKENS] for text in texts]
+        if all(len(row) == TOKENS and max(row) < vocabulary for row in tokens):
+            ids = torch.tensor(tokens)
     mask = torch.arange(TOKENS) < TOKENS - torch.arange(rows)[:, None] * 3 % (TOKENS - 3)
     labels = ids.masked_fill(~mask, IGNORED_LABEL)
     labels[:, :2] = IGNORED_LABEL

@@ -44,6 +44,7 @@ class Subject:
     transformed: Callable[[Plan], nn.Module]
     is_shrunken: bool = False
     is_decoded: bool = False
+    tokenizer: Callable[[], Any] = lambda: None
 
 
 def subject_of(
@@ -151,12 +152,19 @@ def _from_checkpoint(
             )
         return model
 
+    def tokenizer() -> Any:
+        try:
+            return pretrained.tokenizer()
+        except ModelError:
+            return None
+
     return Subject(
         _the_real_model(pretrained.name, outline),
         outline,
         plain,
         lambda plan: load(pretrained.name, plan, device=device),
         is_decoded=bool(getattr(pretrained.config, "quantization_config", None)),
+        tokenizer=tokenizer,
     )
 
 

@@ -23,6 +23,7 @@ _SLOW = [
     ("gemma3n_text", "tp"),  # Four streams, and layers that share keys.
     ("dory", "pp"),  # It runs layers in a loop.
     ("recurrent_gemma", "one"),
+    ("granitemoehybrid", "one"),  # It takes use_cache without naming it.
 ]
 
 
