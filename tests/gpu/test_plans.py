@@ -84,7 +84,7 @@ def test_values_survive_a_trip_to_the_gpu(device):
 @needs_gpu
 def test_load_generate_save_and_merge(device, tmp_path):
     tiny_model("llama").save_pretrained(tmp_path / "base")
-    model = lorapass.load(tmp_path / "base", lorapass.Plan(precision="fp32"), device="cuda")
+    model = lorapass.load(tmp_path / "base", lorapass.Plan(precision="fp32"), device=device)
     assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {device}
     lorapass.step(model, ragged_batch())
     torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1).step()
