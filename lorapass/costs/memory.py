@@ -28,11 +28,12 @@ Spot = tuple[int, int]
 
 
 class _Footprint(NamedTuple):
-    """Of one micro-batch on one stage: between its passes, and at the peak of each."""
+    """Of one micro-batch on one stage: between its passes, at the peak of each, and after both."""
 
     kept: float
     forward: float
     backward: float
+    lingering: float = 0
     freed: float = 0
     recomputes: bool = False
 
@@ -121,9 +122,11 @@ class RankLoad:
         shared = max((block.shared for block in blocks), default=0)
         held = shared if drops_any else max((block.shared_saved for block in blocks), default=0)
         sent = sum(size for size, _ in crossing_after(self.stages, stage))
-        return _Footprint(
-            kept + held + sent, forward + shared, backward + held + sent, freed, drops_any
-        )
+        returned = sum(size for size, back in crossing_after(self.stages, stage - 1) if back)
+        # torch's interleaved schedules wait for what they have sent only when the step ends.
+        lingering = sent + returned if len(self.own_stages) > 1 else 0
+        peaks = forward + shared, backward + held + sent
+        return _Footprint(kept + held + sent, *peaks, lingering, freed, drops_any)
 
 
 def standing_bytes(plan: Plan, traced_ops: int, on_gpu: bool) -> tuple[int, int]:
@@ -159,12 +162,11 @@ def crossing_after(stages: Sequence[Sequence[Block]], stage: int) -> Sequence[tu
 def _peak_in_flight(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> float:
     held = peak = 0.0
     for action in order:
-        kept, forward, backward, *_ = footprints[action.stage]
+        kept, forward, backward, lingering, *_ = footprints[action.stage]
         if action.phase == FORWARD:
             peak, held = max(peak, held + forward), held + kept
         else:
-            held -= kept
-            peak = max(peak, held + backward)
+            peak, held = max(peak, held - kept + backward), held - kept + lingering
     return peak
 
 

@@ -285,7 +285,7 @@ RULES: dict[str, Rule] = {
     **_each("neg mean sum cumsum pad stack repeat_interleave repeat dropout_factors", _streamed),
     **_each("split_tokens gather_tokens gather_features sum_ranks adapted_norms", _streamed),
     **_each("add sub rsub add_ sub_ clone cat", _sum),
-    **_each("mul mul_ div div_", _product),
+    **_each("mul mul_ div_", _product),
     **_each("matmul bmm mm baddbmm addmm", _matmul),
     **_each(RESHAPES | {"contiguous"}, _reshape),
     **_each(PERMUTES | {"enter", "deferred", "detach", "lazy_weight"}, _view),
