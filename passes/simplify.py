@@ -20,14 +20,14 @@ from lorapass.passes.ir import (
 from lorapass.passes.sizes import Sizes
 from lorapass.passes.vocabulary import CASTS, POINTWISE, op_name
 
-_OUT_OF_PLACE = {
+_OUT_OF_PLACE: dict[str, Any] = {
     "add_": operator.add,
     "sub_": operator.sub,
     "mul_": operator.mul,
     "div_": operator.truediv,
     "masked_fill_": torch.masked_fill,
 }
-_OF_TWO_TENSORS = {"max": torch.maximum, "min": torch.minimum}
+_OF_TWO_TENSORS: dict[str, Any] = {"max": torch.maximum, "min": torch.minimum}
 # Their result shares memory with nothing.
 _FRESH = POINTWISE | {"linear", "matmul", "addmm", "embedding", "grouped_mm"}
 

@@ -150,7 +150,7 @@ def test_the_command_runs_a_checkpoint_and_exits_with_1_on_a_mismatch(checkpoint
 def test_a_model_is_shrunken_without_weights_or_without_room(checkpoint, bare_config, monkeypatch):
     assert "has no weights" in subjects.subject_of(bare_config, EXACT).description
     assert subjects.subject_of(checkpoint, EXACT, shrink=True).is_shrunken
-    monkeypatch.setattr(subjects, "_free_memory", lambda: 1000)
+    monkeypatch.setenv("LORAPASS_MEMORY", "1KiB")
     assert "of memory" in subjects.subject_of(checkpoint, EXACT).description
     assert not subjects.subject_of(checkpoint, EXACT, shrink=False).is_shrunken
 

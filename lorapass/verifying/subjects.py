@@ -1,12 +1,9 @@
 """What a plan is verified on: a checkpoint, a shrunken copy of it, or a model in memory."""
 
-import contextlib
 import copy
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +13,7 @@ from torch import nn
 from lorapass.capture.twin import call_state
 from lorapass.compiler.bitsandbytes import packed_weights
 from lorapass.compiler.staging import INTERLEAVED_STAGES_PER_RANK
+from lorapass.costs.room import format_size, free_memory, stated_memory
 from lorapass.distributed.agreement import from_everyone
 from lorapass.errors import DataError, ModelError
 from lorapass.loading import load
@@ -88,23 +86,11 @@ def subject_of(
 
 
 def _why_too_large(outline: nn.Module) -> str | None:
-    needed, free = _BYTES_PER_PARAMETER * parameter_count(outline), _free_memory()
-    if needed <= free:
+    needed = _BYTES_PER_PARAMETER * parameter_count(outline)
+    free = stated_memory() or free_memory(1)
+    if free is None or needed <= free:
         return None
-    return (
-        f"since the real one needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} are free"
-    )
-
-
-def _free_memory() -> int:
-    """Within this process's container, if it has one."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    with contextlib.suppress(OSError):
-        found = re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-        limits += (1024 * int(size) for size in found)
-    return min(limits)
+    return f"since the real one needs {format_size(needed)} of memory, of {format_size(free)} free"
 
 
 def _the_real_model(name: str, model: nn.Module) -> str:

@@ -55,6 +55,8 @@ def page(results, families=FAMILIES):
         ("Layout", "Families", "Match", "Count", "Share that counts", "Not run"),
         (_totals(layout, swept[layout], results) for layout in _TITLES),
     )
+    if any((family, layout) not in results for layout in swept for family in swept[layout]):
+        summary += "\n\nThe sweep is unfinished: a family that was not run does not count."
     reasons = (
         (f"`{family}`", _TITLES[layout], _text(reason))
         for family in trainable
