@@ -50,7 +50,7 @@ class Needs:
                 self._after_linears.add(node)
         for node in reversed(program.nodes):
             if node is loss:
-                x = loss.args[0]
+                x: Any = loss.args[0]
                 self._pass_on(node, Need(ALL), {x: Need(LABELLED, leading_dims(type_of(x)))})
             elif node in self._after_linears and not _is_read_later(node):
                 self._visit(node)
