@@ -6,6 +6,8 @@ import pytest
 from torch import nn
 
 import lorapass
+from tests.awkward.networks import build
+from tests.models import tiny_model
 from tests.views.hostile import HOSTILE
 
 BOXES = "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
@@ -157,3 +159,29 @@ def test_models_without_layers(open_page, model, shown):
     page = open_page(lorapass.inspect(model))
     assert shown in page.locator("#graph").text_content()
     assert page.locator("#sites tbody tr").count() == 1
+
+
+def checkpointed():
+    model = tiny_model("gpt2", num_hidden_layers=8)
+    model.gradient_checkpointing_enable()
+    return model
+
+
+ODD_MODELS = {
+    "checkpointed": (checkpointed, "transformer.h.1, one of 8"),
+    "graph break": (lambda: build("breaks_inside_a_region"), "whole model"),
+    "loop": (lambda: build("loops_over_depth"), "first, one of 4"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ODD_MODELS)
+def test_every_pass_of_odd_models_is_drawn(open_page, kind):
+    make, scope = ODD_MODELS[kind]
+    page = open_page(lorapass.inspect(make()))
+    assert page.locator("#scope option").first.text_content() == scope
+    for index in range(page.locator("#scope option").count()):
+        page.select_option("#scope", index=index)
+        for button in page.locator("#passes button").all():
+            button.dispatch_event("click")
+            assert page.locator("#after .node.op").count() > 3
