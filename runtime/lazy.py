@@ -92,16 +92,18 @@ class LazyTensor(Tensor):
         ):
             # Under mixed precision, accelerate widens every result, read or not.
             return cls.of(args[0].recipe.widened())
-        return _call_on_values(func, args, kwargs)
+        # Forward gradients are off within a `Function`. Autograd links what that returns, and a
+        # lazy view's value would go round that link.
+        return _call_on_values(func, args, kwargs, watches_views=torch._C._is_fwd_grad_enabled())
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _call_on_values(func, args, kwargs)
+        return _call_on_values(func, args, kwargs, watches_views=False)
 
 
-def _call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
+def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> Any:
     recipes = (leaf.recipe for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor))
     weights = [recipe.value for recipe in recipes if recipe.is_weight]
     args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy.recipe.value, (args, kwargs or {}))
@@ -118,7 +120,7 @@ def _call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
             return tensor
         return LazyTensor.of(Recipe(lambda view: view, [tensor], tensor.shape, tensor.dtype, True))
 
-    return tree_map_only(Tensor, watched, result)
+    return tree_map_only(Tensor, watched, result) if watches_views else result
 
 
 class _Link(torch.autograd.Function):

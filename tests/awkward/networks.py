@@ -126,6 +126,23 @@ def has_its_own_backward(self, x):
     return self.second(x + self.second.down(_Product.apply(x, self.second.up.weight)))
 
 
+class _Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x if x.ndim == 1 else x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@case()
+def reverses_a_weights_gradient(self, x):
+    x, weight = self.first(x), self.second.up.weight
+    hidden = F.linear(x, _Reversed.apply(weight)) * self.second.gate(x)
+    return x + self.second.down(hidden) + _Reversed.apply(weight[0])
+
+
 def _add_attention(network):
     network.attention = randomized(nn.MultiheadAttention(WIDTH, 4, batch_first=True))
 
@@ -337,8 +354,10 @@ def pruned(network):
 
 @changed
 def batch_norm(network):
-    norm = nn.BatchNorm1d(5).eval()
-    network.second.up = nn.Sequential(network.second.up, randomized(norm).eval())
+    norm = randomized(nn.BatchNorm1d(HIDDEN))
+    network.second.up = nn.Sequential(network.second.up, norm)
+    norm.register_forward_pre_hook(lambda module, inputs: inputs[0].mT)
+    norm.register_forward_hook(lambda module, inputs, y: y.mT)
 
 
 @case(lambda network: network.register_buffer("calls", torch.ones(())))

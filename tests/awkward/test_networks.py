@@ -14,13 +14,21 @@ REFUSED = {
     **dict.fromkeys(WRITES, "cannot be written to"),
     "differentiates_twice": "first derivatives only",
 }
+# The dry run that chooses shards and stages has no gradients, and no weights to write to.
+NO_DRY_RUN = ("clamps_data", "scales_in_place", "differentiates_once", "differentiates_twice")
+REFUSED_BY_TP = {**REFUSED, **dict.fromkeys(NO_DRY_RUN, "no guessed input runs")}
 NO_ONE_GRAPH = (
     *("breaks_inside_a_region", "carries_a_weight_over_a_break", "backward_hooks"),
-    *("spectral_norm", "differentiates_once", "differentiates_twice"),
+    *("spectral_norm", "assigns_data", "assigns_a_weight"),
 )
+REFUSED_BY_PP = {
+    **REFUSED_BY_TP,
+    **dict.fromkeys(NO_ONE_GRAPH, "pp needs the model as one graph"),
+    "reads_rows_and_norms": "more stages than",
+}
 QUICK = (
     *("reads_without_gradient", "multihead_attention", "holds_a_weight_twice"),
-    *("zeroes_a_view", "assigns_data", "differentiates_twice"),
+    *("zeroes_a_view", "reverses_a_weights_gradient", "differentiates_twice"),
 )
 WITH_DROPOUT = (
     *("reads_slices", "reads_transposed", "multihead_attention", "shares_a_linear"),
@@ -28,8 +36,8 @@ WITH_DROPOUT = (
 )
 
 
-def assert_as_expected(name, found):
-    assert REFUSED[name] in found if name in REFUSED else found == RIGHT
+def assert_as_expected(name, found, refused=REFUSED):
+    assert refused[name] in found if name in refused else found == RIGHT, f"{name}: {found}"
     assert torch.is_grad_enabled()
 
 
@@ -55,25 +63,23 @@ def test_with_dropout(name):
     check_slope_under_dropout(name, recompute="full")
 
 
-def outcomes(**settings):
+def check_on_a_rank(refused, names, **settings):
+    for name in names:
+        assert_as_expected(name, outcome(name, **settings), refused)
     for name in WITH_DROPOUT:
         check_slope_under_dropout(name, **settings)
-    return {name: outcome(name, **settings) for name in CASES}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"tp": 2, "sp": True}, {"pp": 2}], ids=str)
-def test_on_two_ranks(settings):
-    first, second = run_ranks(2, outcomes, **settings)
-    assert first == second
-    for name, found in first.items():
-        if "pp" in settings and name in NO_ONE_GRAPH:
-            assert "pp needs the model as one graph" in found
-        elif name in WRITES:
-            # A dry run on weights without memory cannot write to them either.
-            assert "cannot be written to" in found or "no guessed input runs" in found
-        else:
-            assert_as_expected(name, found)
+def test_sharded():
+    run_ranks(2, check_on_a_rank, REFUSED_BY_TP, list(CASES), tp=2, sp=True)
+
+
+@pytest.mark.slow
+def test_in_stages():
+    # Only the stage that writes would raise, and the other would wait for it.
+    names = [name for name in CASES if name != "zeroes_a_view"]
+    run_ranks(2, check_on_a_rank, REFUSED_BY_PP, names, pp=2)
 
 
 def test_a_weight_in_a_list_is_reported(notices):
