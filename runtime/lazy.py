@@ -100,7 +100,9 @@ class LazyTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _call_on_values(func, args, kwargs, watches_views=False)
+        # A graph reads `.data` this way, and its result has no link to go round.
+        is_data = func is torch.ops.aten.detach.default
+        return _call_on_values(func, args, kwargs, watches_views=is_data)
 
 
 def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> Any:
