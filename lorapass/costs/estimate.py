@@ -32,6 +32,7 @@ from lorapass.passes.parallel.traffic import (
 from lorapass.plan import Plan
 from lorapass.runtime.transports.interface import even_spans, length
 
+_LOADER_BYTES = 42 * 2**20
 # Clipping and AdamW read and write each parameter, its gradient and its moments.
 _OPTIMIZER_PASSES = 10
 
@@ -203,8 +204,9 @@ class _Replica:
             self._steps[key] = load.memory(self._recomputed[rank]), sum(w.flops for w in works)
         step, flops = self._steps[key]
         weights, adapter, transports, process = self._fixed(rank, place)
-        # Loading holds one whole tensor beside the rest.
-        loading = 0 if self._device.is_gpu else self._held[rank][place].largest_read - sum(step)
+        # Loading holds one whole tensor beside the rest, before there is any step or trace.
+        beyond = self._held[rank][place].largest_read + _LOADER_BYTES - process - transports
+        loading = 0 if self._device.is_gpu else beyond - sum(step)
         parts = (
             weights, adapter, step.optimizer, step.gradients, step.activations,
             step.buffers + transports, process + step.slack + max(loading, 0),

@@ -20,7 +20,7 @@ _HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _HOLES_OF_RECOMPUTED = 0.55, 1.2, 1.9
 _GPU_SLACK = 0.08
 _MIB = 2**20
 # Beside its tensors a process holds the compiler, and its traces. A GPU holds its context.
-_COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 68 * _MIB, 100_000, 768 * _MIB
+_COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 72 * _MIB, 100_000, 768 * _MIB
 _SHARED_MEMORY_BYTES = 8 * _MIB  # What a rank typically touches of a segment.
 
 # A block is known by its stage, and its number there.
