@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.errors import PlanError
 from lorapass.frozen import replace_frozen, resized_paths, whole_frozen
 from lorapass.partial_adapters import adapt_routers, with_experts, with_routers
-from lorapass.plan import QUANTIZATION
+from lorapass.plan import QUANTIZATION, Patterns
 from lorapass.runtime.parallel.collectives import sum_together
 from lorapass.stored_adapter import StoredAdapter, check_finite
 
@@ -68,7 +69,9 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Replace the adapter's values by those in `folder`. A mismatch changes nothing."""
     compiled = compiled_of(model)
     with failing_together(compiled.decisions.plan.world_size > 1):
-        stored = with_experts(StoredAdapter.read(Path(folder)), compiled.decisions)
+        stacks = [site.parameter for site in compiled.decisions.sites if site.site.experts]
+        stored = StoredAdapter.read(Path(folder)).naming(stacks)
+        stored = with_experts(stored, compiled.decisions)
         decisions = with_routers(compiled.decisions, stored.tensors)
         stored.check(decisions)
     adapt_routers(compiled, decisions)
@@ -111,6 +114,11 @@ def _peft_config(model: nn.Module) -> dict[str, Any]:
     parameters = [site.parameter for site in sites if site.rank and _is_bare(model, site)]
     adapted = [site for site in sites if site.rank and site.parameter not in parameters]
     names = [site.name for site in adapted]
+    name_in_peft = {
+        site.name: site.parameter if site.parameter in parameters else site.name
+        for site in sites
+        if site.rank
+    }
     # PEFT would take a bare `down_proj` for the experts' too.
     is_sparse = any(site.site.experts or site.is_router for site in sites)
     return {
@@ -126,12 +134,27 @@ def _peft_config(model: nn.Module) -> dict[str, Any]:
         "fan_in_fan_out": not parameters and all(site.site.transposed for site in adapted),
         "use_rslora": plan.rslora,
         "use_dora": plan.dora,
-        "rank_pattern": plan.rank_pattern,
-        "alpha_pattern": plan.alpha_pattern,
+        "rank_pattern": _patterns(plan.rank_pattern, plan.rank, plan.rank_of, name_in_peft),
+        "alpha_pattern": _patterns(plan.alpha_pattern, plan.alpha, plan.alpha_of, name_in_peft),
         "modules_to_save": list(plan.train_modules) or None,
         "bias": "none",
         "inference_mode": True,
     }
+
+
+def _patterns(
+    patterns: Mapping[str, Any],
+    default: float,
+    value_of: Callable[[str], float],
+    name_in_peft: Mapping[str, str],
+) -> dict[str, Any]:
+    """With an entry in front for each site that PEFT would give another value by its own name."""
+    pinned = {
+        re.escape(theirs): value_of(ours)
+        for ours, theirs in name_in_peft.items()
+        if Patterns(patterns).value_for(theirs, default) != value_of(ours)
+    }
+    return pinned | dict(patterns) | pinned
 
 
 def _is_bare(model: nn.Module, site: SiteDecision) -> bool:

@@ -75,6 +75,7 @@ class Checkpoint:
 
     def prepare_for(self, adapter: StoredAdapter, base: Plan) -> Decisions:
         """With the adapter's shape and vocabulary. One that does not fit is refused."""
+        adapter = adapter.naming([path for path, p in self.model.named_parameters() if p.ndim == 3])
         decisions = self.prepare(adapter.plan_on(base, self.model), _vocabulary_of(self, adapter))
         adapter.check(decisions)
         return decisions

@@ -4,6 +4,7 @@ Releases that could not quantize experts adapted none of them, and in some model
 """
 
 import dataclasses
+import re
 from collections.abc import Iterable
 
 from lorapass.adapter_files import KEEP_EXPERTS, adapted_modules, read_header
@@ -61,5 +62,12 @@ def with_experts(stored: StoredAdapter, decisions: Decisions) -> StoredAdapter:
         slots = Slots.of(site.parameter)
         held[slots.a], held[slots.b] = initial_adapter(site, decisions.plan.seed, False)
     added = {e.key: e.as_stored(held[e.path]) for e in entries_of(decisions) if e.path in held}
-    plan = dataclasses.replace(stored.plan, target_parameters=[s.parameter for s in stacks])
+    ours, theirs = decisions.plan, stored.plan
+    names = {re.escape(site.name): site.name for site in stacks}
+    plan = dataclasses.replace(
+        theirs,
+        target_parameters=[*theirs.target_parameters, *(site.parameter for site in stacks)],
+        rank_pattern={key: ours.rank_of(n) for key, n in names.items()} | dict(theirs.rank_pattern),
+        alpha_pattern={k: ours.alpha_of(n) for k, n in names.items()} | dict(theirs.alpha_pattern),
+    )
     return dataclasses.replace(stored, plan=plan, tensors=added | stored.tensors)

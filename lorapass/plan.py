@@ -90,11 +90,16 @@ class Plan:
         self._check_ranges()
         self._check_targets()
 
+    def name_for_patterns(self, module: str) -> str:
+        """As in PEFT, a weight among the `target_parameters` goes by its own path."""
+        is_parameter = any(f".{module}.weight".endswith(f".{t}") for t in self.target_parameters)
+        return f"{module}.weight" if is_parameter else module
+
     def rank_of(self, module: str) -> int:
-        return Patterns(self.rank_pattern).value_for(module, self.rank)
+        return Patterns(self.rank_pattern).value_for(self.name_for_patterns(module), self.rank)
 
     def alpha_of(self, module: str) -> float:
-        return Patterns(self.alpha_pattern).value_for(module, self.alpha)
+        return Patterns(self.alpha_pattern).value_for(self.name_for_patterns(module), self.alpha)
 
     def scale_of(self, module: str) -> float:
         """The factor on the output of that module's adapter."""
@@ -114,7 +119,11 @@ class Plan:
             if modules and isinstance(names := settings["targets"], list):
                 # PEFT keeps the names that matched nothing.
                 paths = [f".{module}" for module in modules]
-                settings["targets"] = [n for n in names if any(p.endswith(f".{n}") for p in paths)]
+                used = [n for n in names if any(p.endswith(f".{n}") for p in paths)]
+                # A stack's key has only its module's name.
+                is_complete = all(any(p.endswith(f".{n}") for n in used) for p in paths)
+                if is_complete or "target_parameters" in settings:
+                    settings["targets"] = used
         else:
             options = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
             public = {key: value for key, value in options.items() if not key.startswith("_")}

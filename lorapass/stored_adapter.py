@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -18,10 +19,10 @@ from lorapass.adapter_files import (
     read_header,
     read_tensors,
 )
-from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, entries_of
+from lorapass.adapter_keys import MAGNITUDE, PREFIX, WRAPPED, A, entries_of
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.linears import is_linear_by_class
-from lorapass.compiler.targets import matches
+from lorapass.compiler.targets import matches, matches_stack
 from lorapass.errors import AdapterError, PlanError
 from lorapass.peft_config import settings_of
 from lorapass.plan import Plan
@@ -58,6 +59,21 @@ class StoredAdapter:
         }
         return cls(folder, plan, tensors)
 
+    def naming(self, stacks: Sequence[str]) -> Self:
+        """A config need not have `target_parameters`: the keys tell which `stacks` are adapted.
+
+        Where a module has more stacks than adapters, `target_modules` chooses among them.
+        """
+        if self.plan.target_parameters:
+            return self
+        stored, named = adapted_modules(self.tensors), []
+        for module in sorted({path.rpartition(".")[0] for path in stacks} & stored):
+            own = [path for path in stacks if path.rpartition(".")[0] == module]
+            has_all = module + WRAPPED * (len(own) - 1) in stored
+            named += [path for path in own if has_all or matches_stack(self.plan.targets, path)]
+        plan = dataclasses.replace(self.plan, target_parameters=named)
+        return dataclasses.replace(self, plan=plan)
+
     def plan_on(self, base: Plan, model: nn.Module) -> Plan:
         """`base` with this adapter's shape. Where it does not fit `model`, `check` says how."""
         stored = adapted_modules(self.tensors)
@@ -69,21 +85,21 @@ class StoredAdapter:
             for name, module in modules.items()
             if is_linear_by_class(module) and matches(plan.targets, name)
         }
-        stacks = {
+        weights = {
             path
             for path, parameter in model.named_parameters()
-            if parameter.ndim == 3 and matches(plan.target_parameters, path)
+            if parameter.ndim in (2, 3) and matches(plan.target_parameters, path)
         }
-        linears = (stored & set(modules)) - {path.rpartition(".")[0] for path in stacks}
+        linears = (stored & set(modules)) - {path.rpartition(".")[0] for path in weights}
         names = {name for name in asked if not matches(plan.exclude, name)} | linears
-        if not names | stacks:
+        if not names | weights:
             key = f"{PREFIX}{min(stored)}{A}"
             shape = list(self.tensors[key].shape) if key in self.tensors else "absent"
             raise self._mismatch(key, shape, "absent")
         settings = {name: getattr(plan, name) for name in _SHAPING}
         keeps_experts = base.keep_experts or KEEP_EXPERTS in read_header(self.folder)[1]
         return dataclasses.replace(
-            base, **settings, targets=sorted(names), exclude=(), target_parameters=sorted(stacks),
+            base, **settings, targets=sorted(names), exclude=(), target_parameters=sorted(weights),
             keep_experts=keeps_experts,
         )  # fmt: skip
 

@@ -27,6 +27,7 @@ from lorapass.compiler.targets import (
     fused_parts,
     matches,
     matches_all,
+    matches_stack,
 )
 from lorapass.compiler.trained import separate_trained
 from lorapass.distributed.place import Place
@@ -168,9 +169,10 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
     for linear in linears:
         if (dtype := twin.get_parameter(linear.shared_as).dtype) not in _FLOATS:
             raise ModelError(f"{linear.parameter} is {dtype}; weights must be fp32, bf16 or fp16")
+    known = [plan.name_for_patterns(linear.name) for linear in linears]
     for setting in ("rank_pattern", "alpha_pattern"):
         for key in getattr(plan, setting):
-            if not any(Patterns({key: True}).value_for(each.name, False) for each in linears):
+            if not any(Patterns({key: True}).value_for(name, False) for name in known):
                 notice(f"{setting}: {key!r} matches the end of no linear's name, and has no effect")
     check_target_parameters(plan.target_parameters, [linear.parameter for linear in linears])
     if plan.targets != ALL_LINEAR:
@@ -189,8 +191,7 @@ def _is_target(linear: Linear, plan: Plan, is_kept: bool) -> bool:
         return False
     if plan.targets == ALL_LINEAR:
         return not is_kept and not (linear.experts and plan.dora)
-    parts = fused_parts(linear.name) if linear.experts else []
-    return matches(plan.targets, linear.name) or matches_all(plan.targets, parts)
+    return (matches_stack if linear.experts else matches)(plan.targets, linear.name)
 
 
 def _decide_site(

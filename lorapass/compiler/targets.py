@@ -24,6 +24,10 @@ def fused_parts(name: str) -> list[str]:
     return [f"{owner}{dot}{word}_{last}" for word in words] if len(words) > 1 else []
 
 
+def matches_stack(targets: str | Sequence[str], path: str) -> bool:
+    return matches(targets, path) or matches_all(targets, fused_parts(path))
+
+
 def check_targets(
     targets: str | Sequence[str], linears: Sequence[str], others: dict[str, str]
 ) -> None:

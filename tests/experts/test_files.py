@@ -64,6 +64,10 @@ def test_peft_loads_ours(family, targets, tmp_path):
     [
         *((family, {"target_modules": "all-linear"}) for family in FAMILIES[:2]),
         ("gpt-oss", {"target_modules": ["q_proj"], "target_parameters": ["router.weight"]}),
+        *(
+            ("mixtral", {"target_modules": ["q_proj", "gate"], "alpha_pattern": {key: 24}})
+            for key in ("gate", "gate.weight")
+        ),
         ("mixtral", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
         *(
             (f, {"target_modules": ["q_proj"], "target_parameters": ["down_proj", "gate_up_proj"]})
@@ -85,6 +89,50 @@ def test_we_load_pefts(family, settings, tmp_path):
     sparse_model(family).save_pretrained(tmp_path / "base")
     merge_checkpoint(tmp_path / "base", tmp_path / "peft", tmp_path / "out", lorapass.Plan(**EXACT))
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), theirs)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"targets": ["q_proj", "gate"], "alpha_pattern": {"gate": 3}, "rank_pattern": {"gate": 2}},
+        {"targets": ["q_proj"], "target_parameters": ["gate.weight", "v_proj.weight"],
+         "alpha_pattern": {"gate.weight": 3, "v_proj.weight": 5}},
+        {"rank_pattern": {r"experts\..*": 2}, "alpha_pattern": {"down_proj": 3}},
+    ],
+)  # fmt: skip
+def test_peft_scales_ours_as_we_do(settings, tmp_path):
+    plan = lorapass.Plan(**settings, **EXACT)
+    ours = lorapass.transform(sparse_model("mixtral"), plan)
+    randomize_adapter(ours)
+    lorapass.save_adapter(ours, tmp_path)
+    assert_same_logits(ours, peft.PeftModel.from_pretrained(sparse_model("mixtral"), tmp_path))
+    lorapass.load_adapter(ours, tmp_path)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"]])
+def test_a_config_without_target_parameters(targets, tmp_path, notices):
+    adapter, plan = tmp_path / "adapter", lorapass.Plan(targets=targets, **EXACT)
+    saved = lorapass.transform(sparse_model("mixtral"), plan)
+    randomize_adapter(saved)
+    lorapass.save_adapter(saved, adapter)
+    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": targets}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+
+    model = lorapass.transform(sparse_model("mixtral"), lorapass.Plan.from_peft(adapter, **EXACT))
+    lorapass.load_adapter(model, adapter)
+    assert_same_logits(model, saved)
+    assert not [text for text in notices() if "adapts no expert" in text]
+    sparse_model("mixtral").save_pretrained(tmp_path / "base")
+    merge_checkpoint(tmp_path / "base", adapter, tmp_path / "out", plan)
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), saved)
+
+
+def test_experts_that_start_anew_keep_the_plans_rank(tmp_path):
+    before = save_as_before_experts(tmp_path, quant="none")
+    plan = lorapass.Plan(rank_pattern={r"experts\..*": 4}, **EXACT)
+    model = lorapass.transform(sparse_model("mixtral"), plan)
+    lorapass.load_adapter(model, tmp_path)
+    assert_same_logits(model, before)
 
 
 def test_one_stack_is_not_taken_for_another_of_its_shape(tmp_path):
