@@ -41,7 +41,7 @@ class Labelling:
 
 def parameter_usage(program: Program) -> dict[str, Usage]:
     """The usage of each parameter that the graph reads, by name."""
-    feeds_matmul = _nodes_before_a_matmul(program)
+    feeds_matmul, picks = _nodes_before_a_matmul(program), _nodes_that_pick_experts(program)
     usages = {}
     for weight, name in program.names.items():
         usage = usages[name] = Usage()
@@ -57,7 +57,21 @@ def parameter_usage(program: Program) -> dict[str, Usage]:
             usage.feeds_loss |= any(op_name(end) in _LOSSES for end in ends)
             usage.is_returned |= program.output in ends and user not in feeds_matmul
             usage.routes |= any(op_name(end) in _CHOICES and end in feeds_matmul for end in ends)
+            # The choice may come from a table, or from detached scores.
+            gathers = (end for end in ends if op_name(end) == "gather")
+            usage.routes |= any(argument(end, 2, "index") in picks for end in gathers)
     return usages
+
+
+def _nodes_that_pick_experts(program: Program) -> set[fx.Node]:
+    """What the routing of a stack is computed from, back to the nearest linears."""
+    picks: set[fx.Node] = set()
+    for node in reversed(program.nodes):
+        if op_name(node) == "lifted_expert_linear":
+            fx.map_arg(node.args[2], picks.add)
+        elif node in picks and op_name(node) not in LIFTED:
+            picks.update(node.all_input_nodes)
+    return picks
 
 
 def _readers_of_scores(linear: fx.Node) -> set[fx.Node]:

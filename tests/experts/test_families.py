@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import lorapass
+from lorapass.compiler.forward import compiled_of
 from tests.experts.checks import sparse_model, sparse_pair
+from tests.families.measuring import tiny_model_of
 from tests.models import EXPERT_FAMILIES, quick_and_slow, ragged_batch
 from tests.parallel.checks import frozen_bytes
 from tests.reference import (
@@ -84,11 +86,12 @@ def test_other_formats_and_frozen_experts(quant):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "auto"])
 @pytest.mark.parametrize("family", ["mixtral", "gpt-oss"])
-def test_half_precision(family, notices):
+def test_half_precision(family, precision, notices):
     # With every expert chosen, rounding cannot change the routing.
     plain = sparse_model(family, num_experts_per_tok=6).bfloat16()
-    model, reference = transformed_pair(plain, precision="bf16")
+    model, reference = transformed_pair(plain, precision=precision)
     assert abs(lorapass.step(model, ragged_batch()) - reference.step(ragged_batch())) < 0.02
     assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 0.05)
     assert not [text for text in notices() if "half precision" in text]
@@ -100,6 +103,17 @@ def test_a_stack_of_one():
     model, reference = sparse_pair("mixtral", config=config)
     assert len(stacks_of(model)) == 2
     assert_same_step(model, reference, ragged_batch())
+
+
+@pytest.mark.parametrize(
+    ("family", "router"), [("deepseek_v4", "mlp.gate"), ("zaya", "router_mlp.out_proj")]
+)
+def test_routers_whose_scores_do_not_reach_a_topk(family, router):
+    model = lorapass.transform(tiny_model_of(family), lorapass.Plan())
+    sites = compiled_of(model).decisions.sites
+    routers = [site for site in sites if site.name.endswith(router)]
+    assert routers and routers == [site for site in sites if site.is_router and "mlp" in site.name]
+    assert not any(site.rank or site.site.format.is_quantized for site in routers)
 
 
 def test_dora_leaves_the_experts_without_an_adapter():
