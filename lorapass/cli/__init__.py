@@ -13,6 +13,7 @@ from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, printable, s
 from lorapass.cli.train import train
 from lorapass.cli.verify import verify
 from lorapass.errors import LorapassError
+from lorapass.version import version
 
 
 class _Commands(click.Group):
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="lorapass")
+@click.version_option(version())
 def main() -> None:
     """LoRA fine-tuning as a compiler."""
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import json
 import os
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from lorapass.data.rows import check_rows
 from lorapass.data.sources import is_pipe
 from lorapass.errors import DataError
 from lorapass.training.settings import TrainingSettings
+from lorapass.version import version
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def read_inputs(settings: TrainingSettings) -> Inputs:
     data_flags = flags.pop("data_options")
     del data_flags["held_out"]
     record = {
-        "lorapass_version": importlib.metadata.version("lorapass"),
+        "lorapass_version": version(),
         **flags,
         **data_flags,
         "steps": settings.total_steps(len(examples)),
