@@ -10,6 +10,7 @@ from torch import nn
 from lorapass.costs.devices import Hardware
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.room import parse_size
+from lorapass.passes.padding.skipping import PADDING_ON_A_GPU
 from lorapass.plan import Plan
 from lorapass.report import Report
 from lorapass.study import DEFAULT_BATCH_SHAPE, Study, checked_shape
@@ -44,11 +45,14 @@ def inspect(
     estimate = study.estimate(plan, batch_shape, limit)
     decisions, rehearsal = study.decisions(plan), study.rehearsal(plan)
     rehearsal.record_sizes(microbatch_rows(batch_shape[0], plan, 0)[0], batch_shape[1])
+    skipped = [*decisions.skipped, *rehearsal.skipped]
+    if study.hardware.gpu or _is_on_gpu(model_or_name):  # The twin is traced on the CPU.
+        skipped = [*(skip for skip in skipped if skip.by != PADDING_ON_A_GPU.by), PADDING_ON_A_GPU]
     return Report(
         study.name,
         kernel,
         decisions,
-        list(dict.fromkeys([*decisions.skipped, *rehearsal.skipped])),
+        list(dict.fromkeys(skipped)),
         rehearsal.fused,
         rehearsal.graphs,
         batch_shape,
@@ -56,3 +60,8 @@ def inspect(
         estimate,
         rehearsal.repeats,
     )
+
+
+def _is_on_gpu(model_or_name: Any) -> bool:
+    parameters = model_or_name.parameters() if isinstance(model_or_name, nn.Module) else ()
+    return any(parameter.is_cuda for parameter in parameters)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir import Program, call, item, replace, type_of, types_in
-from lorapass.passes.native import operations_of
+from lorapass.passes.ir import Program, Skip, call, item, replace, type_of, types_in
+from lorapass.passes.native import has_gpu_forms, operations_of
 from lorapass.passes.padding.needs import ALL, Needs, is_linear, mask_of
 from lorapass.passes.sizes import Sizes
 from lorapass.passes.vocabulary import CASTS, LAYOUT, POINTWISE, op_name
@@ -18,6 +18,11 @@ from lorapass.runtime.loss import HeadLoss, token_numbers
 from lorapass.runtime.native_attention import Attention
 
 SOME_PADDING = "some padding"
+PADDING_ON_A_GPU = Skip(
+    SOME_PADDING,
+    "skip-dead-tokens",
+    "on a GPU, matmuls run on every token: only attention and the loss leave padding out",
+)
 _SAME_UNDER_AUTOCAST = LAYOUT | POINTWISE | CASTS
 
 
@@ -25,10 +30,13 @@ _SAME_UNDER_AUTOCAST = LAYOUT | POINTWISE | CASTS
 class SkipDeadTokens:
     """Shapes stay. At a dead token a value may be anything finite, and its gradient is 0."""
 
-    name = "skip-dead-tokens"
+    name = PADDING_ON_A_GPU.by
 
     def apply(self, program: Program) -> None:
         losses: list[Any] = [node for node in program.nodes if isinstance(node.target, HeadLoss)]
+        if losses and has_gpu_forms(program):
+            program.skipped.append(PADDING_ON_A_GPU)
+            return
         if not losses or operations_of(program) is None:
             return
         inputs = program.graph.find_nodes(op="placeholder")

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import lorapass
+from lorapass.compiler import rewriter
+from lorapass.passes.padding.skipping import PADDING_ON_A_GPU
 from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.subjects import in_memory
 from tests.gpu.conftest import HAS_GPU, needs_gpu
@@ -57,12 +59,15 @@ CASES = [
 @pytest.mark.parametrize(
     ("family", "settings", "batch"), quick_and_slow(CASES, quick=CASES if HAS_GPU else CASES[:1])
 )
-def test_a_step_matches_autograd(family, settings, batch, device, notices):
+def test_a_step_matches_autograd(family, settings, batch, device, notices, monkeypatch):
+    programs, announce = [], rewriter.announce_skips
+    monkeypatch.setattr(rewriter, "announce_skips", lambda p: programs.append(p) or announce(p))
     sizes = {"head_dim": 16} if family == "llama" else {}  # as flash attention needs
     plain = tiny_model(family, num_hidden_layers=2 if HAS_GPU else 1, **sizes)
     plan = lorapass.Plan(rank=4, alpha=6, **SETTINGS[settings])
     comparison, _ = run_and_compare(in_memory(plain, family, device=device), plan, BATCHES[batch]())
     assert comparison.matches, comparison
+    assert family != "llama" or any(PADDING_ON_A_GPU in each.skipped for each in programs)
     slower = ("Dynamo", "no rewritten graph", "mask", "waits for the GPU", "TRITON")
     assert not [message for message in notices() if any(word in message for word in slower)]
 
