@@ -1,9 +1,10 @@
 """Attention for GPUs, through torch's flash and variable-length kernels, without a mask."""
 
+import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ _SHARED_KEYS = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 _FEATURE_MULTIPLE = 8
+# Lengths that are multiples of this are few, and mostly those of a run's every batch.
+_CUDNN_TOKEN_MULTIPLE = 256
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,23 @@ def has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return torch.backends.cuda.can_use_flash_attention(call)
 
 
+@contextlib.contextmanager
+def avoiding_cudnn() -> Iterator[None]:
+    """From Hopper on, torch prefers cuDNN's attention, which compiles anew for every length.
+
+    A caller who has switched torch's other kernels off keeps it.
+    """
+    flags = torch.backends.cuda
+    if not (flags.cudnn_sdp_enabled() and flags.mem_efficient_sdp_enabled()):
+        yield
+        return
+    flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(True)
+
+
 def _prepared(tensor: Tensor, batch: int, dtype: torch.dtype) -> Tensor:
     tensor = with_contiguous_features(tensor.to(dtype))
     return tensor if len(tensor) == batch else tensor.expand(batch, -1, -1, -1)
@@ -156,9 +176,12 @@ def _dense(
         key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
     if mask is not None:
         mask = mask.expand(-1, -1, query.shape[2], key.shape[2])
-    return F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=group > 1
-    )
+    # By the shape alone, so that a recomputation saves what the first run saved.
+    is_round = not any(each.shape[2] % _CUDNN_TOKEN_MULTIPLE for each in (query, key))
+    with contextlib.nullcontext() if is_round else avoiding_cudnn():
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=group > 1
+        )
 
 
 def _by_sequence(

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lorapass.runtime.flash_attention import FlashAttention, Layout, has_flash
 from lorapass.runtime.sequences import Terms, sequences_of
@@ -105,6 +106,23 @@ def test_common_masks_are_never_formed(case, device, notices):
 def test_another_mask_is_formed_with_a_notice(device, notices):
     check(UNSORTED, device, torch.float32)
     assert any("does not fall into sequences" in message for message in notices())
+
+
+@pytest.mark.parametrize(("tokens", "allowed"), [(256, True), (255, False)])
+def test_cudnn_gets_only_round_lengths(tokens, allowed, monkeypatch):
+    seen = []
+
+    def attend(query, *_, **__):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return query
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
+    inputs = torch.zeros(3, 1, 1, tokens, 8)
+    FlashAttention(is_causal=True)(*inputs)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        FlashAttention(is_causal=True)(*inputs)
+    assert seen == [allowed, True]
 
 
 @needs_gpu
