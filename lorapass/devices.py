@@ -1,5 +1,6 @@
 """Choose the device that a rank runs on."""
 
+import contextlib
 import os
 import re
 
@@ -56,6 +57,13 @@ def checked_device(wanted: str | torch.device, ranks: int, flag: str) -> torch.d
             "them with CUDA_VISIBLE_DEVICES"
         )
     return device
+
+
+def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A script may move its model to a GPU and leave another current, with its own generator."""
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)
 
 
 def describe_device(device: torch.device) -> str:

@@ -17,7 +17,7 @@ from lorapass.compiler.forward import CompiledModel, compiled_of, is_transformed
 from lorapass.compiler.layers import unbind_weights
 from lorapass.compiler.outer import OuterBackend
 from lorapass.compiler.placing import move_the_rest
-from lorapass.devices import describe_device, identity_of
+from lorapass.devices import as_current, describe_device, identity_of
 from lorapass.distributed.agreement import from_everyone, require_same
 from lorapass.distributed.mesh import join, mesh_of
 from lorapass.errors import ModelError, PlanError
@@ -172,7 +172,10 @@ def decide_together(
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_meta}
     devices = devices or {device or torch.device("cpu")}
     # This refuses a bad LORAPASS_KERNEL before anything changes.
-    arithmetics = {arithmetic_for("auto", each) for each in devices}
+    arithmetics = set()
+    for each in devices:
+        with as_current(each):
+            arithmetics.add(arithmetic_for("auto", each))
     if plan.world_size > 1:
         _require_own_devices(devices)
         chosen = arithmetics if plan.precision == "auto" else set()

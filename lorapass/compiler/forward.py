@@ -15,6 +15,7 @@ from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.placing import move_stubs
 from lorapass.compiler.rewriter import Rewriter
 from lorapass.compiler.staged import Call
+from lorapass.devices import as_current
 from lorapass.distributed.agreement import agree_on_call
 from lorapass.distributed.mesh import Mesh, mesh_of
 from lorapass.errors import ModelError, PlanError
@@ -22,6 +23,7 @@ from lorapass.loss_scale import LossScale
 from lorapass.notices import notice
 from lorapass.runtime.allocator import keep_freed_pages
 from lorapass.runtime.dropout import Rows, dropout_step
+from lorapass.runtime.flash_attention import avoiding_cudnn
 from lorapass.runtime.sites import arithmetic_for
 from lorapass.runtime.transports.group import Group
 
@@ -122,17 +124,23 @@ class CompiledModel:
     def generate(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Tracing takes far longer than it would save here."""
         self._require_whole_pipeline("generate")
-        with self._agreement((args, kwargs), self.mesh.tp), self._setting("_runs_eagerly"):
+        with (
+            as_current(self.device),
+            self._agreement((args, kwargs), self.mesh.tp),
+            self._setting("_runs_eagerly"),
+            avoiding_cudnn(),
+        ):
             return self.original(path, "generate")(*args, **kwargs)
 
     @contextlib.contextmanager
     def one_call(self, inputs: Any) -> Iterator[None]:
         self._require_whole_pipeline("calling the model")
         trains = self.model.training and torch.is_grad_enabled()
-        if trains and not self._is_in_step and self.loss_scale is not None:
-            notice("fp16 gradients need loss scaling: use lorapass.step, or torch's GradScaler")
-        with self._agreement(inputs, self.mesh.tp), self._own_randomness():
-            yield
+        with as_current(self.device):
+            if trains and not self._is_in_step and self.loss_scale is not None:
+                notice("fp16 gradients need loss scaling: use lorapass.step, or torch's GradScaler")
+            with self._agreement(inputs, self.mesh.tp), self._own_randomness():
+                yield
 
     @contextlib.contextmanager
     def _inlining_backbones(self) -> Iterator[None]:
@@ -166,11 +174,12 @@ class CompiledModel:
     def one_step(self, batch: Mapping[str, Any]) -> Iterator[None]:
         """All calls inside are parts of one batch, and each sets its own `randomness`."""
         plan = self.decisions.plan
-        if plan.world_size > 1:
-            agree_on_call(dict(batch), self.model.training)
-        self._begin_step(is_divided=plan.divides_batches)
-        with self._setting("_has_agreed"), self._setting("_is_in_step"):
-            yield
+        with as_current(self.device):
+            if plan.world_size > 1:
+                agree_on_call(dict(batch), self.model.training)
+            self._begin_step(is_divided=plan.divides_batches)
+            with self._setting("_has_agreed"), self._setting("_is_in_step"):
+                yield
 
     def randomness(
         self, rows: Rows | None = None, stage: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from lorapass.capture.dynamo import as_program, break_reason
 from lorapass.compiler.decisions import Decisions
@@ -14,6 +14,7 @@ from lorapass.compiler.recomputing import RecomputeChoice, Room
 from lorapass.compiler.staged import Call, StagedGraph
 from lorapass.notices import notice
 from lorapass.passes.ir import Pass, Program, Skip
+from lorapass.passes.native import device_of
 from lorapass.passes.padding.skipping import SOME_PADDING
 from lorapass.passes.pipeline import Options, run_passes, standard_passes
 from lorapass.passes.recompute import Recompute, copy_of
@@ -55,8 +56,7 @@ def rewrite(
         program.skipped.append(Skip("graph break", "trace", f"{reason}; no pass works across it"))
     if observe is not None:
         observe("trace", program)
-    devices = (value.device for value in inputs if isinstance(value, Tensor))
-    passes = passes_for(plan, next(devices, torch.device("cpu")), is_foreign)
+    passes = passes_for(plan, device_of(program), is_foreign)
     run_passes(program, [each for each in passes if not isinstance(each, Recompute)], observe)
     if before_recompute is not None:
         before_recompute(program)

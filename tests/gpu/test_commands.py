@@ -1,16 +1,24 @@
 """Choosing a device, running out of its memory, several ranks, and the benchmark."""
 
+import contextlib
+import importlib.metadata
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import lorapass
+from lorapass.compiler import rewriter
+from lorapass.compiler.forward import CompiledModel, compiled_of
 from lorapass.devices import choose_device
 from lorapass.errors import PlanError
+from lorapass.version import version
 from tests.gpu.conftest import HAS_GPU
 from tests.models import ragged_batch, tiny_model
 
@@ -68,6 +76,52 @@ def test_refusals(with_gpus, count, name, ranks, cause):
     with_gpus(count)
     with pytest.raises(PlanError, match=cause):
         choose_device(name, ranks)
+
+
+def test_the_models_gpu_is_current_while_it_runs(with_gpus, monkeypatch):
+    compiled = compiled_of(lorapass.transform(tiny_model("llama", num_hidden_layers=1)).eval())
+    current = with_gpus(2)
+
+    @contextlib.contextmanager
+    def switching(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", switching)
+    monkeypatch.setattr(CompiledModel, "device", torch.device("cuda", 1))
+    for running in (compiled.one_step, compiled.one_call):
+        with running({}):
+            assert current == [1]
+        assert not current
+
+
+def test_a_scalar_of_the_host_does_not_choose_the_arithmetic(monkeypatch):
+    """Dynamo passes a float that varies as such a tensor."""
+    module, chosen = fx.symbolic_trace(lambda factor, x: (x,)), []
+    with FakeTensorMode():
+        inputs = [torch.empty(()), torch.empty(2, device="cuda")]
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        node.meta["example_value"] = value
+    monkeypatch.setattr(rewriter, "passes_for", lambda _, device, __: chosen.append(device) or [])
+    rewriter.rewrite(module, inputs, lorapass.Plan(), {})
+    assert [device.type for device in chosen] == ["cuda"]
+
+
+def test_inspect_says_that_a_gpu_computes_padding():
+    model = tiny_model("llama", num_hidden_layers=1)
+    report = lorapass.inspect(model, hardware=lorapass.Hardware(gpu="h100"))
+    (skip,) = [skip for skip in report.skipped if skip.by == "skip-dead-tokens"]
+    assert skip.name == "some padding" and "on a GPU" in skip.reason
+
+
+def test_a_source_tree_knows_its_version_without_an_install(monkeypatch):
+    def missing(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", missing)
+    stated = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    assert version() == stated["project"]["version"]
 
 
 def test_out_of_memory_names_settings_that_fit(monkeypatch):
