@@ -27,7 +27,8 @@ CASES = {
     "gpipe": ("gpt2", {}, {"pp": 2, "microbatches": 3, "schedule": "gpipe", "recompute": "full"}),
     "interleaved": ("llama", {}, {"pp": 2, "microbatches": 6, "schedule": "interleaved"}),
     "dp": ("llama", {}, {"dp": 2, "microbatches": 3}),
-    "all": ("llama", {}, {"tp": 2, "sp": True, "pp": 2, "microbatches": 2}),
+    # The report has the first rank's sends, which are everyone's if tp divides the tokens.
+    "all": ("llama", {}, {"tp": 2, "sp": True, "pp": 2, "microbatches": 3}),
 }
 
 
