@@ -19,7 +19,7 @@ NO_DRY_RUN = ("clamps_data", "scales_in_place", "differentiates_once", "differen
 REFUSED_BY_TP = {**REFUSED, **dict.fromkeys(NO_DRY_RUN, "no guessed input runs")}
 NO_ONE_GRAPH = (
     *("breaks_inside_a_region", "carries_a_weight_over_a_break", "backward_hooks"),
-    *("spectral_norm", "assigns_data", "assigns_a_weight"),
+    *("assigns_data", "assigns_a_weight"),
 )
 REFUSED_BY_PP = {
     **REFUSED_BY_TP,
