@@ -11,11 +11,12 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import AdapterError
 from lorapass.plan import QUANTIZATION
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
+CONFIG_FILE = ADAPTER_CONFIG_FILE
+WEIGHTS_FILE = ADAPTER_WEIGHTS_FILE
 FORMAT_VERSION = 1
 KEEP_EXPERTS = "keep_experts"
 _VERSION_KEY = "lorapass_format_version"

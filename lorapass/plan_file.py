@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.data.encoding import encoding_of
 from lorapass.errors import PlanError
 from lorapass.plan import Plan, check_setting_names
 
 FORMAT_VERSION = 1
 MAX_BYTES = 32_000  # The TOML parser takes quadratic time on a long dotted key.
-_PEFT_CONFIG = "adapter_config.json"
 _TOO_DEEP = "nested too deeply for a plan, which is a flat list of keys"
 
 
@@ -41,7 +41,7 @@ def read_plan(path: str | Path | None, overrides: Mapping[str, Any] | None = Non
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    if (path / _PEFT_CONFIG).is_file() or path.name == _PEFT_CONFIG:
+    if (path / ADAPTER_CONFIG_FILE).is_file() or path.name == ADAPTER_CONFIG_FILE:
         return dataclasses.asdict(Plan.from_peft(path))
     try:
         with path.open("rb") as file:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.compiler.forward import CompiledModel, compiled_of
+from lorapass.conventions import IGNORED_LABEL
 from lorapass.distributed.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.distributed.replicas import drop_gradients, own_gradients, sum_gradients
 from lorapass.errors import DataError, PlanError
@@ -17,8 +18,6 @@ from lorapass.notices import notice
 from lorapass.out_of_memory import explaining_out_of_memory
 from lorapass.runtime.host import is_index_like, mirrored, on_host, to_device
 from lorapass.runtime.schedules import run_schedule
-
-IGNORED_LABEL = -100
 
 
 def step(model: nn.Module, batch: Batch) -> Tensor:

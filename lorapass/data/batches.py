@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lorapass.conventions import IGNORED_LABEL
 from lorapass.data.examples import Examples
-
-IGNORED_LABEL = -100
 
 Batch = dict[str, torch.Tensor]
 

@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
+from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.errors import ModelError
 from lorapass.pretrained.messages import one_line
 
@@ -55,7 +56,7 @@ def find_repository(name_or_folder: str | os.PathLike[str]) -> Repository:
     if has_config:
         return Repository(name, folder.absolute())
     if is_folder:
-        is_adapter = (folder / "adapter_config.json").is_file()
+        is_adapter = (folder / ADAPTER_CONFIG_FILE).is_file()
         hint = ": it holds an adapter, so name its base model" if is_adapter else ""
         raise ModelError(f"model folder {name!r} has no {CONFIG_FILE}{hint}")
     if is_file:

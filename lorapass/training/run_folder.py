@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import RunError
 from lorapass.plan import Plan
 from lorapass.plan_file import plan_to_toml
@@ -22,7 +23,7 @@ PLAN_FILE = "plan.toml"
 SETTINGS_FILE = "training.json"
 METRICS_FILE = "metrics.jsonl"
 PLOT_FILE = "loss.png"
-RESULT_FILES = ("adapter_config.json", "adapter_model.safetensors", PLOT_FILE)
+RESULT_FILES = (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, PLOT_FILE)
 RUN_FILES = (PLAN_FILE, SETTINGS_FILE, METRICS_FILE, *RESULT_FILES)
 CHECKPOINTS_FOLDER = "checkpoints"
 TENSORBOARD_FOLDER = "tensorboard"
