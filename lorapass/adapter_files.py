@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import AdapterError
+from lorapass.json_object import read_object
 from lorapass.plan import QUANTIZATION
 
 CONFIG_FILE = ADAPTER_CONFIG_FILE
@@ -89,16 +90,7 @@ def read_header(folder: Path) -> tuple[set[str], dict[str, Any]]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            config = json.loads(file.read(_MAX_CONFIG_BYTES))
-    except OSError as error:
-        raise AdapterError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise AdapterError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise AdapterError(f"{path} must hold a JSON object")
-    return config
+    return read_object(path, AdapterError, _MAX_CONFIG_BYTES)
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:

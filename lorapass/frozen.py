@@ -1,6 +1,5 @@
 """The frozen parameters of a transformed model, whole, whichever ranks hold their parts."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,8 @@ from torch import Tensor
 from lorapass.compiler.bind import owner_of
 from lorapass.compiler.forward import CompiledModel
 from lorapass.compiler.layers import stored_weight
+from lorapass.errors import ModelError
+from lorapass.json_object import read_object
 from lorapass.notices import notice
 from lorapass.runtime.sites import Site
 from lorapass.runtime.weights import decoded_base
@@ -61,9 +62,9 @@ def _stored_vocabulary(name: str) -> int | None:
     try:
         local = Path(name, "config.json")
         found = local if local.is_file() else try_to_load_from_cache(name, "config.json")
-        config = json.loads(Path(str(found)).read_bytes())
+        config = read_object(Path(str(found)), ModelError)
         return int(config.get("text_config", config)["vocab_size"])
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (ModelError, OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 

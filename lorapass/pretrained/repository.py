@@ -1,6 +1,5 @@
 """Where a model's files are: a local folder, or one revision of a hub repository."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.errors import ModelError
+from lorapass.json_object import read_object
 from lorapass.pretrained.messages import one_line
 
 CONFIG_FILE = "config.json"
@@ -71,15 +71,7 @@ def find_repository(name_or_folder: str | os.PathLike[str]) -> Repository:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object, not {type(content).__name__}")
-    return content
+    return read_object(path, ModelError)
 
 
 def _is_hub_name(name: str) -> bool:
