@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorapass.passes.ir import Shape
+from lorapass.runtime.transports.interface import even_spans
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,5 @@ def local_shape(shape: Shape, held: Demand, place: int) -> Shape:
 
 def even_split(dim: int, size: int, ranks: int, granule: int = 1) -> Split:
     """Consecutive runs of whole granules, as equal as they can be."""
-    count, longer = divmod(size // granule, ranks)
-    starts = [(rank * count + min(rank, longer)) * granule for rank in range(ranks)] + [size]
+    starts = [span.start * granule for span in even_spans(size // granule, ranks)] + [size]
     return Split(dim, size, tuple(tuple(range(*starts[r : r + 2])) for r in range(ranks)))
