@@ -19,11 +19,9 @@ from lorapass.passes.ir import (
 )
 from lorapass.passes.vocabulary import CASTS, op_name
 from lorapass.runtime.experts import LoraExperts, Routing
-from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.formats import FLOAT_DTYPES, WeightFormat
 from lorapass.runtime.sites import Operands, Site
 from lorapass.runtime.stacks import einsum_layout
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def lifted_expert_linear(
@@ -59,7 +57,7 @@ class LiftExperts:
 
     def apply(self, program: Program) -> None:
         for node in program.nodes:
-            is_float = is_tensor(node) and type_of(node).dtype in _FLOATS
+            is_float = is_tensor(node) and type_of(node).dtype in FLOAT_DTYPES
             if is_float and (lifted := _lift(node)) is not None:
                 replace(node, lifted)
         erase_unused(program)
@@ -135,7 +133,7 @@ def _use_of(node: Any, transposed: bool) -> _Use | None:
         name, kind = op_name(node), type_of(node)
         if name == "site_weight" or kind.is_parameter:
             is_static = kind.ndim == 3 and all(isinstance(size, int) for size in kind.shape)
-            is_stack = is_static and min(kind.shape[1:]) > 1 and kind.dtype in _FLOATS
+            is_stack = is_static and min(kind.shape[1:]) > 1 and kind.dtype in FLOAT_DTYPES
             return _Use(node, picks, transposed) if is_stack else None
         if name == "getitem" and picks is None and _is_choice(node.args[1]):
             node, picks = node.args

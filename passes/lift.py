@@ -17,6 +17,7 @@ from lorapass.passes.ir import (
     type_of,
 )
 from lorapass.passes.vocabulary import CASTS, op_name
+from lorapass.runtime.formats import FLOAT_DTYPES
 
 
 def lifted_linear(
@@ -81,7 +82,7 @@ def _on_weight(product: _Product) -> _Product | None:
         if name == "site_weight" or kind.is_parameter:
             outputs = kind.shape[1 if transposed else 0]
             fits = product.bias is None or type_of(product.bias).shape == (outputs,)
-            supported = kind.dtype in (torch.float32, torch.bfloat16, torch.float16)
+            supported = kind.dtype in FLOAT_DTYPES
             lifted = product._replace(matrix=matrix, transposed=transposed)
             return lifted if fits and supported else None
         if name in ("t", "T", "mT") or (name == "transpose" and _swaps(matrix)):

@@ -21,8 +21,8 @@ from lorapass.passes.ir import (
     value_of,
 )
 from lorapass.passes.vocabulary import CASTS, PERMUTES, POINTWISE, op_name
+from lorapass.runtime.formats import HALF_DTYPES
 
-_HALF = (torch.bfloat16, torch.float16)
 # Their first argument is an activation; they read the other tensors in any dtype.
 _OUR_MATMULS = ("lora_linears", "lora_experts", "head_loss", "adapted_norms", "join_packed")
 
@@ -36,7 +36,7 @@ class WidenActivations:
 
     def apply(self, program: Program) -> None:
         weights = [n for n in program.nodes if n.op == "placeholder" or _is_weight(n)]
-        halves = {kind.dtype for node in weights for kind in types_in(node)} & set(_HALF)
+        halves = {kind.dtype for node in weights for kind in types_in(node)} & set(HALF_DTYPES)
         if not halves:
             return
         rewrite = _Widening(program, halves)

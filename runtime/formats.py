@@ -21,6 +21,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (torch.float32, *HALF_DTYPES)
 BLOCKS_PER_NESTED_SCALE = 256
 _SECTION_ALIGNMENT = 16
 

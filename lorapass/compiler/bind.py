@@ -12,6 +12,7 @@ from lorapass.compiler.decisions import Decisions, SiteDecision
 from lorapass.compiler.layers import bind_trained, bind_weight, make_absent, stored_weight
 from lorapass.errors import ModelError
 from lorapass.runtime.dropout import stable_hash
+from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.runtime.packed import Packed
 from lorapass.runtime.quantization import dequantize, quantize, take_shard
 from lorapass.runtime.sites import Site
@@ -167,7 +168,7 @@ def _install(module: nn.Module, attribute: str, ready: _Prepared) -> None:
 def _widen_buffers(model: nn.Module) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if buffer.dtype in (torch.bfloat16, torch.float16):
+            if buffer.dtype in HALF_DTYPES:
                 setattr(module, name, buffer.float())
 
 

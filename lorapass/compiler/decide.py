@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from lorapass.capture.examples import guess_examples
@@ -36,10 +35,9 @@ from lorapass.notices import notice
 from lorapass.passes.ir import Skip
 from lorapass.passes.roles import parameter_usage
 from lorapass.plan import ALL_LINEAR, QUANTIZATION, Patterns, Plan
-from lorapass.runtime.formats import WeightFormat
+from lorapass.runtime.formats import FLOAT_DTYPES, WeightFormat
 from lorapass.runtime.sites import Site
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _KEPT_EXPERTS = "keep_experts=True leaves these experts whole, unquantized and without adapters"
 _NO_DORA = "DoRA is not defined for stacked experts, here or in PEFT"
 
@@ -167,7 +165,7 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
     if not linears:
         raise ModelError(f"{type(twin).__name__} has no linear layer to adapt")
     for linear in linears:
-        if (dtype := twin.get_parameter(linear.shared_as).dtype) not in _FLOATS:
+        if (dtype := twin.get_parameter(linear.shared_as).dtype) not in FLOAT_DTYPES:
             raise ModelError(f"{linear.parameter} is {dtype}; weights must be fp32, bf16 or fp16")
     known = [plan.name_for_patterns(linear.name) for linear in linears]
     for setting in ("rank_pattern", "alpha_pattern"):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from lorapass.capture.dynamo import help_other_traces
@@ -12,9 +11,9 @@ from lorapass.compiler.rewriter import announce_skips, rewrite
 from lorapass.errors import PlanError
 from lorapass.plan import Plan
 from lorapass.runtime.allocator import keep_freed_pages
+from lorapass.runtime.formats import HALF_DTYPES
 
 _OPTIONS = ("precision", "recompute")
-_HALF = (torch.bfloat16, torch.float16)
 
 # torch.compile imports this module when it is given our name, before it traces anything.
 help_other_traces()
@@ -31,7 +30,7 @@ def compile_graph(
                 "for a whole plan use lorapass.backend(model, plan)"
             )
     examples = (node.meta.get("example_value") for node in module.graph.nodes)
-    is_half = any(isinstance(value, Tensor) and value.dtype in _HALF for value in examples)
+    is_half = any(isinstance(value, Tensor) and value.dtype in HALF_DTYPES for value in examples)
     plan = Plan(**{"precision": "auto" if is_half else "fp32", **(options or {})})
     program = rewrite(module, inputs, plan, {}, is_foreign=True)
     announce_skips(program)

@@ -10,6 +10,7 @@ from lorapass.compiler.bind import owner_of
 from lorapass.compiler.forward import compiled_of
 from lorapass.frozen import whole_frozen
 from lorapass.merging.weights import describe_merged, merged_parameters
+from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.transforming import plain_twin
 
 
@@ -32,7 +33,7 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
                 module._parameters[attribute] = parameter
     for path, buffer in list(merged.named_buffers(remove_duplicate=False)):
         values = compiled.model.get_buffer(path)
-        is_half = buffer.dtype in (torch.bfloat16, torch.float16)
+        is_half = buffer.dtype in HALF_DTYPES
         setattr(*owner_of(merged, path), values.to(dtype if is_half else values.dtype, copy=True))
     describe_merged(merged, groups, dtype)
     return merged
