@@ -67,11 +67,16 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Replace the adapter's values by those in `folder`. A mismatch changes nothing."""
+    load_stored(model, Path(folder))
+
+
+def load_stored(model: nn.Module, source: Path | StoredAdapter) -> None:
+    """From a folder, or from what has been read of one. If a rank cannot read it, all fail."""
     compiled = compiled_of(model)
     with failing_together(compiled.decisions.plan.world_size > 1):
         stacks = [site.parameter for site in compiled.decisions.sites if site.site.experts]
-        stored = StoredAdapter.read(Path(folder)).naming(stacks)
-        stored = with_experts(stored, compiled.decisions)
+        stored = StoredAdapter.read(source) if isinstance(source, Path) else source
+        stored = with_experts(stored.naming(stacks), compiled.decisions)
         decisions = with_routers(compiled.decisions, stored.tensors)
         stored.check(decisions)
     adapt_routers(compiled, decisions)

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-import lorapass
 from lorapass.cli.base_plan import BASE_SETTINGS, base_plan
 from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan_flags
@@ -57,6 +56,7 @@ def generate(
 
     chosen = choose_device(device, flag=FLAG)
 
+    from lorapass.adapters import load_stored
     from lorapass.generation import Request, answer
     from lorapass.loading import Checkpoint, tokenizer_of
     from lorapass.stored_adapter import StoredAdapter
@@ -68,8 +68,8 @@ def generate(
     decisions = checkpoint.prepare_for(stored, plan) if stored else checkpoint.prepare(plan, None)
     request = Request.of(prompt, tokenizer, loaded.config, max_new_tokens)
     checkpoint.compile(decisions)
-    if adapter is not None:
-        lorapass.load_adapter(loaded, adapter)
+    if stored is not None:
+        load_stored(loaded, stored)
     say(describe(loaded))
     torch.manual_seed(plan.seed)
     answer(loaded, request, temperature, on_text=write_result)
