@@ -12,6 +12,7 @@ from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
 from lorapass.compiler import huggingface
 from lorapass.compiler.bind import weight_names
 from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.overrides import Overrides
 from lorapass.compiler.placing import move_stubs
 from lorapass.compiler.rewriter import Rewriter
 from lorapass.compiler.staged import Call
@@ -40,8 +41,7 @@ class CompiledModel:
         self.decisions = decisions
         self.dropout_steps = 0
         self._loss_scale = LossScale()
-        # What each module's instance had in place of the attributes that are set on it.
-        self._replaced: dict[tuple[str, str], Any] = {}
+        self._overrides = Overrides(model)
         self._runs_eagerly = self._has_agreed = self._is_in_step = self._is_running = False
         self._seed_of_step = 0
         self._reset()
@@ -55,6 +55,8 @@ class CompiledModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({"_loss_scale": LossScale()} | state)
+        if "_replaced" in state:  # An earlier version has saved the model.
+            self._overrides = Overrides(self.model, self.__dict__.pop("_replaced"))
         self._reset()
 
     def install(self, traces_itself: bool, attributes: Mapping[str, Any]) -> None:
@@ -67,23 +69,13 @@ class CompiledModel:
             if callable(getattr(self.model.get_submodule(path), name, None)):
                 settings[path, name] = _Method(self, path, name)
         for (path, name), value in settings.items():
-            instance = vars(self.model.get_submodule(path))
-            self._replaced[path, name] = instance.get(name)
-            instance[name] = value
+            self._overrides.put(path, name, value)
 
     def uninstall(self) -> None:
-        for path, name in self._replaced:
-            self._restore(path, name)
-
-    def _restore(self, path: str, name: str) -> None:
-        instance = vars(self.model.get_submodule(path))
-        instance.pop(name, None)
-        if (previous := self._replaced[path, name]) is not None:
-            instance[name] = previous
+        self._overrides.remove_all()
 
     def original(self, path: str, name: str) -> Callable[..., Any]:
-        module = self.model.get_submodule(path)
-        return self._replaced.get((path, name)) or getattr(type(module), name).__get__(module)
+        return self._overrides.original(path, name)
 
     @property
     def mesh(self) -> Mesh:
@@ -145,18 +137,8 @@ class CompiledModel:
     @contextlib.contextmanager
     def _inlining_backbones(self) -> Iterator[None]:
         """Within a call, a backbone is part of the one graph."""
-        hidden = {}
-        for path, name in self._replaced:
-            method = vars(self.model.get_submodule(path)).get(name)
-            if path and isinstance(method, _Method):
-                hidden[path] = method
-                self._restore(path, name)
-        try:
-            with self._setting("_is_running"):
-                yield
-        finally:
-            for path, method in hidden.items():
-                vars(self.model.get_submodule(path))["forward"] = method
+        with self._overrides.hidden_in_submodules(_Method), self._setting("_is_running"):
+            yield
 
     def record(self, batch: Mapping[str, Any]) -> tuple[Call, Any]:
         """Under a pipeline: the graph that a batch runs, and an output of stand-ins."""
