@@ -77,6 +77,7 @@ def decide(
     linears = find_linears(twin, usages)
     stacks = {linear.shared_as for linear in linears if linear.experts and plan.keep_experts}
     skipped += (Skip(name, "decide", _KEPT_EXPERTS) for name in sorted(stacks))
+    others = list(_other_matrices(twin, linears))
     linears = [linear for linear in linears if linear.shared_as not in stacks]
     _check(twin, plan, linears)
     kept = {linear.shared_as: linear.reason_to_keep for linear in linears if linear.reason_to_keep}
@@ -109,9 +110,7 @@ def decide(
             skipped.append(Skip(linear.name, "decide", f"{reason}, so it stays {what}"))
         elif packed:
             skipped.append(Skip(linear.name, "decide", "the checkpoint leaves it unquantized"))
-    skipped += (
-        skip for skip in _other_matrices(twin, linears) if skip.name not in {*trained, *stacks}
-    )
+    skipped += (skip for skip in others if skip.name not in trained)
     for path, name in loose_references(twin, linears):
         reason = f"it holds the weight of {name}, and keeps it as loaded, with no adapter"
         skipped.append(Skip(path, "decide", reason))
@@ -222,12 +221,18 @@ def _decide_site(
 
 
 def _other_matrices(twin: nn.Module, linears: list[Linear]) -> Iterator[Skip]:
-    """The large parameters that are neither a linear's nor an embedding's."""
+    """The large parameters that are neither a linear's nor an embedding's, nor experts' biases."""
     known = {linear.shared_as for linear in linears}
     tables = {id(module.weight) for module in twin.modules() if isinstance(module, nn.Embedding)}
+    biases = {
+        (linear.parameter.rpartition(".")[0], (linear.experts, linear.shape[0]))
+        for linear in linears
+        if linear.experts
+    }
     for name, parameter in twin.named_parameters():
         is_matrix = sum(size > 1 for size in parameter.shape) > 1
-        if is_matrix and name not in known and id(parameter) not in tables:
+        is_bias = (name.rpartition(".")[0], tuple(parameter.shape)) in biases
+        if is_matrix and not is_bias and name not in known and id(parameter) not in tables:
             shape = " x ".join(map(str, parameter.shape))
             reason = f"this {shape} parameter is not used as a linear's weight alone"
             yield Skip(name, "decide", f"{reason}, so it stays frozen and unquantized")

@@ -116,6 +116,16 @@ def test_routers_whose_scores_do_not_reach_a_topk(family, router):
     assert not any(site.rank or site.site.format.is_quantized for site in routers)
 
 
+@pytest.mark.parametrize("keep_experts", [False, True])
+def test_the_biases_of_experts_are_not_reported_as_weights(keep_experts):
+    plain = sparse_model("gpt-oss")
+    plain.model.layers[0].mlp.experts.other = torch.nn.Parameter(torch.zeros(3, 5))
+    model = lorapass.transform(plain, lorapass.Plan(keep_experts=keep_experts))
+    skipped = compiled_of(model).decisions.skipped
+    reported = [skip.name for skip in skipped if "not used as a linear's" in skip.reason]
+    assert reported == ["model.layers.0.mlp.experts.other"]
+
+
 def test_dora_leaves_the_experts_without_an_adapter():
     model = lorapass.transform(sparse_model("mixtral"), lorapass.Plan(dora=True))
     assert stacks_of(model) and not [k for k in lorapass.adapter_state(model) if "experts" in k]
