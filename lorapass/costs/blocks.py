@@ -38,7 +38,7 @@ class Block:
     of graph number `graph`. `sent` has what would cross a cut after it: bytes, and whether a
     gradient returns. `shared` is what all blocks read, such as masks, and `shared_saved` the part
     that backward needs. `freed` is what forward makes and drops, and `again` the work of
-    recomputing it.
+    recomputing it at the end of a region.
     """
 
     weights: tuple[str, ...]

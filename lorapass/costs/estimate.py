@@ -234,7 +234,11 @@ class _Replica:
         blocks, device = self._stages[rows, place][stage], self._device
         if (key := (id(blocks), stage)) not in self._passes:
             regions = regions_of(blocks, stage, self._recomputed[stage % self._plan.pp])
-            again = [block.again for region, drops in regions if drops for block in region]
+            again = [
+                block.again if block is region[-1] else block.forward
+                for region, drops in regions
+                for block in (region if drops else ())
+            ]
             works = {
                 FORWARD: total([Work(), *(block.forward for block in blocks)]),
                 BACKWARD: total([Work(), *again, *(block.backward for block in blocks)]),

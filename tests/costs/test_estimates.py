@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.pipelining import schedules
+from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass import Hardware, Plan
@@ -66,6 +67,24 @@ def test_flops_are_those_of_the_matmuls():
     # The first linear's input needs no gradient.
     products = 2 * (2 * layer + 3 * adapters) - 16 * 32 + 2 * head
     assert report["flops"] == 2 * 45 * products
+
+
+class CheckpointedTower(Tower):
+    def forward(self, input_ids, labels):
+        x = checkpoint(
+            lambda x: self.layers[1](self.layers[0](x)), self.embed(input_ids), use_reentrant=False
+        )
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+
+
+def test_recomputing_repeats_all_but_the_last_linear_of_a_region():
+    plain, each, both = (
+        lorapass.inspect(kind([32, 32]), Plan(rank=2, recompute=mode), batch_shape=(5, 9)).to_dict()
+        for kind, mode in ((Tower, "none"), (Tower, "full"), (CheckpointedTower, "none"))
+    )
+    linear = 2 * 45 * (16 * 32 + 2 * (16 + 32))
+    assert each["flops"] - plain["flops"] == 2 * linear
+    assert both["flops"] - plain["flops"] == 3 * linear
 
 
 @pytest.mark.parametrize(("example_shape", "breaks"), [((4, 4), 0), ((1, 3), 0), ((3, 7), 1)])
