@@ -14,6 +14,7 @@ from lorapass.costs.devices import GPUS_PER_HOST, Hardware
 from lorapass.costs.estimate import Estimate, RankCost
 from lorapass.costs.room import format_size, free_memory, parse_size, stated_memory
 from lorapass.errors import ModelError, PlanError
+from lorapass.notices import notice
 from lorapass.plan import MAX_COUNT, Plan, check_setting_names
 from lorapass.plan_file import plan_to_toml
 from lorapass.runtime.formats import ceil_div
@@ -108,6 +109,8 @@ def find_plan(
         raise PlanError(_shortage(min(tried, key=lambda each: each.peak_bytes), limit, ranks))
     quickest = min(each.estimate.step_seconds for each in fitting)
     fitting.sort(key=lambda c: (max(c.estimate.step_seconds, _TIE * quickest), c.peak_bytes))
+    for gap in study.rehearsal(fitting[0].plan).gaps:
+        notice(f"this plan may not fit, as the model's trace is incomplete: {gap}")
     return PlanChoice(fitting, len(tried), batch_shape, limit)
 
 

@@ -1,14 +1,16 @@
 """Tracing with Dynamo. Every private Dynamo API that lorapass uses is in this file."""
 
+import contextlib
 import inspect
 import logging
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch._dynamo.pgo
 from torch import Tensor, fx
 
 from lorapass.errors import LorapassError
@@ -68,6 +70,23 @@ class Traced:
             if isinstance(cause, LorapassError):
                 raise cause from None
             raise TraceError(first_line(cause)) from error
+
+
+@contextlib.contextmanager
+def own_size_history() -> Iterator[None]:
+    """Dynamo remembers for each function which sizes have changed, and makes those dynamic.
+
+    A trace on one rank alone must leave that as it is, or the ranks would later trace at different
+    steps, and only some would join the collectives of a new graph's first call.
+    """
+    history = torch._dynamo.pgo.get_code_state()
+    earlier = dict(history)
+    history.clear()
+    try:
+        yield
+    finally:
+        history.clear()
+        history.update(earlier)
 
 
 def help_other_traces() -> None:

@@ -99,19 +99,23 @@ class RecomputeChoice:
         return Outline(self._program)
 
     def _choose(self, inputs: Sequence[Any], microbatches: int) -> frozenset[str]:
-        stated = stated_memory()
+        stated, count, failure = stated_memory(), 0, ""
         try:
             load, room = self._load(inputs, microbatches, stated)
+            count = load.least_to_recompute(room)
         except Exception as error:  # An op that the estimate misreads must not stop training.
-            notice(
-                f"recompute='auto' recomputes nothing, for want of an estimate: {first_line(error)}"
-            )
-            self._is_open = False
-            return frozenset()
-        spots, count = load.candidates(), load.least_to_recompute(room)
+            failure = first_line(error)
         # Recomputing repeats a block's collectives, which every peer must join.
         if (peers := mesh_of(self._decisions.plan).tp) is not None:
-            count = max(from_everyone(count, peers.process_group))
+            counts, failures = zip(
+                *from_everyone((count, failure), peers.process_group), strict=True
+            )
+            count, failure = max(counts), max(failures)
+        if failure:
+            notice(f"recompute='auto' recomputes nothing, for want of an estimate: {failure}")
+            self._is_open = False
+            return frozenset()
+        spots = load.candidates()
         if count > self._most_reported:
             self._most_reported, lack = count, sum(load.memory(set(spots[:count]))) - room
             notice(

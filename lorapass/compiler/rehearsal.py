@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from lorapass.capture.dynamo import Traced, first_line, placeholder_results
+from lorapass.capture.dynamo import Traced, first_line, own_size_history, placeholder_results
 from lorapass.capture.folding import Stack, leaving_out
 from lorapass.compiler.bind import weight_names
 from lorapass.compiler.decisions import Decisions
@@ -65,6 +65,15 @@ class Rehearsal:
     @property
     def is_one_graph(self) -> bool:
         return len(self._calls) == 1
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why the estimates may be too low."""
+        return [
+            skip.reason
+            for skip in self.skipped
+            if skip.by == "trace" and skip.name in ("model", "example")
+        ]
 
     def blocks(self, rows: int, tokens: int, place: int, on_gpu: bool) -> list[Block]:
         """Of the whole model, for a micro-batch of that shape on one tensor-parallel rank."""
@@ -137,6 +146,8 @@ class Rehearsal:
         self._shown_calls: list[_Call] = []
         self._compiled = 0
         if (example := self._decisions.example) is None:
+            reason = "no input is known, so the estimates lack activations and FLOPs; pass example="
+            self.skipped.append(Skip("model", "trace", reason))
             return True
         self._twin.train()
         adopt_checkpointing(self._twin)
@@ -146,6 +157,7 @@ class Rehearsal:
             with (
                 torch.random.fork_rng(devices=[]),
                 torch.enable_grad(),
+                own_size_history(),
                 leaving_out(self._twin, self._stack, self.repeats),
             ):
                 self._run(traced, _telling(example))

@@ -1,6 +1,7 @@
 """Processors and links, and the time that work and collectives take on them."""
 
 import dataclasses
+import functools
 import os
 import time
 from dataclasses import dataclass
@@ -177,12 +178,14 @@ class Hardware:
     def _this_machine(self, plan: Plan) -> Device:
         """The ranks divide this process's threads, or take turns on its cores."""
         cpu, ranks = torch.device("cpu"), plan.world_size
-        kernel, arithmetic = kernel_for(cpu), arithmetic_for(plan.precision, cpu)
+        kernel: Any = kernel_for(cpu)
+        arithmetic = arithmetic_for(plan.precision, cpu)
         single = _CORE_PEAKS.get(kernel.name, 96) * 1e9
         peak = single * (2 if (kernel.name, arithmetic) in _FASTER else 1)
-        speed = _measured_peak(kernel, arithmetic) / peak if self.measured else 1
+        all_threads = torch.get_num_threads()
+        speed = _measured_peak(kernel, arithmetic, all_threads) / peak if self.measured else 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = max(1, torch.get_num_threads() // ranks)
+        threads = max(1, all_threads // ranks)
         turns = min(1, (cores or 1) / (threads * ranks))
         # Threads wait for each other in every op, and some ops use only one.
         power = speed * turns * threads / (1 + 0.12 * (threads - 1) ** 0.7)
@@ -194,8 +197,9 @@ class Hardware:
         )  # fmt: skip
 
 
-def _measured_peak(kernel: Any, arithmetic: torch.dtype) -> float:
-    """Of one thread: the best of a few short runs."""
+@functools.cache
+def _measured_peak(kernel: Any, arithmetic: torch.dtype, threads: int) -> float:
+    """Of one thread: the best of a few short runs. Once, or noise would rank the plans."""
     square = torch.ones(512, 512)
     best = 0.0
     for _ in range(5):
@@ -205,4 +209,4 @@ def _measured_peak(kernel: Any, arithmetic: torch.dtype) -> float:
         else:
             operations = 2 * len(square @ square) ** 3
         best = max(best, operations / (time.perf_counter() - began))
-    return best / torch.get_num_threads()
+    return best / threads

@@ -10,6 +10,8 @@ import torch
 import lorapass
 from benchmarks.harness.memory import counting_saved
 from lorapass import Hardware, Plan
+from lorapass.compiler.forward import compiled_of
+from lorapass.compiler.recomputing import Room
 from lorapass.errors import PlanError
 from lorapass.notices import logger
 from lorapass.plan_file import read_plan
@@ -51,6 +53,24 @@ def test_if_nothing_fits_the_shortfall_is_named():
         PlanError, match=r"short by [\d.]+ MiB.* microbatches=8 recompute=full.*weights"
     ):
         lorapass.find_plan(tower(), ranks=1, memory="1MiB", batch_shape=SHAPE)
+
+
+def test_measured_plans_are_compared_at_one_speed():
+    choice = lorapass.find_plan(tower(), ranks=1, memory="1TiB", hardware=Hardware(measured=True))
+    assert len(choice.fitting) > 1
+    assert len({each.estimate.device for each in choice.fitting}) == 1
+
+
+class Unguessable(Tower):
+    def forward(self, batch):
+        return super().forward(batch["ids"], batch["labels"])
+
+
+def test_estimates_without_a_trace_say_what_they_lack(notices):
+    report = lorapass.inspect(Unguessable([32]))
+    assert any("lack activations" in skip.reason for skip in report.skipped)
+    lorapass.find_plan(Unguessable([32]), ranks=2, memory="1GiB")
+    assert any("may not fit" in each and "lack activations" in each for each in notices())
 
 
 def test_each_suggested_change_fits():
@@ -117,3 +137,36 @@ def check_one_short_rank(layout):
 def test_peers_follow_a_rank_that_is_short_and_stages_need_not(split):
     recomputes = run_ranks(2, check_one_short_rank, {split: 2, "microbatches": 2})
     assert recomputes == [True, split == "tp"]
+
+
+def check_one_rank_without_an_estimate():
+    messages = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logger, "warning", lambda _, message: messages.append(message))
+        patch.setenv("LORAPASS_MEMORY", "1MiB")
+        if os.environ["RANK"] == "1":
+            patch.setattr(Room, "on", lambda *_: 1 / 0)
+        (_, ours), (_, theirs) = (step_of(model, batch_of(4, 16)) for model in pair(tp=2))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    return any("for want of an estimate: division by zero" in each for each in messages)
+
+
+def test_peers_follow_a_rank_that_has_no_estimate():
+    assert run_ranks(2, check_one_rank_without_an_estimate) == [True, True]
+
+
+def check_inspecting_on_one_rank():
+    # A model that other tests have run would have left its sizes with Dynamo.
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, plan = Tower([32], breaks=True), Plan(tp=2)
+    if os.environ["RANK"] == "0":
+        lorapass.inspect(model, plan)
+    lorapass.transform(model, plan)
+    losses = [float(lorapass.step(model, batch_of(*shape))) for shape in ((4, 16), (3, 9))]
+    return losses, compiled_of(model).rewriter.graphs_traced
+
+
+def test_inspecting_on_one_rank_leaves_the_ranks_in_step():
+    first, second = run_ranks(2, check_inspecting_on_one_rank)
+    assert first == second
