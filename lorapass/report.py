@@ -20,7 +20,7 @@ from lorapass.runtime.formats import ceil_div
 from lorapass.runtime.sharding import ranges_of
 from lorapass.views.dot import dot_text
 from lorapass.views.page import page_html
-from lorapass.views.text import diff_text, graph_text
+from lorapass.views.text import diff_text, graph_text, printable
 
 FORMAT_VERSION = 1
 _MEMORY_COLUMNS = {
@@ -126,7 +126,7 @@ class Report:
         title = f"collective, for a batch of {_cell(data['batch_shape'])}"
         trained = sum(math.prod(entry.shape) for entry in entries_of(self.decisions))
         sections = [
-            f"{_printable(self.model)}: {len(data['sites'])} linears, "
+            f"{printable(self.model)}: {len(data['sites'])} linears, "
             f"{trained:,} adapter parameters",
             self.kernel,
             _table(("site", *columns), sites),
@@ -193,15 +193,10 @@ def _cell(value: Any) -> str:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Rows that differ only in a layer's number are folded into one, with their count."""
-    rows = [tuple(map(_printable, row)) for row in rows]
+    rows = [tuple(map(printable, row)) for row in rows]
     folded = [(re.sub(r"(?<![^. ])\d+(?![^. ])", "*", row[0]), *row[1:]) for row in rows]
     counts, first = Counter(folded), dict(zip(reversed(folded), reversed(rows), strict=True))
     body = [(f"{row[0]} (x{n})", *row[1:]) if n > 1 else first[row] for row, n in counts.items()]
     widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *body])
     return "\n" + "\n".join(lines) if body else ""
-
-
-def _printable(text: str) -> str:
-    """Names come from models, and must not steer a terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]

@@ -77,11 +77,11 @@ def fused_sites(monkeypatch):
     """For each site that our op runs: its format, and whether an adapter is inside."""
     seen, call = [], LoraLinears.__call__
 
-    def spy(op, x, operands, dtypes):
+    def spy(op, x, operands, dtypes, **options):
         seen.extend(
             (s.format.quant, o[2] is not None) for s, o in zip(op.sites, operands, strict=True)
         )
-        return call(op, x, operands, dtypes)
+        return call(op, x, operands, dtypes, **options)
 
     monkeypatch.setattr(LoraLinears, "__call__", spy)
     return seen

@@ -115,7 +115,7 @@ def test_plans_that_a_trainer_cannot_drive_are_refused(tmp_path):
 def test_a_trainer_takes_a_4bit_peft_model_that_is_compiled_in_place(tmp_path, monkeypatch):
     torch.compiler.reset()
     calls, call, curves = [], LoraLinears.__call__, []
-    monkeypatch.setattr(LoraLinears, "__call__", lambda *args: calls.append(1) or call(*args))
+    monkeypatch.setattr(LoraLinears, "__call__", lambda *a, **k: calls.append(1) or call(*a, **k))
     for is_compiled in (False, True):
         model = with_peft(in_4bit(tmp_path / "base", "llama"), task_type="CAUSAL_LM")
         if is_compiled:

@@ -34,8 +34,8 @@ def _pass_option(flag: str, help: str) -> Any:
     help="Also write the report as one page that needs no network.",
 )
 @click.option("--every-layer", is_flag=True, help="Trace the layers that repeat another too.")
-@with_cost_flags
 @with_plan
+@with_cost_flags
 def inspect(
     model: str,
     as_json: bool,

@@ -21,8 +21,8 @@ from lorapass.plan import MAX_COUNT, Plan
     show_default=True,
     help="Processes or GPUs to use.",
 )
-@with_cost_flags
 @with_plan
+@with_cost_flags
 def plan(model: str, ranks: int, costs: dict[str, Any], plan: Plan) -> None:
     """Print the quickest plan for MODEL that fits, as a file for --plan.
 

@@ -16,7 +16,7 @@ OPTIMIZER_COPIES = 2
 _COPIES_WHILE_SUMMING = 3
 # Freed memory that an allocator cannot reuse. glibc leaves holes between saved tensors, and cannot
 # pack temporaries, least of all a recomputed block's: these shares of each are fitted to runs.
-_HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _HOLES_OF_RECOMPUTED = 0.55, 1.2, 1.9
+_HOLES_OF_FREED, _HOLES_OF_TEMPORARIES, _HOLES_OF_RECOMPUTED = 0.55, 1.2, 2.4
 _GPU_SLACK = 0.08
 _MIB = 2**20
 # Beside its tensors a process holds the compiler, and its traces. A GPU holds its context.

@@ -65,7 +65,7 @@ def test_a_wrong_part_is_refused(kernel, change, message):
         ({"outputs": [torch.zeros(3, 6)]}, r"output must be .* shape \[4, 6\]"),
         ({"outputs": [torch.zeros(6).expand(4, 6)]}, "overlapping rows"),
         ({"outputs": []}, "shorter"),
-        ({"arithmetic": torch.float16}, "arithmetic must be"),
+        ({"arithmetic": torch.float64}, "arithmetic must be"),
     ],
 )
 def test_a_wrong_forward_is_refused(kernel, change, message):
