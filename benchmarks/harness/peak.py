@@ -7,18 +7,20 @@ import torch
 
 from lorapass.runtime.kernels.choice import native_kernels
 
-_OPERATIONS = 2 * 10**9
+_OPERATIONS = 10**10
+# A busy moment lowers a measurement, so the best of the whole process counts.
+_BEST: dict[str, float] = {}
 
 
 def measured_peaks(repeats: int = 20) -> dict[str, float]:
     """Operations per second, in registers and on all threads, for each arithmetic that it has."""
-    kernel, peaks = next(iter(native_kernels().values())), {}
+    kernel = next(iter(native_kernels().values()))
     for arithmetic in kernel.arithmetics * repeats:
         began = time.perf_counter()
         rate = kernel.spin(arithmetic, _OPERATIONS) / (time.perf_counter() - began)
         name = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int16: "int16"}[arithmetic]
-        peaks[name] = max(rate, peaks.get(name, 0))
-    return peaks
+        _BEST[name] = max(rate, _BEST.get(name, 0))
+    return dict(_BEST)
 
 
 def operations_per_token(config: Any, length: int, rank: int) -> float:
