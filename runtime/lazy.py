@@ -106,6 +106,8 @@ class LazyTensor(Tensor):
 
 
 def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> Any:
+    if _is_idle_clamp(func, args, kwargs or {}):
+        return args[0]
     recipes = (leaf.recipe for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor))
     weights = [recipe.value for recipe in recipes if recipe.is_weight]
     args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy.recipe.value, (args, kwargs or {}))
@@ -123,6 +125,16 @@ def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> A
         return LazyTensor.of(Recipe(lambda view: view, [tensor], tensor.shape, tensor.dtype, True))
 
     return tree_map_only(Tensor, watched, result) if watches_views else result
+
+
+def _is_idle_clamp(func: Any, args: Any, kwargs: Any) -> bool:
+    """Some models clamp a weight at each step, to bounds that it is far from."""
+    if getattr(func, "__name__", "").partition(".")[0] not in ("clamp_", "clip_"):
+        return False
+    if not (args and isinstance(args[0], LazyTensor) and args[0].recipe.is_weight):
+        return False
+    value = args[0].recipe.value.detach()
+    return torch.equal(value.clamp(*args[1:], **kwargs), value)
 
 
 class _Link(torch.autograd.Function):

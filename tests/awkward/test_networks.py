@@ -101,3 +101,10 @@ def test_a_write_from_outside_is_refused(write):
     with torch.no_grad(), pytest.raises(lorapass.LorapassError, match="cannot be written to"):
         write(layer.weight)
     assert layer.weight.data.clone().zero_().sum() == 0
+
+
+def test_only_a_clamp_that_changes_nothing_is_allowed():
+    layer = transformed("shares_a_block").first.up
+    layer.weight.data.clamp_(-100, max=100)
+    with pytest.raises(lorapass.LorapassError, match="cannot be written to"):
+        layer.weight.data.clamp_(-0.01, 0.01)
