@@ -80,6 +80,7 @@ def measure(
     dtype = activation_dtype(arithmetic)
     results = torch.float32 if shape.is_head else dtype
     x, grad = torch.randn(tokens, width).to(dtype), torch.randn(tokens, height).to(dtype)
+    parts = [part._replace(allows_int8=options.int8) for part in parts]
     grads = [piece.contiguous() for piece in grad.split(list(shape.heights), 1)]
     outputs = [torch.zeros_like(piece, dtype=results) for piece in grads]
     grad_x = torch.zeros_like(x, dtype=results)
@@ -141,11 +142,11 @@ def attention_runs(attend: Callable[..., torch.Tensor], tokens: int) -> list[Cal
 
 def report_attention(kernel: NativeKernel, options: argparse.Namespace) -> None:
     tokens = options.tokens or 512
-    ours = Attention(kernel.operations, is_causal=True)
+    ours = Attention(kernel.operations, True, kernel.fastest_arithmetic)
     torchs = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     runs = [*attention_runs(ours, tokens), *attention_runs(torchs, tokens)]
     ms = [seconds * 1e3 for seconds in best_seconds(runs, options.repeats)]
-    print(f"\ncausal attention in fp32, 2 x {tokens} tokens, forward and backward ms")
+    print(f"\ncausal attention on fp32 tensors, 2 x {tokens} tokens, forward and backward ms")
     print(f"lorapass {ms[0]:8.2f} {ms[1]:8.2f}\ntorch    {ms[2]:8.2f} {ms[3]:8.2f}")
 
 
@@ -157,6 +158,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="instead of each shape's own count")
     parser.add_argument("--rank", type=int, default=16, help="0 for no adapter")
     parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--int8", action="store_true", help="for dx, if the path has it")
     parser.add_argument("--repeats", type=int, default=10)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)

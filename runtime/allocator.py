@@ -17,9 +17,11 @@ _GROWTH_BYTES = 2**24
 
 @functools.cache
 def keep_freed_pages() -> None:
-    """Applies to the whole process, unless the user has tuned the allocator."""
-    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name in os.environ for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+    """Applies to the whole process, unless the user has set these thresholds."""
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    is_tuned = any(
+        f"glibc.malloc.{name}=" in tunables or f"MALLOC_{name.upper()}_" in os.environ
+        for name in ("mmap_threshold", "trim_threshold")
     )
     if is_tuned or platform.libc_ver()[0] != "glibc":
         return

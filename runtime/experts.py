@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from lorapass.errors import ModelError
+from lorapass.runtime.buffers import new_buffer
 from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.host import to_device
+from lorapass.runtime.int8_backward import allows_int8
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix, kernel_dtype
 from lorapass.runtime.op import Op
@@ -229,7 +231,7 @@ class _Results:
         self._places, self._factors = places, factors
         self._is_direct = places is None and factors is None
         dtype = kernel_dtype(dtype) if places is None else torch.float32
-        self.whole = like.new_empty(shape, dtype=dtype)
+        self.whole = new_buffer(like, shape, dtype)
         self._rows = as_matrix(self.whole)
         self._rows[groups[-1].rows.stop if groups and places is None else 0 :].zero_()
 
@@ -254,7 +256,8 @@ def _parts(site: Site, operands: Operands, groups: list[_Group], tokens: int) ->
     for expert, _ in groups:
         own_a, own_b = (None, None) if a is None or b is None else (a[expert], b[expert])
         own = mask and mask._replace(key=(mask.key + expert * _KEY_STRIDE) % 2**63)
-        yield Part(site.matrix(weight[expert]), site.format, None, own_a, own_b, site.scale, own)
+        matrix, in_int8 = site.matrix(weight[expert]), allows_int8()
+        yield Part(matrix, site.format, None, own_a, own_b, site.scale, own, allows_int8=in_int8)
 
 
 def _adapter_gradients(site: Site, groups: list[_Group], a: Tensor) -> list[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.runtime.buffers import new_buffer
 from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.kernels.interface import Live
@@ -57,7 +58,7 @@ class _QuickBackward(torch.autograd.Function):
             site.part(each, len(rows), live) for site, each in zip(op.sites, operands, strict=True)
         ]
         outputs = [
-            x.new_empty((*x.shape[:-1], part.format.rows), dtype=kernel_dtype(dtype))
+            new_buffer(x, (*x.shape[:-1], part.format.rows), kernel_dtype(dtype))
             for part, dtype in zip(parts, dtypes, strict=True)
         ]
         matrices = [as_matrix(output) for output in outputs]
@@ -80,7 +81,7 @@ class _QuickBackward(torch.autograd.Function):
         needs_x, *needs = ctx.needs_input_grad[2:]
         grad_x = None
         if needs_x:
-            grad_x = grads[0].new_empty(ctx.x_shape, dtype=kernel_dtype(ctx.x_dtype))
+            grad_x = new_buffer(grads[0], ctx.x_shape, kernel_dtype(ctx.x_dtype))
         adapter_grads = kernel_for(grads[0].device).backward(
             rows, ctx.parts, grads, projections,
             None if grad_x is None else as_matrix(grad_x), ctx.op.arithmetic,

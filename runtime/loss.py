@@ -23,9 +23,11 @@ import torch
 from torch import Tensor
 
 from lorapass.errors import DataError
+from lorapass.runtime.buffers import new_buffer
 from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.formats import WeightFormat, ceil_div
 from lorapass.runtime.host import on_host, to_device
+from lorapass.runtime.int8_backward import allows_int8
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.linear import as_matrix
 from lorapass.runtime.op import Op
@@ -150,13 +152,14 @@ class _Head(NamedTuple):
         # cuBLAS is several times slower on rows that do not start on 16 bytes.
         multiple = 8 if rows.is_cuda else 1
         width = min(width, ceil_div(classes, 4 * multiple) * multiple)
-        buffer = rows.new_empty(tokens * width)
+        buffer = new_buffer(rows, (tokens * width,))
         rounded = rows.to(activation_dtype(self.op.arithmetic))
         for start in range(0, classes, width):
             span = slice(start, min(start + width, classes))
             weight = self.weight[span]
             bias = None if self.bias is None else self.bias[span]
-            part = Part(weight, WeightFormat("none", *weight.shape), bias)
+            format = WeightFormat("none", *weight.shape)
+            part = Part(weight, format, bias, allows_int8=allows_int8())
             logits = buffer[: tokens * len(weight)].view(tokens, len(weight))
             kernel_for(rows.device).forward(rounded, [part], [logits], self.op.arithmetic)
             if projection is not None and b is not None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorapass.notices import notice
+from lorapass.runtime.buffers import new_buffer
 from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.kernels import Operations
 from lorapass.runtime.kernels.operations import AttentionTensors
@@ -47,6 +48,7 @@ class Attention(Op):
 
     operations: Operations
     is_causal: bool = False
+    arithmetic: torch.dtype = torch.float32
 
     def __call__(
         self,
@@ -91,10 +93,10 @@ class _Attention(torch.autograd.Function):
         value: Tensor,
     ) -> Tensor:
         batch, heads, tokens, _ = query.shape
-        output = value.new_empty(batch, tokens, heads, value.shape[-1])
+        output = new_buffer(value, (batch, tokens, heads, value.shape[-1]))
         log_sums = query.new_empty(batch * heads * tokens, dtype=torch.float32)
         tensors = AttentionTensors(query, key, value, output.transpose(1, 2))
-        op.operations.attention(tensors, log_sums, scale, op.is_causal, bounds)
+        op.operations.attention(tensors, log_sums, scale, op.is_causal, bounds, None, op.arithmetic)
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.op, ctx.scale, ctx.bounds = op, scale, bounds
         return output
@@ -107,7 +109,7 @@ class _Attention(torch.autograd.Function):
         grad = with_contiguous_features(grad).transpose(1, 2)
         grads = AttentionTensors(_by_token(query), _by_token(key), _by_token(value), grad)
         ctx.op.operations.attention(
-            tensors, log_sums, ctx.scale, ctx.op.is_causal, ctx.bounds, grads
+            tensors, log_sums, ctx.scale, ctx.op.is_causal, ctx.bounds, grads, ctx.op.arithmetic
         )
         return None, None, None, *grads[:3]
 
@@ -115,4 +117,4 @@ class _Attention(torch.autograd.Function):
 def _by_token(like: Tensor) -> Tensor:
     """Laid out as the linear before it takes its gradient."""
     batch, heads, tokens, features = like.shape
-    return like.new_empty(batch, tokens, heads, features).transpose(1, 2)
+    return new_buffer(like, (batch, tokens, heads, features)).transpose(1, 2)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.runtime.buffers import new_buffer
 from lorapass.runtime.first_order import once_differentiable
 from lorapass.runtime.kernels import PointwiseOperations
 from lorapass.runtime.linear import as_matrix
@@ -33,7 +34,7 @@ class _RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, op: FrozenRmsNorm, x: Tensor, weight: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        result = x.new_empty(x.shape, dtype=dtype)
+        result = new_buffer(x, x.shape, dtype)
         op.operations.rms_norm(as_matrix(x), weight, op.epsilon, as_matrix(result))
         ctx.save_for_backward(x, weight)
         ctx.op = op
@@ -43,7 +44,7 @@ class _RmsNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x = x.new_empty(x.shape)
+        grad_x = new_buffer(x, x.shape)
         ctx.op.operations.rms_norm(
             as_matrix(x), weight, ctx.op.epsilon, as_matrix(grad_x), as_matrix(grad)
         )
@@ -67,7 +68,7 @@ class GatedActivation(Op):
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: GatedActivation, gate: Tensor, up: Tensor) -> Tensor:
-        result = gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
+        result = new_buffer(gate, gate.shape, torch.promote_types(gate.dtype, up.dtype))
         op.operations.gate(op.activation, *map(as_matrix, (gate, up, result)))
         ctx.save_for_backward(gate, up)
         ctx.op = op
@@ -77,7 +78,7 @@ class _Gate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        grads = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        grads = new_buffer(gate, gate.shape), new_buffer(up, up.shape)
         matrices = map(as_matrix, (gate, up, grad, *grads))
         ctx.op.operations.gate_backward(ctx.op.activation, *matrices)
         return None, *grads
@@ -114,8 +115,7 @@ def _rotated(
 ) -> Tensor:
     x = with_contiguous_features(x)
     cos, sin = (with_contiguous_features(table).expand(x.shape) for table in (cos, sin))
-    result = torch.empty_like(x)
-    if result.stride(-1) != 1:
-        result = x.new_empty(x.shape)
+    strides = torch.empty_like(x, device="meta").stride()
+    result = new_buffer(x, x.shape, strides=strides if strides[-1] == 1 else ())
     operations.rotary(x, cos, sin, result, backward)
     return result

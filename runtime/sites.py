@@ -13,6 +13,7 @@ from torch import Tensor
 from lorapass.runtime.dropout import current_mask
 from lorapass.runtime.formats import WeightFormat, Window
 from lorapass.runtime.host import constant_value
+from lorapass.runtime.int8_backward import allows_int8
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.masks import Mask
@@ -125,7 +126,7 @@ class Site:
         weight, bias, a, b, salt = self.own(operands)
         return Part(
             self.matrix(weight), self.format, fp32(bias), fp32(a), fp32(b), self.scale,
-            self.mask(salt, tokens), live=live,
+            self.mask(salt, tokens), live=live, allows_int8=allows_int8(),
         )  # fmt: skip
 
     def encode(self) -> str:

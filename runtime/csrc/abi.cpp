@@ -57,7 +57,9 @@ Status lorapass_linear_forward(const LinearCall* call, const Part* parts) {
 }
 
 Status lorapass_linear_backward(const LinearCall* call, const Part* parts) {
-  return run(linear_backward, find_engine(call->path, call->arithmetic), *call, parts);
+  const Engine* for_grad_x = find_engine(call->path, call->grad_x_arithmetic);
+  if (!for_grad_x) return Status::kUnsupportedPath;
+  return run(linear_backward, find_engine(call->path, call->arithmetic), *for_grad_x, *call, parts);
 }
 
 int64_t lorapass_spin(Path path, Arithmetic arithmetic, int64_t threads, int64_t operations) {

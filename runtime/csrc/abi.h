@@ -8,12 +8,12 @@
 
 namespace lorapass {
 
-constexpr int64_t kAbiVersion = 5;
+constexpr int64_t kAbiVersion = 7;
 
 enum class Status : int64_t { kOk, kOutOfMemory, kUnsupportedPath };
-enum class Path : int64_t { kAvx512Bf16, kAvx512, kAvx2, kPortable };
+enum class Path : int64_t { kAvx512Bf16, kAvx512Vnni, kAvx512, kAvx2, kPortable };
 enum class Encoding : int64_t { kFloat32, kBfloat16, kFloat16, kNibbles, kInt8 };
-enum class Arithmetic : int64_t { kFloat32, kBfloat16, kInt16 };
+enum class Arithmetic : int64_t { kFloat32, kBfloat16, kInt16, kInt8 };
 
 // The layout of a quantized weight: see `formats.py`.
 struct Quantization {
@@ -75,6 +75,7 @@ struct Run {
 struct LinearCall {
   Path path;
   Arithmetic arithmetic;
+  Arithmetic grad_x_arithmetic;
   int64_t threads;
   int64_t accumulate;
   int64_t part_count;
@@ -108,6 +109,7 @@ struct KeyRange {
 
 struct AttentionCall {
   Launch launch;
+  Arithmetic arithmetic;
   int64_t batch;
   int64_t key_heads;
   int64_t group;  // query heads for each key head

@@ -16,6 +16,7 @@ namespace lorapass {
   extern const Operations operations;          \
   }
 LORAPASS_DECLARE_PATH(avx512bf16)
+LORAPASS_DECLARE_PATH(avx512vnni)
 LORAPASS_DECLARE_PATH(avx512)
 LORAPASS_DECLARE_PATH(avx2)
 LORAPASS_DECLARE_PATH(portable)
@@ -46,7 +47,9 @@ Path widest_path() {
   if (!has_all(saved, kYmmState) || !has_all(extended.ebx, bit_AVX2)) return Path::kPortable;
   const unsigned avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
   if (!has_all(saved, kZmmState) || !has_all(extended.ebx, avx512)) return Path::kAvx2;
-  return extended.eax >= 1 && has_all(cpuid(7, 1).eax, kBf16) ? Path::kAvx512Bf16 : Path::kAvx512;
+  if (!has_all(extended.ecx, bit_AVX512VNNI)) return Path::kAvx512;
+  const bool has_bf16 = extended.eax >= 1 && has_all(cpuid(7, 1).eax, kBf16);
+  return has_bf16 ? Path::kAvx512Bf16 : Path::kAvx512Vnni;
 }
 
 }  // namespace
@@ -55,12 +58,13 @@ Path widest_path() {
 const Engine* find_engine(Path path, Arithmetic arithmetic) {
 #ifdef LORAPASS_X86
   static const Path widest = widest_path();
-  static const bool has_vnni = has_all(cpuid(7, 0).ecx, bit_AVX512VNNI);
   if (path < widest) return nullptr;
-  if (path <= Path::kAvx512 && arithmetic == Arithmetic::kInt16 && !has_vnni) return nullptr;
 #endif
 #ifdef LORAPASS_HAS_avx512bf16
   if (path == Path::kAvx512Bf16) return avx512bf16::engine(arithmetic);
+#endif
+#ifdef LORAPASS_HAS_avx512vnni
+  if (path == Path::kAvx512Vnni) return avx512vnni::engine(arithmetic);
 #endif
 #ifdef LORAPASS_HAS_avx512
   if (path == Path::kAvx512) return avx512::engine(arithmetic);
@@ -75,6 +79,9 @@ const Operations* find_operations(Path path) {
   if (!find_engine(path, Arithmetic::kFloat32)) return nullptr;
 #ifdef LORAPASS_HAS_avx512bf16
   if (path == Path::kAvx512Bf16) return &avx512bf16::operations;
+#endif
+#ifdef LORAPASS_HAS_avx512vnni
+  if (path == Path::kAvx512Vnni) return &avx512vnni::operations;
 #endif
 #ifdef LORAPASS_HAS_avx512
   if (path == Path::kAvx512) return &avx512::operations;

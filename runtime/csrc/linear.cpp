@@ -2,6 +2,7 @@
 // 1 / (1 - p) goes into h and u, where it costs nothing and adds no rounding.
 #include "linear.h"
 
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <utility>
@@ -16,6 +17,7 @@ namespace lorapass {
 namespace {
 
 constexpr int64_t kLineFloats = 16;
+constexpr int64_t kSharesPerWorker = 3;
 
 using Runs = std::vector<Run>;
 
@@ -98,7 +100,7 @@ class Batch {
     for (const Product& product : products_) {
       if (!product.accumulate && product.cols) clear_dead_rows(product, worker);
     }
-    compute_share(engine, products_, worker, scratch + worker.index * engine.scratch_bytes);
+    compute_share(engine, products_, worker, scratch);
   }
 
  private:
@@ -167,15 +169,17 @@ void linear_forward(const Engine& engine, const LinearCall& call, const Part* pa
   }
   char* scratch = reserve_scratch(call.threads * engine.scratch_bytes);
   run_team(call.threads, [&](Worker worker) {
+    char* own = scratch + worker.index * engine.scratch_bytes;
     if (!projections.empty()) {
-      projections.compute(engine, worker, scratch);
+      projections.compute(engine, worker, own);
       wait_for_team();
     }
-    outputs.compute(engine, worker, scratch);
+    outputs.compute(engine, worker, own);
   });
 }
 
-void linear_backward(const Engine& engine, const LinearCall& call, const Part* parts) {
+void linear_backward(const Engine& engine, const Engine& for_grad_x, const LinearCall& call,
+                     const Part* parts) {
   const Matrix& x = call.x;
   const Part* const end = parts + call.part_count;
   const int64_t tokens = parts->output.rows;
@@ -184,7 +188,8 @@ void linear_backward(const Engine& engine, const LinearCall& call, const Part* p
   };
   int64_t shared_floats = 0;  // u, u^T and h^T of each adapter
   for (const Part* part = parts; part != end; ++part) shared_floats += 3 * padded_size(*part);
-  const int64_t private_bytes = call.threads * engine.scratch_bytes;
+  const int64_t own_bytes = most(engine.scratch_bytes, for_grad_x.scratch_bytes);
+  const int64_t private_bytes = call.threads * own_bytes;
   char* scratch = reserve_scratch(private_bytes + shared_floats * sizeof(float));
   float* shared = reinterpret_cast<float*>(scratch + private_bytes);
 
@@ -224,15 +229,21 @@ void linear_backward(const Engine& engine, const LinearCall& call, const Part* p
   terms.insert(terms.end(), masked_terms.begin(), masked_terms.end());
   input_grad.add(call.grad_x, std::move(terms)).accumulate = call.accumulate;
 
+  std::atomic<int64_t> next_share{0};
   run_team(call.threads, [&](Worker worker) {
+    char* own = scratch + worker.index * own_bytes;
     if (!adapter_grads.empty()) {
-      projections.compute(engine, worker, scratch);
+      projections.compute(engine, worker, own);
       wait_for_team();
       for (const Transposition& each : transpositions) each.compute(engine, worker);
       wait_for_team();
-      adapter_grads.compute(engine, worker, scratch);
     }
-    input_grad.compute(engine, worker, scratch);
+    input_grad.compute(for_grad_x, worker, own);
+    // Whoever is done first takes more of these.
+    const int64_t shares = worker.count > 1 ? kSharesPerWorker * worker.count : 1;
+    for (int64_t share; (share = next_share++) < shares;) {
+      adapter_grads.compute(engine, {share, shares}, own);
+    }
   });
 }
 

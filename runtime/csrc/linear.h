@@ -7,6 +7,7 @@
 namespace lorapass {
 
 void linear_forward(const Engine& engine, const LinearCall& call, const Part* parts);
-void linear_backward(const Engine& engine, const LinearCall& call, const Part* parts);
+void linear_backward(const Engine& engine, const Engine& for_grad_x, const LinearCall& call,
+                     const Part* parts);
 
 }  // namespace lorapass

@@ -15,9 +15,10 @@ from lorapass.runtime.formats import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import code_table, scale_table
 
-VERSION = 5
-PATHS = ("avx512bf16", "avx512", "avx2", "portable")  # fastest first
+VERSION = 7
+PATHS = ("avx512bf16", "avx512vnni", "avx512", "avx2", "portable")  # fastest first
 ARITHMETICS = {torch.bfloat16: 1, torch.int16: 2, torch.float32: 0}  # fastest first
+INT8 = 3  # for `dx` alone
 BOTH_HALVES, ONLY_A, ONLY_B = range(3)
 _OUT_OF_MEMORY = 1
 
@@ -27,11 +28,11 @@ _QUANTIZED_ENCODINGS = {"nf4": 3, "fp4": 3, "int8": 4}
 
 _MATRIX = "QqqqqQ"
 _MASK = "QQqqd"
-LINEAR_CALL = struct.Struct(f"=qqqqq{_MATRIX}{_MATRIX}Qqq")
+LINEAR_CALL = struct.Struct(f"=qqqqqq{_MATRIX}{_MATRIX}Qqq")
 PART = struct.Struct(f"={_MATRIX}q{_MATRIX}QqqQQQQQQd{_MASK}")
 _LAUNCH = "=qq"
 _HEADS = "Qqqqq"
-ATTENTION_CALL = struct.Struct(f"{_LAUNCH}qqqqqqqdqQqQ{8 * _HEADS}")
+ATTENTION_CALL = struct.Struct(f"{_LAUNCH}qqqqqqqqdqQqQ{8 * _HEADS}")
 NORM_CALL = struct.Struct(f"{_LAUNCH}dQ{3 * _MATRIX}")
 GATE_CALL = struct.Struct(f"{_LAUNCH}q{5 * _MATRIX}")
 ROTARY_CALL = struct.Struct(f"{_LAUNCH}qqqqq{4 * _HEADS}")

@@ -8,7 +8,8 @@ mask `m` and `g = dL/dy`:
 
 `arithmetic` is the dtype that the factors of each product are rounded to: float32, bfloat16,
 or int16 with a scale for each row and column. A kernel may be more exact than that. Sums are in
-fp32, or exact. Activations (`x`, `y`, `g`, `dx`) are float32 or bfloat16 matrices, whose rows are
+fp32, or exact. With `allows_int8`, a kernel may round the factors of `dx` to int8.
+Activations (`x`, `y`, `g`, `dx`) are float32 or bfloat16 matrices, whose rows are
 contiguous and may lie any distance apart. Any of `T`, `in` and `out` may be 0.
 
 A part may have half an adapter, whose other half runs on another rank. `h` and `u` pass between
@@ -55,7 +56,9 @@ class Part(NamedTuple):
     scale: float = 1.0
     mask: Mask | None = None
     link: Tensor | None = None
-    live: Live | None = None  # the same for all parts of a call
+    # These two are the same for all parts of a call.
+    live: Live | None = None
+    allows_int8: bool = False  # for the factors of `dx`
 
     @property
     def rank(self) -> int:

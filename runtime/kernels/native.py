@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lorapass.notices import notice
 from lorapass.runtime.kernels import abi
-from lorapass.runtime.kernels.interface import AdapterGrads, Live, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, Part
 from lorapass.runtime.kernels.operations import Operations
 from lorapass.runtime.kernels.pytorch import PyTorchKernel
 
@@ -31,6 +31,7 @@ class NativeKernel:
             if library.lorapass_can_run(self._path, code)
         )
         self.fastest_arithmetic = self.arithmetics[0]
+        self.has_int8 = bool(library.lorapass_can_run(self._path, abi.INT8))
         self.operations = Operations(library, name)
 
     def forward(
@@ -53,7 +54,7 @@ class NativeKernel:
             packed.append(_pack_part(part, width, y, projection, None))
             projections.append(projection)
         function = self._library.lorapass_linear_forward
-        self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed, parts[0].live)
+        self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed, parts[0])
         return projections
 
     def backward(
@@ -85,12 +86,12 @@ class NativeKernel:
             packed.append(_pack_part(part, width, g, projection, pair))
             adapter_grads.append(pair if part.rank else None)
         function = self._library.lorapass_linear_backward
-        self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed, parts[0].live)
+        self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed, parts[0])
         return adapter_grads
 
     def spin(self, arithmetic: torch.dtype, operations: int) -> int:
         """Do about that many operations at this path's peak rate. Return the exact count."""
-        code = self._code_of(arithmetic)
+        code = abi.INT8 if arithmetic == torch.int8 else self._code_of(arithmetic)
         return self._library.lorapass_spin(self._path, code, torch.get_num_threads(), operations)
 
     def _code_of(self, arithmetic: torch.dtype) -> int:
@@ -106,15 +107,16 @@ class NativeKernel:
         x: abi.Fields,
         grad_x: abi.Fields,
         parts: list[bytes],
-        live: Live | None,
+        first: Part,
     ) -> None:
         code = self._code_of(arithmetic)
+        codes = code, abi.INT8 if first.allows_int8 and self.has_int8 else code
         runs = (0, -1, 0)
-        if live is not None:
+        if (live := first.live) is not None:
             address = abi.contiguous_address("runs", live.runs, torch.int64, live.runs.shape[0], 2)
             runs = address, live.runs.shape[0], live.first_token
         call = abi.LINEAR_CALL.pack(
-            self._path, code, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x, *runs
+            self._path, *codes, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x, *runs
         )
         abi.check_status(function(call, b"".join(parts)), self.name)
 
@@ -140,7 +142,7 @@ def _pack_part(
     adapter_grads: AdapterGrads | None,
 ) -> bytes:
     """For backward if there are `adapter_grads`."""
-    weight, format, bias, a, b, scale, mask, link, _ = part
+    weight, format, bias, a, b, scale, mask, link, *_ = part
     tokens, rank = output[1], part.rank
     if format.cols != width:
         raise ValueError(f"a weight of {format.cols} columns cannot take an input of {width}")

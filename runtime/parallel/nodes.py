@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lorapass.runtime.buffers import new_buffer
 from lorapass.runtime.linear import as_matrix, kernel_dtype, unflatten_operands
 from lorapass.runtime.parallel.collectives import TokenSpans
 from lorapass.runtime.parallel.pieces import Narrow, Pieces
@@ -40,7 +41,7 @@ def resume(ctx: Any, grad_outputs: Sequence[Tensor]) -> tuple[Pieces, Any, Narro
 def new_outputs(ctx: Any, like: Tensor, dtypes: Any) -> list[Tensor]:
     """A column's, for all tokens."""
     return [
-        like.new_empty((*ctx.tokens.leading, part.format.rows), dtype=kernel_dtype(dtype))
+        new_buffer(like, (*ctx.tokens.leading, part.format.rows), kernel_dtype(dtype))
         for part, dtype in zip(ctx.parts, dtypes, strict=True)
     ]
 
@@ -48,7 +49,7 @@ def new_outputs(ctx: Any, like: Tensor, dtypes: Any) -> list[Tensor]:
 def new_grad_x(ctx: Any, like: Tensor) -> Tensor | None:
     """A row's, if it is needed."""
     shape = (math.prod(ctx.x_shape[:-1]), ctx.x_shape[-1])
-    return like.new_empty(shape, dtype=kernel_dtype(ctx.x_dtype)) if needs_grad_x(ctx) else None
+    return new_buffer(like, shape, kernel_dtype(ctx.x_dtype)) if needs_grad_x(ctx) else None
 
 
 def needs_grad_x(ctx: Any) -> bool:

@@ -11,6 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from lorapass.runtime.buffers import new_buffer
+
 # Takes some rows, valid only during the call, and their place in the whole matrix.
 Consume = Callable[[Tensor, slice], None]
 # Writes this rank's term for the rows at a place into the fp32 target, or adds it if told to.
@@ -49,7 +51,7 @@ def copying(term: Tensor) -> Produce:
 
 
 def gathered(transport: Transport, own: Tensor, spans: Sequence[slice]) -> Tensor:
-    whole = own.new_empty(spans[-1].stop, own.shape[1])
+    whole = new_buffer(own, (spans[-1].stop, own.shape[1]))
     transport.gather(own, spans, whole_writer(whole))
     return whole
 
@@ -62,4 +64,4 @@ def whole_writer(whole: Tensor) -> Consume:
 
 
 def new_sums(like: Tensor, rows: int, width: int) -> Tensor:
-    return like.new_empty((rows, width), dtype=torch.float32)
+    return new_buffer(like, (rows, width), torch.float32)

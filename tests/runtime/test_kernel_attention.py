@@ -7,9 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lorapass.runtime.kernels.choice import native_kernels
 from lorapass.runtime.kernels.operations import AttentionTensors
 from lorapass.runtime.native_attention import Attention, KeyRanges
 from tests.runtime.gradients import assert_matches, result_and_grads
+
+# Bounds on the error of a whole tensor, relative to its norm.
+ROUNDED = {torch.int16: 6e-4, torch.bfloat16: 8e-3}
 
 
 def heads(rng, batch, count, tokens, width, dtype):
@@ -48,6 +52,66 @@ def check(operations, inputs, mask=None, is_causal=False, scale=None, label=""):
         )
 
     assert_matches(op, formula, inputs, label)
+
+
+@pytest.fixture(params=ROUNDED, ids=str)
+def arithmetic(request, operations):
+    if request.param not in native_kernels()[operations.name].arithmetics:
+        pytest.skip(f"{operations.name} has no {request.param}")
+    return request.param
+
+
+def rounding_errors(operations, arithmetic, inputs, grad, mask=None):
+    """Of the result and of each gradient, against float64."""
+    ranges = None if mask is None else KeyRanges(operations)(mask)
+    op = functools.partial(Attention(operations, False, arithmetic), mask=mask, ranges=ranges)
+    formula = functools.partial(F.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
+    found = map(torch.detach, result_and_grads(op, inputs, grad))
+    exact = map(torch.detach, result_and_grads(formula, [each.double() for each in inputs], grad))
+    return [
+        float((a - b).norm() / b.norm().clamp_min(1e-300))
+        for a, b in zip(found, exact, strict=True)
+    ]
+
+
+def test_random_cases_in_sixteen_bits(operations, arithmetic):
+    stays_in_fp32 = operations.name == "avx512"
+    least, most = (0, 1e-5) if stays_in_fp32 else (1e-5, ROUNDED[arithmetic])
+    for seed in range(30):
+        rng = random.Random(seed)
+        torch.set_num_threads(rng.choice([1, 1, 3]))
+        batch, key_heads, group = (rng.randint(1, 3) for _ in range(3))
+        queries = rng.randint(64, 230)
+        keys = rng.choice([queries, rng.randint(20, 230)])
+        width, value_width = rng.choice([5, 12, 64, 83]), rng.choice([64, rng.randint(3, 70)])
+        inputs = (
+            heads(rng, batch, key_heads * group, queries, width, torch.float32),
+            heads(rng, batch, key_heads, keys, width, torch.float32),
+            heads(rng, batch, key_heads, keys, value_width, torch.float32),
+        )
+        mask = random_mask(rng, batch, queries, keys) if rng.random() < 0.8 else None
+        grad = torch.randn(batch, key_heads * group, queries, value_width)
+        errors = rounding_errors(operations, arithmetic, inputs, grad, mask)
+        assert least < max(errors) < most, f"seed {seed}"
+
+
+@pytest.mark.parametrize("size", [1e-25, 1, 1e15])
+def test_sixteen_bits_suit_any_magnitude_and_equal_values(operations, arithmetic, size):
+    query, key = torch.randn(2, 1, 2, 200, 16)
+    value, grad = torch.randn(2, 1, 2, 200, 16)
+    # Even weights on equal values give the largest integer sums.
+    query[:, 0], value[:, 0], grad[:, 0] = 0, 1, 1
+    errors = rounding_errors(operations, arithmetic, [query, key, value], grad * size)
+    assert max(errors) < ROUNDED[arithmetic]
+
+
+def test_in_sixteen_bits_no_query_feels_a_key_that_it_does_not_see(operations, arithmetic):
+    inputs, attend = torch.randn(3, 1, 2, 150, 16), Attention(operations, True, arithmetic)
+    before = attend(*inputs)
+    inputs[:, :, :, 101:] *= 1000
+    assert torch.equal(attend(*inputs)[:, :, :101], before[:, :, :101])
+    inputs[1, :, :, 120, 3] = torch.nan
+    assert torch.equal(attend(*inputs)[0, 0].isnan().all(1), torch.arange(150) >= 120)
 
 
 def test_random_cases(operations, notices):

@@ -15,7 +15,7 @@ from lorapass.runtime.kernels.library import FILE_NAME
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-TESTS = ("kernels", "kernel_int16", "kernel_attention", "kernel_pointwise")
+TESTS = ("kernels", "kernel_int16", "kernel_int8", "kernel_attention", "kernel_pointwise")
 
 pytestmark = [
     pytest.mark.slow,
@@ -65,3 +65,4 @@ def test_sixteen_emulated_lanes(tmp_path):
     report = check_under_address_sanitizer(tmp_path, ["portable"], flags)
     # The real portable path has no int16.
     assert re.search(r"PASSED .*test_kernel_int16", report)
+    assert re.search(r"PASSED .*test_kernel_int8", report)

@@ -32,7 +32,13 @@ def test_the_default_is_the_widest_path_that_linux_reports(caplog):
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs = {"avx512bf16": avx512 | {"avx512_bf16"}, "avx512": avx512, "avx2": avx2}
+    vnni = avx512 | {"avx512_vnni"}
+    needs = {
+        "avx512bf16": vnni | {"avx512_bf16"},
+        "avx512vnni": vnni,
+        "avx512": avx512,
+        "avx2": avx2,
+    }
     expected = [name for name, needed in needs.items() if needed <= flags] + ["portable"]
     assert list(choice.native_kernels()) == expected
     assert kernel_for(CPU).name == expected[0]

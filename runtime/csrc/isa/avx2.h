@@ -7,7 +7,8 @@
 #include <cstring>
 
 #define LORAPASS_HAS_INT16
-#define LORAPASS_HAS_PAIR_TILE
+#define LORAPASS_HAS_INT8
+#define LORAPASS_HAS_TILE_LOOPS
 
 namespace lorapass::LORAPASS_PATH {
 
@@ -27,6 +28,17 @@ inline Floats add_pair_products(Floats a, Floats b, Floats sum) {
 }
 
 inline Floats from_int32(Floats sum) { return _mm256_cvtepi32_ps(__m256i(sum)); }
+
+// Each int16 of `sum` gains two products of an unsigned byte of `a` and a signed one of `b`.
+constexpr bool kHalfSums = true;
+
+inline Floats add_byte_products(Floats a, Floats b, Floats sum) {
+  return Floats(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(a), __m256i(b))));
+}
+
+inline Floats weigh_byte_sums(Floats sum, Floats weights) {
+  return from_int32(add_pair_products(sum, weights, Floats{}));
+}
 
 // Pair products over a whole tile, for an even number of words above 0. The loop needs all sixteen
 // registers, and compilers spill in it.
@@ -61,6 +73,64 @@ inline void sum_pair_tile(const void* left, const float* panel, int64_t words,
             [left] "+r"(left), [panel] "+r"(panel), [words] "+r"(words)
           : [stride] "i"(kStrideBytes)
           : "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+#undef LORAPASS_ROW
+}
+
+// Byte products over a whole tile, for one group or more: see `tiles/integer/int8.h`.
+template <int kStrideBytes>
+inline void sum_byte_tile(const void* left, const float* steps, const float* panel, int64_t groups,
+                          Floats (&totals)[kTileRows][kTileVectors],
+                          Floats (&sums)[kTileRows][kTileVectors]) {
+#define LORAPASS_ROW(row, first, second)                          \
+  "vbroadcastss 4*\\word+" #row "*%c[stride](%[left]), %%ymm14\n" \
+  "vpmaddubsw %%ymm12, %%ymm14, %%ymm15\n"                        \
+  "vpaddw %%ymm15, %" #first ", %" #first "\n"                    \
+  "vpmaddubsw %%ymm13, %%ymm14, %%ymm14\n"                        \
+  "vpaddw %%ymm14, %" #second ", %" #second "\n"
+#define LORAPASS_WEIGH(sum, weights)                              \
+  "vpmaddwd %%ymm" #weights ", %" #sum ", %" #sum "\n"            \
+  "vcvtdq2ps %" #sum ", %" #sum "\n"                              \
+  "vfmadd213ps 32*" #sum "(%[totals]), %%ymm14, %" #sum "\n"      \
+  "vmovaps %" #sum ", 32*" #sum "(%[totals])\n"
+#define LORAPASS_END(row, first, second)                          \
+  "vbroadcastss 4*" #row "(%[steps]), %%ymm14\n"                  \
+  LORAPASS_WEIGH(first, 12) LORAPASS_WEIGH(second, 13)
+  __asm__(".p2align 5\n"
+          "1:\n"
+          "vmovups (%[panel]), %0\n"
+          "vmovups 32(%[panel]), %1\n"
+          ".irp sum, %2, %4, %6, %8, %10\n"
+          "vmovaps %0, \\sum\n"
+          ".endr\n"
+          ".irp sum, %3, %5, %7, %9, %11\n"
+          "vmovaps %1, \\sum\n"
+          ".endr\n"
+          ".irp word, 0, 1, 2, 3, 4, 5, 6, 7\n"
+          "vmovups 64*\\word+64(%[panel]), %%ymm12\n"
+          "vmovups 64*\\word+96(%[panel]), %%ymm13\n"
+          "prefetcht0 64*\\word+576(%[panel])\n"
+          LORAPASS_ROW(0, 0, 1) LORAPASS_ROW(1, 2, 3) LORAPASS_ROW(2, 4, 5)
+          LORAPASS_ROW(3, 6, 7) LORAPASS_ROW(4, 8, 9) LORAPASS_ROW(5, 10, 11)
+          ".endr\n"
+          "prefetcht0 1088(%[panel])\n"
+          "prefetcht0 1152(%[panel])\n"
+          "vmovups 576(%[panel]), %%ymm12\n"
+          "vmovups 608(%[panel]), %%ymm13\n"
+          LORAPASS_END(0, 0, 1) LORAPASS_END(1, 2, 3) LORAPASS_END(2, 4, 5)
+          LORAPASS_END(3, 6, 7) LORAPASS_END(4, 8, 9) LORAPASS_END(5, 10, 11)
+          "add $32, %[left]\n"
+          "add $24, %[steps]\n"
+          "add $640, %[panel]\n"
+          "dec %[groups]\n"
+          "jg 1b"
+          : "=x"(sums[0][0]), "=x"(sums[0][1]), "=x"(sums[1][0]), "=x"(sums[1][1]),
+            "=x"(sums[2][0]), "=x"(sums[2][1]), "=x"(sums[3][0]), "=x"(sums[3][1]),
+            "=x"(sums[4][0]), "=x"(sums[4][1]), "=x"(sums[5][0]), "=x"(sums[5][1]),
+            [left] "+&r"(left), [steps] "+&r"(steps), [panel] "+&r"(panel), [groups] "+&r"(groups)
+          : [totals] "r"(totals), [stride] "i"(kStrideBytes)
+          : "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+#undef LORAPASS_END
+#undef LORAPASS_WEIGH
 #undef LORAPASS_ROW
 }
 

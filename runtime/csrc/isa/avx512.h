@@ -1,84 +1,30 @@
-// AVX-512 F, BW, DQ and VL: sixteen lanes, thirty-two registers.
+// AVX-512 F, BW, DQ and VL. Integers take one instruction to multiply and one to add, as in AVX2.
+// Each pair is one statement: compilers would start many products early, and spill them.
 #pragma once
 
-// GCC 12 warns about its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
+#include "isa/avx512_common.h"
 
-#include <cstdint>
-
-#define LORAPASS_HAS_INT16
+// int16 only matches fp32 here. That pays where it halves the traffic, which attention has little of.
+#define LORAPASS_ATTENDS_WITHOUT_INT16
 
 namespace lorapass::LORAPASS_PATH {
 
-constexpr int kLanes = 16;
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = 4;
-
-using Floats = float __attribute__((vector_size(64)));
-using Words = uint32_t __attribute__((vector_size(64)));
-
-inline Floats splat(float value) { return _mm512_set1_ps(value); }
-inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
-
-// Each int32 of `sum` gains two products of int16. This alone needs VNNI, which
-// `find_engine` checks. Without it int16 takes two instructions, and is no faster than fp32.
 inline Floats add_pair_products(Floats a, Floats b, Floats sum) {
-  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  Floats products;
+  __asm__("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
   return sum;
 }
 
-// With the intrinsic, GCC keeps a second copy of each sum through the loop before it, and spills.
-inline Floats from_int32(Floats sum) {
-  __asm__("vcvtdq2ps %0, %0" : "+v"(sum));
+constexpr bool kHalfSums = true;
+
+inline Floats add_byte_products(Floats a, Floats b, Floats sum) {
+  Floats products;
+  __asm__("vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
   return sum;
 }
 
-constexpr Words kZipOrder = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-
-inline Floats zip_low(Floats a, Floats b) {
-  return _mm512_permutex2var_ps(a, __m512i(kZipOrder), b);
-}
-
-inline Floats zip_high(Floats a, Floats b) {
-  return _mm512_permutex2var_ps(a, __m512i(kZipOrder + 8), b);
-}
-
-inline Words load_halves(const uint16_t* at) {
-  return Words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(at))));
-}
-
-inline void store_halves(uint16_t* at, Words words) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), _mm512_cvtepi32_epi16(__m512i(words)));
-}
-
-inline Floats load_int8(const int8_t* at) {
-  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at));
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes));
-}
-
-inline Floats load_float16(const uint16_t* at) {
-  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(at)));
-}
-
-// The 16 values that the 4-bit codes of one block stand for.
-using CodeTable = Floats;
-
-inline CodeTable scale_codes(const float* values, float scale) {
-  return _mm512_loadu_ps(values) * scale;
-}
-
-inline Floats look_up(CodeTable table, const uint8_t* codes) {
-  const __m512i bytes =
-      _mm512_cvtepu8_epi64(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes)));
-  // The permutation reads only the low four bits of each lane.
-  const __m512i index = _mm512_srli_epi64(bytes, 4) | _mm512_slli_epi64(bytes, 32);
-  return _mm512_permutexvar_ps(index, table);
+inline Floats weigh_byte_sums(Floats sum, Floats weights) {
+  return from_int32(Floats(_mm512_madd_epi16(__m512i(sum), __m512i(weights))));
 }
 
 }  // namespace lorapass::LORAPASS_PATH

@@ -1,7 +1,7 @@
 // AVX-512 with bfloat16 dot products.
 #pragma once
 
-#include "isa/avx512.h"
+#include "isa/avx512vnni.h"
 
 #define LORAPASS_HAS_BFLOAT16
 // It would never be chosen here, and takes time to compile.

@@ -1,18 +1,18 @@
-// The operands of one attention task, in fp32.
+// The operands of one attention task.
 //
 // The query heads that share a key head count as one list of queries, by token and then by head.
 // Scores are held as `[keys, queries]`: a query is a lane, so softmax never sums across lanes.
 #pragma once
 
 #include "operations.h"
-#include "ops/elements.h"
-#include "ops/small_product.h"
+#include "ops/factors.h"
 #include "tiles/transpose.h"
 
 namespace lorapass::LORAPASS_PATH {
 
 constexpr int64_t kBlockQueries = round_up(48, kTileCols);
-constexpr int64_t kBlockKeys = 96;
+constexpr int64_t kBlockKeys = kMaxSummedTokens;
+static_assert(kBlockQueries <= kMaxSummedTokens);
 
 // Hands out a task's scratch. Given none, it only counts.
 class Arena {
@@ -25,6 +25,14 @@ class Arena {
     return matrix;
   }
 
+  // Room for the factors of `factors.h`.
+  Factor take_by_rows(int64_t rows, int64_t cols) {
+    return {take(rows, round_up(cols, kLanes) / 2), take(1, rows).data};
+  }
+  Factor take_by_columns(int64_t rows, int64_t cols) {
+    return {take(ceil_div(rows, 2), cols), take(1, most(rows, cols)).data};
+  }
+
   int64_t used = 0;
 
  private:
@@ -35,9 +43,9 @@ inline void clear(const Dense& matrix, int64_t rows) {
   std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
 }
 
-inline void read_row(const Row row, int64_t width, float factor, float* target) {
+inline void read_row(const Row row, int64_t width, float* target) {
   for_each_vector(width, [&](int64_t col, int64_t count) LORAPASS_INLINE_LAMBDA {
-    store(target + col, row.read(col, count) * factor);
+    store(target + col, row.read(col, count));
   });
 }
 
@@ -82,9 +90,8 @@ class QueryBlock {
     return row_of(heads, sequence_, heads_[i], tokens_[i]);
   }
 
-  void read(const Heads& heads, float factor, const BothWays& target) const {
-    for (int64_t i = 0; i < count; ++i)
-      read_row(row(heads, i), target.width, factor, target.rows.at(i));
+  void read(const Heads& heads, const BothWays& target) const {
+    for (int64_t i = 0; i < count; ++i) read_row(row(heads, i), target.width, target.rows.at(i));
     clear(target.rows.from(count), lanes - count);
     transpose(target.rows.data, lanes, target.rows.stride, target.lanes.data, kBlockQueries);
   }
@@ -101,12 +108,22 @@ class QueryBlock {
     }
   }
 
-  // Calls `visit(first, count)` for the blocks of the keys that any query attends to.
-  template <class Visit>
+  void write_zeros(const Heads& heads, int64_t width) const {
+    for (int64_t i = 0; i < count; ++i) {
+      std::memset(row(heads, i).data, 0, width * element_bytes(heads.encoding));
+    }
+  }
+
+  bool sees_keys() const { return any_.first < any_.end; }
+
+  // Calls `visit(first, count)` for the blocks of the keys that any query attends to. Each starts
+  // at an even key, as a word may hold two.
+  template <class Math, class Visit>
   void for_each_key_block(Visit visit) const {
-    const int64_t size = even_piece(any_.end - any_.first, kBlockKeys, kTileRows);
-    for (int64_t key = any_.first; key < any_.end; key += size)
-      visit(key, least(size, any_.end - key));
+    static_assert(Math::kRows % 2 == 0);
+    const int64_t first = any_.first / Math::kPerWord * Math::kPerWord;
+    const int64_t size = even_piece(any_.end - first, kBlockKeys, Math::kRows);
+    for (int64_t key = first; key < any_.end; key += size) visit(key, least(size, any_.end - key));
   }
 
   // Sets the scores outside each query's range to minus infinity.
@@ -146,9 +163,8 @@ struct KeysAndValues {
 
   void read(const AttentionCall& call, const AttentionTask& task) const {
     for (int64_t j = 0; j < call.keys; ++j) {
-      read_row(row_of(call.key, task.sequence, task.key_head, j), call.key_width, 1, keys.at(j));
-      read_row(row_of(call.value, task.sequence, task.key_head, j), call.value_width, 1,
-               values.at(j));
+      read_row(row_of(call.key, task.sequence, task.key_head, j), call.key_width, keys.at(j));
+      read_row(row_of(call.value, task.sequence, task.key_head, j), call.value_width, values.at(j));
     }
   }
 

@@ -38,11 +38,6 @@ LORAPASS_INLINE void for_each_vector(int64_t cols, Visit visit) {
   if (col < cols) visit(col, cols - col);
 }
 
-// Passes over a NaN in `candidate`.
-LORAPASS_INLINE Floats larger(Floats candidate, Floats best) {
-  return candidate > best ? candidate : best;
-}
-
 // For powers up to 127, within 3e-7. Results below 2^-100 are 0, which keeps their products clear
 // of subnormals.
 LORAPASS_INLINE Floats two_to_the(Floats power) {

@@ -1,4 +1,5 @@
 // The operations of one path. The build compiles this file once for each.
+#include "engine.h"
 #include "ops/attention.h"
 #include "ops/gate.h"
 #include "ops/norm.h"
@@ -8,8 +9,37 @@
 
 namespace lorapass::LORAPASS_PATH {
 
-extern const Operations operations = {
-    attention_sizes, attention_forward, attention_backward, write_key_grads, rms_norm,
-    gate,            rotary,            scan_logits,        quantize};
+namespace {
+
+// Calls `visit` with the factors of the call's arithmetic. A few queries do not repay the rounding.
+template <class Visit>
+void with_factors(const AttentionCall& call, Visit visit) {
+  [[maybe_unused]] const bool rounds = call.queries * call.group >= kBlockQueries &&
+                                       find_engine(call.launch.path, call.arithmetic);
+#ifdef LORAPASS_HAS_BFLOAT16
+  if (rounds && call.arithmetic == Arithmetic::kBfloat16) return visit(Bfloat16Factors{});
+#endif
+#if defined LORAPASS_HAS_INT16 && !defined LORAPASS_ATTENDS_WITHOUT_INT16
+  if (rounds && call.arithmetic == Arithmetic::kInt16) return visit(Int16Factors{});
+#endif
+  visit(Float32Factors{});
+}
+
+void attend(const AttentionCall& call, const AttentionTask& task, float* scratch) {
+  with_factors(call, [&](auto math) { attention_forward<decltype(math)>(call, task, scratch); });
+}
+
+void attend_backward(const AttentionCall& call, const AttentionTask& task, float* scratch,
+                     float* key_grads) {
+  with_factors(call, [&](auto math) {
+    attention_backward<decltype(math)>(call, task, scratch, key_grads);
+  });
+}
+
+}  // namespace
+
+extern const Operations operations = {attention_sizes, attend, attend_backward,
+                                      write_key_grads, rms_norm, gate,
+                                      rotary,          scan_logits, quantize};
 
 }  // namespace lorapass::LORAPASS_PATH

@@ -3,10 +3,14 @@
 
 #include "tiles/blocked.h"
 #include "tiles/dots.h"
+#include "tiles/integer/blocked.h"
 #include "tiles/transpose.h"
 
 #ifdef LORAPASS_HAS_INT16
-#include "tiles/int16/blocked.h"
+#include "tiles/integer/int16.h"
+#endif
+#ifdef LORAPASS_HAS_INT8
+#include "tiles/integer/int8.h"
 #endif
 
 namespace lorapass::LORAPASS_PATH {
@@ -49,36 +53,25 @@ constexpr Engine kEngine = {kTileRows,        kTileCols,     round_up(sizeof(Scr
                             block_cols<Math>, compute<Math>, transpose,
                             spin<Math>};
 
-#ifdef LORAPASS_HAS_INT16
-int64_t block_cols_int16(const Product& product) {
-  return int16::suits(product) ? int16::block_cols(product) : block_cols<Float32>(product);
+// `Plain` is the arithmetic of the products that integers do not suit.
+template <class Format, class Plain>
+int64_t integer_block_cols(const Product& product) {
+  return integer::suits(product) ? integer::block_cols<Format>(product) : block_cols<Plain>(product);
 }
 
-void compute_int16(const Product& product, const Region& region, char* memory) {
-  if (int16::suits(product)) {
-    int16::compute(product, region, *reinterpret_cast<int16::Scratch*>(memory));
-  } else {
-    compute<Float32>(product, region, memory);
-  }
+template <class Format, class Plain>
+void integer_compute(const Product& product, const Region& region, char* memory) {
+  (integer::suits(product) ? integer::compute<Format> : compute<Plain>)(product, region, memory);
 }
 
-// The microkernel itself, on a tile that stays in L1.
-int64_t spin_int16(int64_t operations) {
-  constexpr int64_t kWords = 4096 / kTileCols, kPerTile = 4 * kWords * kTileRows * kTileCols;
-  const int16::RoundedStrip strip{};
-  alignas(kLineBytes) float panel[kWords * kTileCols] = {};
-  const int16::Tile tile{&strip, kWords, panel, panel, {}, panel};
-  const Sink sink{reinterpret_cast<char*>(panel), 0, Encoding::kFloat32, 1, nullptr, 0};
-  for (int64_t i = 0; i < operations / kPerTile; ++i)
-    int16::multiply_tile<kTileVectors>(tile, sink);
-  return operations / kPerTile * kPerTile;
-}
-
-constexpr Engine kInt16Engine = {
-    kTileRows,        kTileCols,     round_up(sizeof(int16::Scratch), kPageBytes),
-    block_cols_int16, compute_int16, transpose,
-    spin_int16};
-#endif
+template <class Format, class Plain = Float32>
+constexpr Engine kIntegerEngine = {kTileRows,
+                                   kTileCols,
+                                   round_up(sizeof(integer::Scratch<Format>), kPageBytes),
+                                   integer_block_cols<Format, Plain>,
+                                   integer_compute<Format, Plain>,
+                                   transpose,
+                                   integer::spin<Format>};
 
 }  // namespace
 
@@ -87,7 +80,12 @@ const Engine* engine(Arithmetic arithmetic) {
   if (arithmetic == Arithmetic::kBfloat16) return &kEngine<Bfloat16>;
 #endif
 #ifdef LORAPASS_HAS_INT16
-  if (arithmetic == Arithmetic::kInt16) return &kInt16Engine;
+  if (arithmetic == Arithmetic::kInt16) return &kIntegerEngine<int16::Format>;
+#endif
+#if defined LORAPASS_HAS_INT8 && defined LORAPASS_HAS_BFLOAT16
+  if (arithmetic == Arithmetic::kInt8) return &kIntegerEngine<int8::Format, Bfloat16>;
+#elif defined LORAPASS_HAS_INT8
+  if (arithmetic == Arithmetic::kInt8) return &kIntegerEngine<int8::Format>;
 #endif
   return arithmetic == Arithmetic::kFloat32 ? &kEngine<Float32> : nullptr;
 }

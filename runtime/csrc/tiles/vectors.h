@@ -81,6 +81,20 @@ LORAPASS_INLINE void store_some(void* at, Encoding encoding, int64_t count, Floa
   if (count < kLanes) std::memcpy(at, padded, count * element_bytes(encoding));
 }
 
+LORAPASS_INLINE Floats magnitude(Floats values) { return Floats(Words(values) & 0x7FFFFFFF); }
+
+LORAPASS_INLINE Floats square_roots(Floats values) {
+  float roots[kLanes];
+  store(roots, values);
+  for (float& root : roots) root = __builtin_sqrtf(root);
+  return load(roots);
+}
+
+// Passes over a NaN in `candidate`.
+LORAPASS_INLINE Floats larger(Floats candidate, Floats best) {
+  return candidate > best ? candidate : best;
+}
+
 LORAPASS_INLINE float sum_of_lanes(Floats values) {
   float sums[kLanes];
   store(sums, values);
@@ -90,6 +104,23 @@ LORAPASS_INLINE float sum_of_lanes(Floats values) {
     for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
   }
   return sums[0];
+}
+
+// Lane `i` of the result is `join` over the lanes of `vectors[i]`.
+template <class Join>
+LORAPASS_INLINE Floats join_lanes(const Floats* vectors, Join join) {
+  Floats level[kLanes];
+  LORAPASS_UNROLL
+  for (int i = 0; i < kLanes; ++i) level[i] = vectors[i];
+  LORAPASS_UNROLL
+  for (int round = 1; round <= __builtin_ctz(kLanes); ++round) {
+    const int half = kLanes >> round;
+    LORAPASS_UNROLL
+    for (int i = 0; i < half; ++i) {
+      level[i] = join(zip_low(level[i], level[i + half]), zip_high(level[i], level[i + half]));
+    }
+  }
+  return level[0];
 }
 
 LORAPASS_INLINE void transpose_square(Floats (&square)[kLanes]) {

@@ -7,6 +7,7 @@
 
 #define LORAPASS_HAS_BFLOAT16
 #define LORAPASS_HAS_INT16
+#define LORAPASS_HAS_INT8
 
 namespace lorapass::LORAPASS_PATH {
 
@@ -41,6 +42,18 @@ EMULATED Floats add_pair_products(Floats a, Floats b, Floats sum) {
 }
 
 EMULATED Floats from_int32(Floats sum) { return __builtin_convertvector(Signed(sum), Floats); }
+
+constexpr bool kHalfSums = false;
+
+EMULATED Floats add_byte_products(Floats a, Floats b, Floats sum) {
+  Words total = Words(sum);
+  for (int shift = 0; shift < 32; shift += 8) {
+    total += (Words(a) >> shift & 255) * Words(Signed(Words(b) << (24 - shift)) >> 24);
+  }
+  return Floats(total);
+}
+
+EMULATED Floats weigh_byte_sums(Floats sum, Floats weights) { return from_int32(sum) * weights; }
 
 EMULATED Floats zip_low(Floats a, Floats b) {
   return by_lane<Floats>([&](int lane) { return (lane % 2 ? b : a)[lane / 2]; });

@@ -1,22 +1,29 @@
-// The cache-blocked product in int16. No two terms share a step, so a small adapter is never
+// The cache-blocked product in integers. No two terms share a step, so a small adapter is never
 // rounded against its weight. Shallow terms, which adapters mostly are, stay in fp32.
+//
+// A `Format` takes pieces of at most `kDepth` steps, cut at multiples of `kUnit`. Its `Strip` rounds
+// rows, `round_columns` writes `words_of(count)` words of a panel, and `multiply` gives their
+// product in fp32.
 #pragma once
 
 #include "tiles/blocked.h"
-#include "tiles/int16/microkernel.h"
+#include "tiles/integer/tile.h"
 
-namespace lorapass::LORAPASS_PATH::int16 {
+namespace lorapass::LORAPASS_PATH::integer {
 
 // With fewer rows or less depth, rounding costs more than it saves.
 constexpr int64_t kMinRows = 33;
 constexpr int64_t kMinDepth = 48;
+constexpr int64_t kStagedCols = 64;
+static_assert(kStagedCols % kTileCols == 0);
 
+template <class Format>
 struct Scratch {
   LORAPASS_PATH::Scratch floats;  // first, because fp32 products use the same memory
-  float staged[kMaxDepth * kStagedCols];
+  float staged[Format::kDepth * kStagedCols];
   float column_steps[kMaxBlockCols];
   float shallow[kTileRows * (kMinDepth + 2 * kLanes)];
-  RoundedStrip strip;
+  typename Format::Strip strip;
 };
 
 inline bool is_deep(const Term& term) { return term.left.matrix.cols >= kMinDepth; }
@@ -31,6 +38,7 @@ struct MixedChunk {
   Chunk shallow;  // also tells the whole chunk's place and mask
 };
 
+template <class Format>
 class MixedChunks {
  public:
   explicit MixedChunks(const Product& product)
@@ -45,8 +53,8 @@ class MixedChunks {
     bool takes_shallow = true;
     if (is_deep(*term_)) {
       const int64_t depth = term_->left.matrix.cols;
-      const int64_t count = least(even_piece(depth, kMaxDepth, kCutUnit), depth - done_);
-      chunk.deep = {term_, done_, count, ceil_div(count, 2)};
+      const int64_t count = least(even_piece(depth, Format::kDepth, Format::kUnit), depth - done_);
+      chunk.deep = {term_, done_, count, Format::words_of(count)};
       done_ += count;
       if (done_ < depth) return chunk;
       done_ = 0;
@@ -70,9 +78,10 @@ class MixedChunks {
   bool is_first_ = true;
 };
 
-inline int64_t block_cols(const Product& product) {
+template <class Format>
+int64_t block_cols(const Product& product) {
   int64_t words = 1;
-  MixedChunks chunks(product);
+  MixedChunks<Format> chunks(product);
   MixedChunk chunk;
   do {
     chunk = chunks.next();
@@ -81,8 +90,27 @@ inline int64_t block_cols(const Product& product) {
   return cols_in_cache(words);
 }
 
-inline void multiply_block(const MixedChunk& chunk, const Block& deep, const Block& shallow,
-                           const Region& region, const Results& results, Scratch& scratch) {
+// Fills a block with a piece of a right operand, a few panels at a time.
+template <class Format>
+void pack_rounded(const Piece& piece, const Block& block, Scratch<Format>& scratch) {
+  Chunk decoded{};
+  decoded.pieces[decoded.piece_count++] = {piece.term, piece.first, piece.count, piece.count};
+  const int64_t group = piece.term->right_is_transposed ? kTileCols : kStagedCols;
+  for (int64_t col = 0; col < block.cols; col += group) {
+    const Block floats{scratch.staged, round_up(piece.count, Format::kUnit), block.col + col,
+                       least(group, block.cols - col)};
+    pack_block<Float32>(decoded, floats);
+    for (int64_t at = 0; at < floats.cols; at += kLanes) {
+      store(scratch.column_steps + col + at,
+            Format::round_columns(floats.address(0, at), piece.count, floats.width_at(at),
+                                  block.address(0, col + at)));
+    }
+  }
+}
+
+template <class Format>
+void multiply_block(const MixedChunk& chunk, const Block& deep, const Block& shallow,
+                    const Region& region, const Results& results, Scratch<Format>& scratch) {
   constexpr int64_t kShallowStride = sizeof scratch.shallow / 4 / kTileRows;
   alignas(kLineBytes) float sums[kTileRows * kTileCols];
   const Sink to_sums{
@@ -102,8 +130,8 @@ inline void multiply_block(const MixedChunk& chunk, const Block& deep, const Blo
     for (int64_t at = 0; at < deep.cols; at += kTileCols, ahead.row += prefetched) {
       if (ahead.row < row + 2 * kTileRows) prefetch_rows(piece.term->left.matrix, ahead);
       const Region place{row, rows, deep.col + at, least(kTileCols, deep.cols - at)};
-      const Tile tile{&scratch.strip, deep.words, deep.address(0, at), scratch.column_steps + at,
-                      span,           shallow.address(0, at)};
+      const Tile<Format> tile{&scratch.strip, deep.words, deep.address(0, at),
+                              scratch.column_steps + at, span, shallow.address(0, at)};
       const int64_t vectors = ceil_div(place.cols, kLanes);
       if (rows == kTileRows && results.is_direct(place)) {
         multiply_vectors(vectors, tile, results.direct_sink(place));
@@ -115,10 +143,12 @@ inline void multiply_block(const MixedChunk& chunk, const Block& deep, const Blo
   }
 }
 
-inline void compute(const Product& product, const Region& whole, Scratch& scratch) {
-  const bool needs_partials = !MixedChunks(product).next().shallow.is_last;
-  for_each_region(whole, block_cols(product), needs_partials, [&](const Region& region) {
-    MixedChunks chunks(product);
+template <class Format>
+void compute(const Product& product, const Region& whole, char* memory) {
+  auto& scratch = *reinterpret_cast<Scratch<Format>*>(memory);
+  const bool needs_partials = !MixedChunks<Format>(product).next().shallow.is_last;
+  for_each_region(whole, block_cols<Format>(product), needs_partials, [&](const Region& region) {
+    MixedChunks<Format> chunks(product);
     MixedChunk chunk;
     do {
       chunk = chunks.next();
@@ -127,7 +157,7 @@ inline void compute(const Product& product, const Region& whole, Scratch& scratc
                           chunk.shallow.words, region.col, region.cols};
       const Results results(product, chunk.shallow, region, scratch.floats.partials);
       pack_block<Float32>(chunk.shallow, shallow);
-      if (deep.words) pack_rounded(chunk.deep, deep, scratch.column_steps, scratch.staged);
+      if (deep.words) pack_rounded(chunk.deep, deep, scratch);
       for_each_live(product, region, [&](const Region& live) {
         if (deep.words) return multiply_block(chunk, deep, shallow, live, results, scratch);
         LORAPASS_PATH::multiply_block<Float32>(chunk.shallow, shallow, live, results,
@@ -137,4 +167,17 @@ inline void compute(const Product& product, const Region& whole, Scratch& scratc
   });
 }
 
-}  // namespace lorapass::LORAPASS_PATH::int16
+// The microkernel itself, on a tile that stays in L1.
+template <class Format>
+int64_t spin(int64_t operations) {
+  constexpr int64_t kDepth = 8192 / kTileCols, kWords = Format::words_of(kDepth);
+  constexpr int64_t kPerTile = 2 * kDepth * kTileRows * kTileCols;
+  const typename Format::Strip strip{};
+  alignas(kLineBytes) float panel[kWords * kTileCols] = {};
+  const Tile<Format> tile{&strip, kWords, panel, panel, {}, panel};
+  const Sink sink{reinterpret_cast<char*>(panel), 0, Encoding::kFloat32, 1, nullptr, 0};
+  for (int64_t i = 0; i < operations / kPerTile; ++i) multiply_tile<kTileVectors>(tile, sink);
+  return operations / kPerTile * kPerTile;
+}
+
+}  // namespace lorapass::LORAPASS_PATH::integer

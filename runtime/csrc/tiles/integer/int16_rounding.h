@@ -24,8 +24,7 @@ struct Steps {
 };
 
 LORAPASS_INLINE Steps steps_for(Floats lifted_squares, Floats lifts) {
-  Floats norms;
-  for (int lane = 0; lane < kLanes; ++lane) norms[lane] = __builtin_sqrtf(lifted_squares[lane]);
+  const Floats norms = square_roots(lifted_squares);
   // A subnormal step must not be rounded down.
   const Floats steps = norms == 0 ? Floats{} : norms * (1 / kNorm) / lifts + 0x1p-149f;
   return {steps + (norms - norms), steps == 0 ? Floats{} : 1 / (steps * lifts)};
@@ -169,24 +168,6 @@ inline Floats round_columns(float* columns, int64_t depth, int64_t width, float*
   }
   if (depth) store(target, round_pair(load(columns), Floats{}, found.inverses));
   return found.steps;
-}
-
-constexpr int64_t kStagedCols = 64;
-static_assert(kStagedCols % kTileCols == 0);
-
-// Fills a block with a piece of a right operand. A few panels at a time pass through `staged`.
-inline void pack_rounded(const Piece& piece, const Block& block, float* steps, float* staged) {
-  Chunk decoded{};
-  decoded.pieces[decoded.piece_count++] = {piece.term, piece.first, piece.count, piece.count};
-  const int64_t group = piece.term->right_is_transposed ? kTileCols : kStagedCols;
-  for (int64_t col = 0; col < block.cols; col += group) {
-    const Block floats{staged, piece.count, block.col + col, least(group, block.cols - col)};
-    pack_block<Float32>(decoded, floats);
-    for (int64_t at = 0; at < floats.cols; at += kLanes) {
-      store(steps + col + at, round_columns(floats.address(0, at), piece.count, floats.width_at(at),
-                                            block.address(0, col + at)));
-    }
-  }
 }
 
 }  // namespace lorapass::LORAPASS_PATH::int16

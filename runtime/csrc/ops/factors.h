@@ -1,0 +1,201 @@
+// How each arithmetic turns an fp32 matrix into a factor of a small product. `room` takes the result.
+//
+//     by_rows      a word holds neighbours in a row, and each row has a step: a left operand
+//     by_columns   a word holds neighbours in a column, and each column has a step: a right one
+//     by_tokens    the words of `by_columns`, but each row has a step
+//
+// The steps of `by_tokens` are the `weights` of the other factor. So no key's value affects the
+// rounding for a query that does not see it.
+#pragma once
+
+#include "ops/elements.h"
+#include "ops/small_product.h"
+
+#ifdef LORAPASS_HAS_INT16
+#include "tiles/integer/int16_rounding.h"
+#endif
+
+namespace lorapass::LORAPASS_PATH {
+
+// The most rows of `by_tokens` in one sum.
+constexpr int64_t kMaxSummedTokens = 96;
+
+struct Source {
+  Dense values;
+  int64_t rows;
+  int64_t cols;
+  const float* weights = nullptr;
+};
+
+struct Float32Factors : Float32 {
+  static constexpr bool kIsInteger = false;
+  static constexpr int kRows = kTileRows;
+
+  static Factor by_rows(const Source& source, const Factor&) { return {source.values, nullptr}; }
+  static Factor by_columns(const Source& source, const Factor& room) {
+    return by_rows(source, room);
+  }
+  static Factor by_tokens(const Source& source, const Factor& room) { return by_rows(source, room); }
+};
+
+// Writes the words of one vector of columns. `halves(row)` has a row's elements in their low bits.
+template <class Halves>
+LORAPASS_INLINE void pair_rows(int64_t rows, const Dense target, Halves halves) {
+  int64_t row = 0;
+  for (; row + 1 < rows; row += 2) {
+    store(target.at(row / 2), Floats(halves(row) | halves(row + 1) << 16));
+  }
+  if (row < rows) store(target.at(row / 2), Floats(halves(row)));
+}
+
+#ifdef LORAPASS_HAS_BFLOAT16
+struct Bfloat16Factors : Bfloat16 {
+  static constexpr bool kIsInteger = false;
+  static constexpr int kRows = kTileRows;
+
+  static Factor by_rows(const Source source, const Factor room) {
+    for (int64_t row = 0; row < source.rows; ++row) {
+      auto* target = reinterpret_cast<uint16_t*>(room.words.at(row));
+      for (int64_t col = 0; col < source.cols; col += kLanes) {
+        store_bfloat16(target + col, load(source.values.at(row, col)));
+      }
+    }
+    return room.without_steps();
+  }
+
+  static Factor by_columns(const Source source, const Factor room) {
+    for (int64_t col = 0; col < source.cols; col += kLanes) {
+      pair_rows(source.rows, room.words.from(0, col), [&](int64_t row) LORAPASS_INLINE_LAMBDA {
+        const Floats values = load(source.values.at(row, col));
+        return values == values ? (Words(values) + 0x8000) >> 16 : Words{} + 0x7FC0;
+      });
+    }
+    return room.without_steps();
+  }
+
+  static Factor by_tokens(const Source& source, const Factor& room) {
+    return by_columns(source, room);
+  }
+};
+#endif
+
+#ifdef LORAPASS_HAS_INT16
+// As in the linears, norms keep every sum within int32.
+struct Int16Factors {
+  static constexpr bool kIsInteger = true;
+  // With sixteen registers, compilers spill in a taller tile.
+  static constexpr int kRows = kLanes > 8 ? kTileRows : 4, kPerWord = 2;
+
+  static Floats dot(Floats a, Floats b, Floats sum) { return add_pair_products(a, b, sum); }
+  static Floats value(Floats sum) { return from_int32(sum); }
+
+  static Factor by_rows(const Source source, const Factor room) {
+    const auto values = [&](int64_t row, int64_t col) LORAPASS_INLINE_LAMBDA {
+      const Floats plain = load(source.values.at(row, col));
+      return source.weights ? plain * load(source.weights + col) : plain;
+    };
+    for (int64_t first = 0; first < source.rows; first += kLanes) {
+      const int64_t rows = least(kLanes, source.rows - first);
+      const Floats steps = steps_for([&](auto lifted) LORAPASS_INLINE_LAMBDA {
+        Floats sums[kLanes] = {};
+        for (int64_t col = 0; col < source.cols; col += kLanes) {
+          LORAPASS_UNROLL
+          for (int i = 0; i < kLanes; ++i) {
+            const Floats some = lifted(values(first + least(i, rows - 1), col), i);
+            sums[i] = multiply_add(some, some, sums[i]);
+          }
+        }
+        return join_lanes(sums, [](Floats a, Floats b) LORAPASS_INLINE_LAMBDA { return a + b; });
+      });
+      store(room.steps + first, steps);
+      float inverses[kLanes];
+      store(inverses, 1 / steps);
+      for (int64_t row = first; row < first + rows; ++row) {
+        auto* target = reinterpret_cast<uint16_t*>(room.words.at(row));
+        const Floats inverse = splat(inverses[row - first]);
+        for (int64_t col = 0; col < source.cols; col += kLanes) {
+          store_halves(target + col, int16::round_low(values(row, col), inverse));
+        }
+      }
+    }
+    return room;
+  }
+
+  static Factor by_columns(const Source source, const Factor room) {
+    for (int64_t col = 0; col < source.cols; col += kLanes) {
+      const auto values = [&](int64_t row) LORAPASS_INLINE_LAMBDA {
+        const Floats plain = load(source.values.at(row, col));
+        return source.weights ? plain * source.weights[row] : plain;
+      };
+      const Floats steps = steps_for([&](auto lifted) LORAPASS_INLINE_LAMBDA {
+        Floats sums[4] = {};
+        const auto add = [&](int64_t row, Floats& sum) LORAPASS_INLINE_LAMBDA {
+          const Floats some = lifted(values(row), -1);
+          sum = multiply_add(some, some, sum);
+        };
+        int64_t row = 0;
+        while (row + 4 <= source.rows) {
+          LORAPASS_UNROLL
+          for (Floats& sum : sums) add(row++, sum);
+        }
+        while (row < source.rows) add(row++, sums[0]);
+        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      });
+      store(room.steps + col, steps);
+      const Floats inverses = 1 / steps;
+      pair_rows(source.rows, room.words.from(0, col), [&](int64_t row) LORAPASS_INLINE_LAMBDA {
+        return int16::round_low(values(row), inverses);
+      });
+    }
+    return room;
+  }
+
+  static Factor by_tokens(const Source source, const Factor room) {
+    // So many of these have at most twice the other factor's norm, and their sum stays below 2^31.
+    constexpr float kLargest = 6600;
+    static_assert(kMaxSummedTokens * kLargest * kLargest < 3.95f * int16::kNorm * int16::kNorm);
+    for (int64_t first = 0; first < source.rows; first += kLanes) {
+      const int64_t rows = least(kLanes, source.rows - first);
+      Ints tops[kLanes] = {};  // As integers, a NaN is the largest.
+      const auto max = [](Floats a, Floats b) LORAPASS_INLINE_LAMBDA {
+        return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+      };
+      for (int64_t i = 0; i < rows; ++i) {
+        for (int64_t col = 0; col < source.cols; col += kLanes) {
+          tops[i] = Ints(max(Floats(tops[i]), magnitude(load(source.values.at(first + i, col)))));
+        }
+      }
+      const Floats steps =
+          join_lanes(reinterpret_cast<Floats*>(tops), max) * (1 / kLargest) + kSmallestStep;
+      store(room.steps + first, steps);
+      float inverses[kLanes];
+      store(inverses, 1 / steps);
+      for (int64_t col = 0; col < source.cols; col += kLanes) {
+        pair_rows(rows, room.words.from(first / 2, col), [&](int64_t i) LORAPASS_INLINE_LAMBDA {
+          return int16::round_low(load(source.values.at(first + i, col)), splat(inverses[i]));
+        });
+      }
+    }
+    return room;
+  }
+
+ private:
+  static constexpr float kSmallestStep = 0x1p-120f;
+
+  // `squares(lifted)` sums the squares of `lifted(values, lane)`. Lane -1 is each in its own.
+  template <class Squares>
+  LORAPASS_INLINE static Floats steps_for(Squares squares) {
+    Floats sums = squares([](Floats values, int) LORAPASS_INLINE_LAMBDA { return values; });
+    const Floats lifts = int16::lifts_for(sums);
+    if (sum_of_lanes(lifts != 1 ? splat(1) : Floats{}) != 0) {
+      sums = squares([&](Floats values, int lane) LORAPASS_INLINE_LAMBDA {
+        return values * (lane < 0 ? lifts : splat(lifts[lane]));
+      });
+    }
+    const Floats norms = square_roots(sums);
+    return norms * (1 / int16::kNorm) / lifts + kSmallestStep + (norms - norms);
+  }
+};
+#endif
+
+}  // namespace lorapass::LORAPASS_PATH

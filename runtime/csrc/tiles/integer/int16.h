@@ -1,0 +1,50 @@
+// The inner loop in int16. Its sums are exact.
+#pragma once
+
+#include "tiles/integer/int16_rounding.h"
+#include "tiles/microkernel.h"
+
+namespace lorapass::LORAPASS_PATH::int16 {
+
+// See `blocked.h`.
+struct Format {
+  using Strip = RoundedStrip;
+  static constexpr int64_t kDepth = kMaxDepth, kUnit = kCutUnit;
+
+  static constexpr int64_t words_of(int64_t count) { return ceil_div(count, 2); }
+
+  static Floats round_columns(float* columns, int64_t depth, int64_t width, float* target) {
+    return int16::round_columns(columns, depth, width, target);
+  }
+
+  static Floats dot(Floats a, Floats b, Floats sum) { return add_pair_products(a, b, sum); }
+
+  template <int kVectors>
+  LORAPASS_INLINE static void multiply(const Strip& strip, const float* panel, int64_t words,
+                                       const float* column_steps,
+                                       Floats (&sums)[kTileRows][kVectors]) {
+    sum_pairs(strip, panel, words, sums);
+    for_each_sum<kTileRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA {
+      sums[r][v] = from_int32(sums[r][v]) * load(column_steps + v * kLanes) * strip.steps[r];
+    });
+  }
+
+ private:
+  template <int kVectors>
+  LORAPASS_INLINE static void sum_pairs(const Strip& strip, const float* panel, int64_t words,
+                                        Floats (&sums)[kTileRows][kVectors]) {
+    constexpr int kStrideBytes = 2 * Strip::kStride;
+    const auto* left = reinterpret_cast<const char*>(strip.values);
+#ifdef LORAPASS_HAS_TILE_LOOPS
+    if constexpr (kVectors == kTileVectors) {
+      // A strip's rows end in zeros, so one word more adds nothing.
+      return sum_pair_tile<kStrideBytes>(left, panel, round_up(words, 2), sums);
+    }
+#endif
+    for_each_sum<kTileRows, kVectors>([&](int r, int v)
+                                          LORAPASS_INLINE_LAMBDA { sums[r][v] = Floats{}; });
+    add_span<Format>({{left, kStrideBytes}, words}, panel, sums);
+  }
+};
+
+}  // namespace lorapass::LORAPASS_PATH::int16
