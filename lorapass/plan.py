@@ -75,6 +75,9 @@ class Plan:
         (), "Weights to adapt beside the targets. Of stacked experts, then only these are."
     )
     keep_experts: bool = _setting(False, "Leave stacked experts unquantized and without adapters.")
+    int8_backward: str = _setting(
+        "auto", "Multiply gradients by frozen weights in int8, on a CPU.", ("auto", "on", "off")
+    )
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         check_setting_names(settings)

@@ -13,6 +13,7 @@ from lorapass.conventions import IGNORED_LABEL
 from lorapass.distributed.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.distributed.replicas import drop_gradients, own_gradients, sum_gradients
 from lorapass.errors import DataError, PlanError
+from lorapass.loss_output import loss_in
 from lorapass.loss_scale import LossScale
 from lorapass.notices import notice
 from lorapass.out_of_memory import explaining_out_of_memory
@@ -29,22 +30,15 @@ def step(model: nn.Module, batch: Batch) -> Tensor:
     compiled = compiled_of(model)
     if not isinstance(batch, Mapping):
         raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
-    batch, scale = _with_indices_on_host(batch), compiled.loss_scale
+    batch, device = _with_indices_on_host(batch), compiled.device
     with (
-        explaining_out_of_memory(model, compiled.decisions.plan, compiled.device, batch),
+        explaining_out_of_memory(model, compiled.decisions.plan, device, batch),
         compiled.one_step(batch),
     ):
         _require_labels(batch)
-        if not torch.is_grad_enabled() or (scale is None and compiled.mesh.dp is None):
-            return _attempt(model, compiled, batch, 1)
-        with own_gradients(trained := _trained(model)):
-            while True:
-                loss = _attempt(model, compiled, batch, 1 if scale is None else scale.value)
-                if compiled.mesh.dp is not None:
-                    sum_gradients(trained, compiled.mesh.dp)
-                if scale is None or _unscale(compiled, trained, loss, scale):
-                    return loss
-                drop_gradients(trained)
+        compiled.int8.settle(model, device, batch, lambda few: _attempt(model, compiled, few, 1))
+        with compiled.int8.applied(device):
+            return _complete(model, compiled, batch)
 
 
 def evaluate(model: nn.Module, batch: Batch) -> Tensor:
@@ -68,6 +62,21 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if max_norm < math.inf:
         nn.utils.clip_grads_with_norm_(trained, max_norm, norm, foreach=True)
     return norm
+
+
+def _complete(model: nn.Module, compiled: CompiledModel, batch: Batch) -> Tensor:
+    """Leaves gradients that are summed over the replicas and free of the loss's scale."""
+    scale = compiled.loss_scale
+    if not torch.is_grad_enabled() or (scale is None and compiled.mesh.dp is None):
+        return _attempt(model, compiled, batch, 1)
+    with own_gradients(trained := _trained(model)):
+        while True:
+            loss = _attempt(model, compiled, batch, 1 if scale is None else scale.value)
+            if compiled.mesh.dp is not None:
+                sum_gradients(trained, compiled.mesh.dp)
+            if scale is None or _unscale(compiled, trained, loss, scale):
+                return loss
+            drop_gradients(trained)
 
 
 def _unscale(
@@ -184,16 +193,3 @@ def _require_labels(batch: Batch) -> None:
     labels = batch.get("labels")
     if isinstance(labels, Tensor) and not (labels != IGNORED_LABEL).any():
         raise DataError("the batch has no labelled token, so its mean loss is undefined")
-
-
-def loss_in(output: Any, batch: Batch) -> Tensor:
-    if isinstance(output, Mapping):
-        candidates = [output.get("loss")]
-    elif isinstance(output, tuple | list):
-        candidates = [getattr(output, "loss", None), *output]
-    else:
-        candidates = [getattr(output, "loss", output)]
-    for candidate in candidates:
-        if isinstance(candidate, Tensor) and candidate.numel() == 1:
-            return candidate
-    raise DataError(f"the model returned no loss for a batch of {', '.join(batch)}: add labels")

@@ -76,6 +76,7 @@ def describe(model: nn.Module) -> str:
     ranks = f"; {plan.world_size} ranks" if plan.world_size > 1 else ""
     return (
         describe_kernel(plan, device)
+        + (", int8 backward" if compiled_of(model).int8.is_on(device) else "")
         + ranks
         + (f", tp through {group.link_of(device)}" if group else "")
     )
@@ -87,6 +88,7 @@ def resolved_choices(model: nn.Module) -> dict[str, Any]:
     return {
         "kernel": kernel_for(device).name,
         "arithmetic": _arithmetic_name(plan, device),
+        "int8_backward": "on" if compiled_of(model).int8.is_on(device) else "off",
         "recompute": "full" if plan.recompute == "full" else "none",
         **({"link": group.link_of(device)} if (group := compiled_of(model).mesh.tp) else {}),
     }

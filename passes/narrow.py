@@ -23,7 +23,7 @@ from lorapass.passes.ir import (
     value_of,
 )
 from lorapass.passes.native import operations_of
-from lorapass.passes.vocabulary import LAYOUT, MATMUL_OPS, POINTWISE, op_name
+from lorapass.passes.vocabulary import LAYOUT, POINTWISE, is_linear, op_name
 from lorapass.runtime.native_attention import Attention
 from lorapass.runtime.sites import activation_dtype
 
@@ -58,7 +58,7 @@ class NarrowInteriors:
         for node in program.nodes:
             if node in narrow or node in attentions:
                 self._narrow(node, casts, keep=node in narrow)
-            elif op_name(node) == "frozen_rms_norm" and all(map(_is_linear, node.users)):
+            elif op_name(node) == "frozen_rms_norm" and all(map(is_linear, node.users)):
                 node.update_arg(2, half)
                 node.meta["value"] = _narrowed(value_of(node), half)
 
@@ -97,7 +97,7 @@ def _interior_nodes(program: Program, attentions: set[fx.Node]) -> set[fx.Node]:
         is_source = _is_linear_result(node) or node in attentions
         sources = [] if is_source else tensor_inputs(node)
         return all(s in candidates or s not in after_matmul for s in sources) and all(
-            user in candidates or _is_linear(user) for user in node.users
+            user in candidates or is_linear(user) for user in node.users
         )
 
     stretches = nx.connected_components(candidates)
@@ -112,12 +112,8 @@ def _is_attention(node: fx.Node) -> bool:
     return mask is None or type_of(mask).dtype == torch.bool
 
 
-def _is_linear(node: Any) -> bool:
-    return op_name(node) in MATMUL_OPS
-
-
 def _is_linear_result(node: fx.Node) -> bool:
-    return op_name(node) == "getitem" and _is_linear(node.args[0])
+    return op_name(node) == "getitem" and is_linear(node.args[0])
 
 
 def _is_fp32(node: fx.Node) -> bool:

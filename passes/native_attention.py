@@ -25,7 +25,7 @@ class LowerAttention:
 
     def apply(self, program: Program) -> None:
         operations = operations_of(program)
-        # The native attention is in fp32. On matrix units torch's, in bf16, has the higher peak.
+        # torch's attention uses matrix units, and the native one does not.
         if operations is not None and operations.cpu_has_amx and self.arithmetic == torch.bfloat16:
             return
         if operations is None and not has_gpu_forms(program):
@@ -47,7 +47,11 @@ class LowerAttention:
             query, key, value = _operands(node)
             if type_of(_unrepeated(key)).shape[1] == type_of(_unrepeated(value)).shape[1]:
                 key, value = _unrepeated(key), _unrepeated(value)
-            op = Attention(operations, is_causal) if operations else FlashAttention(is_causal)
+            op = (
+                Attention(operations, is_causal, self.arithmetic)
+                if operations
+                else FlashAttention(is_causal)
+            )
             kept_mask, scale = mask if operations else None, argument(node, 6, "scale")
             arguments = (query, key, value, kept_mask, analysed[mask], scale)
             result = call(node, op, arguments, type_of(node).but(dtype=type_of(value).dtype))

@@ -19,7 +19,7 @@ from lorapass.passes.ir import (
     value_of,
 )
 from lorapass.passes.segments import segments
-from lorapass.passes.vocabulary import CASTS, MATMUL_OPS, RESHAPES, op_name
+from lorapass.passes.vocabulary import CASTS, RESHAPES, is_linear, op_name
 from lorapass.runtime.experts import LoraExperts
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.live_tokens import LiveTokens
@@ -41,7 +41,7 @@ class Recompute:
 
     def apply(self, program: Program) -> None:
         regions = self._regions(program)
-        if self.everything and not regions and sum(map(_is_linear, program.nodes)) > 2:
+        if self.everything and not regions and sum(map(is_linear, program.nodes)) > 2:
             program.skip(
                 "graph", self, "it has no block of linears whose interior could be dropped"
             )
@@ -76,7 +76,7 @@ def copy_of(program: Program) -> Program:
 def _has_interior(segment: Sequence[fx.Node]) -> bool:
     """A lone linear saves only its input, which a region has to keep too."""
     is_head = any(op_name(node) in ("head_loss", "deferred") for node in segment)
-    return sum(map(_is_linear, segment)) > 1 and not is_head
+    return sum(map(is_linear, segment)) > 1 and not is_head
 
 
 def _trains(region: Sequence[fx.Node]) -> bool:
@@ -87,10 +87,6 @@ def _changed_inputs(region: Sequence[fx.Node]) -> list[fx.Node]:
     inside = set(region)
     inputs = (s for node in region for s in node.all_input_nodes if s not in inside)
     return [source for source in inputs if is_tensor(source) and type_of(source).mutated]
-
-
-def _is_linear(node: fx.Node) -> bool:
-    return op_name(node) in MATMUL_OPS
 
 
 def last_linears(region: Sequence[fx.Node]) -> Iterator[fx.Node]:

@@ -88,6 +88,10 @@ def op_name(node: Any) -> str:
     return f"{name}_" if inplace or node.kwargs.get("out") is not None else name
 
 
+def is_linear(node: Any) -> bool:
+    return op_name(node) in MATMUL_OPS
+
+
 def write_targets(node: fx.Node) -> list[fx.Node]:
     """The inputs that the op could change."""
     name = op_name(node)

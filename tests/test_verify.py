@@ -99,6 +99,26 @@ def test_a_right_plan_matches_and_leaves_the_model_alone(settings):
     assert model.dropout.p == 0.5 and model.up.weight.grad is None
 
 
+class PartlyInFp32(Network):
+    def __init__(self, refuses_autocast):
+        super().__init__()
+        self.refuses_autocast = refuses_autocast
+
+    def forward(self, input_ids, labels):
+        x = self.up(self.embed(input_ids))
+        with torch.autocast("cpu", enabled=False):
+            x = x @ torch.eye(40) if self.refuses_autocast else x
+        logits = self.head(self.down(x.float()) / 4)
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize("refuses_autocast", [False, True])
+def test_a_model_that_cannot_be_all_in_bf16_is_compared(refuses_autocast, notices):
+    result = verify_network(PartlyInFp32(refuses_autocast), precision="auto")
+    assert result and result.comparisons[-1].gradient_tolerance == 5e-2
+    assert any("does not run in bf16" in each for each in notices()) == refuses_autocast
+
+
 def test_a_model_that_holds_state_from_an_earlier_call_is_copied():
     model = Network()
     model.up.last_result = model.up(torch.ones(24))

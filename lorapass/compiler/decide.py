@@ -11,6 +11,7 @@ from lorapass.capture.labelling import find_labelling
 from lorapass.capture.survey import SurveyError, survey
 from lorapass.compiler.decisions import Decisions, Parameter, Pipeline, SiteDecision
 from lorapass.compiler.huggingface import training_defaults
+from lorapass.compiler.int8_choice import measures_int8
 from lorapass.compiler.linears import (
     ROUTER,
     Linear,
@@ -129,7 +130,8 @@ def decide(
     if plan.dropout and plan.dp * plan.microbatches > 1:
         reason = "its dropout masks depend on how the batch is divided"
         skipped += (Skip(s.name, "dropout", reason) for s in sites if s.rank and s.site.experts)
-    labelling = find_labelling(twin, example) if plan.divides_batches else None
+    needs_labels = plan.divides_batches or measures_int8(plan, sites)
+    labelling = find_labelling(twin, example) if needs_labels else None
     return Decisions(
         plan, place, sites, tables, pipeline, tuple(skipped), example, labelling,
         _parameters(twin), trained,

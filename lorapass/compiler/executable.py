@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, fx
 
 from lorapass.capture.dynamo import has_saved_tensor_hooks
+from lorapass.compiler.bf16_imitation import function_of
 from lorapass.notices import notice
 from lorapass.passes.ir import Program, is_tensor, type_of
 from lorapass.runtime.lazy import Deferred, LazyTensor, Recipe
 from lorapass.runtime.live_tokens import LiveTokens, Skipping
 
 
-def executable(module: fx.GraphModule, program: Program) -> Callable[..., Any]:
-    run = fx.GraphModule(module, program.graph).forward
+def executable(program: Program) -> Callable[..., Any]:
+    run = function_of(program)
     is_lazy = any(isinstance(node.target, Deferred) for node in program.nodes)
     for node in program.nodes:
         if is_lazy and isinstance(node.target, LiveTokens):

@@ -1,7 +1,9 @@
 """The `forward` of a transformed model."""
 
 import contextlib
+import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,8 @@ from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
 from lorapass.compiler import huggingface
 from lorapass.compiler.bind import weight_names
 from lorapass.compiler.decisions import Decisions
+from lorapass.compiler.int8_choice import Int8Choice, has_int8
+from lorapass.compiler.int8_trial import set_gradients
 from lorapass.compiler.overrides import Overrides
 from lorapass.compiler.placing import move_stubs
 from lorapass.compiler.rewriter import Rewriter
@@ -20,9 +24,11 @@ from lorapass.devices import as_current
 from lorapass.distributed.agreement import agree_on_call
 from lorapass.distributed.mesh import Mesh, mesh_of
 from lorapass.errors import ModelError, PlanError
+from lorapass.loss_output import find_loss
 from lorapass.loss_scale import LossScale
 from lorapass.notices import notice
 from lorapass.runtime.allocator import keep_freed_pages
+from lorapass.runtime.buffers import release_idle_pages
 from lorapass.runtime.dropout import Rows, dropout_step
 from lorapass.runtime.flash_attention import avoiding_cudnn
 from lorapass.runtime.sites import arithmetic_for
@@ -40,6 +46,7 @@ class CompiledModel:
         self.model = model
         self.decisions = decisions
         self.dropout_steps = 0
+        self.int8 = Int8Choice(decisions)
         self._loss_scale = LossScale()
         self._overrides = Overrides(model)
         self._runs_eagerly = self._has_agreed = self._is_in_step = self._is_running = False
@@ -49,12 +56,16 @@ class CompiledModel:
     def _reset(self) -> None:
         self.rewriter = Rewriter(self.decisions)
         self._traced: dict[str, Traced] = {}
+        weakref.finalize(self, release_idle_pages).atexit = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in self.__dict__.items() if k not in ("rewriter", "_traced")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({"_loss_scale": LossScale()} | state)
+        if "int8" not in state:  # From before there was an int8 backward, so it goes on without.
+            self.int8 = Int8Choice(self.decisions)
+            self.int8.verdict = False
         if "_replaced" in state:  # An earlier version has saved the model.
             self._overrides = Overrides(self.model, self.__dict__.pop("_replaced"))
         self._reset()
@@ -93,29 +104,44 @@ class CompiledModel:
 
     def forward(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call the model or, as some trainers do, its backbone at `path`."""
-        plain = self.original(path, "forward")
         if self._is_running:
-            return plain(*args, **kwargs)
+            return self.original(path, "forward")(*args, **kwargs)
         with self.one_call((args, kwargs)), self._inlining_backbones():
-            if self._runs_eagerly or huggingface.continues_a_cache(kwargs):
-                return plain(*args, **kwargs)
-            graphs_run = self.rewriter.graphs_run
-            try:
-                result = self._call_traced(path, args, kwargs)
-            except TraceError as error:
-                reason = str(error)
-            else:
-                if self.rewriter.graphs_run == graphs_run:
-                    notice(f"this call ran no rewritten graph ({_WHY_NO_GRAPH}): {_UNFUSED}")
-                return result
-            # If the call itself is wrong, this raises the model's own error.
-            result = plain(*args, **kwargs)
+            if not self._is_in_step and self.decisions.plan.dp == 1:
+                # Only what is passed by name is known to be a label, and can be detached.
+                batch = {} if path or any(map(_is_tracked, args)) else kwargs
+                run = functools.partial(self._differentiate, args)
+                self.int8.settle(self.model, self.device, batch, run)
+            with self.own_int8():
+                return self._call(path, args, kwargs)
+
+    def _differentiate(self, args: Any, kwargs: Mapping[str, Any]) -> None:
+        loss = find_loss(self._call("", args, dict(kwargs)))
+        if loss is not None and loss.requires_grad:
+            set_gradients(self.model, loss)
+
+    def _call(self, path: str, args: Any, kwargs: Any) -> Any:
+        plain = self.original(path, "forward")
+        if self._runs_eagerly or huggingface.continues_a_cache(kwargs):
+            return plain(*args, **kwargs)
+        graphs_run = self.rewriter.graphs_run
+        try:
+            result = self._call_traced(path, args, kwargs)
+        except TraceError as error:
+            reason = str(error)
+        else:
+            if self.rewriter.graphs_run == graphs_run:
+                notice(f"this call ran no rewritten graph ({_WHY_NO_GRAPH}): {_UNFUSED}")
+            return result
+        # If the call itself is wrong, this raises the model's own error.
+        result = plain(*args, **kwargs)
         notice(f"Dynamo cannot trace this call ({reason}): {_UNFUSED}")
         return result
 
     def generate(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Tracing takes far longer than it would save here."""
         self._require_whole_pipeline("generate")
+        release_idle_pages()
         with (
             as_current(self.device),
             self._agreement((args, kwargs), self.mesh.tp),
@@ -179,6 +205,14 @@ class CompiledModel:
         elif self.model.training and is_divided:
             self._seed_of_step = int(torch.randint(2**62, (), device="cpu"))
 
+    def own_int8(self, obstacle: str = "") -> contextlib.AbstractContextManager[None]:
+        """A step has chosen for all its calls. An `obstacle` keeps this one from having a trial."""
+        if self._is_in_step:
+            return contextlib.nullcontext()
+        if obstacle and self.int8.is_open(self.device) and has_int8(self.device):
+            self.int8.postpone(self.model, obstacle)
+        return self.int8.applied(self.device)
+
     def _own_randomness(self) -> contextlib.AbstractContextManager[None]:
         if self._is_in_step:
             return contextlib.nullcontext()
@@ -222,6 +256,10 @@ class CompiledModel:
             keep_freed_pages()
         move_stubs(self.model, self.device)
         self.rewriter.names = weight_names(self.model, self.decisions)
+
+
+def _is_tracked(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) or value.requires_grad
 
 
 class _Method:

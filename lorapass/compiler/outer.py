@@ -11,6 +11,8 @@ from lorapass.compiler import huggingface
 from lorapass.compiler.forward import CompiledModel
 from lorapass.errors import ModelError
 
+_NO_TRIAL = "under your own torch.compile, except by lorapass.step"
+
 
 class OuterBackend:
     """Dynamo's caches hold on to it, so it holds the model weakly."""
@@ -36,7 +38,7 @@ class OuterBackend:
         def run(*values: Any) -> Any:
             # Weights are shards, and differ by rank. The batch is what has rows and tokens.
             batch = [v for v in values if type(v) is Tensor and v.ndim > 1]
-            with self._compiled.one_call(batch):
+            with self._compiled.one_call(batch), self._compiled.own_int8(_NO_TRIAL):
                 return graph(*values)
 
         return run

@@ -91,14 +91,14 @@ class Rewriter:
         choice = RecomputeChoice(program, self.decisions, self._room)
         if self.decisions.plan.pp > 1:
             return functools.partial(self._record, StagedGraph(program, self.decisions, choice))
-        graphs = {False: executable(module, program)}
+        graphs = {False: executable(program)}
 
         def run(*inputs: Any) -> Any:
             self.graphs_run += 1
             if (is_short := choice.make(inputs, self.decisions.plan.microbatches)) not in graphs:
                 wrapped = copy_of(program)
                 run_passes(wrapped, [choice.as_pass(is_short)])
-                graphs[is_short] = executable(module, wrapped)
+                graphs[is_short] = executable(wrapped)
             return graphs[is_short](*inputs)
 
         return run

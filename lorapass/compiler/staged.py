@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from lorapass.compiler.bf16_imitation import function_of
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.recomputing import RecomputeChoice
 from lorapass.errors import PlanError
@@ -91,7 +92,7 @@ class StagedGraph:
             recompute = self._choice.as_pass(is_short)
             stages = stages_of(self._program, self._decisions, self._results[result], recompute)
             self._stages[key] = {
-                number: (stage, fx.GraphModule(stage.program.module, stage.program.graph).forward)
+                number: (stage, function_of(stage.program))
                 for number, stage in enumerate(stages)
                 if number in self._decisions.own_stages
             }

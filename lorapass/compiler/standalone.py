@@ -35,4 +35,4 @@ def compile_graph(
     program = rewrite(module, inputs, plan, {}, is_foreign=True)
     announce_skips(program)
     keep_freed_pages()
-    return executable(module, program)
+    return executable(program)

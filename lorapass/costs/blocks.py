@@ -19,6 +19,8 @@ from lorapass.passes.parallel.traffic import FORWARD, Collective, collectives_of
 from lorapass.passes.recompute import can_recompute, last_linears
 from lorapass.passes.segments import segments
 from lorapass.passes.stages.crossings import find_crossings
+from lorapass.runtime.live_tokens import LiveQueries
+from lorapass.runtime.op import Op
 
 
 class Exchange(NamedTuple):
@@ -37,8 +39,8 @@ class Block:
     is its parameters' bytes, and `summed` those of them that tensor-parallel ranks sum at the end
     of graph number `graph`. `sent` has what would cross a cut after it: bytes, and whether a
     gradient returns. `shared` is what all blocks read, such as masks, and `shared_saved` the part
-    that backward needs. `freed` is what forward makes and drops, and `again` the work of
-    recomputing it at the end of a region.
+    that backward needs. `freed` is what torch's ops have made and it drops in forward, and `again`
+    the work of recomputing it at the end of a region.
     """
 
     weights: tuple[str, ...]
@@ -64,11 +66,15 @@ class Block:
 
 @dataclass(eq=False)
 class _Memory:
-    """One allocation. `saver` is the first op that saves it, whose backward frees it."""
+    """One allocation. `saver` is the first op that saves it, whose backward frees it.
+
+    Our ops' results lie in a heap that leaves no holes.
+    """
 
     bytes: float
     made_in: int
     is_activation: bool
+    is_ours: bool = False
     last_reader: fx.Node | None = None
     last_block: int = 0
     saver: fx.Node | None = None
@@ -147,8 +153,8 @@ class _Walk:
             self._memory[node] = held if index is None or len(held) < 2 else [held[index]]
         else:
             is_own = node in self._outline.activations or needs_gradient(node)
-            sizes = self._values.bytes_of_items(node)
-            self._memory[node] = [_Memory(size, number, is_own) for size in sizes]
+            sizes, is_ours = self._values.bytes_of_items(node), isinstance(node.target, Op)
+            self._memory[node] = [_Memory(size, number, is_own, is_ours) for size in sizes]
         for source in (node, *([] if item_index(node) is not None else sources)):
             for memory in self._memory[source]:
                 memory.last_reader, memory.last_block = node, number
@@ -164,6 +170,8 @@ class _Walk:
         inside = set(nodes)
         kept = {memory for memory in own if memory.saver in inside}
         saved = _bytes(kept) + sum(self._costs[node].extra for node in trains)
+        # Charged to its last reader, a layer's figure does not depend on the layer after it.
+        dropped = [m for m in own if m.made_in >= 0 and m.last_block == number]
         received = [m for m in self._streams if m.made_in < number <= m.last_block]
         reads = [s for node in nodes if not self._is_plumbing(node) for s in node.all_input_nodes]
         parameters = {self._parameter[s] for s in reads if s in self._parameter} - self._counted
@@ -179,7 +187,7 @@ class _Walk:
             can_recompute=self._outline.recomputable[number],
             received=_bytes(memory for memory in received if memory in own),
             saved=saved,
-            freed=_bytes(m for m in own if m.made_in == number and m.saver is None),
+            freed=_bytes(m for m in dropped if not (m.saver or m.is_ours)),
             forward_peak=self._forward_peak(nodes, received, kept),
             backward_peak=self._backward_peak(nodes, saved, kept),
             shared=self._shared_bytes,
@@ -197,7 +205,8 @@ class _Walk:
         )
 
     def _is_plumbing(self, node: fx.Node) -> bool:
-        return is_bucket(node) or node in self._parameter
+        # Layers share their live queries, so one that stands for others must not count them.
+        return is_bucket(node) or node in self._parameter or isinstance(node.target, LiveQueries)
 
     def _forward_peak(
         self, nodes: Sequence[fx.Node], received: Sequence[_Memory], kept: set[_Memory]

@@ -122,8 +122,8 @@ GPUS: dict[str, tuple[float, float, float, float, str, str]] = {
 }
 _ALIASES = {"a100": "a100-80gb", "h100-80gb": "h100", "nvlink": "nvlink4", "pcie": "pcie4"}
 # One core's peak in GFLOP/s at 3 GHz, by kernel and arithmetic.
-_CORE_PEAKS = {"avx512bf16": 192, "avx512": 192, "avx2": 96, "portable": 24, "pytorch": 96}
-_FASTER = {("avx512bf16", torch.bfloat16), ("avx512", torch.int16), ("avx2", torch.int16)}
+_CORE_PEAKS = {"avx512bf16": 192, "avx512vnni": 192, "avx512": 192, "avx2": 96, "portable": 24}
+_FASTER = {("avx512bf16", torch.bfloat16), ("avx512vnni", torch.int16), ("avx2", torch.int16)}
 _SPIN_OPERATIONS = 10**9
 
 

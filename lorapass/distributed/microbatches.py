@@ -57,10 +57,15 @@ def microbatches_of(
     return microbatches
 
 
+def keys_of_labels(batch: Batch, labelling: Labelling) -> list[str]:
+    """The last holds the loss's targets."""
+    return [key for key in (labelling.key, _SHIFTED) if isinstance(batch.get(key), Tensor)]
+
+
 def _terms_of_rows(batch: Batch, labelling: Labelling | None) -> tuple[Tensor, list[str], int]:
     """How many terms of the mean each row has; the keys with labels; and the label that is none."""
     if labelling is not None and isinstance(batch.get(labelling.key), Tensor):
-        keys = [key for key in (labelling.key, _SHIFTED) if isinstance(batch.get(key), Tensor)]
+        keys = keys_of_labels(batch, labelling)
         counted = batch[keys[-1]] != labelling.ignore_index
         if labelling.mask is not None and batch.get(labelling.mask) is not None:
             counted = counted & batch[labelling.mask].bool()

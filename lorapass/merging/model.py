@@ -10,6 +10,7 @@ from lorapass.compiler.bind import owner_of
 from lorapass.compiler.forward import compiled_of
 from lorapass.frozen import whole_frozen
 from lorapass.merging.weights import describe_merged, merged_parameters
+from lorapass.runtime.buffers import release_idle_pages
 from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.transforming import plain_twin
 
@@ -20,6 +21,7 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     Half precision can round a small adapter away. Every rank must call it, and gets all of it.
     """
     compiled = compiled_of(model)
+    release_idle_pages()
     merged, base = plain_twin(compiled.model), functools.partial(whole_frozen, compiled)
     groups = []
     with torch.no_grad():

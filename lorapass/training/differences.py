@@ -28,7 +28,7 @@ _NOTICED = {
 }
 _RETUNED = {
     *("lr", "loraplus_ratio", "lr_schedule", "warmup", "weight_decay", "max_grad_norm"),
-    *("dropout", "precision"),
+    *("dropout", "precision", "int8_backward"),
 }
 
 

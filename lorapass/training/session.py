@@ -56,6 +56,8 @@ class Session:
         if self._loop.loss_scale is not None and checkpoint.state.get("loss_scale"):
             self._loop.loss_scale.restore(checkpoint.state["loss_scale"])
         self._loss_scale = self._loss_scale_now()
+        # A run from before there was an int8 backward goes on without.
+        self._compiled.int8.verdict = checkpoint.state.get("int8_verdict", False)
         self._checkpointed_step = checkpoint.step
         self.history = [json.loads(line) for line in checkpoint.files[METRICS_FILE].splitlines()]
         report_new_choices(checkpoint.state["resolved_choices"], self._resolved_choices())
@@ -99,6 +101,7 @@ class Session:
             state = {
                 "dropout_steps": self._dropout_steps,
                 "loss_scale": self._loss_scale,
+                "int8_verdict": self._compiled.int8.verdict,
                 "resolved_choices": self._resolved_choices(),
                 "settings": settings_of(self._plan, self._record),
             }

@@ -1,5 +1,6 @@
 """Run a plan and the reference on one batch."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from lorapass.distributed.mesh import join
 from lorapass.errors import DataError, ModelError, PassError, PlanError
 from lorapass.notices import notice
 from lorapass.plan import Plan
+from lorapass.pretrained.messages import one_line
 from lorapass.stepping import step
 from lorapass.transforming import checked_plan
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
@@ -53,7 +55,8 @@ def verify(
     try:
         # Rounding to a lower precision would hide a fault of a few percent.
         for precision in dict.fromkeys(("fp32", plan.precision)):
-            variant = dataclasses.replace(plan, precision=precision)
+            int8 = plan.int8_backward if precision == plan.precision else "off"
+            variant = dataclasses.replace(plan, precision=precision, int8_backward=int8)
             comparisons.append(run_and_compare(subject, variant, batch)[0])
     except PassError as error:
         fault = str(error)
@@ -102,7 +105,7 @@ def _against(
     expected = reference.step(adapter, batch)
     require_gradients(expected)
     if precision != "fp32":
-        rounded = reference.step(adapter, batch, torch.bfloat16)
+        rounded = _in_bf16(reference, adapter, batch) or expected
         comparison = compare(precision, steps, expected, rounded)
         if comparison.gradient_tolerance >= 1:
             notice(
@@ -119,6 +122,20 @@ def _against(
                 "draws random numbers that verify cannot switch off, or magnifies rounding errors"
             )
     return comparison
+
+
+def _in_bf16(
+    reference: Reference, adapter: Mapping[str, Tensor], batch: Mapping[str, Any]
+) -> Step | None:
+    """Some models need a part of themselves in fp32."""
+    with contextlib.suppress(RuntimeError):
+        return reference.step(adapter, batch, torch.bfloat16)
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            return reference.step(adapter, batch)
+    except RuntimeError as error:
+        notice(f"the model does not run in bf16, so the least tolerances apply: {one_line(error)}")
+        return None
 
 
 def _on(device: torch.device | str, tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,12 +17,12 @@ from lorapass.costs.room import format_size, free_memory, stated_memory
 from lorapass.distributed.agreement import from_everyone
 from lorapass.errors import DataError, ModelError
 from lorapass.loading import load
+from lorapass.loss_output import loss_in
 from lorapass.plan import Plan
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.skeleton import build_skeleton
 from lorapass.runtime.quantization import dequantize
-from lorapass.stepping import loss_in
 from lorapass.transforming import check_model, transform
 from lorapass.verifying.samples import ragged_batch, randomize_weights, silence_randomness
 from lorapass.verifying.shrinking import shrunken_configs

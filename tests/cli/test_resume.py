@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lorapass
+from lorapass.compiler.int8_choice import Int8Choice
 from tests.checkpoints import SUMS, save_checkpoint, write_rows
 from tests.cli.runs import adapter_of, checkpoints_of, contents, curve_of, metrics_of
 
@@ -156,3 +157,16 @@ def test_resuming_another_run_names_the_difference(
     assert result.exit_code == 2
     assert difference in result.stderr
     assert contents(run) == contents(unbroken)
+
+
+def test_a_resumed_run_keeps_the_verdict_on_int8(cli, model, rows, tmp_path, monkeypatch):
+    def settle(choice, *_):
+        verdicts.append(choice.verdict)
+        choice.verdict = True
+
+    verdicts = []
+    monkeypatch.setattr(Int8Choice, "settle", settle)
+    train = ("train", "--model", model, "--data", rows, "--out", tmp_path, "--save-every", 1)
+    for steps in (1, 2):
+        assert cli(*train, "--steps", steps, "--resume").exit_code == 0
+    assert verdicts == [None, True]

@@ -1,5 +1,6 @@
 """What an estimate must say without a run: repeats, shapes, FLOPs and schedules."""
 
+import dataclasses
 import itertools
 import json
 
@@ -45,14 +46,17 @@ FOLDED = {
     "two-kinds": lambda: (Tower([32, 32, 48, 32, 32, 48, 32, 32]), Plan(tp=2, sp=True, pp=2)),
     "late-targets": lambda: (Tower([32] * 8), Plan(targets=r"layers\.[3-7]\.up", recompute="full")),
     "gemma2": lambda: (tiny_model("gemma2", num_hidden_layers=7), Plan(tp=2, pp=3, microbatches=2)),
-    "bloom": lambda: (tiny_model("bloom", num_hidden_layers=7), Plan(recompute="full")),
+    "gpt2": lambda: (tiny_model("gpt2", num_hidden_layers=7), Plan(recompute="full")),
 }
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("case", quick_and_slow(list(FOLDED), ["two-kinds", "late-targets"]))
-def test_leaving_out_repeated_layers_changes_no_figure(case):
+def test_leaving_out_repeated_layers_changes_no_figure(case, precision):
+    model, plan = FOLDED[case]()
+    plan = dataclasses.replace(plan, precision=precision)
     folded, whole = (
-        lorapass.inspect(*FOLDED[case](), every_layer=flag).to_dict() for flag in (False, True)
+        lorapass.inspect(model, plan, every_layer=flag).to_dict() for flag in (False, True)
     )
     assert len(folded["repeats"]) >= 2
     assert not whole["repeats"]

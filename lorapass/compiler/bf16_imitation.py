@@ -1,0 +1,75 @@
+"""Run a rewritten graph with some of the roundings of a model that is all in bf16."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from lorapass.passes.ir import Program, is_tensor, type_of
+from lorapass.passes.vocabulary import is_linear, op_name
+from lorapass.runtime.buffers import new_buffer
+from lorapass.runtime.recompute import Recomputed
+
+_is_imitating = contextvars.ContextVar("is_imitating", default=False)
+
+
+@contextlib.contextmanager
+def imitating_bf16() -> Iterator[None]:
+    token = _is_imitating.set(True)
+    try:
+        yield
+    finally:
+        _is_imitating.reset(token)
+
+
+def function_of(program: Program) -> Callable[..., Any]:
+    """Runs the graph; within `imitating_bf16`, with those roundings."""
+    module = fx.GraphModule(program.module, program.graph)
+
+    def run(*inputs: Any) -> Any:
+        return _Imitation(module)(*inputs) if _is_imitating.get() else module.forward(*inputs)
+
+    return run
+
+
+class _Imitation(fx.Interpreter):
+    """Rounds the results of linears, the residual stream and rotary tables."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        self.extra_traceback = False
+        return self.run(*inputs)
+
+    def run_node(self, node: fx.Node) -> Any:
+        if isinstance(node.target, Recomputed):
+            region = dataclasses.replace(node.target, body=_Imitation(node.target.body))
+            return region(*self.fetch_args_kwargs_from_env(node)[0])
+        if op_name(node) == "rotary":
+            (x, *tables), options = self.fetch_args_kwargs_from_env(node)
+            return self.call_function(node.target, (x, *map(_in_bf16, tables)), options)
+        value = super().run_node(node)
+        if _is_half_in_such_a_model(node) and _is_wide(value):
+            value.data.copy_(_in_bf16(value.data))  # No op has read it yet.
+        return value
+
+
+def _is_half_in_such_a_model(node: fx.Node) -> bool:
+    if not is_tensor(node) or type_of(node).mutated:
+        return False
+    if op_name(node) == "add":  # Not a norm's epsilon, nor a mask.
+        return all(is_tensor(a) and type_of(a).shape == type_of(node).shape for a in node.args)
+    return op_name(node) == "getitem" and is_linear(node.args[0])
+
+
+def _is_wide(value: Any) -> bool:
+    """What `vmap` and its like have wrapped cannot be written to, and stays unrounded."""
+    is_plain = type(value) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return is_plain and value.dtype == torch.float32
+
+
+def _in_bf16(value: Tensor) -> Tensor:
+    """In malloc's heap, these copies would leave holes that a step cannot use."""
+    return new_buffer(value, value.shape, torch.bfloat16).copy_(value)
