@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from lorapass.notices import logger, notice
+from tests.tracing_speed import shorten_traces
 
 # pytest's log capture would switch on Dynamo's structured logs, which slow each trace.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None
@@ -15,6 +16,10 @@ if not torch.cuda.is_available():
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    shorten_traces()
 
 
 @pytest.fixture

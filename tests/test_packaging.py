@@ -18,7 +18,7 @@ from lorapass.runtime.kernels.choice import native_kernels
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ("lorapass", "passes", "runtime", "CMakeLists.txt", "pyproject.toml")
 SOURCES += ("README.md", "LICENSE", ".gitignore")
-# The wheel compiles every path. The other installs save that time.
+# One slow test compiles every path. The other installs save that time.
 ONLY_PORTABLE = " ".join(f"-DCOMPILES_{path}=OFF" for path in PATHS if path != "portable")
 
 PROBE = """
@@ -90,17 +90,26 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def wheel_install(checkout, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
+def install_wheel(checkout, folder, **variables):
     # With no options, `build` makes an sdist and then the wheel from that.
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout, cwd=folder)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout]
+    run(*build, cwd=folder, **variables)
     (wheel,) = folder.glob("*.whl")
     return install(wheel, folder / "site")
 
 
+@pytest.fixture(scope="module")
+def wheel_install(checkout, tmp_path_factory):
+    return install_wheel(checkout, tmp_path_factory.mktemp("wheel"), CMAKE_ARGS=ONLY_PORTABLE)
+
+
 def test_a_wheel_has_the_native_kernel(wheel_install):
-    check_native_install(wheel_install, next(iter(native_kernels())))
+    check_native_install(wheel_install, "portable")
+
+
+@pytest.mark.slow
+def test_a_wheel_has_the_widest_path(checkout, tmp_path):
+    check_native_install(install_wheel(checkout, tmp_path), next(iter(native_kernels())))
 
 
 def test_sources_that_hide_an_install_are_reported(wheel_install, checkout):
@@ -109,6 +118,7 @@ def test_sources_that_hide_an_install_are_reported(wheel_install, checkout):
     assert f"hide the installed copy in {wheel_install}" in notices
 
 
+@pytest.mark.slow
 def test_a_git_url_has_the_native_kernel(checkout, tmp_path):
     target = install(f"git+{checkout.as_uri()}", tmp_path / "site", CMAKE_ARGS=ONLY_PORTABLE)
     check_native_install(target, "portable")

@@ -25,8 +25,9 @@ SHAPE = (8, 4096)
 
 
 def tower():
+    """With fewer blocks, recomputing leaves more holes in malloc's heap than it saves."""
     torch.manual_seed(0)
-    return Tower([512] * 4)
+    return Tower([512] * 8)
 
 
 def peak_of(plan, shape=SHAPE, **options):
@@ -114,9 +115,9 @@ def test_auto_recomputes_only_for_the_larger_batch_and_only_some(monkeypatch, no
     (less, ours), (all_saved, theirs) = step_of(auto, large), step_of(plain, large)
     assert 0.2 * all_saved < less < 0.8 * all_saved
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
-    (count,) = re.findall(r"recomputes (\d) of 4 blocks", "\n".join(notices()))
+    (count,) = re.findall(r"recomputes (\d) of 8 blocks", "\n".join(notices()))
     (rank,) = lorapass.inspect(tower(), batch_shape=shape, memory=memory).estimate.ranks
-    assert 0 < rank.recomputed_blocks == int(count) < 4
+    assert 0 < rank.recomputed_blocks == int(count) < 8
     assert rank.peak_bytes <= memory
     assert step_of(auto, small)[0] == step_of(plain, small)[0]
 

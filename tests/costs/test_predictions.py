@@ -48,7 +48,7 @@ def measure(case):
     return rank, frozen_mib(model) * MIB, adapter, traffic, live.peak
 
 
-@pytest.mark.parametrize("case", quick_and_slow(list(CASES), ["uneven-sp", "1f1b"]))
+@pytest.mark.parametrize("case", quick_and_slow(list(CASES), ["uneven-sp"]))
 def test_a_step_takes_what_was_predicted(case):
     model, plan = model_of(case)
     report = lorapass.inspect(model, plan, batch_shape=SHAPE).to_dict()

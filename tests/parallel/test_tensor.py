@@ -24,7 +24,7 @@ ODD_FAMILIES = ("llama-2-1", "falcon-grouped", "falcon-alibi", "bloom", "gemma2"
 QUICK = [
     ("llama-9-3", 2, True, "on"),
     ("qwen3", 3, True, "off"),
-    ("phi3", 4, False, "on"),
+    ("phi3", 2, False, "on"),
     ("gpt2", 2, True, "on"),
     ("neox", 2, False, "off"),
     ("falcon", 2, True, "unfused"),

@@ -6,7 +6,9 @@ import torch.distributed.pipelining
 import lorapass
 from tests.models import ragged_batch, tiny_model
 from tests.reference import transformed_pair
+from tests.tracing_speed import shorten_traces
 
 # No thread may exist at a fork.
 torch.set_num_threads(1)
 lorapass.step(transformed_pair(tiny_model("llama", num_hidden_layers=1))[0], ragged_batch())
+shorten_traces()
