@@ -3,7 +3,7 @@
 Without `fuse-loss` there is no `skip-dead-tokens` either, as that starts from the fused loss.
 """
 
-import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,13 +15,16 @@ from torch import Tensor
 
 from benchmarks.harness import ours, report, workloads
 from benchmarks.harness.learner import Learner
-from benchmarks.harness.measurement import LORAPASS, Contender, measure
+from benchmarks.harness.measurement import Contender, measure
 from lorapass import Plan
 from lorapass.compiler import rewriter
+from lorapass.runtime import buffers
 from lorapass.runtime.linear import LoraLinears
 
 _VARIABLE = "LEFT_OUT"
-_QUICK_BACKWARD = "the quick backward"
+_QUICK_BACKWARD, _HEAP = "the quick backward", "the heap of activations"
+# No trial, which might decide otherwise without some pass.
+_WITH_INT8 = Plan(int8_backward="on")
 _PASSES = ("fuse-siblings", "fuse-loss", "fuse-pointwise", "lower-attention", "narrow-interiors")
 
 
@@ -33,6 +36,8 @@ def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:
     ]
     if left_out == _QUICK_BACKWARD:
         LoraLinears.__call__ = _with_adapters_in_autograd
+    if left_out == _HEAP:
+        buffers._heap = functools.cache(lambda: None)
     return ours.learner(model_name, adapter, plan)
 
 
@@ -43,17 +48,17 @@ def _with_adapters_in_autograd(
     op: LoraLinears, x: Tensor, operands: Sequence[Any], dtypes: Any, **options: Any
 ) -> tuple[Tensor, ...]:
     """The same kernel for the base, and PEFT's ops for each adapter."""
-    bases = _fused(op, x, [(*site[:2], None, None, None) for site in operands], dtypes, **options)
     dtype = op.arithmetic if op.arithmetic.is_floating_point else operands[0][2].dtype
-    rows = x.to(dtype)
+    unadapted = [(*site[:2], None, None, None) for site in operands]
+    bases, rows = _fused(op, x, unadapted, [dtype] * len(operands), **options), x.to(dtype)
     return tuple(
-        y + (F.linear(F.linear(rows, a.to(dtype)), b.to(dtype)) * site.scale).to(y.dtype)
-        for site, y, (_, _, a, b, _) in zip(op.sites, bases, operands, strict=True)
+        (y + F.linear(F.linear(rows, a.to(dtype)), b.to(dtype)) * site.scale).to(wanted)
+        for site, y, (_, _, a, b, _), wanted in zip(op.sites, bases, operands, dtypes, strict=True)
     )
 
 
-def without(name: str) -> Contender:
-    return Contender(name, f"{__spec__.name}:learner", environment={_VARIABLE: name})
+def without(name: str, plan: Plan = _WITH_INT8) -> Contender:
+    return Contender(name, f"{__spec__.name}:learner", plan, {_VARIABLE: name})
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -61,10 +66,13 @@ def without(name: str) -> Contender:
 @click.option("--rows", type=click.IntRange(1), default=4, help="GSM8K rows in a batch.")
 @click.option("--steps", type=click.IntRange(1), default=3, help="Steps that are timed.")
 def main(model: str, rows: int, steps: int) -> None:
-    contenders = [LORAPASS, *map(without, (_QUICK_BACKWARD, *_PASSES, "skip-dead-tokens"))]
-    in_fp32 = dataclasses.replace(LORAPASS, name="16-bit matmuls", plan=Plan(precision="fp32"))
+    contenders = [
+        *map(without, ("nothing", _QUICK_BACKWARD, *_PASSES, "skip-dead-tokens", _HEAP)),
+        without("the int8 backward", Plan(int8_backward="off")),
+        without("anything below fp32", Plan(precision="fp32")),
+    ]
     with workloads.gsm8k_batches(model, rows, steps, warmup=1) as workload:
-        (whole,), *others = measure([*contenders, in_fp32], workload)
+        (whole,), *others = measure(contenders, workload)
     print(
         f"With everything: {whole.tokens_per_s:.0f} tokens/s, {whole.peak_over_imports_mib:.0f} MiB"
     )

@@ -1,5 +1,6 @@
 """How far adapter gradients are from plain fp32 autograd on the same NF4 weights."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -16,27 +17,30 @@ from benchmarks.harness.texts import real_text
 from lorapass import Plan
 from lorapass.pretrained import open_pretrained
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-
 
 @click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M", help="Its linears are nn.Linear.")
 @click.option("--length", type=click.IntRange(8), default=256, help="Tokens in the longest row.")
 @click.option("--b-std", type=click.FloatRange(0, min_open=True), default=0.01, help="Size of B.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Seeds the adapter.")
-def main(length: int, b_std: float, seed: int) -> None:
+def main(model: str, length: int, b_std: float, seed: int) -> None:
     corpus, plan = real_text(), Plan(seed=seed)
+    without_int8 = dataclasses.replace(plan, int8_backward="off")
     lengths = [length, length // 2 + 1, length * 3 // 4 - 1]
-    batch = corpus.ragged_batch(open_pretrained(MODEL).tokenizer(), lengths)
+    batch = corpus.ragged_batch(open_pretrained(model).tokenizer(), lengths)
     report.print_machine()
-    print(f"{MODEL}, rows of {lengths} tokens of {corpus.name}, B ~ N(0, {b_std}^2)")
+    print(f"{model}, rows of {lengths} tokens of {corpus.name}, B ~ N(0, {b_std}^2)")
     with tempfile.TemporaryDirectory() as folder:
         adapter = Path(folder, "adapter")
-        ours.save_initial_adapter(MODEL, adapter, plan)
+        ours.save_initial_adapter(model, adapter, plan)
         randomize_b(adapter, b_std, seed)
-        exact_loss, exact = loss_and_gradients(peer.adapted(decoded_base(plan), adapter), batch)
+        exact_loss, exact = loss_and_gradients(
+            peer.adapted(decoded_base(model, plan), adapter), batch
+        )
         learners = {
-            'lorapass, precision="auto"': ours.learner(MODEL, adapter, plan),
-            "PEFT in bf16": peer.stock(MODEL, adapter, plan, torch.bfloat16),
+            'lorapass, precision="auto"': ours.learner(model, adapter, plan),
+            'lorapass, int8_backward="off"': ours.learner(model, adapter, without_int8),
+            "PEFT in bf16": peer.stock(model, adapter, plan, torch.bfloat16),
         }
     rows = [["fp32 autograd", f"{exact_loss:.5f}", "", ""]]
     for name, learner in learners.items():
@@ -59,10 +63,10 @@ def randomize_b(adapter: Path, std: float, seed: int) -> None:
     safetensors.torch.save_file(tensors, path)
 
 
-def decoded_base(plan: Plan) -> nn.Module:
+def decoded_base(name: str, plan: Plan) -> nn.Module:
     """A plain fp32 model whose linears hold what bitsandbytes decodes, with none of our code."""
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for module in model.base_model.modules():
         if isinstance(module, nn.Linear):
             codes, state = bnb.quantize_4bit(

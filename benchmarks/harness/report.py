@@ -20,7 +20,8 @@ _FIGURES = {
 
 def print_machine() -> None:
     cpu = torch.cpu.get_capabilities()
-    features = [name for name in ("avx2", "avx512_f", "avx512_bf16", "amx_bf16") if cpu.get(name)]
+    names = ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_bf16")
+    features = [name for name in names if cpu.get(name)]
     print(
         f"CPU: {cpu['cpu_name']} ({', '.join(features) or cpu['architecture']}), "
         f"{torch.get_num_threads()} threads; "
