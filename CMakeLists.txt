@@ -28,6 +28,7 @@ add_library(native MODULE
   ${SOURCES}/abi.cpp
   ${SOURCES}/attention.cpp
   ${SOURCES}/cpu.cpp
+  ${SOURCES}/desk.cpp
   ${SOURCES}/linear.cpp
   ${SOURCES}/partition.cpp
   ${SOURCES}/scratch.cpp)

@@ -96,11 +96,11 @@ class Batch {
 
   bool empty() const { return products_.empty(); }
 
-  void compute(const Engine& engine, Worker worker, char* scratch) const {
+  void compute(const Engine& engine, Worker worker, Desk& desk) const {
     for (const Product& product : products_) {
       if (!product.accumulate && product.cols) clear_dead_rows(product, worker);
     }
-    compute_share(engine, products_, worker, scratch);
+    compute_share(engine, products_, worker, desk);
   }
 
  private:
@@ -124,6 +124,19 @@ struct Transposition {
                      static_cast<float*>(target.data) + row, target.stride);
   }
 };
+
+// Gives each thread a desk with `bytes` of the scratch. Those that are done help the others.
+template <class Work>
+void run_at_desks(int64_t threads, char* scratch, int64_t bytes, Work work) {
+  std::vector<Desk> desks(threads);
+  run_team(threads, [&](Worker worker) {
+    Desk& own = desks[worker.index];
+    own.scratch = scratch + worker.index * bytes;
+    work(worker, own);
+    own.close();
+    own.help(desks.data(), worker.count);
+  });
+}
 
 Matrix floats(float* data, int64_t rows, int64_t cols) {
   return {data, rows, cols, cols, Encoding::kFloat32, nullptr};
@@ -168,8 +181,7 @@ void linear_forward(const Engine& engine, const LinearCall& call, const Part* pa
     y.accumulate = call.accumulate;
   }
   char* scratch = reserve_scratch(call.threads * engine.scratch_bytes);
-  run_team(call.threads, [&](Worker worker) {
-    char* own = scratch + worker.index * engine.scratch_bytes;
+  run_at_desks(call.threads, scratch, engine.scratch_bytes, [&](Worker worker, Desk& own) {
     if (!projections.empty()) {
       projections.compute(engine, worker, own);
       wait_for_team();
@@ -230,8 +242,7 @@ void linear_backward(const Engine& engine, const Engine& for_grad_x, const Linea
   input_grad.add(call.grad_x, std::move(terms)).accumulate = call.accumulate;
 
   std::atomic<int64_t> next_share{0};
-  run_team(call.threads, [&](Worker worker) {
-    char* own = scratch + worker.index * own_bytes;
+  run_at_desks(call.threads, scratch, own_bytes, [&](Worker worker, Desk& own) {
     if (!adapter_grads.empty()) {
       projections.compute(engine, worker, own);
       wait_for_team();

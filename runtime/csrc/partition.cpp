@@ -2,7 +2,6 @@
 // takes an equal stretch of it. So only the blocks at the ends of a stretch are decoded twice.
 #include "partition.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "integers.h"
@@ -12,6 +11,8 @@ namespace {
 
 // Storing a result costs about as much as this many steps of its sum.
 constexpr int64_t kStoreCost = 16;
+// So few of a block's rows do not repay decoding it again. Helpers even out the difference.
+constexpr double kSliver = 0.2;
 
 struct Range {
   int64_t first;
@@ -26,9 +27,11 @@ class Stretch {
         end_(total * (worker.index + 1) / worker.count) {}
 
   // Passes the next `count` items, which cost `cost` together, and returns those in the stretch.
-  Range take(double cost, int64_t count, int64_t unit) {
+  // A `sliver` of them, as a fraction, stays with the rest.
+  Range take(double cost, int64_t count, int64_t unit, double sliver = 0) {
     const auto item_at = [&](double place) {
-      const double fraction = std::clamp((place - passed_) / cost, 0.0, 1.0);
+      const double exact = (place - passed_) / cost;
+      const double fraction = exact < sliver ? 0 : exact > 1 - sliver ? 1 : exact;
       return least(std::llround(fraction * ceil_div(count, unit)) * unit, count);
     };
     const int64_t first = item_at(begin_), last = item_at(end_);
@@ -60,7 +63,7 @@ double column_cost(const Product& product) {
 }  // namespace
 
 void compute_share(const Engine& engine, const std::vector<Product>& products, Worker worker,
-                   char* scratch) {
+                   Desk& desk) {
   double total = 0, area = 0;
   for (const Product& product : products) {
     total += column_cost(product) * product.cols;
@@ -76,18 +79,19 @@ void compute_share(const Engine& engine, const std::vector<Product>& products, W
     if (live <= kFewRows) {
       // Decoding a block twice would cost more than an uneven split.
       const Range cols = stretch.take(cost * product.cols, product.cols, engine.tile_cols / 2);
-      if (cols.count) engine.compute(product, {0, product.rows, cols.first, cols.count}, scratch);
+      if (cols.count) engine.compute(product, {0, product.rows, cols.first, cols.count}, desk);
       continue;
     }
     const int64_t limit = least(engine.block_cols(product), square_side);
     const int64_t width = even_piece(product.cols, limit, engine.tile_cols);
     for (int64_t col = 0; col < product.cols; col += width) {
       const int64_t cols = least(width, product.cols - col);
-      const Range rows = stretch.take(cost * cols, live, engine.tile_rows);
+      const double sliver = kSliver * std::fmin(1, total / worker.count / (cost * cols));
+      const Range rows = stretch.take(cost * cols, live, engine.tile_rows, sliver);
       if (!rows.count) continue;
       const int64_t first = live_row(product, rows.first);
       const int64_t last = live_row(product, rows.first + rows.count - 1);
-      engine.compute(product, {first, last + 1 - first, col, cols}, scratch);
+      engine.compute(product, {first, last + 1 - first, col, cols}, desk);
     }
   }
 }

@@ -258,8 +258,9 @@ def test_backward_rounds_once_after_summing_parts(kernel):
 @native_only
 @every_arithmetic
 def test_results_do_not_depend_on_the_thread_count(kernel, arithmetic):
-    for seed, tokens in enumerate([2, 40, 301]):
-        case = Case.draw(random.Random(seed), tokens, 200, [900, 70, 35], [16, 0, 70])
+    # The last has rows enough for threads to help each other, and dA needs no packing there.
+    for seed, (tokens, width) in enumerate([(2, 200), (40, 200), (301, 200), (1100, 256)]):
+        case = Case.draw(random.Random(seed), tokens, width, [900, 70, 35], [16, 0, 70])
         torch.set_num_threads(1)
         expected = case.run(kernel, arithmetic)
         for threads in (2, 7):

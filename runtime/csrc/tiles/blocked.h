@@ -48,6 +48,15 @@ void for_each_region(const Region& whole, int64_t max_cols, bool needs_partials,
   }
 }
 
+// Calls `visit(rows, scratch)` for the live rows of `region`, on this thread or on a helper.
+template <class Scratch, class Visit>
+void share_live(Desk& desk, const Product& product, const Region& region, const Visit visit) {
+  const Desk::Work work = [](const void* context, const Region& rows, char* memory) {
+    (*static_cast<const Visit*>(context))(rows, *reinterpret_cast<Scratch*>(memory));
+  };
+  for_each_live(product, region, [&](const Region& live) { desk.share(live, work, &visit); });
+}
+
 template <class Math>
 void multiply_block(const Chunk& chunk, const Block& block, const Region& region,
                     const Results& results, Scratch& scratch) {
@@ -74,7 +83,8 @@ void multiply_block(const Chunk& chunk, const Block& block, const Region& region
 }
 
 template <class Math>
-void compute_blocked(const Product& product, const Region& whole, Scratch& scratch) {
+void compute_blocked(const Product& product, const Region& whole, Desk& desk) {
+  Scratch& scratch = *reinterpret_cast<Scratch*>(desk.scratch);
   const bool needs_partials = !Chunks<Math>(product, chunk_limit(product)).next().is_last;
   for_each_region(whole, block_cols<Math>(product), needs_partials, [&](const Region& region) {
     Chunks<Math> chunks(product, chunk_limit(product));
@@ -84,8 +94,8 @@ void compute_blocked(const Product& product, const Region& whole, Scratch& scrat
       const Block block{scratch.block, chunk.words, region.col, region.cols};
       pack_block<Math>(chunk, block);
       const Results results(product, chunk, region, scratch.partials);
-      for_each_live(product, region, [&](const Region& live) {
-        multiply_block<Math>(chunk, block, live, results, scratch);
+      share_live<Scratch>(desk, product, region, [&](const Region& rows, Scratch& own) {
+        multiply_block<Math>(chunk, block, rows, results, own);
       });
     } while (!chunk.is_last);
   });

@@ -4,6 +4,7 @@
 #include "tiles/blocked.h"
 #include "tiles/dots.h"
 #include "tiles/integer/blocked.h"
+#include "tiles/thin.h"
 #include "tiles/transpose.h"
 
 #ifdef LORAPASS_HAS_INT16
@@ -19,12 +20,14 @@ namespace {
 constexpr int64_t kPageBytes = 4096;
 
 template <class Math>
-void compute(const Product& product, const Region& region, char* memory) {
-  Scratch& scratch = *reinterpret_cast<Scratch*>(memory);
+void compute(const Product& product, const Region& region, Desk& desk) {
+  Scratch& scratch = *reinterpret_cast<Scratch*>(desk.scratch);
   if (suits_dots(product)) {
     compute_dots<Math>(product, region, scratch);
+  } else if (Math::kEncoding == Encoding::kFloat32 && thin::suits(product)) {
+    thin::compute(product, region, scratch);
   } else {
-    compute_blocked<Math>(product, region, scratch);
+    compute_blocked<Math>(product, region, desk);
   }
 }
 
@@ -60,8 +63,8 @@ int64_t integer_block_cols(const Product& product) {
 }
 
 template <class Format, class Plain>
-void integer_compute(const Product& product, const Region& region, char* memory) {
-  (integer::suits(product) ? integer::compute<Format> : compute<Plain>)(product, region, memory);
+void integer_compute(const Product& product, const Region& region, Desk& desk) {
+  (integer::suits(product) ? integer::compute<Format> : compute<Plain>)(product, region, desk);
 }
 
 template <class Format, class Plain = Float32>

@@ -29,11 +29,7 @@ LORAPASS_INLINE void for_each_sum(Visit visit) {
 template <int kRows, int kVectors>
 LORAPASS_INLINE void prefetch_target(const Sink& sink) {
   const int64_t row_bytes = kVectors * kLanes * element_bytes(sink.encoding);
-  for (int r = 0; r < kRows; ++r) {
-    for (int64_t at = 0; at < row_bytes; at += kLineBytes) {
-      prefetch(sink.target + r * sink.stride_bytes + at);
-    }
-  }
+  for (int r = 0; r < kRows; ++r) prefetch_bytes(sink.target + r * sink.stride_bytes, row_bytes);
 }
 
 // Returns where the next span's part of the panel starts.

@@ -98,7 +98,7 @@ inline void prefetch_rows(const Matrix& matrix, const Region& region) {
   const int64_t bytes = region.cols * bits >> 3, end = least(region.row + region.rows, matrix.rows);
   for (int64_t row = region.row; row < end; ++row) {
     const char* at = static_cast<char*>(matrix.data) + ((row * matrix.stride + region.col) * bits >> 3);
-    for (int64_t done = 0; done < bytes; done += kLineBytes) prefetch(at + done);
+    prefetch_bytes(at, bytes);
     prefetch(at + bytes - 1);
   }
 }

@@ -36,6 +36,12 @@ LORAPASS_INLINE void prefetch(const void* at) {
   __asm__ volatile("");
 }
 
+LORAPASS_INLINE void prefetch_bytes(const void* at, int64_t bytes) {
+  for (int64_t done = 0; done < bytes; done += kLineBytes) {
+    prefetch(static_cast<const char*>(at) + done);
+  }
+}
+
 #ifndef LORAPASS_HAS_BFLOAT16
 // Rounds to the nearest, ties to even. A NaN must not carry over into an infinity or a zero.
 LORAPASS_INLINE void store_bfloat16(uint16_t* at, Floats values) {

@@ -3,7 +3,7 @@
 //
 // A `Format` takes pieces of at most `kDepth` steps, cut at multiples of `kUnit`. Its `Strip` rounds
 // rows, `round_columns` writes `words_of(count)` words of a panel, and `multiply` gives their
-// product in fp32.
+// product in fp32. It calls `before` with the number of each `kStretch` steps that it comes to.
 #pragma once
 
 #include "tiles/blocked.h"
@@ -109,14 +109,17 @@ void pack_rounded(const Piece& piece, const Block& block, Scratch<Format>& scrat
 }
 
 template <class Format>
-void multiply_block(const MixedChunk& chunk, const Block& deep, const Block& shallow,
-                    const Region& region, const Results& results, Scratch<Format>& scratch) {
+void multiply_block(const MixedChunk& chunk, const Block& deep, const float* column_steps,
+                    const Block& shallow, const Region& region, const Results& results,
+                    Scratch<Format>& scratch) {
   constexpr int64_t kShallowStride = sizeof scratch.shallow / 4 / kTileRows;
   alignas(kLineBytes) float sums[kTileRows * kTileCols];
   const Sink to_sums{
       reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
   const Span span{{reinterpret_cast<char*>(scratch.shallow), 4 * kShallowStride}, shallow.words};
   const Piece& piece = chunk.deep;
+  const Matrix& left = piece.term->left.matrix;
+  const int64_t bytes = element_bytes(left.encoding);
   const int64_t prefetched = ceil_div(kTileRows, ceil_div(deep.cols, kTileCols));
   for (int64_t row = region.row, end = row + region.rows; row < end; row += kTileRows) {
     const int64_t rows = least(kTileRows, end - row);
@@ -126,12 +129,14 @@ void multiply_block(const MixedChunk& chunk, const Block& deep, const Block& sha
                          scratch.shallow, kShallowStride);
     }
     // The next strip arrives a little with each tile.
-    Region ahead{row + kTileRows, prefetched, piece.first, piece.count};
-    for (int64_t at = 0; at < deep.cols; at += kTileCols, ahead.row += prefetched) {
-      if (ahead.row < row + 2 * kTileRows) prefetch_rows(piece.term->left.matrix, ahead);
+    const int64_t ahead_end = least(row + 2 * kTileRows, left.rows);
+    int64_t next = row + kTileRows;
+    for (int64_t at = 0; at < deep.cols; at += kTileCols, next += prefetched) {
+      const Ahead ahead{{address_of(left, next, piece.first), left.stride * bytes},
+                        least(prefetched, ahead_end - next), bytes};
       const Region place{row, rows, deep.col + at, least(kTileCols, deep.cols - at)};
       const Tile<Format> tile{&scratch.strip, deep.words, deep.address(0, at),
-                              scratch.column_steps + at, span, shallow.address(0, at)};
+                              column_steps + at, span, shallow.address(0, at), ahead};
       const int64_t vectors = ceil_div(place.cols, kLanes);
       if (rows == kTileRows && results.is_direct(place)) {
         multiply_vectors(vectors, tile, results.direct_sink(place));
@@ -144,8 +149,8 @@ void multiply_block(const MixedChunk& chunk, const Block& deep, const Block& sha
 }
 
 template <class Format>
-void compute(const Product& product, const Region& whole, char* memory) {
-  auto& scratch = *reinterpret_cast<Scratch<Format>*>(memory);
+void compute(const Product& product, const Region& whole, Desk& desk) {
+  auto& scratch = *reinterpret_cast<Scratch<Format>*>(desk.scratch);
   const bool needs_partials = !MixedChunks<Format>(product).next().shallow.is_last;
   for_each_region(whole, block_cols<Format>(product), needs_partials, [&](const Region& region) {
     MixedChunks<Format> chunks(product);
@@ -158,10 +163,12 @@ void compute(const Product& product, const Region& whole, char* memory) {
       const Results results(product, chunk.shallow, region, scratch.floats.partials);
       pack_block<Float32>(chunk.shallow, shallow);
       if (deep.words) pack_rounded(chunk.deep, deep, scratch);
-      for_each_live(product, region, [&](const Region& live) {
-        if (deep.words) return multiply_block(chunk, deep, shallow, live, results, scratch);
-        LORAPASS_PATH::multiply_block<Float32>(chunk.shallow, shallow, live, results,
-                                               scratch.floats);
+      share_live<Scratch<Format>>(desk, product, region, [&](const Region& rows, auto& own) {
+        if (deep.words) {
+          multiply_block(chunk, deep, scratch.column_steps, shallow, rows, results, own);
+        } else {
+          LORAPASS_PATH::multiply_block<Float32>(chunk.shallow, shallow, rows, results, own.floats);
+        }
       });
     } while (!chunk.shallow.is_last);
   });
@@ -174,7 +181,7 @@ int64_t spin(int64_t operations) {
   constexpr int64_t kPerTile = 2 * kDepth * kTileRows * kTileCols;
   const typename Format::Strip strip{};
   alignas(kLineBytes) float panel[kWords * kTileCols] = {};
-  const Tile<Format> tile{&strip, kWords, panel, panel, {}, panel};
+  const Tile<Format> tile{&strip, kWords, panel, panel, {}, panel, {}};
   const Sink sink{reinterpret_cast<char*>(panel), 0, Encoding::kFloat32, 1, nullptr, 0};
   for (int64_t i = 0; i < operations / kPerTile; ++i) multiply_tile<kTileVectors>(tile, sink);
   return operations / kPerTile * kPerTile;

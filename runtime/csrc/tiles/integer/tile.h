@@ -6,6 +6,13 @@
 
 namespace lorapass::LORAPASS_PATH::integer {
 
+// Some rows of the next strip.
+struct Ahead {
+  Rows rows;
+  int64_t count;
+  int64_t element_bytes;
+};
+
 template <class Format>
 struct Tile {
   const typename Format::Strip* strip;
@@ -14,18 +21,32 @@ struct Tile {
   const float* column_steps;
   Span shallow;
   const float* shallow_panel;
+  Ahead ahead;
 };
+
+// A burst of prefetches would stall the sums, so each stretch of the depth asks for a few lines:
+// its own part of the next strip, and one row of where the tile ends.
+template <int kVectors, int64_t kStretch>
+LORAPASS_INLINE void prefetch_during(int64_t stretch, const Ahead& ahead, const Sink& sink) {
+  const int64_t bytes = kStretch * ahead.element_bytes;
+  for (int64_t r = 0; r < ahead.count; ++r) {
+    prefetch_bytes(ahead.rows.at(r, 0) + stretch * bytes, bytes);
+  }
+  if (stretch >= kTileRows) return;
+  prefetch_bytes(sink.target + stretch * sink.stride_bytes,
+                 kVectors * kLanes * element_bytes(sink.encoding));
+  if (sink.addend_stride) {
+    prefetch_bytes(sink.addend + stretch * sink.addend_stride, kVectors * sizeof(Floats));
+  }
+}
 
 template <int kVectors, class Format>
 void multiply_tile(const Tile<Format>& tile, const Sink& sink) {
   Floats sums[kTileRows][kVectors];
-  prefetch_target<kTileRows, kVectors>(sink);
-  if (sink.addend_stride) {
-    for_each_sum<kTileRows, kVectors>([&](int r, int v) LORAPASS_INLINE_LAMBDA {
-      prefetch(sink.addend + r * sink.addend_stride + v * kLanes);
-    });
-  }
-  Format::multiply(*tile.strip, tile.panel, tile.words, tile.column_steps, sums);
+  Format::multiply(*tile.strip, tile.panel, tile.words, tile.column_steps, sums,
+                   [&](int64_t stretch) LORAPASS_INLINE_LAMBDA {
+                     prefetch_during<kVectors, Format::kStretch>(stretch, tile.ahead, sink);
+                   });
   add_span<Float32>(tile.shallow, tile.shallow_panel, sums);
   write_sums(sums, sink);
 }

@@ -1,0 +1,61 @@
+#include "desk.h"
+
+#include <thread>
+
+namespace lorapass {
+namespace {
+
+// Whole tiles of every engine.
+constexpr int64_t kUnitRows = 24;
+// A helper first has to fetch the block, so the owner is quicker with the last few.
+constexpr int64_t kOwnersUnits = 2;
+constexpr int64_t kOneAtEnd = int64_t{1} << 32;
+
+int64_t first_of(int64_t units) { return units % kOneAtEnd; }
+int64_t end_of(int64_t units) { return units / kOneAtEnd; }
+
+}  // namespace
+
+void Desk::share(const Region& region, Work work, const void* context) {
+  region_ = region, work_ = work, context_ = context;
+  const int64_t count = ceil_div(region.rows, kUnitRows);
+  helped_ = 0;
+  left_ = count * kOneAtEnd;
+  int64_t units;
+  while (units = left_++, first_of(units) < end_of(units)) work_on(first_of(units), scratch);
+  // Yielding, as there may be more threads than cores.
+  while (helped_ < count - end_of(units)) std::this_thread::yield();
+}
+
+void Desk::close() { is_closed_ = true; }
+
+void Desk::help(Desk* desks, int64_t count) {
+  for (bool is_any_open = true; is_any_open;) {
+    is_any_open = false;
+    for (int64_t i = 1; i < count; ++i) {
+      Desk& other = desks[(this - desks + i) % count];
+      while (other.give_unit(scratch)) continue;
+      is_any_open |= !other.is_closed_;
+    }
+    if (is_any_open) std::this_thread::yield();
+  }
+}
+
+bool Desk::give_unit(char* helper_scratch) {
+  int64_t units = left_;
+  do {
+    if (end_of(units) - first_of(units) <= kOwnersUnits) return false;
+  } while (!left_.compare_exchange_weak(units, units - kOneAtEnd));
+  work_on(end_of(units) - 1, helper_scratch);
+  ++helped_;
+  return true;
+}
+
+void Desk::work_on(int64_t unit, char* own_scratch) const {
+  const int64_t row = unit * kUnitRows;
+  work_(context_,
+        {region_.row + row, least(kUnitRows, region_.rows - row), region_.col, region_.cols},
+        own_scratch);
+}
+
+}  // namespace lorapass
