@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.gpu.setting import CONTENDERS, SHAPES, Setting
 
 ROOT = Path(__file__).parents[2]
-_TEST_PROCESSES = 6
+_TEST_PROCESSES = 12
 # Contenders hold the same weights but for the rounding of scales, and start with `B = 0`.
 _LOSS_TOLERANCE = 0.01
 
@@ -49,6 +49,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--baseline", choices=("peft", "pytorch"), help="default: peft, if it has bitsandbytes"
     )
+    parser.add_argument("--profile", action="store_true", help="list a step's GPU kernels")
     return parser.parse_args()
 
 
@@ -70,6 +71,7 @@ def _run_benchmark(arguments: argparse.Namespace) -> bool:
         arguments.tokens or (64 if arguments.model == "tiny" else 2048),
         arguments.steps,
         arguments.baseline or ("peft" if has_peft else "pytorch"),
+        arguments.profile,
     )
     print(f"\n{setting.model}, {setting.rows} x {setting.tokens} tokens, NF4, rank 16", flush=True)
     results = {name: _measure(name, setting) for name in arguments.contenders}

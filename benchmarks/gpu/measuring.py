@@ -15,6 +15,7 @@ from torch import Tensor
 
 import lorapass
 from benchmarks.gpu import baselines
+from benchmarks.gpu.profiling import print_profile
 from benchmarks.gpu.setting import ALPHA, RANK, SHAPES, Setting
 from lorapass.devices import choose_device
 from lorapass.runtime.kernels.products import has_bf16
@@ -39,15 +40,20 @@ def measure(name: str, setting: Setting) -> dict[str, Any]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
-    seconds, losses = [], []
-    for _ in range(_UNTIMED_STEPS + setting.steps):
-        began = time.perf_counter()
+    def step() -> Tensor:
         loss = backward({"input_ids": ids, "labels": ids})
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())  # It waits for all of the step.
+        return loss
+
+    seconds, losses = [], []
+    for _ in range(_UNTIMED_STEPS + setting.steps):
+        began = time.perf_counter()
+        losses.append(step().item())  # It waits for all of the step.
         seconds.append(time.perf_counter() - began)
+    if setting.profile:
+        print_profile(step)
     return {
         "description": description,
         "tokens_per_s": ids.numel() / statistics.median(seconds[_UNTIMED_STEPS:]),

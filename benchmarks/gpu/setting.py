@@ -30,3 +30,4 @@ class Setting(NamedTuple):
     tokens: int
     steps: int
     baseline: str
+    profile: bool
