@@ -37,12 +37,6 @@ def settings_of(plan: Plan, record: Settings) -> dict[str, Any]:
     return {**record, **json.loads(json.dumps(dataclasses.asdict(plan)))}
 
 
-def plan_to_resume(checkpoint: Checkpoint, plan: Plan) -> Plan:
-    """A run that left the experts alone goes on so, as do those from before there was a choice."""
-    keeps_experts = checkpoint.state["settings"].get("keep_experts", True)
-    return dataclasses.replace(plan, keep_experts=True) if keeps_experts else plan
-
-
 def check_resumable(checkpoint: Checkpoint, now: Settings) -> None:
     before = checkpoint.state["settings"]
     changed = [name for name in _changed(before, now) if name not in _FREE]

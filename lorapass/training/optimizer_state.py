@@ -6,9 +6,7 @@ from torch.optim import Optimizer
 
 from lorapass.adapter_files import WEIGHTS_FILE
 from lorapass.adapter_keys import assign, own_entries, parameters_by_key
-from lorapass.compiler.forward import compiled_of
 from lorapass.errors import RunError
-from lorapass.partial_adapters import adapt_routers, with_routers
 from lorapass.training.checkpoints import Checkpoint
 from lorapass.training.ranks import Ranks
 
@@ -28,12 +26,6 @@ def gather_optimizer_file(model: nn.Module, optimizer: Optimizer, ranks: Ranks) 
     }
     parts = ranks.gather_on_first(own)
     return safetensors.torch.save({key: value for part in parts for key, value in part.items()})
-
-
-def adapt_as_before(checkpoint: Checkpoint, model: nn.Module) -> None:
-    """Before the optimizer is made: a run that adapted its routers goes on so."""
-    compiled, keys = compiled_of(model), safetensors.torch.load(checkpoint.files[WEIGHTS_FILE])
-    adapt_routers(compiled, with_routers(compiled.decisions, keys))
 
 
 def restore_tensors(checkpoint: Checkpoint, model: nn.Module, optimizer: Optimizer) -> None:

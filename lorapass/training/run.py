@@ -7,12 +7,7 @@ import lorapass
 from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.training.checkpoints import Checkpoint
-from lorapass.training.differences import (
-    check_ranks_agree,
-    check_resumable,
-    plan_to_resume,
-    settings_of,
-)
+from lorapass.training.differences import check_ranks_agree, check_resumable, settings_of
 from lorapass.training.inputs import Inputs, check_data, read_inputs
 from lorapass.training.interruption import Interruption
 from lorapass.training.observer import Observer, Outcome
@@ -50,19 +45,13 @@ def train(
         if settings.resume:
             checkpoint = ranks.on_first(lambda: _checkpoint_to_resume(folder, plan, inputs))
 
-        if checkpoint is not None:
-            plan = plan_to_resume(checkpoint, plan)
-
         from lorapass.training.fit import warn_unless_it_fits
         from lorapass.training.loop import Loop
-        from lorapass.training.optimizer_state import adapt_as_before
         from lorapass.training.session import Session
         from lorapass.transforming import describe
 
         ranks.on_first(lambda: warn_unless_it_fits(inputs, settings.batch_size, plan, device))
         model = lorapass.load(settings.model, plan, device=device)
-        if checkpoint is not None:
-            adapt_as_before(checkpoint, model)
         check_ranks_agree(ranks.gather(inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()
@@ -112,7 +101,5 @@ def _checkpoint_to_resume(folder: RunFolder, plan: Plan, inputs: Inputs) -> Chec
     if checkpoint is None:
         notice(f"{folder.path} has no checkpoint yet, so the run starts at step 1")
     else:
-        check_resumable(
-            checkpoint, settings_of(plan_to_resume(checkpoint, plan), inputs.full_record)
-        )
+        check_resumable(checkpoint, settings_of(plan, inputs.full_record))
     return checkpoint

@@ -53,11 +53,10 @@ class Session:
     def restore(self, checkpoint: Checkpoint) -> None:
         restore_tensors(checkpoint, self._loop.model, self._loop.optimizer)
         self._compiled.dropout_steps = self._dropout_steps = checkpoint.state["dropout_steps"]
-        if self._loop.loss_scale is not None and checkpoint.state.get("loss_scale"):
+        if self._loop.loss_scale is not None and checkpoint.state["loss_scale"]:
             self._loop.loss_scale.restore(checkpoint.state["loss_scale"])
         self._loss_scale = self._loss_scale_now()
-        # A run from before there was an int8 backward goes on without.
-        self._compiled.int8.verdict = checkpoint.state.get("int8_verdict", False)
+        self._compiled.int8.verdict = checkpoint.state["int8_verdict"]
         self._checkpointed_step = checkpoint.step
         self.history = [json.loads(line) for line in checkpoint.files[METRICS_FILE].splitlines()]
         report_new_choices(checkpoint.state["resolved_choices"], self._resolved_choices())
