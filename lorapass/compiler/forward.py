@@ -71,11 +71,17 @@ class CompiledModel:
         self._reset()
 
     def install(self, traces_itself: bool, attributes: Mapping[str, Any]) -> None:
-        """Unless it `traces_itself`, the model's `forward` stays, for torch.compile to trace."""
+        """Unless it `traces_itself`, the model's `forward` stays, for torch.compile to trace.
+
+        An attribute's name may be a dotted path, to one of a submodule.
+        """
         methods = [("", "generate")]
         if traces_itself:
             methods += [(path, "forward") for path in ("", *huggingface.backbone_paths(self.model))]
-        settings = {("", name): value for name, value in {**attributes, _ATTRIBUTE: self}.items()}
+        settings = {
+            name.rpartition(".")[::2]: value
+            for name, value in {**attributes, _ATTRIBUTE: self}.items()
+        }
         for path, name in methods:
             if callable(getattr(self.model.get_submodule(path), name, None)):
                 settings[path, name] = _Method(self, path, name)
