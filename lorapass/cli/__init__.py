@@ -4,8 +4,10 @@ from typing import Any
 
 import click
 
+from lorapass.cli.foreign_text import escaping_foreign_text
 from lorapass.cli.generate import generate
 from lorapass.cli.inspect import inspect
+from lorapass.cli.memory_errors import reporting_memory_errors
 from lorapass.cli.merge import merge
 from lorapass.cli.plan import plan
 from lorapass.cli.preview import preview
@@ -21,7 +23,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with showing_notices():
+            with showing_notices(), escaping_foreign_text(), reporting_memory_errors():
                 return super().invoke(ctx)
         except LorapassError as error:
             say(f"Error: {error}")

@@ -10,7 +10,7 @@ import click
 import lorapass
 from lorapass.cli.cost_flags import with_cost_flags
 from lorapass.cli.plan_flags import with_plan
-from lorapass.cli.terminal import say, write_result
+from lorapass.cli.terminal import printable, say, write_result
 from lorapass.errors import LorapassError
 from lorapass.plan import Plan
 
@@ -80,7 +80,7 @@ def inspect(
         say(f"{len(report.repeats)} layers that repeat another are left out: see --every-layer")
     if html is not None:
         _write_page(html, report.to_html())
-    write_result(text.rstrip("\n") + "\n")
+    write_result(printable(text).rstrip("\n") + "\n")
 
 
 def _check_pass(name: str, plan: Plan) -> None:

@@ -15,14 +15,14 @@ import torch
 from torch.distributed import TCPStore
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from lorapass.cli.rank_process import LAUNCHER_VARIABLE, reported_error
 from lorapass.cli.terminal import EXIT_FAULT, exit_status_of_signal, leave_progress_bar, say
 from lorapass.errors import RunError
-from lorapass.training.interruption import STOP_SIGNALS
+from lorapass.training.interruption import STOP_SIGNALS, heeded_signals
 
 _LOOPBACK = "127.0.0.1"
 _RENDEZVOUS_SECONDS = 60
@@ -50,10 +50,7 @@ def launch(arguments: Sequence[str], ranks: int) -> int:
         )
         agent = LocalElasticAgent(spec, DefaultLogsSpecs(scratch))
         with _Supervisor(agent).listening() as supervisor:
-            try:
-                failures = agent.run().failures
-            except SignalException as hangup:
-                return exit_status_of_signal(hangup.sigval)
+            failures = agent.run().failures
         if 0 in failures and failures[0].exitcode < 0:
             leave_progress_bar()
         return supervisor.exit_status(failures)
@@ -75,7 +72,7 @@ class _Supervisor:
     @contextlib.contextmanager
     def listening(self) -> Iterator["_Supervisor"]:
         handlers: dict[int, Any] = {
-            **dict.fromkeys(STOP_SIGNALS, self._pass_on),
+            **dict.fromkeys(heeded_signals(), self._pass_on),
             signal.SIGCHLD: self._look_for_failures,
             signal.SIGALRM: lambda *_: self._send(signal.SIGKILL),
         }
@@ -180,9 +177,7 @@ def _environment(ranks: int) -> Iterator[None]:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, socket.if_indextoname(1))
-    # Under nohup, a hangup must stay ignored.
-    heeds_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT,SIGHUP" if heeds_hangup else "SIGQUIT"
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""  # They are the supervisor's.
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     logging.disable(logging.CRITICAL)  # The agent's account of a failure would bury its cause.
     try:

@@ -25,13 +25,19 @@ def with_plan(command: Command) -> Command:
     def run(plan_file: Path | None, plan_flags: dict[str, Any], **others: Any) -> None:
         command(plan=read_plan(plan_file, plan_flags), **others)
 
+    return with_plan_sources(run)
+
+
+def with_plan_sources(command: Command) -> Command:
+    """The same flags, received as `plan_file` and `plan_flags`."""
     return click.option(
         "--plan",
         "plan_file",
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="A TOML file with any of the settings below, or a PEFT adapter's folder. Flags win.",
-    )(with_plan_flags(*_FIELDS)(run))
+        help="A TOML file with any of the settings below, or a PEFT adapter's folder, for its "
+        "settings alone. Flags win.",
+    )(with_plan_flags(*_FIELDS)(command))
 
 
 def with_plan_flags(*names: str, show_defaults: bool = True) -> Callable[[Command], Command]:

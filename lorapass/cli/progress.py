@@ -30,7 +30,12 @@ def showing_progress(out: Path) -> Iterator[Observer]:
     try:
         yield _Bar(out, bar)
     finally:
-        if bar.live.is_started:
+        _stop(bar)
+
+
+def _stop(bar: Progress) -> None:
+    if bar.live.is_started:
+        with contextlib.suppress(OSError):  # The terminal may have hung up.
             bar.stop()
 
 
@@ -38,13 +43,14 @@ class _Lines(Observer):
     def __init__(self, out: Path) -> None:
         self._out = out
         self._steps = self._first_step = 0
+        self._evaluation = ""
         self._step_ends: deque[float] = deque(maxlen=_STEPS_IN_ESTIMATE)
 
     def status(self, line: str) -> None:
         say(line)
 
-    def started(self, steps: int, done: int) -> None:
-        self._steps, self._first_step = steps, done + 1
+    def started(self, steps: int, done: int, evaluation: str) -> None:
+        self._steps, self._first_step, self._evaluation = steps, done + 1, evaluation
 
     def stepped(self, metrics: dict[str, float]) -> None:
         step = int(metrics["step"])
@@ -52,7 +58,7 @@ class _Lines(Observer):
         figures = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
         self._show(step, figures + self._time_left(step))
         if "eval_loss" in metrics:
-            say(f"step {step}/{self._steps}  evaluation loss {metrics['eval_loss']:.4f}")
+            say(f"step {step}/{self._steps}  {self._evaluation} {metrics['eval_loss']:.4f}")
 
     def ended(self, outcome: Outcome) -> None:
         metrics = outcome.last_metrics
@@ -64,7 +70,7 @@ class _Lines(Observer):
             f"{outcome.planned_steps}: loss {metrics['loss']:.4f}"
         )
         if "eval_loss" in metrics:
-            result += f", evaluation loss {metrics['eval_loss']:.4f}"
+            result += f", {self._evaluation} {metrics['eval_loss']:.4f}"
         if outcome.signal:
             say(f"Interrupted. {result}. Add --resume to go on from there.")
         else:
@@ -89,15 +95,14 @@ class _Bar(_Lines):
         super().__init__(out)
         self._bar = bar
 
-    def started(self, steps: int, done: int) -> None:
-        super().started(steps, done)
+    def started(self, steps: int, done: int, evaluation: str) -> None:
+        super().started(steps, done, evaluation)
         self._task = self._bar.add_task("tracing the model", total=steps, completed=done)
         if done < steps:
             self._bar.start()
 
     def ended(self, outcome: Outcome) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+        _stop(self._bar)
         super().ended(outcome)
 
     def _show(self, step: int, figures: str) -> None:

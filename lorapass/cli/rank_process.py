@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from lorapass.cli.memory_errors import reporting_memory_errors
 from lorapass.cli.terminal import (
     EXIT_BAD_INPUT,
     EXIT_FAULT,
@@ -41,7 +42,8 @@ def acting_as_a_rank() -> Iterator[None]:
         mute_notices()
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        yield
+        with reporting_memory_errors():
+            yield
     except LorapassError as error:
         _report(error)
         _exit(EXIT_BAD_INPUT)

@@ -18,10 +18,12 @@ class RemembersArguments(click.Command):
         return super().parse_args(ctx, args)
 
 
-def relaunch(plan: Plan, *more_flags: str) -> int:
-    """The job's exit status."""
+def relaunch(model: str, plan: Plan, *more_flags: str) -> int:
+    """The job's exit status. No rank starts for a plan that the model cannot take."""
     from lorapass.cli.launcher import launch
+    from lorapass.cli.plan_check import check_plan
 
+    check_plan(model, plan)
     context = click.get_current_context()
     words = list(context.meta[_ARGUMENTS])
     end_of_flags = words.index("--") if "--" in words else len(words)

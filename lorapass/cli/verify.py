@@ -74,10 +74,7 @@ def _verify_here(model: str, plan: Plan, shrink: bool | None, as_json: bool, dev
 
 
 def _launch_ranks(model: str, plan: Plan) -> int:
-    from lorapass.pretrained import open_pretrained
-
-    open_pretrained(model)
     with tempfile.TemporaryDirectory(prefix="lorapass-") as scratch:
         mismatch = Path(scratch, "mismatch")
-        status = relaunch(plan, f"--mismatch-file={mismatch}")
+        status = relaunch(model, plan, f"--mismatch-file={mismatch}")
         return status or (EXIT_MISMATCH if mismatch.exists() else 0)

@@ -14,16 +14,17 @@ Settings = Mapping[str, Any]
 
 # These say where something is, or follow from other settings. Fingerprints stand for the contents.
 _NEVER_COMPARED = {
-    *("model", "model_revision", "data", "eval_data", "epochs"),
+    *("model", "model_revision", "adapter", "data", "eval_data", "epochs"),
     *("rows", "truncated_rows", "skipped_rows"),
 }
 # A resumed run refuses a change in any setting that the three sets below do not name.
 _FREE = {
     *("lorapass_version", "eval_data_fingerprint", "eval_split", "eval_every", "tensorboard"),
+    *("template_date", "eval_is_training_data"),
     *("save_every", "keep_checkpoints", "overwrite", "resume", "retune", "device"),
 }
 _NOTICED = {
-    *("steps", "recompute"),
+    *("steps", "recompute", "adapter_fingerprint"),
     *("tp", "sp", "mc2", "pp", "microbatches", "schedule", "cuts", "dp"),
 }
 _RETUNED = {
@@ -93,6 +94,8 @@ def _difference(name: str, now: Settings, other: Settings, where: str) -> str:
             f"{flag} {now['data']} ({now['rows']:,} rows) gives other tokens than "
             f"{other['data']} ({other['rows']:,} rows) {where}"
         )
+    if name == "adapter_fingerprint":
+        return f"{flag} is {now[setting] or 'not set'}, but the run began otherwise {where}"
     if name != setting:
         return f"{flag} {now[setting]} gives other tokens than {other[setting]} {where}"
     return f"{flag} is {_shown(now[name])}, but {_shown(other[name])} {where}"

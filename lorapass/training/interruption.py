@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that all ranks honour after the same step."""
+"""Turns a signal to end into a request that all ranks honour after the same step."""
 
 import contextlib
 import signal
@@ -8,7 +8,17 @@ from typing import Any, Self
 
 from lorapass.training.ranks import Ranks
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Terminals send the first three, and schedulers and limits the rest.
+STOP_SIGNALS = (
+    *(signal.SIGINT, signal.SIGQUIT, signal.SIGHUP),
+    *(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
+)
+
+
+def heeded_signals() -> list[signal.Signals]:
+    """Under nohup, a hangup stays ignored."""
+    ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not ignores_hangup]
 
 
 class Interruption:
@@ -23,7 +33,7 @@ class Interruption:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
+            for number in heeded_signals():
                 self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 

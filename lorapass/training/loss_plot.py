@@ -11,7 +11,7 @@ _POINTS_IN_TREND = 20
 _MAX_MARKED_POINTS = 40
 
 
-def loss_figure(history: Sequence[Mapping[str, float]]) -> Figure:
+def loss_figure(history: Sequence[Mapping[str, float]], evaluation: str) -> Figure:
     # Not pyplot, which would look for a display.
     figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss per labelled token")
@@ -25,7 +25,7 @@ def loss_figure(history: Sequence[Mapping[str, float]]) -> Figure:
         axes.plot(steps, losses, color="C0", marker=_marker(steps, "."), label="training")
     steps, losses = _series(history, "eval_loss")
     if len(steps):
-        axes.plot(steps, losses, color="C1", marker=_marker(steps, "o"), label="evaluation")
+        axes.plot(steps, losses, color="C1", marker=_marker(steps, "o"), label=evaluation)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -33,9 +33,9 @@ def loss_figure(history: Sequence[Mapping[str, float]]) -> Figure:
     return figure
 
 
-def loss_plot_png(history: Sequence[Mapping[str, float]]) -> bytes:
+def loss_plot_png(history: Sequence[Mapping[str, float]], evaluation: str) -> bytes:
     picture = io.BytesIO()
-    loss_figure(history).savefig(picture, format="png")
+    loss_figure(history, evaluation).savefig(picture, format="png")
     return picture.getvalue()
 
 

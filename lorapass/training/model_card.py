@@ -11,7 +11,13 @@ from typing import Any
 from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.training.durable import replace_file
-from lorapass.training.run_folder import METRICS_FILE, PLAN_FILE, PLOT_FILE, SETTINGS_FILE
+from lorapass.training.run_folder import (
+    METRICS_FILE,
+    PLAN_FILE,
+    PLOT_FILE,
+    SETTINGS_FILE,
+    evaluation_name,
+)
 
 CARD_FILE = "README.md"
 FORMAT_VERSION = 1
@@ -33,21 +39,17 @@ Trained with lorapass {version} for {steps}.
 
 ```
 base model: {model!r}
-data:       {data!r}
+{start}data:       {data!r}
 targets:    {targets!r}
 ```
 
 ## Use
 
 ```python
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
-
-base = AutoModelForCausalLM.from_pretrained({model!r})
-model = PeftModel.from_pretrained(base, "path/to/this/folder")
+{usage}
 ```
 
-`lorapass generate --model MODEL --adapter FOLDER PROMPT` also quantizes the base as in training.
+`lorapass generate --model MODEL --adapter FOLDER PROMPT` answers from the command line.
 
 ## Training
 
@@ -63,19 +65,25 @@ model = PeftModel.from_pretrained(base, "path/to/this/folder")
 
 
 def write_model_card(
-    folder: Path, plan: Plan, record: Mapping[str, Any], history: Sequence[Mapping[str, float]]
+    folder: Path,
+    plan: Plan,
+    record: Mapping[str, Any],
+    history: Sequence[Mapping[str, float]],
+    usage: str,
 ) -> None:
-    """Replaces only a card that lorapass wrote and nobody has edited since."""
+    """Replaces only a card that lorapass wrote and nobody has edited since. `usage` is code."""
     path = folder / CARD_FILE
     if os.path.lexists(path) and not _is_ours(path):
         notice(f"{path} was written or edited by someone else, so no model card replaces it")
         return
-    card = _card(plan, record, history).encode()
+    card = _card(plan, record, history, usage).encode()
     signature = f"<!-- lorapass model card {FORMAT_VERSION}, sha256 {_checksum(card)} -->\n"
     replace_file(path, card + signature.encode())
 
 
-def _card(plan: Plan, record: Mapping[str, Any], history: Sequence[Mapping[str, float]]) -> str:
+def _card(
+    plan: Plan, record: Mapping[str, Any], history: Sequence[Mapping[str, float]], usage: str
+) -> str:
     model, planned = record["model"], record["steps"]
     # The Hub refuses a card whose base is not one of its models.
     is_on_hub = record["model_revision"] is not None
@@ -85,7 +93,9 @@ def _card(plan: Plan, record: Mapping[str, Any], history: Sequence[Mapping[str, 
         version=record["lorapass_version"],
         steps=f"{done} step{'s' * (planned > 1)}",
         model=model,
-        data=Path(record["data"]).name,
+        start=f"started at: {record['adapter']!r}\n" if record["adapter"] else "",
+        data=record["data"],
+        usage=usage,
         targets=plan.targets if isinstance(plan.targets, str) else list(plan.targets),
         table="\n".join(f"| {name} | {value} |" for name, value in _facts(plan, record, history)),
         plot=PLOT_FILE,
@@ -98,17 +108,19 @@ def _card(plan: Plan, record: Mapping[str, Any], history: Sequence[Mapping[str, 
 def _facts(
     plan: Plan, record: Mapping[str, Any], history: Sequence[Mapping[str, float]]
 ) -> list[tuple[str, str]]:
+    length = f", of at most {record['max_length']:,} tokens" if record["max_length"] else ""
     facts = [
         ("Rank, alpha, dropout", f"{plan.rank}, {plan.alpha:g}, {plan.dropout:g}"),
         ("Quantization of the base", plan.quant),
-        ("Rows", f"{record['rows']:,}, of at most {record['max_length']:,} tokens"),
+        ("Rows", f"{record['rows']:,}{length}"),
         ("Batch size", f"{record['batch_size']:,}"),
         ("Learning rate", f"{record['lr']:g}, {record['lr_schedule']}"),
         ("Loss at the first step", f"{history[0]['loss']:.4f}"),
         ("Loss at the last step", f"{history[-1]['loss']:.4f}"),
     ]
     for line in [line for line in history if "eval_loss" in line][-1:]:
-        facts.append((f"Evaluation loss after step {line['step']:,}", f"{line['eval_loss']:.4f}"))
+        name = f"{evaluation_name(record).capitalize()} after step {line['step']:,}"
+        facts.append((name, f"{line['eval_loss']:.4f}"))
     return facts
 
 

@@ -18,8 +18,11 @@ class Observer:
     def status(self, line: str) -> None:
         """A fact about the run."""
 
-    def started(self, steps: int, done: int) -> None:
-        """The run has `steps` in all, of which an earlier process took `done`."""
+    def started(self, steps: int, done: int, evaluation: str) -> None:
+        """The run has `steps` in all, of which an earlier process took `done`.
+
+        `evaluation` is what to call `eval_loss`.
+        """
 
     def stepped(self, metrics: Metrics) -> None:
         """A line was added to metrics.jsonl."""

@@ -1,6 +1,7 @@
 """A whole run, from checking its input to saving its adapter."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 
 import lorapass
@@ -48,10 +49,18 @@ def train(
         from lorapass.training.fit import warn_unless_it_fits
         from lorapass.training.loop import Loop
         from lorapass.training.session import Session
+        from lorapass.training.starting_adapter import load_with_adapter
         from lorapass.transforming import describe
 
         ranks.on_first(lambda: warn_unless_it_fits(inputs, settings.batch_size, plan, device))
-        model = lorapass.load(settings.model, plan, device=device)
+        if settings.adapter is None:
+            model = lorapass.load(settings.model, plan, device=device)
+        else:
+            model = load_with_adapter(settings, settings.adapter, plan, device)
+            base = "unquantized" if plan.quant == "none" else f"in {plan.quant}"
+            observer.status(
+                f"starting from the adapter in {settings.adapter}, with the base {base}"
+            )
         check_ranks_agree(ranks.gather(inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()
@@ -59,7 +68,7 @@ def train(
             observer.status(f"the earlier run stays for now; this one writes to {folder.working}")
         with Interruption(ranks) as interruption:
             loop = Loop(model, settings, plan.seed, inputs.examples, inputs.held_out, interruption)
-            session = Session(loop, settings, plan, inputs.full_record, folder, ranks)
+            session = Session(loop, settings, plan, inputs, folder, ranks)
             if checkpoint is not None:
                 observer.status(f"resuming after step {checkpoint.step}, from {checkpoint.path}")
                 session.restore(checkpoint)
@@ -67,10 +76,7 @@ def train(
             session.train(observer)
             last_metrics = session.history[-1] if session.history else None
             if last_metrics is not None:
-                # A last checkpoint lets a restart of a finished run find nothing left to do.
-                if interruption.signal or settings.save_every or settings.resume:
-                    session.save_checkpoint()
-                session.save_results()
+                session.finish(was_stopped=bool(interruption.signal))
             outcome = Outcome(loop.steps, last_metrics, interruption.signal)
             ranks.on_first(cleanup.close)
             ranks.on_first(lambda: observer.ended(outcome))
@@ -86,7 +92,11 @@ def _open_folder(
 
 
 def _read_inputs(settings: TrainingSettings, observer: Observer) -> Inputs:
+    from lorapass.training.starting_adapter import adapter_fingerprint
+
     inputs = read_inputs(settings)
+    start = {"adapter_fingerprint": settings.adapter and adapter_fingerprint(settings.adapter)}
+    inputs = dataclasses.replace(inputs, record=inputs.record | start)
     for examples in (inputs.examples, inputs.held_out):
         if examples is not None:
             observer.status(examples.summary())

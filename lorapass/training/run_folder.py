@@ -18,7 +18,8 @@ from lorapass.training.durable import append_line, rename_folder, replace_file
 from lorapass.training.folder_lock import locked
 from lorapass.training.tensorboard_log import remove_event_files
 
-FORMAT_VERSION = 1  # of training.json and of the lines of metrics.jsonl
+# Of training.json and of the lines of metrics.jsonl. Version 1 had paths where 2 has names.
+FORMAT_VERSION = 2
 PLAN_FILE = "plan.toml"
 SETTINGS_FILE = "training.json"
 METRICS_FILE = "metrics.jsonl"
@@ -163,6 +164,11 @@ class RunFolder:
         self.checkpoints.tidy()
         if self.working != self.path and not self.checkpoints.steps():
             shutil.rmtree(self.working, ignore_errors=True)
+
+
+def evaluation_name(record: Mapping[str, Any]) -> str:
+    """What `eval_loss` is called, so that nobody takes training rows for held-out ones."""
+    return "loss on training rows" if record.get("eval_is_training_data") else "evaluation loss"
 
 
 def metrics_file(history: list[Metrics]) -> bytes:

@@ -1,15 +1,21 @@
 """The part of a run that one set of processes does: restore, step, save."""
 
+import dataclasses
 import json
+import time
 from typing import Any
 
 import lorapass
+from lorapass.adapter_files import CONFIG_FILE, read_config
 from lorapass.compiler.forward import compiled_of
 from lorapass.errors import LorapassError, PeerError, RunError
 from lorapass.plan import Plan
+from lorapass.training.card_snippet import usage_snippet
 from lorapass.training.checkpoints import Checkpoint
 from lorapass.training.differences import report_new_choices, settings_of
 from lorapass.training.durable import replace_file
+from lorapass.training.inputs import Inputs
+from lorapass.training.local_paths import without_local_paths
 from lorapass.training.loop import Loop
 from lorapass.training.model_card import write_model_card
 from lorapass.training.observer import Observer
@@ -21,9 +27,10 @@ from lorapass.training.run_folder import (
     TENSORBOARD_FOLDER,
     Metrics,
     RunFolder,
+    evaluation_name,
     metrics_file,
 )
-from lorapass.training.settings import TrainingSettings
+from lorapass.training.settings import CHECKPOINT_MINUTES, TrainingSettings
 from lorapass.training.tensorboard_log import TensorBoardLog
 from lorapass.transforming import resolved_choices
 
@@ -36,18 +43,19 @@ class Session:
         loop: Loop,
         settings: TrainingSettings,
         plan: Plan,
-        record: dict[str, Any],
+        inputs: Inputs,
         folder: RunFolder,
         ranks: Ranks,
     ) -> None:
         self.history: list[Metrics] = []
-        self._loop, self._settings, self._plan, self._record = loop, settings, plan, record
+        self._loop, self._settings, self._plan, self._inputs = loop, settings, plan, inputs
+        self._record = without_local_paths(inputs.full_record)
         self._folder, self._ranks = folder, ranks
         self._compiled = compiled_of(loop.model)
         # As of the last whole step: an abandoned one has advanced the model's own counter.
         self._dropout_steps = self._compiled.dropout_steps
         self._loss_scale = self._loss_scale_now()
-        self._checkpointed_step = 0
+        self._checkpointed_step, self._checkpointed_at = 0, time.monotonic()
         self._tensorboard: TensorBoardLog | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -65,15 +73,14 @@ class Session:
 
     def train(self, observer: Observer) -> None:
         self._folder.describe(self._plan, self._record, self.history)
-        observer.started(self._loop.steps, len(self.history))
+        observer.started(self._loop.steps, len(self.history), evaluation_name(self._record))
         try:
             for metrics in self._loop.run(len(self.history) + 1):
                 self._note_step(metrics)
                 self._ranks.relay_notices()
                 observer.stepped(metrics)
-                every = self._settings.save_every
-                if every and metrics["step"] % every == 0:
-                    self.save_checkpoint()
+                if self._is_checkpoint_due():
+                    self._save_checkpoint()
             if self.history and self._ranks.is_first:
                 self._begin_writing()
         except PeerError:
@@ -89,7 +96,22 @@ class Session:
                 with self._folder.reporting_os_errors():
                     self._tensorboard.close()
 
-    def save_checkpoint(self) -> None:
+    def finish(self, was_stopped: bool) -> None:
+        """The adapter comes before the card and the plot, whose failure must not cost it."""
+        # A last checkpoint lets a restart of a finished run find nothing left to do.
+        settings = self._settings
+        if was_stopped or self._checkpointed_step or settings.save_every or settings.resume:
+            self._save_checkpoint()
+        lorapass.save_adapter(self._loop.model, self._folder.working)
+        self._ranks.on_first(self._publish)
+
+    def _is_checkpoint_due(self) -> bool:
+        if every := self._settings.save_every:
+            return len(self.history) % every == 0
+        is_late = time.monotonic() - self._checkpointed_at >= 60 * CHECKPOINT_MINUTES
+        return bool(self._ranks.largest(int(is_late)))  # Their clocks differ.
+
+    def _save_checkpoint(self) -> None:
         step, checkpoints = len(self.history), self._folder.checkpoints
         if step == self._checkpointed_step:
             return
@@ -110,12 +132,7 @@ class Session:
         draft = self._ranks.on_first(self._folder.reporting_os_errors()(checkpoints.begin_draft))
         lorapass.save_adapter(self._loop.model, draft)
         self._ranks.on_first(commit)
-        self._checkpointed_step = step
-
-    def save_results(self) -> None:
-        """The adapter first: it is what a failure of the rest must not cost."""
-        lorapass.save_adapter(self._loop.model, self._folder.working)
-        self._ranks.on_first(self._publish)
+        self._checkpointed_step, self._checkpointed_at = step, time.monotonic()
 
     def _publish(self) -> None:
         self._folder.publish()
@@ -123,9 +140,16 @@ class Session:
         # matplotlib would add to the peak memory of every rank.
         from lorapass.training.loss_plot import loss_plot_png
 
+        folder, model = self._folder.path, self._loop.model
+        # A base that comes quantized keeps its own format.
+        plan = dataclasses.replace(self._plan, quant=self._compiled.decisions.plan.quant)
+        plot = loss_plot_png(self.history, evaluation_name(self._record))
+        usage = usage_snippet(
+            model, self._record, read_config(folder / CONFIG_FILE), self._inputs.repository
+        )
         with self._folder.reporting_os_errors():
-            replace_file(self._folder.path / PLOT_FILE, loss_plot_png(self.history))
-            write_model_card(self._folder.path, self._plan, self._record, self.history)
+            replace_file(folder / PLOT_FILE, plot)
+            write_model_card(folder, plan, self._record, self.history, usage)
 
     def _note_step(self, metrics: Metrics) -> None:
         if self._ranks.is_first:

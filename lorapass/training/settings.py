@@ -8,6 +8,8 @@ from lorapass.data.options import DataOptions
 from lorapass.errors import RunError, did_you_mean
 from lorapass.training import schedule
 
+CHECKPOINT_MINUTES = 3  # between checkpoints, unless `save_every` is given
+
 _COUNTS = ("steps", "batch_size", "max_length", "eval_every", "save_every", "keep_checkpoints")
 _MAX_COUNT = 10**9
 
@@ -17,7 +19,7 @@ class TrainingSettings:
     """Each field but `data_options` is the flag of `lorapass train` that has its name."""
 
     model: str
-    data: Path
+    data: Path | tuple[Path, ...]
     steps: int | None = None
     epochs: float | None = None
     batch_size: int = 4
@@ -38,6 +40,7 @@ class TrainingSettings:
     tensorboard: bool = False
     data_options: DataOptions = field(default_factory=DataOptions)
     device: str = "auto"
+    adapter: Path | None = None
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -69,6 +72,10 @@ class TrainingSettings:
             raise RunError("--resume and --overwrite cannot be used together")
         if self.retune and not self.resume:
             raise RunError("--retune needs --resume")
+
+    @property
+    def data_paths(self) -> tuple[Path, ...]:
+        return self.data if isinstance(self.data, tuple) else (self.data,)
 
     def total_steps(self, rows: int) -> int:
         """One epoch by default. Given both `steps` and `epochs`, the shorter ends the run."""

@@ -21,6 +21,14 @@ DEADLINE = 300
 _WARM = multiprocessing.get_context("forkserver")
 
 
+def with_flags(command, *flags):
+    """Another `--data` replaces the command's, which it would otherwise add to."""
+    if "--data" not in flags:
+        return *command, *flags
+    at = command.index("--data")
+    return *command[:at], *command[at + 2 :], *flags
+
+
 def metrics_of(run):
     lines = (run / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=pytest.fail) for line in lines]
@@ -103,7 +111,7 @@ def forked_ranks(*arguments, ranks, logs, own_arguments=None):
     with contextlib.ExitStack() as stack:
         processes = []
         for rank, own in enumerate(rank_environments(ranks) if ranks > 1 else [{}]):
-            words = list(map(str, (*arguments, *(own_arguments or {}).get(rank, ()))))
+            words = list(map(str, with_flags(arguments, *(own_arguments or {}).get(rank, ()))))
             process = forked(_command, words, log=logs / f"{rank}.log", environment=own)
             processes.append(stack.enter_context(process))
         yield processes

@@ -44,7 +44,7 @@ def test_a_run_learns_and_records_itself(trained):
     assert metrics[-1]["eval_loss"] < 0.6 * metrics[0]["loss"]
     assert read_plan(run / "plan.toml") == Plan(rank=8, quant="int8", seed=3, double_quant=False)
     recorded = json.loads((run / "training.json").read_text())
-    assert recorded.items() >= {"format_version": 1, "lr": 0.02, "max_length": 1024}.items()
+    assert recorded.items() >= {"format_version": 2, "lr": 0.02}.items()
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == [
         "step-00000050",
         "step-00000060",

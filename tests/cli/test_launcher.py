@@ -40,7 +40,7 @@ def linger():
 def stop_on_signal():
     sys.exit(128 + signal.sigwait(STOPS))
 
-STOPS = {signal.SIGINT, signal.SIGTERM}
+STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT}
 with acting_as_a_rank():
     signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     folder, rank = pathlib.Path(sys.argv[1]), int(os.environ["RANK"])
@@ -102,8 +102,8 @@ def test_a_fault_shows_its_traceback_first(tmp_path):
     assert log.endswith("division by zero\nRank 1 failed with exit status 1.\n")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stop_signal_reaches_every_rank_but_a_hangup_none(tmp_path, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT])
+def test_a_stop_signal_reaches_every_rank_but_a_hangup_under_nohup_none(tmp_path, number):
     with launched(tmp_path, *["stop_on_signal()"] * 2) as launcher:
         ranks_of(launcher, tmp_path)
         os.kill(launcher.pid, signal.SIGHUP)

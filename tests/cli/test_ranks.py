@@ -22,6 +22,7 @@ from tests.cli.runs import (
     statuses_of,
     steps_in,
     wait_until,
+    with_flags,
 )
 
 ENDLESS = ("--steps", 10**6)
@@ -146,5 +147,5 @@ def test_rank_0_relays_only_the_notices_that_it_lacks(tmp_path):
 )
 def test_bad_data_starts_no_rank(cli, exact_train, tmp_path, monkeypatch, flags, cause):
     monkeypatch.setattr("lorapass.cli.launcher.launch", lambda *_: pytest.fail("ranks started"))
-    result = cli(*exact_train, "--tp", 2, "--out", tmp_path, *flags.split())
+    result = cli(*with_flags(exact_train, "--tp", 2, "--out", tmp_path, *flags.split()))
     assert (result.exit_code, cause in result.stderr) == (2, True)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from lorapass.cli.plan_flags import parse_targets
+from tests.cli.runs import with_flags
 
 pytestmark = pytest.mark.usefixtures("without_weights")
 
@@ -59,7 +60,8 @@ def test_train_refuses_before_weights_load_and_leaves_nothing(
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "nested.jsonl").write_text('{"text": ' + "[" * 10**5)
     inputs = set(tmp_path.iterdir())
-    result = cli("train", "--model", checkpoint, "--data", rows, "--out", "a/b", *flags.split())
+    train = ("train", "--model", checkpoint, "--data", rows, "--out", "a/b")
+    result = cli(*with_flags(train, *flags.split()))
     assert_refused(result, cause)
     assert set(tmp_path.iterdir()) == inputs
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lorapass
 from lorapass.compiler.int8_choice import Int8Choice
 from tests.checkpoints import SUMS, save_checkpoint, write_rows
-from tests.cli.runs import adapter_of, checkpoints_of, contents, curve_of, metrics_of
+from tests.cli.runs import adapter_of, checkpoints_of, contents, curve_of, metrics_of, with_flags
 
 LAST, BEFORE = "step-00000007", "step-00000006"
 
@@ -26,10 +26,9 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def train(cli, model, rows):
     def invoke(out, *flags):
-        return cli(
-            *("train", "--model", model, "--data", rows, "--out", out, "--steps", 7),
-            *("--lr", 0.01, "--dropout", 0.1, "--save-every", 2, "--tensorboard", *flags),
-        )
+        command = ("train", "--model", model, "--data", rows, "--out", out, "--steps", 7)
+        command += ("--lr", 0.01, "--dropout", 0.1, "--save-every", 2, "--tensorboard")
+        return cli(*with_flags(command, *flags))
 
     return invoke
 

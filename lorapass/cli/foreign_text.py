@@ -1,0 +1,36 @@
+"""Spells out control characters in what other libraries print, as they quote configs and data."""
+
+import contextlib
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from lorapass.cli.terminal import printable, say
+
+
+class _PrintableRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
+
+
+@contextlib.contextmanager
+def escaping_foreign_text() -> Iterator[None]:
+    """In every logger's messages, in warnings, and in the traceback of a fault."""
+    make_record, format_warning = logging.getLogRecordFactory(), warnings.formatwarning
+    logging.setLogRecordFactory(_PrintableRecord)
+    warnings.formatwarning = lambda *a, **k: printable(format_warning(*a, **k))
+    try:
+        yield
+    except Exception:
+        sys.excepthook = _show_fault
+        raise
+    finally:
+        logging.setLogRecordFactory(make_record)
+        warnings.formatwarning = format_warning
+
+
+def _show_fault(*fault: Any) -> None:
+    say("".join(traceback.format_exception(*fault)).rstrip())

@@ -1,0 +1,41 @@
+"""Makes a message of running out of memory, wherever in a command that happens."""
+
+import contextlib
+import errno
+import re
+from collections.abc import Iterator
+
+from lorapass.errors import LorapassError, RunError
+
+# How torch, C++, Rust, the dynamic loader and `threading` say it.
+_NO_MEMORY = re.compile(
+    "can't allocate memory|Cannot allocate memory|std::bad_alloc|out of memory"
+    "|failed to map segment|can't start new thread"
+)
+
+
+@contextlib.contextmanager
+def reporting_memory_errors() -> Iterator[None]:
+    """It imports nothing once memory has run out. A step's own error says more, and passes."""
+    try:
+        yield
+    except LorapassError:
+        raise
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise RunError(
+            "out of memory. `lorapass inspect` shows what a plan needs, and `lorapass plan` finds "
+            "one that fits."
+        ) from None
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """The tracer wraps what it meets in errors of its own."""
+    if error is None:
+        return False
+    is_told = isinstance(error, RuntimeError | ImportError) and _NO_MEMORY.search(str(error))
+    has_no_room = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    if is_told or has_no_room or isinstance(error, MemoryError):
+        return True
+    return _is_out_of_memory(error.__cause__ or error.__context__)

@@ -1,0 +1,34 @@
+"""Refuses a plan that the model cannot take, in one process and without weights."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+from lorapass.errors import PlanError
+from lorapass.plan import Plan
+from lorapass.study import Study
+
+
+def check_plan(model: str, plan: Plan) -> None:
+    """Makes rank 0's decisions and, for a pipeline, cuts the traced graph into its stages."""
+    with _silence():
+        study = Study(model, plan)
+        study.decisions(plan)
+        if plan.pp == 1 or not (gaps := study.rehearsal(plan).gaps):
+            return
+        # A trace without weights has limits of its own. Only a graph break stops the ranks too.
+        uncut = Study(model, dataclasses.replace(plan, pp=1, cuts=()))
+        if not uncut.rehearsal(uncut.plan).is_one_graph:
+            cause = gaps[0].partition(": ")[2]
+            raise PlanError(f"pp={plan.pp} needs the model as one graph, but Dynamo says: {cause}")
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """Rank 0 will give the same notices."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

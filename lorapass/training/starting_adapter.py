@@ -1,0 +1,74 @@
+"""`train --adapter`: a run that starts from a stored adapter's settings and values."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lorapass.adapter_files import CONFIG_FILE, WEIGHTS_FILE, read_header
+from lorapass.adapters import load_stored
+from lorapass.distributed.agreement import failing_together
+from lorapass.errors import AdapterError, PlanError
+from lorapass.loading import Checkpoint
+from lorapass.plan import Plan
+from lorapass.plan_file import read_plan
+from lorapass.stored_adapter import StoredAdapter
+from lorapass.training.run_folder import PLAN_FILE
+from lorapass.training.settings import TrainingSettings
+
+# What the stored values mean depends on these.
+_SHAPE = (
+    *("rank", "alpha", "rslora", "dora", "rank_pattern", "alpha_pattern"),
+    *("targets", "exclude", "target_parameters", "train_modules"),
+)
+
+
+def plan_from_adapter(adapter: Path, plan_file: Path | None, flags: Mapping[str, Any]) -> Plan:
+    """The adapter's settings win over the file's, and flags over both, but not on its shape."""
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        if not (adapter / name).is_file():
+            raise AdapterError(f"--adapter {adapter} is not a folder with {name}")
+    stored = Plan.from_peft(adapter)
+    shape = {name: getattr(stored, name) for name in _SHAPE}
+    _refuse_another_shape(adapter, stored, {n: flags[n] for n in _SHAPE if n in flags})
+    # As for generate and merge, a base is not quantized unless something says how.
+    base = read_header(adapter)[1] or ({} if plan_file else {"quant": "none"})
+    return read_plan(plan_file, {"dropout": stored.dropout, **base, **flags, **shape})
+
+
+def _refuse_another_shape(adapter: Path, stored: Plan, flags: Mapping[str, Any]) -> None:
+    """The flags that trained the adapter may be repeated, however PEFT's config spells them."""
+    spellings = [stored]
+    if flags and (adapter / PLAN_FILE).is_file():
+        spellings.append(read_plan(adapter / PLAN_FILE))
+    for name, value in flags.items():
+        if not any(_is_same(value, getattr(plan, name)) for plan in spellings):
+            flag = "--" + name.replace("_", "-")
+            raise PlanError(
+                f"{flag} is {value!r}, but {getattr(stored, name)!r} in --adapter {adapter}, whose "
+                f"values fit no other: leave {flag} out"
+            )
+
+
+def _is_same(given: Any, stored: Any) -> bool:
+    are_names = isinstance(given, tuple) and isinstance(stored, tuple)
+    return bool(set(given) == set(stored) if are_names else given == stored)
+
+
+def adapter_fingerprint(adapter: Path) -> str:
+    with (adapter / WEIGHTS_FILE).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def load_with_adapter(
+    settings: TrainingSettings, adapter: Path, plan: Plan, device: torch.device
+) -> Any:
+    """Collective. An adapter that does not fit is refused before the base's weights load."""
+    with failing_together(plan.world_size > 1):
+        stored = StoredAdapter.read(adapter)
+    base = Checkpoint(settings.model, device)
+    base.compile(base.prepare_for(stored, plan))
+    load_stored(base.model, stored)
+    return base.model.train()
