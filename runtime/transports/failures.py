@@ -14,7 +14,8 @@ VARIABLE = "LORAPASS_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 1800
 
 _TIMED_OUT = re.compile("timed? ?out", re.IGNORECASE)
-_BROKEN = re.compile("gloo|nccl|connection|socket", re.IGNORECASE)
+_CLOSED = re.compile("connection|socket|broken pipe|remote process exited", re.IGNORECASE)
+_OF_A_BACKEND = re.compile("gloo|nccl", re.IGNORECASE)
 
 
 def timeout_seconds() -> float:
@@ -46,6 +47,8 @@ def reporting_peers() -> Iterator[None]:
     except RuntimeError as error:
         if _TIMED_OUT.search(str(error)):
             raise hung("another rank") from error
-        if _BROKEN.search(str(error)):
+        if _CLOSED.search(str(error)):
             raise PeerError("another rank has ended: its connection is closed") from error
+        if _OF_A_BACKEND.search(str(error)):
+            raise PeerError(f"the ranks cannot communicate: {error}") from error
         raise

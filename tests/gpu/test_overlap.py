@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lorapass.errors import PeerError
+from lorapass.runtime.transports.failures import reporting_peers
 from lorapass.runtime.transports.interface import even_spans, gathered
 from lorapass.runtime.transports.overlapped import Overlapped
 
@@ -95,3 +97,16 @@ def test_sums(stream, rank, method, monkeypatch):
     own = term[spans[rank]] if method == "scatter" else term
     assert torch.equal(sums, own + 100 * (RANKS - 1))
     assert stream.hidden >= RANKS - 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        ("NCCL error: invalid usage\nDuplicate GPU detected", "communicate: .*\nDuplicate GPU"),
+        ("NCCL error: remote process exited or there was a network error", "rank has ended"),
+        ("[gloo/transport/tcp/pair.cc:534] Connection closed by peer", "rank has ended"),
+    ],
+)
+def test_a_backends_error_keeps_its_cause(cause, message):
+    with pytest.raises(PeerError, match=message), reporting_peers():
+        raise RuntimeError(cause)
