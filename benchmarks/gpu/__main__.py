@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.gpu.setting import CONTENDERS, SHAPES, Setting
+from benchmarks.gpu.setting import BASELINES, CONTENDERS, SHAPES, Setting
 
 ROOT = Path(__file__).parents[2]
 _TEST_PROCESSES = 12
@@ -44,6 +44,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--model", choices=SHAPES, default="llama-3-8b")
     parser.add_argument("--rows", type=count, default=1)
     parser.add_argument("--tokens", type=count, help="in a row (default: 2048, or 64 if tiny)")
+    parser.add_argument("--ragged", action="store_true", help="pad rows of unequal lengths")
     parser.add_argument("--steps", type=count, default=10, help="timed, after 3 that are not")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument(
@@ -69,6 +70,7 @@ def _run_benchmark(arguments: argparse.Namespace) -> bool:
         arguments.model,
         arguments.rows,
         arguments.tokens or (64 if arguments.model == "tiny" else 2048),
+        arguments.ragged,
         arguments.steps,
         arguments.baseline or ("peft" if has_peft else "pytorch"),
         arguments.profile,
@@ -97,7 +99,7 @@ def _measure(name: str, setting: Setting) -> dict | None:
 
 
 def _print_table(results: dict[str, dict]) -> None:
-    baselines = [name for name in ("eager", "compiled") if name in results]
+    baselines = [name for name in BASELINES if name in results]
     columns = ["tokens/s", *(f"over {name}" for name in baselines), "peak GiB", "first step s"]
     rows = [["contender", *columns, "first loss", "last loss"], ["---"] * (len(columns) + 3)]
     for name, result in results.items():

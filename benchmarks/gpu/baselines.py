@@ -16,7 +16,6 @@ _BLOCK_SIZE = 64
 def with_peft(model: Any) -> str:
     """At its best ordinary settings: the adapter in the model's dtype, and nothing upcast."""
     import bitsandbytes
-    import peft
 
     def quantized(linear: nn.Linear) -> nn.Module:
         settings = {"compress_statistics": True, "quant_type": "nf4"}
@@ -29,12 +28,27 @@ def with_peft(model: Any) -> str:
 
     _replace_linears(model, quantized)
     model.is_loaded_in_4bit = True
-    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
+    return f"{with_16_bit_peft(model)} + bitsandbytes {bitsandbytes.__version__}"
+
+
+def with_16_bit_peft(model: Any) -> str:
+    """On the weights as they are. Stacked experts get adapters too."""
+    import peft
+
+    names = [name for name, parameter in model.named_parameters() if parameter.ndim == 3]
+    stacks = sorted({".".join(name.split(".")[-2:]) for name in names})
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    config = peft.LoraConfig(
+        r=RANK,
+        lora_alpha=ALPHA,
+        target_modules=attention if stacks else "all-linear",
+        target_parameters=stacks or None,
+    )
     peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(model.dtype)
-    return f"PEFT {peft.__version__} + bitsandbytes {bitsandbytes.__version__}"
+    return f"PEFT {peft.__version__}"
 
 
 def with_pytorch(model: Any) -> str:

@@ -17,6 +17,7 @@ import lorapass
 from benchmarks.gpu import baselines
 from benchmarks.gpu.profiling import print_profile
 from benchmarks.gpu.setting import ALPHA, RANK, SHAPES, Setting
+from lorapass.conventions import IGNORED_LABEL
 from lorapass.devices import choose_device
 from lorapass.runtime.kernels.products import has_bf16
 from lorapass.transforming import describe
@@ -33,15 +34,14 @@ def measure(name: str, setting: Setting) -> dict[str, Any]:
     backward, description = prepare(model, name, setting)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, setting[1:3], generator=generator)
+    batch, real_tokens = _random_batch(setting, model.config.vocab_size)
     gc.collect()  # The weights from before quantization.
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
     def step() -> Tensor:
-        loss = backward({"input_ids": ids, "labels": ids})
+        loss = backward(batch)
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -56,7 +56,7 @@ def measure(name: str, setting: Setting) -> dict[str, Any]:
         print_profile(step)
     return {
         "description": description,
-        "tokens_per_s": ids.numel() / statistics.median(seconds[_UNTIMED_STEPS:]),
+        "tokens_per_s": real_tokens / statistics.median(seconds[_UNTIMED_STEPS:]),
         "peak_bytes": torch.cuda.max_memory_allocated() if device.type == "cuda" else None,
         "first_s": seconds[0],
         "first_loss": losses[0],
@@ -64,8 +64,22 @@ def measure(name: str, setting: Setting) -> dict[str, Any]:
     }
 
 
+def _random_batch(setting: Setting, vocabulary: int) -> tuple[dict[str, Tensor], int]:
+    """Also its real tokens. Ragged rows range evenly from the whole length to a quarter of it."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(vocabulary, (setting.rows, setting.tokens), generator=generator)
+    if not setting.is_ragged:
+        return {"input_ids": ids, "labels": ids}, ids.numel()
+    lengths = torch.linspace(setting.tokens, setting.tokens / 4, setting.rows)
+    is_real = torch.arange(setting.tokens) < lengths[:, None]
+    labels = ids.where(is_real, IGNORED_LABEL)
+    return {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}, int(
+        is_real.sum()
+    )
+
+
 def _random_model(setting: Setting, device: torch.device) -> Any:
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
         **SHAPES[setting.model], max_position_embeddings=setting.tokens, use_cache=False
     )
     dtype = torch.float32
@@ -84,10 +98,10 @@ def _lorapass(model: Any, name: str, setting: Setting) -> tuple[Backward, str]:
 
 def _baseline(model: Any, name: str, setting: Setting) -> tuple[Backward, str]:
     adapt = baselines.with_peft if setting.baseline == "peft" else baselines.with_pytorch
-    description = adapt(model)
+    description = (baselines.with_16_bit_peft if name.endswith("16bit") else adapt)(model)
     if name.endswith("recompute"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    if name == "compiled":
+    if name.startswith("compiled"):
         # The layers then share one compilation. That of the whole model takes many minutes.
         for layer in model.model.layers:
             layer.compile()
