@@ -161,8 +161,15 @@ def _absorb_norm_weight(node: fx.Node, operations: PointwiseOperations) -> fx.No
         if x is None or own_weight is not None or len(norm.users) > 1 or not _is_frozen(weight):
             continue
         if type_of(weight).shape == type_of(x).shape[-1:] and _pass_gradients(x, norm):
-            return call(node, norm.target, (x, weight, type_of(node).dtype), type_of(node))
+            arguments = x, _before_widening(weight), type_of(node).dtype
+            return call(node, norm.target, arguments, type_of(node))
     return None
+
+
+def _before_widening(weight: fx.Node) -> fx.Node:
+    """The norm widens its weight itself."""
+    source, dtype = _operands(weight, "to", 2)
+    return source if dtype == torch.float32 and is_plain(source) else weight
 
 
 def _fuse_gate(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:

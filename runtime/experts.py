@@ -11,18 +11,22 @@ from torch import Tensor
 from lorapass.errors import ModelError
 from lorapass.runtime.buffers import new_buffer
 from lorapass.runtime.first_order import once_differentiable
+from lorapass.runtime.grouped_experts import (
+    AllExpertsAtOnce,
+    StackCall,
+    grouped_experts_for,
+    whole_adapter_grads,
+)
 from lorapass.runtime.host import to_device
 from lorapass.runtime.int8_backward import allows_int8
 from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
 from lorapass.runtime.linear import as_matrix, kernel_dtype
 from lorapass.runtime.op import Op
 from lorapass.runtime.recompute import is_rerun
 from lorapass.runtime.sharding import COLUMN, Peers
 from lorapass.runtime.sites import Operands, Site, activation_dtype, fp32
 from lorapass.runtime.transports.interface import length
-
-# Odd, so that no two experts of a stack share the key of their dropout masks.
-_KEY_STRIDE = 0x1E3779B97F4A7C15
 
 
 class Routing(NamedTuple):
@@ -69,19 +73,18 @@ class LoraExperts(Op):
     ) -> tuple[Tensor]:
         ends, sources, picks, slots, weights = routing
         (tensors,), (dtype,), experts = operands, dtypes, self.site.experts
-        if self.site.sharding is not None and tensors[0].requires_grad and torch.is_grad_enabled():
+        trains_weight = tensors[0].requires_grad and torch.is_grad_enabled()
+        if self.site.sharding is not None and trains_weight:
             raise ModelError("a sharded expert's own weight cannot be trained")
         order, count = None, x.shape[:-1].numel()
-        if ends is not None:
-            stops = ends.tolist()
-        elif picks is None:
-            stops = [count // experts * (expert + 1) for expert in range(experts)]
-        elif not getattr(picks, "ndim", 0):
-            chosen = range(experts)[int(picks)]
-            stops = [0] * chosen + [count]
-        else:
-            picks, order = torch.arange(experts, device=x.device)[picks].sort(stable=True)
-            stops = (picks.bincount().cumsum(0) * x.shape[1:-1].numel()).tolist()
+        if ends is None and picks is None:
+            ends = torch.arange(1, experts + 1, device=x.device) * (count // experts)
+        elif ends is None and not getattr(picks, "ndim", 0):
+            ends = [0] * range(experts)[int(picks)] + [count]
+        elif ends is None:
+            everyone = torch.arange(experts, device=x.device)
+            picks, order = everyone[picks].sort(stable=True)
+            ends = torch.searchsorted(picks, everyone, right=True) * x.shape[1:-1].numel()
             x = x.index_select(0, order)
         leading, targets, factors = x.shape[:-1], None, None
         if sources is not None:
@@ -90,8 +93,14 @@ class LoraExperts(Op):
             leading, targets = weights.shape[:1], slots // weights.shape[1]
             factors = weights.reshape(-1, 1).float().index_select(0, slots)
         only_saves = ends_region and is_rerun.get()
-        traffic = _Traffic(_groups(stops, count), sources, targets, leading, only_saves)
-        y = _GroupedQuickBackward.apply(self, traffic, dtype, x, factors, *tensors)
+        if isinstance(ends, Tensor) and grouped_experts_for(x.device) and not trains_weight:
+            rows = SortedRows(ends.contiguous(), count, sources, targets, None)
+            call = StackCall(self.site, self.arithmetic, rows, leading, dtype, only_saves)
+            y = AllExpertsAtOnce.apply(call, x, factors, *tensors)
+        else:
+            stops = ends.tolist() if isinstance(ends, Tensor) else ends
+            traffic = _Traffic(_groups(stops, count), sources, targets, leading, only_saves)
+            y = _OneExpertAtATime.apply(self, traffic, dtype, x, factors, *tensors)
         return (y if order is None else y.index_select(0, order.argsort()),)
 
     @property
@@ -134,7 +143,7 @@ class _Traffic(NamedTuple):
     only_saves: bool
 
 
-class _GroupedQuickBackward(torch.autograd.Function):
+class _OneExpertAtATime(torch.autograd.Function):
     """Saves `x` and each row's `x A^T`. An idle expert is never read, and gets zero gradients.
 
     Rows behind the last expert's give zeros. A row's result is multiplied by its factor.
@@ -207,11 +216,7 @@ class _GroupedQuickBackward(torch.autograd.Function):
             if needs_weight and x is not None:
                 product = grad.float().T @ x.float()
                 grad_weight[expert] = product.T if site.transposed else product
-        grad_a, grad_b = stacked or (None, None)
-        if stacked and ctx.op.is_row:
-            grad_a = site.sharding.spread(grad_a, 2)
-        elif stacked and site.sharding is not None:
-            grad_b = site.sharding.spread(grad_b, 1)
+        grad_a, grad_b = whole_adapter_grads(site, *(stacked or (None, None)))
         grad_x = dx.whole if dx and needs_x else None
         return None, None, None, grad_x, grad_factors, grad_weight, None, grad_a, grad_b, None
 
@@ -255,7 +260,7 @@ def _parts(site: Site, operands: Operands, groups: list[_Group], tokens: int) ->
     a, b, mask = fp32(a), fp32(b), site.mask(salt, tokens)
     for expert, _ in groups:
         own_a, own_b = (None, None) if a is None or b is None else (a[expert], b[expert])
-        own = mask and mask._replace(key=(mask.key + expert * _KEY_STRIDE) % 2**63)
+        own = mask_of_expert(mask, expert)
         matrix, in_int8 = site.matrix(weight[expert]), allows_int8()
         yield Part(matrix, site.format, None, own_a, own_b, site.scale, own, allows_int8=in_int8)
 

@@ -23,7 +23,9 @@ class FrozenRmsNorm(Op):
     epsilon: float
 
     def __call__(self, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return _RmsNorm.apply(self, x, fp32(weight), dtype)
+        # The Triton program reads any dtype, which saves a launch.
+        weight = weight.contiguous() if weight is not None and weight.is_cuda else fp32(weight)
+        return _RmsNorm.apply(self, x, weight, dtype)
 
     def describe(self) -> str:
         return f"epsilon {self.epsilon:g}"

@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from lorapass.runtime.formats import WeightFormat, Window
 from lorapass.runtime.kernels import Part
 from lorapass.runtime.kernels.gpu.kernel import TritonKernel
+from lorapass.runtime.kernels.grouped import SortedRows
 from lorapass.runtime.masks import Mask
 
 WIDTH, HEIGHT = 4096, 64
@@ -65,6 +66,16 @@ def call_linear(kernel, part, tokens, dtype, accumulate=False, wants_grad_x=True
     kernel.backward(x, [part], [y], found, x.float() if wants_grad_x else None, dtype, accumulate)
 
 
+def call_experts(kernel, part, dtype, is_routed=True):
+    weight, a, b = (t if t is None else torch.stack([t, t]) for t in (part.weight, part.a, part.b))
+    stack, places = part._replace(weight=weight, a=a, b=b), torch.zeros(256, dtype=torch.int64)
+    routing = (places, places, torch.zeros(256, 1)) if is_routed else (None, None, None)
+    rows = SortedRows(torch.tensor([128, 256], dtype=torch.int32), 256, *routing)
+    x, y = torch.zeros(256, part.format.cols, dtype=dtype), torch.zeros(256, part.format.rows)
+    h = kernel.experts.forward(x, stack, rows, y, dtype)
+    kernel.experts.backward(x, stack, rows, y, h, x.float(), routing[2], dtype)
+
+
 def call_pointwise(operations, dtype, width, activation, weight):
     x, half = torch.zeros(4, width), torch.zeros(4, width, dtype=dtype)
     operations.rms_norm(x, weight, 1e-5, half)
@@ -83,6 +94,7 @@ def call_common(kernel, half):
     part = adapted(WeightFormat("nf4", HEIGHT, WIDTH, 64, True), mask=Mask(0.1, 2**62))
     for tokens in (1, 40):
         call_linear(kernel, part, tokens, half)
+    call_experts(kernel, part._replace(mask=None), half)
     call_pointwise(kernel.operations, half, WIDTH, "silu", torch.zeros(WIDTH))
 
 
@@ -99,6 +111,8 @@ def call_all(kernel, half):
     ]
     for part, tokens, dtype in itertools.product(parts, (32, 40), (half, FP32)):
         call_linear(kernel, part, tokens, dtype, accumulate=dtype == FP32)
+    for part, dtype in itertools.product(parts[:3], (half, FP32)):
+        call_experts(kernel, part, dtype, is_routed=dtype == half)
     link = torch.zeros(40, 16)
     for part in (
         adapted(nf4, a=None, link=link),

@@ -130,7 +130,7 @@ def _record_launches(mode):
     from triton.runtime.jit import JITFunction
 
     def run(program, *arguments, **named):
-        devices = {each.device for each in arguments if isinstance(each, torch.Tensor)}
+        devices = {each.device for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)}
         assert devices == {GPU}, f"{program.fn.__name__} got tensors on {devices}"
         mode.ops.append(f"triton.{program.fn.__name__}")
 

@@ -12,8 +12,8 @@ import pytest
 from tests.models import quick_and_slow
 
 ROOT = Path(__file__).parents[2]
-# What the smallest of these GPUs allows a program.
-SHARED_BYTES = 64 * 1024
+# What the smallest GPU from each capability on allows a program.
+SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 99 * 1024}
 CASES = [("common", "80 90"), ("all", "75"), ("all", "80"), ("all", "90")]
 
 
@@ -26,20 +26,18 @@ def test_programs_compile_ahead_of_time(scope, capabilities, tmp_path):
     assert run.returncode == 0, run.stderr[-4000:]
     binaries = [json.loads(line) for line in run.stdout.splitlines()]
 
-    sources = "".join(
-        file.read_text()
-        for file in (ROOT / "runtime/kernels/gpu/programs").glob("*.py")
-        if file.name != "elements.py"
-    )
-    programs = re.findall(r"^def ([a-z]\w*)", sources, re.MULTILINE)
+    launches = "".join(file.read_text() for file in (ROOT / "runtime/kernels/gpu").glob("*.py"))
+    programs = re.findall(r"launch\(\s*\w+\.(\w+)", launches)
     assert {(each["program"], each["capability"]) for each in binaries} == {
         (program, int(capability)) for program in programs for capability in capabilities.split()
     }
     for each in binaries:
-        assert each["binary_bytes"] and each["shared_bytes"] <= SHARED_BYTES, each
+        assert each["binary_bytes"] and each["shared_bytes"] <= SHARED_BYTES[each["capability"]], (
+            each
+        )
         if each["program"] == "decode":
             assert not each["fuses_multiply_add"], "a scale would be rounded differently"
-        if scope == "common" and each["program"] == "decode_and_multiply":
+        if scope == "common" and each["program"] in ("decode_and_multiply", "grouped_product"):
             assert each["uses_matrix_units"]
-        if scope == "common" and each["program"] in ("decode", "gate", "rms_norm", "drop"):
+        if scope == "common" and each["program"] in ("decode", "gate", "rms_norm", "project"):
             assert each["stores_vectors"], each

@@ -32,8 +32,8 @@ def run(cases):
     found = dict(zip(cases, map(json.loads, done.stdout.splitlines()), strict=True))
     for case, facts in found.items():
         assert facts["devices"] == ["cuda:0"] and facts["has_gradients"], case
-        # Loss scaling reads the gradients' norm, and each matmul of experts its routing.
-        waits = {"old-card": 1, "experts": 2}.get(case, 0)
+        # Loss scaling reads the gradients' norm.
+        waits = int(case == "old-card")
         for key, expected in (("waits", waits), ("waits_for_a_batch_on_the_gpu", waits + 1)):
             # torch's pipeline schedules may begin with a vote.
             own = [wait for wait in facts[key] if not wait.endswith("in torch's pipelining")]
@@ -56,7 +56,7 @@ def test_qlora_alone_and_on_several_ranks():
 @pytest.mark.slow
 def test_other_plans_and_machines():
     found = run(SLOW + STAGES)
-    assert "triton.drop" in found["divided"]["ops"]
+    assert "triton.add_dropped" in found["divided"]["ops"]
     assert found["old-card"]["description"].startswith("kernel triton, float16 matmuls")
     assert found["no-triton"]["description"].startswith("kernel pytorch, bfloat16 matmuls")
     assert any("NO TRITON KERNEL" in each for each in found["no-triton"]["notices"])

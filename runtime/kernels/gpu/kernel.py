@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.kernels.gpu import buffered
+from lorapass.runtime.kernels.gpu.experts import TritonExperts
 from lorapass.runtime.kernels.gpu.operations import TritonOperations
 from lorapass.runtime.kernels.gpu.weights import multiply_fused
 from lorapass.runtime.kernels.interface import AdapterGrads, Part
@@ -21,6 +22,7 @@ class TritonKernel(PyTorchKernel):
 
     name = "triton"
     operations = TritonOperations()
+    experts = TritonExperts()
 
     def forward(
         self,

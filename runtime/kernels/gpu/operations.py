@@ -24,7 +24,7 @@ class TritonOperations:
     ) -> None:
         rows, width = x.shape
         launch(
-            pointwise.rms_norm, (rows if width else 0,), *rows_of(result), *rows_of(x),
+            pointwise.rms_norm, (rows if width else 0,), x.device, *rows_of(result), *rows_of(x),
             *rows_of(grad), weight, epsilon, width, min(power_of_two(width), _BLOCK),
         )  # fmt: skip
 
@@ -50,7 +50,7 @@ class TritonOperations:
         rows = max(_BLOCK // 2 // cols, 1)
         tensors = (value for t in (result, x, cos, sin) for value in (t, *t.stride()[:3]))
         launch(
-            pointwise.rotary, (ceil_div(count, rows),), *tensors,
+            pointwise.rotary, (ceil_div(count, rows),), x.device, *tensors,
             count, *x.shape[1:3], half, rows, cols, backward,
         )  # fmt: skip
 
@@ -68,8 +68,8 @@ class TritonOperations:
         # The width follows the number of tokens, so only its powers of two are compiled.
         steps = power_of_two(ceil_div(width, _BLOCK))
         launch(
-            pointwise.scan_logits, (rows,), *rows_of(logits), width, labels, first_class,
-            peak, others, label_logits, decay, _BLOCK, steps,
+            pointwise.scan_logits, (rows,), logits.device, *rows_of(logits), width, labels,
+            first_class, peak, others, label_logits, decay, _BLOCK, steps,
         )  # fmt: skip
         return decay
 
@@ -77,7 +77,7 @@ class TritonOperations:
 def _gate(activation: str, result: Tensor, *others: Tensor | None) -> None:
     rows, width = result.shape
     launch(
-        pointwise.gate, (rows, ceil_div(width, _BLOCK)), *rows_of(result),
+        pointwise.gate, (rows, ceil_div(width, _BLOCK)), result.device, *rows_of(result),
         *(value for matrix in others for value in rows_of(matrix)),
         width, _BLOCK, activation == "tanh_gelu",
     )  # fmt: skip

@@ -1,4 +1,5 @@
 """The code that runs on the GPU. Upper-case arguments are constants of a compiled program.
 
-Every loop has a constant bound, and all arithmetic but a dot product's is in fp32.
+All arithmetic but a dot product's is in fp32. A program that takes `jobs`, a tuple of `COUNT` named
+tuples, does the work of as many launches.
 """

@@ -1,9 +1,42 @@
 """The masks of `masks.py`, made where they are used."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from lorapass.runtime.kernels.gpu.programs.elements import read, span, write
+from lorapass.runtime.kernels.grouped import EXPERT_KEY_STRIDE
+from lorapass.runtime.masks import FEATURE_STRIDE, Mask
+
+_FEATURE_STRIDE, _EXPERT_KEY_STRIDE = tl.constexpr(FEATURE_STRIDE), tl.constexpr(EXPERT_KEY_STRIDE)
+
+
+class MaskWords(NamedTuple):
+    """A `Mask`, with its integers as `_disguised` 32-bit words."""
+
+    key_low: int
+    key_high: int
+    first_token: int
+    first_feature: int
+    threshold: int
+    factor: float
+
+    @staticmethod
+    def of(mask: Mask | None) -> "MaskWords | None":
+        if mask is None:
+            return None
+        words = mask.key, mask.key >> 32, mask.first_token, mask.first_feature, mask.threshold
+        return MaskWords(*map(_disguised, words), 1 / (1 - mask.probability))
+
+
+def _disguised(word: int) -> int:
+    """Odd and of 64 bits. Triton compiles anew for each type, for 1 and for multiples of 16."""
+    return 1 << 33 | word % 2**32 << 1 | 1
+
+
+@triton.jit
+def _word(disguised):
+    return (disguised >> 1) & 0xFFFFFFFF
 
 
 @triton.jit
@@ -13,19 +46,13 @@ def _mix(words):
     return words ^ (words >> 15)
 
 
-@triton.jit(do_not_specialize=["tokens", "low", "high", "first_feature", "step", "threshold"])
-def drop(
-    result, result_stride, x, x_stride, tokens, width, low, high, first_feature, step, threshold,
-    factor, ROWS: tl.constexpr, COLS: tl.constexpr, ACCUMULATE: tl.constexpr,
-):  # fmt: skip
-    """`m * x`. The 32-bit words come as signed integers, and `low` has the first token added."""
-    row, col = span(tl.program_id(0), ROWS)[:, None], span(tl.program_id(1), COLS)[None, :]
-    inside = (row < tokens) & (col < width)
-    of_row = _mix(_mix((row + low).to(tl.uint32)) ^ high.to(tl.uint32))
-    words = _mix(of_row + ((col + first_feature) * step).to(tl.uint32))
-    values = read(x + row * x_stride + col, inside)
-    values = values * tl.where(words >= threshold.to(tl.uint32), factor, 0.0)
-    places = result + row * result_stride + col
-    if ACCUMULATE:
-        values += read(places, inside)
-    write(places, values, inside)
+@triton.jit
+def dropped(values, mask, expert, token, feature):
+    """`m * values`, for a column of `token`s and a row of `feature`s, or the other way round."""
+    key = (_word(mask.key_high) << 32) | _word(mask.key_low)
+    key = (key + expert * _EXPERT_KEY_STRIDE) & 0x7FFFFFFFFFFFFFFF
+    of_token = _mix((token + _word(mask.first_token) + key).to(tl.uint32))
+    of_token = _mix(of_token ^ (key >> 32).to(tl.uint32))
+    of_feature = ((feature + _word(mask.first_feature)) * _FEATURE_STRIDE).to(tl.uint32)
+    is_kept = _mix(of_token + of_feature) >= _word(mask.threshold).to(tl.uint32)
+    return values * tl.where(is_kept, mask.factor, 0.0)
