@@ -8,8 +8,8 @@ import torch
 from transformers import TextStreamer
 
 from lorapass.data.chat import ChatFormat
+from lorapass.data.conversations import Message
 from lorapass.data.limits import ModelLimits
-from lorapass.data.rows import Message
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
@@ -24,24 +24,37 @@ class Request:
     max_new_tokens: int
 
     @classmethod
-    def of(cls, prompt: str, tokenizer: Any, config: Any, max_new_tokens: int) -> Self:
-        chat, limits = ChatFormat(tokenizer), ModelLimits.of(config)
+    def of(
+        cls,
+        prompt: str,
+        tokenizer: Any,
+        config: Any,
+        max_new_tokens: int,
+        thinking: bool | None = None,
+    ) -> Self:
+        """An encoder gets the prompt as it is. Any other model gets it as a user's message."""
+        chat, limits = ChatFormat(tokenizer, config), ModelLimits.of(config)
+        is_plain = config.is_encoder_decoder and not tokenizer.chat_template
         try:
-            text = chat.prompt([Message(role="user", content=prompt)])
-            ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            if is_plain:
+                ids = tokenizer(prompt, verbose=False)["input_ids"]
+            else:
+                variables = {} if thinking is None else {"enable_thinking": thinking}
+                ids = chat.prompt([Message(role="user", content=prompt)], **variables)
             if not ids:
                 raise DataError("it has no tokens")
             limits.check_token(max(ids), tokenizer)
             if limits.positions and limits.has_position_table:
-                if len(ids) >= limits.positions:
+                if len(ids) >= limits.positions + config.is_encoder_decoder:
                     raise DataError(
                         f"its {len(ids)} tokens leave no room for an answer in the model's "
                         f"{limits.positions} positions"
                     )
-                max_new_tokens = min(max_new_tokens, limits.positions - len(ids))
+                taken = 1 if config.is_encoder_decoder else len(ids)
+                max_new_tokens = min(max_new_tokens, limits.positions - taken)
         except DataError as error:
             raise DataError(f"PROMPT: {error}") from None
-        return cls(tokenizer, ids, chat.end_token_ids(), max_new_tokens)
+        return cls(tokenizer, ids, [] if is_plain else chat.end_token_ids(), max_new_tokens)
 
 
 def answer(

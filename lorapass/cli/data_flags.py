@@ -23,6 +23,7 @@ _FLAGS = {
     "eval_split": ("NAME", "Which split to evaluate on.  [default: validation, or else test]"),
     "encoding": ("NAME", "The encoding of a file that is not Unicode, such as cp1252."),
     "text_rows": (f"[{'|'.join(TEXT_ROWS)}]", "What one row of plain text is."),
+    "template_date": ("YYYY-MM-DD", "The date that a chat template prints.  [default: today]"),
     "skip_broken_rows": (None, "Count and skip rows with missing or wrong fields."),
 }
 

@@ -9,7 +9,7 @@ from lorapass.cli.base_plan import BASE_SETTINGS, base_plan
 from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan_flags
 from lorapass.cli.terminal import say, write_result
-from lorapass.data.encoding import LONE_SURROGATE
+from lorapass.data.values import LONE_SURROGATE
 from lorapass.errors import DataError, RunError
 
 _TEMPERATURES = (0.01, 100)
@@ -32,6 +32,11 @@ _TEMPERATURES = (0.01, 100)
     help="The longest answer.",
 )
 @click.option("--temperature", default=0.0, show_default=True, help="0 is greedy; above, samples.")
+@click.option(
+    "--thinking/--no-thinking",
+    default=None,
+    help="The chat template's `enable_thinking`.  [default: the template's]",
+)
 @with_device
 @with_plan_flags(*BASE_SETTINGS, show_defaults=False)
 def generate(
@@ -40,6 +45,7 @@ def generate(
     adapter: Path | None,
     max_new_tokens: int,
     temperature: float,
+    thinking: bool | None,
     device: str,
     plan_flags: dict[str, Any],
 ) -> None:
@@ -66,7 +72,7 @@ def generate(
     checkpoint = Checkpoint(model, chosen)
     loaded, tokenizer = checkpoint.model, tokenizer_of(checkpoint.pretrained, adapter)
     decisions = checkpoint.prepare_for(stored, plan) if stored else checkpoint.prepare(plan, None)
-    request = Request.of(prompt, tokenizer, loaded.config, max_new_tokens)
+    request = Request.of(prompt, tokenizer, loaded.config, max_new_tokens, thinking)
     checkpoint.compile(decisions)
     if stored is not None:
         load_stored(loaded, stored)

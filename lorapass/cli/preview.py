@@ -10,8 +10,9 @@ import click
 
 from lorapass.cli.data_flags import with_data_options
 from lorapass.cli.terminal import printable, say, write_result
-from lorapass.data.chat import Rendered
+from lorapass.data.chat import ChatFormat, Rendered
 from lorapass.data.options import DataOptions
+from lorapass.errors import DataError
 
 _MARKS = ("⟦", "⟧")
 _ASCII_MARKS = ("[[", "]]")
@@ -40,7 +41,7 @@ def preview(
     data_options: DataOptions,
 ) -> None:
     """Show the rows of FILE as the model sees them, and what is trained."""
-    from lorapass.data.examples import check_some_row_fits, losses
+    from lorapass.data.examples import losses
     from lorapass.data.lengths import Lengths
     from lorapass.data.limits import ModelLimits
     from lorapass.data.places import Tally, count_of
@@ -50,28 +51,35 @@ def preview(
     check_rows(file, data_options)
 
     # torch and transformers take seconds to import: a broken file should not wait for them.
-    from lorapass.pretrained import open_pretrained
+    from lorapass.pretrained import Pretrained
+    from lorapass.pretrained.config import read_generation_config
+    from lorapass.pretrained.repository import find_repository
 
-    pretrained = open_pretrained(model)
-    limits, lengths, tally = ModelLimits.of(pretrained.config), Lengths(), Tally()
-    limits.max_length(max_length)
+    repository = find_repository(model)
+    pretrained, tally = Pretrained(repository), Tally()
+    lengths = Lengths(ModelLimits.of(pretrained.config), max_length, tally)
+    configs = pretrained.config, read_generation_config(repository)
+    chat = ChatFormat(pretrained.tokenizer(), *configs, day=data_options.template_date)
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     chosen = itertools.islice(read_rows(file, data_options, tally), rows)
-    for row in tokenize_rows(chosen, pretrained.tokenizer(), tally):
-        lengths.add(row)
+    count = 0
+    for row in tokenize_rows(chosen, chat, tally):
+        count += 1
+        try:
+            lengths.pieces(row)
+        except DataError:
+            tally.note("beyond the model's positions, refused without --max-length", row.place)
         rendered = row.rendered_within(max_length)
         if rendered and as_json:
             _show_json(rendered)
         elif rendered:
             _show_marked(str(row.place), rendered, color)
-    if max_length:
-        check_some_row_fits(file, lengths, max_length)
+    lengths.check_some_row_fits(file)
     tally.report()
-    length = max_length or lengths.default(limits)
-    cut = losses(length, lengths.truncated(length), lengths.skipped(length), tally.skipped)
+    cut = losses(max_length, lengths.truncated, lengths.skipped, tally.skipped)
     legend = "" if as_json else f". Trained text is in {' '.join(_marks())}"
-    say(f"{file}: {'the first ' if rows else ''}{count_of(len(lengths), 'row')}{cut}{legend}")
+    say(f"{file}: {'the first ' if rows else ''}{count_of(count, 'row')}{cut}{legend}")
 
 
 def _show_json(rendered: Rendered) -> None:

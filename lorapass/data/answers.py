@@ -1,92 +1,120 @@
-"""Finds where a template has put each assistant turn."""
+"""Finds what the model has to write in each assistant turn, and the texts that hold it so.
 
-from typing import NamedTuple
+A turn is read off the conversation that ends with it. A longer conversation trains it only if the
+template has left all of that as it was. If not, as where earlier reasoning is dropped, the turn
+gets a text of its own.
+"""
 
-from lorapass.data.conversations import Conversation, Message
-from lorapass.data.template import PLACEHOLDER, Template
+import contextlib
+from dataclasses import dataclass, field
+
+from lorapass.data.conversations import Conversation, is_trained
+from lorapass.data.markers import Span
+from lorapass.data.reasoning import Reasoning
+from lorapass.data.template import ANSWER, Template, shared_length
 from lorapass.errors import DataError
 
 
-class Answer(NamedTuple):
+@dataclass
+class Text:
+    text: str
+    spans: list[Span] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str  # of the conversation that ends with it
     start: int
     end: int
-    has_end_token: bool
+    lacking: str  # the end token, if the template does not write it
 
 
-def locate_answer(
-    template: Template, row: Conversation, turn: int, text: str, after: int
-) -> Answer:
-    """The place in `text`, the whole row's, of a turn that begins at or beyond `after`."""
-    if "tool_calls" in row.messages[turn]:
-        answer = _locate_call(template, row, turn, text, after)
-    else:
-        answer = _locate_text(template, row, turn, text)
-    if turn > 0 and not (template.header and text.endswith(template.header, 0, answer.start)):
-        answer = answer._replace(start=_with_scaffold(template, row, turn, text, answer.start))
-    if answer.start < after:
-        raise DataError(f"the chat template puts message {turn + 1} out of order")
-    return answer
+def trained_texts(template: Template, reasoning: Reasoning, row: Conversation) -> list[Text]:
+    history = [reasoning.handed(message, is_last=False)[0] for message in row.messages]
+    is_unanswered = not is_trained(row.messages[-1])
+    texts = [Text(template.write(row.with_messages(history)))] if is_unanswered else []
+    for turn, message in reversed(list(enumerate(row.messages))):
+        # An answer that is only read matters if it must be given an end token.
+        is_blank = not (message["content"] or "tool_calls" in message)
+        is_open = message["role"] == "assistant" and not is_blank and not template.ending[0]
+        if is_trained(message) or is_open:
+            last, reasoned = reasoning.handed(message, is_last=True)
+            answer = read_answer(template, row.with_messages([*history[:turn], last]), reasoned)
+            is_placed = texts and _place(template, answer, texts[-1], is_trained(message))
+            if is_trained(message) and not is_placed:
+                texts.append(Text(answer.text))
+                _place(template, answer, texts[-1], is_trained=True)
+    return [text for text in reversed(texts) if text.spans]
 
 
-def _locate_text(template: Template, row: Conversation, turn: int, text: str) -> Answer:
-    """An answer is what changes when it is swapped for a placeholder.
-
-    Searching for its content would fail where the template trims or rewrites it, and rendering
-    ever longer prefixes would fail where the template rewrites earlier turns.
-    """
-    before, after = _around_placeholder(template, row, turn, text)
-    start = _shared_length(before, text)
-    end = len(text) - _shared_length(after[::-1], text[start:][::-1])
-    closed = template.end_of_closing(text, end)
-    return Answer(start, closed or end, closed is not None)
-
-
-def _locate_call(template: Template, row: Conversation, turn: int, text: str, after: int) -> Answer:
-    """A call is read off the conversation that ends with it, and then searched for.
-
-    Swapping it in place would orphan its results, which templates then refuse or write otherwise.
-    """
-    so_far = Conversation(row.messages[: turn + 1], row.tools)
-    ending = template.write(so_far)
-    before, tail = _around_placeholder(template, so_far, turn, ending)
-    start = _shared_length(before, ending)
-    for token in template.special.finditer(ending):
-        if token.start() < start < token.end():
-            start = token.start()
-    call = ending[start:].removesuffix(tail.removeprefix(template.closing))
-    found = text.find(call, after)
-    if found < 0 or not call:
-        raise DataError(f"the chat template rewrites message {turn + 1}, a tool call")
-    is_closed = bool(template.closing) and call.endswith(tuple(template.special_tokens))
-    return Answer(found, found + len(call), is_closed)
+def read_answer(template: Template, row: Conversation, reasoned: str = "") -> Answer:
+    """The last message of `row`. `reasoned` is reasoning that the template cannot write."""
+    text, prompt = template.write(row), _prompt(template, row)
+    start = len(prompt) if prompt and text.startswith(prompt) else _plain_start(template, row, text)
+    if reasoned:
+        # The prompt may have opened the reasoning.
+        opened = next((n for n in range(len(reasoned), 1, -1) if prompt.endswith(reasoned[:n])), 0)
+        head = prompt if opened else text[:start]
+        text, start = head + reasoned[opened:] + text[start:], len(head)
+    stop, trailer = template.ending
+    written = text[start:].removesuffix(trailer)
+    has_calls = "tool_calls" in row.messages[-1]
+    if has_calls or (stop and not written.endswith(stop)):
+        written = written.rstrip()
+    if not written.removesuffix(stop).strip():
+        raise DataError(f"the chat template leaves out message {len(row.messages)}, an answer")
+    if not stop:
+        lacking = template.stop_before("tool" if has_calls else "user")
+    else:  # A call may have an end token of its own.
+        lacking = "" if written.endswith((stop, *template.specials)) else stop
+    return Answer(text, start, start + len(written), lacking)
 
 
-def _around_placeholder(
-    template: Template, row: Conversation, turn: int, text: str
-) -> tuple[str, str]:
-    placeholder = PLACEHOLDER
-    while placeholder in text:
-        placeholder += placeholder
-    swapped = row.messages.copy()
-    swapped[turn] = Message(role="assistant", content=placeholder)
-    if "name" in row.messages[turn]:
-        swapped[turn]["name"] = row.messages[turn]["name"]
-    before, found, after = template.write(Conversation(swapped, row.tools)).partition(placeholder)
-    if not found:
-        raise DataError(f"the chat template leaves out message {turn + 1}, an answer")
-    return before, after
+def _prompt(template: Template, row: Conversation) -> str:
+    """The generation prompt for the last message; or nothing."""
+    if template.prompts_for_answers and len(row.messages) > 1:
+        with contextlib.suppress(DataError):
+            return template.write(row.with_messages(row.messages[:-1]), add_generation_prompt=True)
+    return ""
 
 
-def _with_scaffold(template: Template, row: Conversation, turn: int, text: str, start: int) -> int:
-    """The model must also write what follows its prompt, such as an empty reasoning block."""
-    earlier = Conversation(row.messages[:turn], row.tools)
-    prompt = template.write(earlier, add_generation_prompt=True)
-    has_scaffold = text[len(prompt) : start].strip() and text.startswith(prompt)
-    return len(prompt) if has_scaffold and prompt != template.write(earlier) else start
+def _plain_start(template: Template, row: Conversation, text: str) -> int:
+    """Where the last message parts from a plain answer in its place."""
+    *earlier, last = row.messages
+    plain = ANSWER | {"name": last["name"]} if "name" in last else ANSWER
+    before = template.write(row.with_messages([*earlier, plain])).rpartition(ANSWER["content"])[0]
+    start = shared_length(before, text)
+    split = (m.start() for m in template.marker.finditer(text) if m.start() < start < m.end())
+    return next(split, start)
 
 
-def _shared_length(expected: str, text: str) -> int:
-    if text.startswith(expected):
-        return len(expected)
-    pairs = enumerate(zip(expected, text, strict=False))
-    return next((index for index, (left, right) in pairs if left != right), len(text))
+def _place(template: Template, answer: Answer, into: Text, is_trained: bool) -> bool:
+    """Mark the answer in a text that holds it in its place. Later answers are marked already."""
+    head, start = answer.text[: answer.end], answer.start
+    stop, other_stop = template.ending[0], template.marker.match(template.as_earlier[1])
+    differs = stop and head.endswith(stop) and not into.text.startswith(head)
+    if differs and other_stop and other_stop.group() in template.stops:
+        head = head.removesuffix(stop) + other_stop.group()  # Generation stops at both.
+    if not into.text.startswith(head):
+        # It is no loss if only the last answer gets, say, an empty reasoning block.
+        as_last, as_earlier = template.as_last[0], template.as_earlier[0]
+        # The first half of what they share ends the request, which may also be a tool's result.
+        shared = shared_length(as_last, as_earlier) // 2
+        as_last, as_earlier = as_last[shared:], as_earlier[shared:]
+        if as_last == as_earlier or not as_last or as_last not in head:
+            return False
+        start = max(start, head.rindex(as_last) + len(as_last))
+        before = head[:start].replace(as_last, as_earlier)
+        head, start = before + head[start:], len(before)
+        if not into.text.startswith(head):
+            return False
+    end = len(head)
+    following = into.text[end:]
+    if answer.lacking and following.lstrip().startswith(answer.lacking):
+        end += following.index(answer.lacking)
+    elif answer.lacking:
+        into.text = head + answer.lacking + following
+        into.spans = [(a + len(answer.lacking), b + len(answer.lacking)) for a, b in into.spans]
+    if is_trained:
+        into.spans.insert(0, (start, end + len(answer.lacking)))
+    return True

@@ -1,7 +1,7 @@
 """The one form that every layout is read into."""
 
-from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from dataclasses import dataclass, field, replace
+from typing import Any, NotRequired, Self, TypedDict
 
 
 class Function(TypedDict):
@@ -20,9 +20,11 @@ class Message(TypedDict):
 
     role: str
     content: str
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
+    has_null_content: NotRequired[bool]  # the template wants null, and not an empty string
     is_context: NotRequired[bool]  # an assistant turn that is read but not trained
 
 
@@ -30,6 +32,12 @@ class Message(TypedDict):
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    # A prompt and a completion that were two strings, so the template may have been applied.
+    may_be_rendered: bool = field(default=False, compare=False)
+
+    def with_messages(self, messages: list[Message]) -> Self:
+        return replace(self, messages=messages)
 
     @property
     def uses_tools(self) -> bool:

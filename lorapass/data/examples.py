@@ -1,41 +1,43 @@
-"""A source's rows of tokens and labels, cut to length and mapped from disk."""
+"""Rows of tokens and labels, fitted to a length and mapped from disk."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorapass.data.lengths import Lengths
+from lorapass.data.chat import ChatFormat
+from lorapass.data.lengths import Example, Lengths
 from lorapass.data.limits import ModelLimits
 from lorapass.data.options import DataOptions
-from lorapass.data.places import Tally, count_of, within
+from lorapass.data.places import Place, Places, Tally, count_of, within
 from lorapass.data.rows import read_rows
-from lorapass.data.sources import is_pipe
+from lorapass.data.sources import Sources, paths_of
 from lorapass.data.token_store import token_store
 from lorapass.data.tokenizing import tokenize_rows
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
-Example = tuple[NDArray[np.int32], NDArray[np.bool_]]
-
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """The rows of one source, end to end."""
+    """The rows of one or more sources, end to end."""
 
-    path: Path
+    source: str
     tokens: NDArray[np.int32]
     trained: NDArray[np.bool_]
     bounds: NDArray[np.int64]  # row i is tokens[bounds[i] : bounds[i + 1]]
     pad_id: int
-    max_length: int
+    max_length: int | None
     label_count: int
     truncated_rows: int  # kept, with some of their labels cut off
     overlong_rows: int  # left out, with all of their labels cut off
     unusable_rows: int  # left out for any other cause
     fingerprint: str  # a hash of every row's tokens and labels
+    places: Places
+    template_date: str | None  # if the chat template printed one
+    end_token_ids: frozenset[int]  # those that the rows teach the model to stop at
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -45,18 +47,22 @@ class Examples:
         span = slice(self.bounds[row], self.bounds[row + 1])
         return self.tokens[span], self.trained[span]
 
+    def place_of(self, row: int) -> Place:
+        """Where the row came from."""
+        return self.places[row]
+
     @property
     def skipped_rows(self) -> int:
         return self.overlong_rows + self.unusable_rows
 
     def summary(self) -> str:
         return (
-            f"{self.path}: {count_of(len(self), 'row')}, {len(self.tokens):,} tokens, "
+            f"{self.source}: {count_of(len(self), 'row')}, {len(self.tokens):,} tokens, "
             f"{self.label_count:,} of them labelled"
         ) + losses(self.max_length, self.truncated_rows, self.overlong_rows, self.unusable_rows)
 
 
-def losses(max_length: int, truncated: int, overlong: int, unusable: int) -> str:
+def losses(max_length: int | None, truncated: int, overlong: int, unusable: int) -> str:
     """The end of a summary: the rows that are not trained on whole."""
     line = ""
     if truncated or overlong:
@@ -68,45 +74,70 @@ def losses(max_length: int, truncated: int, overlong: int, unusable: int) -> str
 
 
 def load_examples(
-    path: str | Path,
+    path: Sources,
     tokenizer: Any,
     config: Any,
     max_length: int | None = None,
     options: DataOptions | None = None,
+    *,
+    generation_config: Any = None,
+    unlike: Examples | None = None,
 ) -> Examples:
-    """Validate and tokenize a whole source for the model that `config` describes."""
-    path, limits = Path(path), ModelLimits.of(config)
-    length, lengths, tally = limits.max_length(max_length), Lengths(), Tally()
+    """Validate and tokenize one source, or several, for the model that `config` describes.
+
+    Rows stay whole, unless `max_length` cuts them. The configs name the model's end tokens.
+    `unlike` are the training rows, if these are to be held out: any among them is left out.
+    """
+    source, options = ", ".join(map(str, paths_of(path))), options or DataOptions()
+    limits, tally = ModelLimits.of(config), Tally()
+    lengths = Lengths(limits, max_length, tally)
+    chat = ChatFormat(tokenizer, config, generation_config, day=options.template_date)
+    places, end_token_ids = Places(), set()
+    is_excluded = _among(unlike)
     with token_store() as store:
-        for row in tokenize_rows(read_rows(path, options, tally), tokenizer, tally):
-            lengths.add(row)
-            if kept := row.kept(length):
+        for row in tokenize_rows(read_rows(path, options, tally), chat, tally):
+            for ids, is_label in lengths.pieces(row, tokenizer.bos_token_id):
                 with within(row.place):
-                    limits.check_token(int(row.ids[:kept].max()), tokenizer)
-                store.append(row.ids[:kept], row.is_label[:kept])
-        if max_length is None and not is_pipe(path) and lengths.default(limits) > length:
-            return load_examples(path, tokenizer, config, lengths.default(limits), options)
-        check_some_row_fits(path, lengths, length)
+                    limits.check_token(int(ids.max()), tokenizer)
+                if is_excluded(ids):
+                    tally.skip("it is also a training row, so it is not held out", row.place)
+                else:
+                    store.append(ids, is_label)
+                    places.append(row.place)
+            ends = row.is_label & ~np.append(row.is_label[1:], False)
+            end_token_ids.update(row.ids[ends].tolist())
+        lengths.check_some_row_fits(source)
+        if not store.label_count:
+            raise DataError(
+                f"{source} holds out no row: all are training rows too. Give other rows or, to "
+                "measure the loss on these, name the same file as --data"
+            )
         tally.report()
         return Examples(
-            path,
+            source,
             *store.mapped(),
             pad_id=padding_id(tokenizer, limits),
-            max_length=length,
+            max_length=max_length,
             label_count=store.label_count,
-            truncated_rows=lengths.truncated(length),
-            overlong_rows=lengths.skipped(length),
+            truncated_rows=lengths.truncated,
+            overlong_rows=lengths.skipped,
             unusable_rows=tally.skipped,
             fingerprint=store.fingerprint(),
+            places=places,
+            template_date=chat.printed_day(),
+            end_token_ids=frozenset(end_token_ids),
         )
 
 
-def check_some_row_fits(path: Path, lengths: Lengths, max_length: int) -> None:
-    if lengths.shortest_useful() > max_length:
-        raise DataError(
-            f"{path}: --max-length {max_length} leaves no labels in any row: the earliest "
-            f"answer begins at token {lengths.shortest_useful()}"
-        )
+def _among(examples: Examples | None) -> Callable[[NDArray[np.int32]], bool]:
+    if examples is None:
+        return lambda ids: False
+    hashes = np.sort(np.fromiter((_hash(examples[i][0]) for i in range(len(examples))), np.int64))
+    return lambda ids: hashes.take(hashes.searchsorted(_hash(ids)), mode="clip") == _hash(ids)
+
+
+def _hash(ids: NDArray[np.int32]) -> int:
+    return hash(ids.tobytes())
 
 
 def padding_id(tokenizer: Any, limits: ModelLimits) -> int:

@@ -9,14 +9,20 @@ import unicodedata
 from collections.abc import Collection
 from typing import Any
 
-from lorapass.data.encoding import LONE_SURROGATE
-from lorapass.data.json_values import json_kind, parse_json
-from lorapass.data.row_limits import TOO_DEEP, check_value
+from lorapass.data.values import DECODER, LONE_SURROGATE, TOO_DEEP, check_value, json_kind
 from lorapass.errors import DataError
 
 _OPENS_AS_LIST = re.compile(r"\s*\[\s*(\{\s*[\"']|\[\s*[\"']|\]\s*$)")
 _NAMES = reprlib.Repr()
 _NAMES.maxlist, _NAMES.maxstring = 12, 40
+
+
+class FileError(DataError):
+    """A fault of the whole file that shows in one row, which is therefore never skipped."""
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,14 +68,13 @@ def list_of(value: Any, name: str) -> list[Any]:
 def parse_cell(text: str, name: str) -> Any:
     """A structure spelled out in a string: as JSON, or in Python's way, as pandas saves it."""
     try:
-        return parse_json(text)
-    except DataError as error:
-        problem = DataError(f"{name!r}: {error}")
-    if TOO_DEEP in str(problem):
-        raise problem
-    try:
-        value = ast.literal_eval(text.strip())
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise problem from None
+        value = DECODER.decode(text)
+    except RecursionError:
+        raise DataError(f"{name!r}: {TOO_DEEP}") from None
+    except ValueError as error:
+        try:
+            value = ast.literal_eval(text.strip())
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise DataError(f"{name!r}: not valid JSON: {error}") from None
     check_value(value)
     return value

@@ -5,17 +5,17 @@ only on the conversation's shape, so it is worked out once for each shape.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
 from typing import NamedTuple
 
 from lorapass.data import rewrites
 from lorapass.data.conversations import Conversation, Function, Message, ToolCall
-from lorapass.data.rewrites import Rewrite
+from lorapass.data.rewrites import NOTES, Rewrite
+from lorapass.data.template import Template
 from lorapass.errors import DataError
 
 Recipe = tuple[Rewrite, ...]
 
-_ALL_AS_TEXT: Recipe = (rewrites.tool_list_as_text, rewrites.tool_calls_as_text)
 _FOR_TURNS: tuple[Recipe, ...] = (
     (),
     (rewrites.alternate,),
@@ -24,70 +24,116 @@ _FOR_TURNS: tuple[Recipe, ...] = (
     (rewrites.system_as_user,),
     (rewrites.system_as_user, rewrites.alternate),
 )
+_SPELLINGS = (rewrites.with_call_ids, rewrites.arguments_as_strings, rewrites.with_null_content)
 
 
 class _Turn(NamedTuple):
     role: str
-    has_content: bool
-    is_context: bool
-    call_ids: tuple[int, ...]  # their lengths, which some templates check
-    result_id: int
+    has_content: bool = True
+    calls: int = 0
+    is_context: bool = False
+    has_reasoning: bool = False
+
+
+_USER, _ANSWER, _RESULT = _Turn("user"), _Turn("assistant"), _Turn("tool")
+_CALL = _Turn("assistant", has_content=False, calls=1)
 
 
 class Fitter:
-    def __init__(self, write: Callable[[Conversation], str]) -> None:
-        self._write = write
+    def __init__(self, template: Template) -> None:
+        self._template = template
         self._recipe = functools.lru_cache(maxsize=256)(self._find_recipe)
 
-    def recipe(self, row: Conversation, tools_as_text: bool = False) -> Recipe | None:
-        """None if the template refuses or drops something however the row is rewritten."""
+    def fit(
+        self, row: Conversation, lists_tools_as_text: bool = False
+    ) -> tuple[Conversation, tuple[str, ...]]:
+        """The row as the template can take it, and a note on each change."""
         turns = tuple(
             _Turn(
                 message["role"],
                 bool(message["content"].strip()),
+                len(message.get("tool_calls", ())),
                 message.get("is_context", False),
-                tuple(len(call.get("id", "")) for call in message.get("tool_calls", ())),
-                len(message.get("tool_call_id", "")),
+                "reasoning_content" in message,
             )
             for message in row.messages
         )
-        return self._recipe(turns, bool(row.tools), tools_as_text)
+        recipe = self._recipe(turns, bool(row.tools), lists_tools_as_text)
+        if recipe is None:
+            self._template.write(row)  # Its own refusal says more.
+            raise DataError("the model's chat template leaves out a part of it")
+        notes = []
+        for rewrite in recipe:
+            row, before = rewrite(row), row
+            if row != before and rewrite in NOTES:
+                notes.append(f"{NOTES[rewrite]}, to fit the chat template")
+        return row, tuple(notes)
+
+    @functools.cached_property
+    def sample_call(self) -> Message | None:
+        """An answer that is one call, as the template takes it. None if it writes no calls."""
+        if self._for_calls is None:
+            return None
+        return _applied(self._for_calls, _marked((_USER, _CALL), False)[0]).messages[-1]
+
+    @functools.cached_property
+    def _for_calls(self) -> Recipe | None:
+        """The rewrites with which the template writes tool calls in its own format."""
+        spellings = (each for n in range(4) for each in itertools.combinations(_SPELLINGS, n))
+        exchange = (_USER, _CALL, _RESULT, _ANSWER)
+        recipe = next((each for each in spellings if self._is_whole(exchange, each)), None)
+        if recipe is None:
+            return None
+        if not self._is_whole((_USER, _CALL._replace(calls=2), _RESULT, _RESULT), recipe):
+            recipe = (rewrites.one_call_per_turn, *recipe)
+        spoken = _CALL._replace(has_content=True)
+        if not self._is_whole((_USER, spoken), recipe, with_speech=True):
+            return (rewrites.speech_apart, *recipe)
+        if not self._is_whole((_USER, spoken._replace(has_reasoning=True)), recipe):
+            return (rewrites.speech_as_reasoning, *recipe)
+        return recipe
 
     def _find_recipe(
-        self, turns: tuple[_Turn, ...], has_tools: bool, tools_as_text: bool
+        self, turns: tuple[_Turn, ...], has_tools: bool, lists_tools_as_text: bool
     ) -> Recipe | None:
-        marked, markers, last_answer = _marked(turns, has_tools)
-        for recipe in _recipes(marked.uses_tools, tools_as_text):
-            try:
-                text = self._write(functools.reduce(lambda row, step: step(row), recipe, marked))
-            except DataError:
-                continue
-            if _is_whole(text, markers, last_answer):
-                return recipe
-        return None
+        as_text: Recipe = (rewrites.tool_list_as_text,)
+        listings = [as_text] if lists_tools_as_text else [(), as_text] if has_tools else [()]
+        for_calls: list[Recipe] = [()]
+        if any(turn.calls or turn.role == "tool" for turn in turns):
+            own = [] if self._for_calls is None else [self._for_calls]
+            for_calls = [*own, (rewrites.tool_calls_as_text,)]
+        recipes = (sum(each, ()) for each in itertools.product(for_calls, listings, _FOR_TURNS))
+        return next((each for each in recipes if self._is_whole(turns, each, has_tools)), None)
+
+    def _is_whole(
+        self,
+        turns: tuple[_Turn, ...],
+        recipe: Recipe,
+        has_tools: bool = False,
+        with_speech: bool = False,
+    ) -> bool:
+        row, markers, last_answer = _marked(turns, has_tools, with_speech)
+        row = _applied(recipe, row)
+        text = self._template.probe(*row.messages, tools=row.tools)
+        places = [text.find(marker) for marker in markers]
+        # A marker after a key in single quotes is in an object that was printed in Python's way.
+        if not text or -1 in places or any(f"': '{marker}'" in text for marker in markers):
+            return False
+        # Some templates move the system prompt to the last user turn, which no answer may then see.
+        return all(place < places[last_answer] for place in places[:last_answer])
 
 
-def _is_whole(text: str, markers: list[str], last_answer: int) -> bool:
-    places = [text.find(marker) for marker in markers]
-    # A marker in single quotes is in an object that was printed in Python's way.
-    if -1 in places or any(f"'{marker}'" in text for marker in markers):
-        return False
-    # Some templates move the system prompt to the last user turn, which no answer may then see.
-    return all(place < places[last_answer] for place in places[:last_answer])
+def _applied(recipe: Recipe, row: Conversation) -> Conversation:
+    return functools.reduce(lambda row, rewrite: rewrite(row), recipe, row)
 
 
-def _recipes(uses_tools: bool, tools_as_text: bool) -> Iterator[Recipe]:
-    if not uses_tools:
-        yield from _FOR_TURNS
-        return
-    for listing in () if tools_as_text else ((), (rewrites.tool_list_as_text,)):
-        for calls in ((), (rewrites.arguments_as_strings,)):
-            yield from ((*listing, *turns, *calls) for turns in _FOR_TURNS)
-    yield from ((*_ALL_AS_TEXT, *turns) for turns in _FOR_TURNS)
+def _marked(
+    turns: tuple[_Turn, ...], has_tools: bool, with_speech: bool = False
+) -> tuple[Conversation, list[str], int]:
+    """The conversation, its markers in order, and the index of the last answer's first marker.
 
-
-def _marked(turns: tuple[_Turn, ...], has_tools: bool) -> tuple[Conversation, list[str], int]:
-    """The conversation, its markers in order, and the index of the last answer's first marker."""
+    Reasoning gets no marker, nor as a rule does the text beside a call: later turns may drop them.
+    """
     markers: list[str] = []
 
     def marker() -> str:
@@ -101,18 +147,15 @@ def _marked(turns: tuple[_Turn, ...], has_tools: bool) -> tuple[Conversation, li
         tools.append({"type": "function", "function": tool})
     messages, last_answer = [], 0
     for turn in turns:
-        if turn.role == "assistant" and (turn.has_content or turn.call_ids):
+        if turn.role == "assistant" and (turn.has_content or turn.calls):
             last_answer = len(markers)
-        message = Message(role=turn.role, content=marker() if turn.has_content else "")
-        if turn.is_context:
-            message["is_context"] = True
-        if turn.result_id:
-            message["tool_call_id"] = "a" * turn.result_id
-        for length in turn.call_ids:
+        content = "" if not turn.has_content else marker() if with_speech or not turn.calls else "S"
+        message = Message(role=turn.role, content=content, is_context=turn.is_context)
+        if turn.has_reasoning:
+            message["reasoning_content"] = "R"
+        for _ in range(turn.calls):
             function = Function(name=marker(), arguments={"key": marker()})
             call = ToolCall(type="function", function=function)
-            if length:
-                call["id"] = "a" * length
             message.setdefault("tool_calls", []).append(call)
         messages.append(message)
     return Conversation(messages, tools), markers, last_answer

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from lorapass.data.fields import holds_list, listed, plain_name
-from lorapass.data.messages import opens_with_message
+from lorapass.data.choices import choice_fields
+from lorapass.data.fields import FileError, holds_list, listed, plain_name
+from lorapass.data.messages import ends_unanswered, opens_with_message
 from lorapass.data.options import DataOptions, flag_of
+from lorapass.data.other_tasks import preference_error
 from lorapass.errors import DataError, did_you_mean
 
 MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents")
@@ -29,9 +31,11 @@ _USUAL_ANSWERS = {
 }
 _ANSWERS = (*dict.fromkeys(name for names in _USUAL_ANSWERS.values() for name in names), "target")
 _INPUTS = ("input", "context")  # appended to the request, or the request if there is no other
+_PASSAGES = ("passage", "passages", "contexts", "paragraph", "paragraphs", "article", "story")
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _TOOLS = ("tools", "functions")
 _NAMES = (*MESSAGES, *_USUAL_ANSWERS, *_ANSWERS, *_INPUTS, *_SYSTEM, *_TOOLS, "history", "text")
+OPTIONAL = (*_INPUTS, *_SYSTEM[:2], "history", "passage", "choices", "tools")
 _FLAG_HINT = "--prompt-column and --completion-column, --messages-column or --text-column"
 
 
@@ -47,6 +51,8 @@ class Layout:
     system: str | None = None
     history: str | None = None
     tools: str | None = None
+    choices: tuple[str, ...] = ()
+    reasoning: str | None = None
 
     @property
     def required(self) -> list[str]:
@@ -54,13 +60,14 @@ class Layout:
 
     @property
     def used(self) -> list[str]:
-        optional = (*self.inputs, self.system, self.history, self.tools)
+        optional = (*self.inputs, *self.choices, self.system, self.history, self.tools)
+        optional += (self.reasoning,)
         return self.required + [name for name in optional if name]
 
     def __str__(self) -> str:
         if self.prompt is None:
             return f"the {'messages are' if self.messages else 'text is'} {self.required[0]!r}"
-        request = " + ".join(map(repr, (self.prompt, *self.inputs)))
+        request = " + ".join(map(repr, (self.prompt, *self.inputs, *self.choices)))
         return f"the request is {request} and the answer {self.completion!r}"
 
 
@@ -84,15 +91,17 @@ def detect_layout(record: dict[str, Any], options: DataOptions, previous: Layout
     return dataclasses.replace(
         layout,
         system=named.get("system_column") or _first(_SYSTEM, free),
-        history=_first(["history"], free) if layout.prompt else None,
         tools=_first(_TOOLS, free),
+        history=_first(["history"], free) if layout.prompt else None,
+        choices=choice_fields(record, free - set(layout.used)) if layout.prompt else (),
+        reasoning=_first(["reasoning_content"], free) if layout.completion else None,
     )
 
 
-def check_named_columns(names: Iterable[str], options: DataOptions) -> None:
+def check_named_columns(names: Iterable[str], columns: dict[str, str]) -> None:
     """Refuse a flag that names a column which is not among `names`, and say which is nearest."""
     names = list(names)
-    for part, column in options.columns().items():
+    for part, column in columns.items():
         if plain_name(column) not in map(plain_name, names):
             raise DataError(
                 f"{flag_of(part)} {column} names none of the fields {listed(names)}."
@@ -107,10 +116,18 @@ def _named_layout(named: dict[str, str]) -> Layout | None:
 
 
 def _chat_layout(record: dict[str, Any], free: set[str], named: dict[str, str]) -> Layout | None:
-    if named.keys() - {"system_column"}:
-        return None
     name = next((name for name in MESSAGES if name in free and holds_list(record[name])), None)
-    return Layout(messages=name) if name else None
+    if name is None or named.keys() & {"prompt_column", "input_column"}:
+        return None
+    if "completion_column" in named:
+        has_request = not free.isdisjoint(_USUAL_ANSWERS)
+        return None if has_request else Layout(prompt=name, completion=named["completion_column"])
+    answer = _first(("completion", "response", "answer", "output", "chosen"), free)
+    if answer and ends_unanswered(record[name], name):
+        if answer == "chosen":
+            raise preference_error()
+        return Layout(prompt=name, completion=answer)
+    return Layout(messages=name)
 
 
 def _pairs(free: set[str], named: dict[str, str]) -> list[tuple[str, str]]:
@@ -138,11 +155,11 @@ def _exchange_layout(
     request, answer = pairs[0]
     for other in pairs[1:]:
         if [record.get(name) for name in other] != [record.get(name) for name in pairs[0]]:
-            raise AmbiguousError(
+            raise FileError(
                 f"it is ambiguous whether to train on {request!r} and {answer!r} or on "
                 f"{other[0]!r} and {other[1]!r}: give --prompt-column and --completion-column"
             )
-    inputs = [name for name in _INPUTS if name in free and name != request]
+    inputs = [name for name in _INPUTS + _PASSAGES if name in free and name != request]
     inputs = [named["input_column"]] if "input_column" in named else inputs
     return Layout(prompt=request, inputs=tuple(inputs), completion=answer)
 
@@ -151,17 +168,14 @@ def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None
     """Plain text, or else the layout whose reading will say what the record lacks."""
     half = _first((*_USUAL_ANSWERS, "input", *_ANSWERS), free - {"user", "target"})
     if "text" in free and half:
-        raise AmbiguousError(
+        raise FileError(
             f"it is ambiguous whether 'text' stands alone or goes with {half!r}: give "
             "--text-column, or --prompt-column and --completion-column"
         )
     if "text" in free or ("text" in record and not half):
         return Layout(text="text")
     if {"chosen", "rejected"} <= free:
-        raise DataError(
-            "'chosen' and 'rejected' are preference data. To train on the chosen answers, give "
-            "--completion-column chosen or, if it holds whole dialogues, --messages-column chosen"
-        )
+        raise preference_error()
     chats = [name for name, value in record.items() if opens_with_message(value)]
     if name := chats[0] if len(chats) == 1 and not half else _first(MESSAGES[:2], record):
         return Layout(messages=name)
@@ -185,7 +199,3 @@ def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None
 
 def _first(names: Iterable[str], present: Iterable[str]) -> str | None:
     return next((name for name in names if name in present), None)
-
-
-class AmbiguousError(DataError):
-    """The file can be read in two ways. That is no fault of one row, so it is never skipped."""

@@ -1,49 +1,52 @@
-"""Where each row's labels begin and end, from which follows what any length would cut."""
+"""Fits rows to a length: whole by default, or cut at `--max-length`."""
 
-from array import array
+import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lorapass.data.limits import ModelLimits
+from lorapass.data.places import Tally
 from lorapass.data.tokenizing import Tokenized
-from lorapass.notices import notice
+from lorapass.errors import DataError
 
-_LONGEST_DEFAULT = 32_768
+Example = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
 
 class Lengths:
-    def __init__(self) -> None:
-        self._to_first_label = array("i")
-        self._to_last_label = array("i")
+    def __init__(self, limits: ModelLimits, max_length: int | None, tally: Tally) -> None:
+        limits.check_max_length(max_length)
+        self.truncated = self.skipped = 0
+        self._positions, self._max_length, self._tally = limits.positions, max_length, tally
+        self._shortest_useful = math.inf
 
-    def add(self, row: Tokenized) -> None:
-        self._to_first_label.append(row.labels[0] + 1)
-        self._to_last_label.append(row.labels[-1] + 1)
-
-    def __len__(self) -> int:
-        return len(self._to_first_label)
-
-    def shortest_useful(self) -> int:
-        return min(self._to_first_label)
-
-    def skipped(self, max_length: int) -> int:
-        return int((np.asarray(self._to_first_label) > max_length).sum())
-
-    def truncated(self, max_length: int) -> int:
-        return int((np.asarray(self._to_last_label) > max_length).sum()) - self.skipped(max_length)
-
-    def default(self, limits: ModelLimits) -> int:
-        """The usual length or, if that would skip most rows, one that holds half of them whole."""
-        usual = limits.max_length(None)
-        if 2 * self.skipped(usual) <= len(self):
-            return usual
-        median = int(np.ceil(np.median(self._to_last_label)))
-        raised = min(
-            1 << (median - 1).bit_length(), _LONGEST_DEFAULT, limits.positions or _LONGEST_DEFAULT
-        )
-        if raised > usual:
-            notice(
-                f"most rows have no answer in their first {usual} tokens, so --max-length is "
-                f"{raised}; a smaller --batch-size will save memory"
+    def pieces(self, row: Tokenized, bos_id: int | None = None) -> list[Example]:
+        """The tokens and label marks of each example that the row becomes."""
+        whole, positions = int(row.labels[-1]) + 1, self._positions
+        self._shortest_useful = min(self._shortest_useful, int(row.labels[0]) + 1)
+        if self._max_length or not positions or whole <= positions:
+            kept = row.kept(self._max_length or whole)
+            self.skipped += not kept
+            self.truncated += 0 < kept < whole
+            return [(row.ids[:kept], row.is_label[:kept])] if kept else []
+        if not row.is_text:
+            raise row.place.error(
+                f"its {whole:,} tokens are beyond the model's {positions:,} positions, and a chat "
+                f"cannot be split. Shorten it, or give --max-length {positions} to cut such rows"
             )
-        return raised
+        self._tally.note(f"of text split to fit the model's {positions:,} positions", row.place)
+        # Nothing predicts a piece's first token, so it is BOS or else the last one's end again.
+        pieces = []
+        for first in range(0, whole - 1, max(positions - 1, 1)):
+            piece = slice(first, min(first + positions, whole))
+            ids, is_label = row.ids[piece].copy(), row.is_label[piece].copy()
+            ids[0], is_label[0] = bos_id if row.ids[0] == bos_id else ids[0], False
+            pieces.append((ids, is_label))
+        return pieces
+
+    def check_some_row_fits(self, source: object) -> None:
+        if self._max_length and self._shortest_useful > self._max_length:
+            raise DataError(
+                f"{source}: --max-length {self._max_length} leaves no labels in any row: the "
+                f"earliest answer begins at token {self._shortest_useful}"
+            )

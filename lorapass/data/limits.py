@@ -6,8 +6,6 @@ from typing import Any, Self
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
-DEFAULT_MAX_LENGTH = 1024
-
 
 @dataclass(frozen=True)
 class ModelLimits:
@@ -24,16 +22,12 @@ class ModelLimits:
         computed = getattr(config, "rope_parameters", None) or getattr(config, "alibi", None)
         return cls(getattr(config, "vocab_size", None), positions, bool(positions and not computed))
 
-    def max_length(self, asked: int | None) -> int:
-        """The number of tokens at which rows are cut."""
-        if asked is None:
-            return min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
-        if self.positions and asked > self.positions:
+    def check_max_length(self, asked: int | None) -> None:
+        if asked and self.positions and asked > self.positions:
             problem = f"--max-length {asked} is beyond the model's {self.positions} positions"
             if self.has_position_table:
                 raise DataError(f"{problem}: use at most {self.positions}")
             notice(f"{problem}; it was not trained on longer texts")
-        return asked
 
     def check_token(self, token_id: int, tokenizer: Any) -> None:
         if self.vocabulary is not None and token_id >= self.vocabulary:

@@ -1,13 +1,15 @@
 """Reads lists of messages in the dialects of OpenAI, ShareGPT and their relatives."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 from lorapass.data.conversations import Function, Message, ToolCall
 from lorapass.data.fields import json_text, list_of, listed, parse_cell, plain_name, string_of
-from lorapass.data.json_values import json_kind, parse_json
+from lorapass.data.other_tasks import refuse_media
 from lorapass.data.places import within
+from lorapass.data.values import DECODER, check_value, json_kind
 from lorapass.errors import DataError, did_you_mean
 
 MAX_MESSAGES = 1000
@@ -24,9 +26,12 @@ _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "refusal")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "loss", "train")
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train")
 _PAIR_KEYS = (("human", "assistant"), ("user", "assistant"), ("user", "bot"), ("input", "output"))
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_PART_TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal")
+_TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video)(_url)?")
 
 Note = Callable[[str], None]
 
@@ -49,6 +54,11 @@ def read_messages(value: Any, name: str, note: Note) -> list[Message]:
     return messages
 
 
+def ends_unanswered(value: Any, name: str) -> bool:
+    last = read_messages(list_of(value, name)[-1:], name, lambda what: None)
+    return bool(last) and last[-1]["role"] != "assistant"
+
+
 def check_message_count(count: int) -> None:
     if count > MAX_MESSAGES:
         raise DataError(f"{count:,} messages are more than the limit of {MAX_MESSAGES:,}")
@@ -69,7 +79,7 @@ def _entry(entry: Any, note: Note) -> list[Message]:
     if isinstance(entry, list | tuple) and len(entry) == 2:
         entry = {"user": entry[0], "assistant": entry[1]}
     if isinstance(entry, str) and entry.startswith("{"):
-        entry = parse_json(entry)
+        entry = parse_cell(entry, "message")
     if not isinstance(entry, dict):
         raise DataError(f"it must be an object with role and content, but is {json_kind(entry)}")
     fields = {plain_name(str(key)): value for key, value in entry.items()}
@@ -96,6 +106,7 @@ def _role(name: str) -> str:
 
 
 def _message(role: str, fields: dict[str, Any], note: Note) -> Message:
+    refuse_media(fields)
     calls = _calls(fields.get("tool_calls") or fields.get("function_call") or [])
     if calls and role != "assistant":
         raise DataError(f"only the assistant can call tools, but the role is {role!r}")
@@ -106,7 +117,12 @@ def _message(role: str, fields: dict[str, Any], note: Note) -> Message:
             raise DataError(f"'content' is missing; the fields are {listed(fields)}")
     if role == _CALL and key:
         role, calls, key = "assistant", _calls(fields[key]), None
-    message = Message(role=role, content=read_content(fields[key], key, role) if key else "")
+    content = fields[key] if key else ""
+    if role == "assistant" and isinstance(content, list) and any(map(_is_reasoning, content)):
+        thoughts = [{**part, "type": None} for part in content if _is_reasoning(part)]
+        fields = {**fields, "reasoning_content": thoughts}
+        content = [part for part in content if not _is_reasoning(part)]
+    message = Message(role=role, content=read_content(content, key or "content", role))
     if calls:
         message["tool_calls"] = calls
     if role == "tool" and fields.get("tool_call_id"):
@@ -119,39 +135,67 @@ def _message(role: str, fields: dict[str, Any], note: Note) -> Message:
 
 
 def _finish_answer(message: Message, fields: dict[str, Any], note: Note) -> None:
-    key = _first_key(fields, _REASONING_KEYS)
-    if key and (reasoning := string_of(fields[key], key).strip()):
-        message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
-        note(f"with {key!r}, put before the answer in <think> tags")
-    if key := _first_key(fields, _WEIGHT_KEYS):
-        if fields[key] not in (0, 1):
-            raise DataError(f"{key!r} must be 0 or 1, but it is {listed([fields[key]])[1:-1]}")
-        if not fields[key]:
+    for key in _REASONING_KEYS:
+        if fields.get(key) and (reasoning := read_content(fields[key], key, "assistant").strip()):
+            message.setdefault("reasoning_content", reasoning)
+    for key in _WEIGHT_KEYS:
+        if fields.get(key) is not None and not is_weighted(fields[key], key):
             message["is_context"] = True
             note(f"with an assistant turn that is not trained, as its {key!r} asks")
 
 
+def is_weighted(weight: Any, name: str) -> bool:
+    if str(weight).lower() not in ("0", "1", "0.0", "1.0", "false", "true"):
+        raise DataError(f"{name!r} must be 0 or 1, but it is {listed([weight])[1:-1]}")
+    return str(weight).lower() in ("1", "1.0", "true")
+
+
 def read_content(value: Any, name: str, role: str) -> str:
+    """A string, a text part or a list of them. A tool's result may also be any other value."""
     if value is None and role == "system":
         return ""
-    has_parts = isinstance(value, list) and any(isinstance(p, dict) and "text" in p for p in value)
-    if role == "tool" and not (isinstance(value, str) or has_parts):
+    if role == "tool" and not (isinstance(value, str) or holds_parts(value)):
         return json_text(value, name)
-    if not isinstance(value, list):
+    if not isinstance(value, list | dict):
         return string_of(value, name)
     text = ""
-    for part in (_part_text(part, name) for part in value):
+    for part in value if isinstance(value, list) else [value]:
+        part = _part_text(part, name)
         text += "\n" + part if text[-1:].strip() and part[:1].strip() else part
     return text
+
+
+def holds_parts(value: Any) -> bool:
+    """Whether `value` is a list of a message's parts, and not data that has such keys."""
+
+    def is_part(part: Any) -> bool:
+        if not isinstance(part, dict) or _MEDIA_PARTS.fullmatch(str(part.get("type"))):
+            return isinstance(part, dict)
+        keys = [key for key in _PART_TEXT_KEYS[:3] if isinstance(part.get(key), str)]
+        return bool(keys) and (len(part) == 1 or part.get("type") in _TEXT_PARTS[1:])
+
+    return isinstance(value, list) and bool(value) and all(map(is_part, value))
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and (
+        part.get("type") in _REASONING_PARTS or part.get("thought") is True
+    )
 
 
 def _part_text(part: Any, name: str) -> str:
     if not isinstance(part, dict):
         return string_of(part, name)
-    if part.get("type") not in _TEXT_PARTS or "text" not in part:
+    refuse_media(part)
+    if _MEDIA_PARTS.fullmatch(kind := str(part.get("type"))):
+        refuse_media({kind.removeprefix("input_"): kind})
+    key = _first_key(part, _PART_TEXT_KEYS)
+    if part.get("type") not in _TEXT_PARTS or key is None:
         kind = listed([part["type"]] if "type" in part else part)[1:-1]
         raise DataError(f"{name!r} has a part {kind} with no text, and only text is trained on")
-    return string_of(part["text"], "text")
+    if (weight := _first_key(part, _WEIGHT_KEYS)) and not is_weighted(part[weight], weight):
+        raise DataError(f"a part of {name!r} has a {weight!r} of 0, which only a message may have")
+    return string_of(part[key], key)
 
 
 def _calls(value: Any) -> list[ToolCall]:
@@ -166,8 +210,9 @@ def _call(entry: Any) -> ToolCall:
     arguments = function.get("arguments", function.get("parameters")) or {}
     if isinstance(arguments, str):
         # Templates want an object. Arguments that are not JSON, such as code, stay a string.
-        with contextlib.suppress(DataError):
-            arguments = parse_json(arguments)
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = DECODER.decode(arguments)
+    check_value(arguments)
     json_text(arguments, "arguments")
     name = string_of(function.get("name"), "name")
     call = ToolCall(type="function", function=Function(name=name, arguments=arguments))

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 from dataclasses import dataclass
+from datetime import date
 from typing import Self
 
 from lorapass.errors import DataError
@@ -27,6 +28,7 @@ class DataOptions:
     text_rows: str | None = None
     skip_broken_rows: bool = False
     held_out: bool = False
+    template_date: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
@@ -41,6 +43,10 @@ class DataOptions:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise DataError(f"--encoding {self.encoding} is not a known text encoding") from None
+        try:
+            date.fromisoformat(self.template_date or "2000-01-31")
+        except ValueError:
+            raise DataError(f"--template-date {self.template_date} is not YYYY-MM-DD") from None
 
     def columns(self) -> dict[str, str]:
         """The columns that were named, by the field that names each."""

@@ -1,5 +1,7 @@
 """Where a row is in its file, and counts of what happened to rows."""
 
+import bisect
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,13 +24,31 @@ class Place:
         return DataError(f"{self}: {problem}")
 
 
+class Places:
+    """A list of places that takes eight bytes for each."""
+
+    def __init__(self) -> None:
+        self._rows, self._lines = array("I"), array("I")
+        self._files: list[tuple[int, str]] = []  # each with the index of its first place
+
+    def append(self, place: Place) -> None:
+        if not self._files or self._files[-1][1] != place.file:
+            self._files.append((len(self._rows), place.file))
+        self._rows.append(place.row)
+        self._lines.append(place.line or 0)
+
+    def __getitem__(self, index: int) -> Place:
+        _, file = self._files[bisect.bisect(self._files, index, key=lambda each: each[0]) - 1]
+        return Place(file, self._rows[index], self._lines[index] or None)
+
+
 @contextmanager
 def within(where: object) -> Iterator[None]:
     """Puts `where` in front of the message of a `DataError`."""
     try:
         yield
     except DataError as error:
-        raise DataError(f"{where}: {error}") from None
+        raise type(error)(f"{where}: {error}") from None
 
 
 class Tally:

@@ -1,25 +1,43 @@
 """Turns each record of a file into conversations or a text, by its layout."""
 
+import difflib
 import math
 from decimal import Decimal
 from typing import Any
 
+from lorapass.data import other_tasks
+from lorapass.data.choices import choices_text
 from lorapass.data.conversations import Conversation, Message, Row
-from lorapass.data.fields import holds_list, json_text, list_of, listed, plain_name, string_of
-from lorapass.data.json_values import json_kind
-from lorapass.data.layouts import Layout, check_named_columns, detect_layout, known_fields
+from lorapass.data.fields import (
+    holds_list,
+    is_blank,
+    json_text,
+    list_of,
+    listed,
+    parse_cell,
+    plain_name,
+    string_of,
+)
+from lorapass.data.layouts import OPTIONAL, Layout, check_named_columns, detect_layout, known_fields
 from lorapass.data.messages import (
     Note,
     check_message_count,
+    holds_parts,
     is_message,
+    is_weighted,
     opens_with_message,
     read_content,
     read_messages,
     read_tools,
 )
 from lorapass.data.options import DataOptions
+from lorapass.data.places import Place
+from lorapass.data.values import json_kind
 from lorapass.errors import DataError
 from lorapass.notices import notice
+
+_WEIGHT, _VARIABLES = "loss_weight", "chat_template_kwargs"
+_MAX_LISTED_FIELDS = 100
 
 _Record = dict[str, Any]
 
@@ -27,30 +45,44 @@ _Record = dict[str, Any]
 class RecordReader:
     """Reads the records of one source, in order."""
 
-    def __init__(self, source: str, options: DataOptions) -> None:
+    def __init__(self, options: DataOptions) -> None:
         self.fields = known_fields(options)
-        self._source = source
         self._options = options
         self._layout: Layout | None = None
-        self._announced: set[tuple[str, ...]] = set()
         self._named = set(map(plain_name, options.columns().values()))
-        self._first_kinds: dict[str, str] = {}
+        self._first_kinds: dict[str, str] = {}  # of the fields that have had a value
+        self._seen: dict[str, None] = {}
+        self._unused: set[str] = set()
 
-    def read(self, value: Any, note: Note) -> list[Row]:
-        record = self._record(value)
-        if self._layout is None:
-            check_named_columns(value if isinstance(value, dict) else record, self._options)
-            self._first_kinds = {name: _kind(each) for name, each in record.items()}
+    def read(self, value: Any, place: Place, note: Note) -> list[Row]:
+        record, is_first = self._record(value), self._layout is None
+        if is_first:
+            # An input or a system prompt may first appear in any row.
+            columns = self._options.columns().items()
+            required = {k: v for k, v in columns if k not in ("input_column", "system_column")}
+            check_named_columns(value if isinstance(value, dict) else record, required)
+        for name, each in record.items():
+            if is_first or name in self.fields or name in OPTIONAL:
+                self._seen[name] = None
+                if each is not None:
+                    self._first_kinds.setdefault(name, _kind(each))
         layout = self._layout = detect_layout(record, self._options, self._layout)
         for name in layout.required:
             if name not in record:
                 raise DataError(f"{name!r} is missing; the fields are {listed(record)}")
-        self._announce(layout, record)
+        self._check_unused(record, layout, place, is_first)
         if layout.text:
-            return [self._string(record, layout.text, note)]
+            is_trained = is_blank(record.get(_WEIGHT)) or is_weighted(record[_WEIGHT], _WEIGHT)
+            return [self._string(record, layout.text, note)] if is_trained else []
         if layout.completion != "instances":
             return [self._conversation(record, layout, note)]
-        return [self._instance(record, each, note) for each in _instances(record)]
+        # Self-Instruct keeps an instruction once, with a list of inputs and outputs.
+        layout = Layout(prompt=layout.prompt, inputs=("input",), completion="output")
+        instances = ({**record, "output": None, **each} for each in _instances(record))
+        return [self._conversation(each, layout, note) for each in instances]
+
+    def finish(self) -> None:
+        check_named_columns(self._seen, self._options.columns())
 
     def _record(self, value: Any) -> _Record:
         if opens_with_message(value):
@@ -68,48 +100,74 @@ class RecordReader:
                 raise DataError(f"the field {name!r} appears twice, with different values")
         return record
 
-    def _announce(self, layout: Layout, record: _Record) -> None:
-        if tuple(layout.required) not in self._announced:
-            self._announced.add(tuple(layout.required))
-            used = layout.used
-            if unused := [n for n, value in record.items() if n not in used and value is not None]:
-                notice(f"{self._source}: {layout}; not used: {listed(unused)}")
-
-    def _instance(self, record: _Record, instance: _Record, note: Note) -> Conversation:
-        """Self-Instruct keeps an instruction once, with a list of inputs and outputs."""
-        assert self._layout is not None
-        layout = Layout(prompt=self._layout.prompt, inputs=("input",), completion="output")
-        return self._conversation({**record, "output": None, **instance}, layout, note)
+    def _check_unused(self, record: _Record, layout: Layout, place: Place, is_first: bool) -> None:
+        """Refuse a field that changes what the row means. Name any other when it is first met."""
+        used = (*layout.used, _WEIGHT, _VARIABLES)
+        unused = {n: value for n, value in record.items() if n not in used and not is_blank(value)}
+        if not self._options.text_column:
+            other_tasks.refuse_media(unused)
+        if not layout.text:
+            other_tasks.refuse_false_answer(unused)
+        new = [name for name in unused if name not in self._unused]
+        for name in () if is_first or layout.text else new:
+            absent = [other for other in OPTIONAL if is_blank(record.get(other))]
+            meant = difflib.get_close_matches(name[:40], absent, n=1, cutoff=0.8)
+            if meant and meant != [name] and isinstance(unused[name], str | list):
+                raise DataError(f"no earlier row has {name!r}. Did you mean {meant[0]!r}?")
+        if new and len(self._unused) < _MAX_LISTED_FIELDS:
+            self._unused.update(new)
+            has_classes = layout.text and not set(new).isdisjoint(other_tasks.CLASS_LABELS)
+            notice(
+                f"{place.file if is_first else place}: {layout}; not used: {listed(new)}"
+                + (
+                    ". The model learns to write the text: no classifier is learnt"
+                    * bool(has_classes)
+                )
+            )
 
     def _conversation(self, record: _Record, layout: Layout, note: Note) -> Conversation:
         if layout.messages:
             messages = read_messages(record[layout.messages], layout.messages, note)
         else:
             messages = self._exchange(record, layout, note)
-        if layout.history and not _is_blank(record[layout.history]):
-            messages = read_messages(record[layout.history], layout.history, note) + messages
+        _apply_weights(messages, record.get(_WEIGHT))
+        if layout.history and not is_blank(record[layout.history]):
+            history = read_messages(record[layout.history], layout.history, note)
+            _apply_weights(history, 0 if layout.completion == "completion" else None)
+            messages = history + messages
         system = self._optional_string(record, layout.system, note)
         if system and Message(role="system", content=system) not in messages[:1]:
             messages.insert(0, Message(role="system", content=system))
         check_message_count(len(messages))
-        if layout.tools and not _is_blank(record[layout.tools]):
-            return Conversation(messages, read_tools(record[layout.tools], layout.tools))
-        return Conversation(messages)
+        tools = record.get(layout.tools or "")
+        return Conversation(
+            messages,
+            [] if is_blank(tools) else read_tools(tools, str(layout.tools)),
+            _variables(record.get(_VARIABLES)),
+            may_be_rendered=len(messages) == 2 and isinstance(record.get(layout.prompt or ""), str),
+        )
 
     def _exchange(self, record: _Record, layout: Layout, note: Note) -> list[Message]:
         assert layout.prompt and layout.completion
         request = self._turns(record, layout.prompt, "user", note)
-        inputs = [self._optional_string(record, name, note) for name in layout.inputs]
-        if any(inputs):
-            parts = filter(str.strip, (request[-1]["content"], *inputs))
-            request[-1]["content"] = "\n\n".join(parts)
         answer = self._turns(record, layout.completion, "assistant", note)
-        # Preference datasets repeat the request at the head of each answer.
-        return answer if answer[: len(request)] == request else request + answer
+        if answer[: len(request)] == request:  # Preference datasets repeat it in each answer.
+            answer = answer[len(request) :]
+        parts = [self._optional_string(record, name, note) for name in layout.inputs]
+        if layout.choices and answer:
+            choices = choices_text(record, layout.choices, answer[0]["content"])
+            parts.append(string_of(choices, layout.choices[0]))
+        if any(parts):
+            parts = [request[-1]["content"], *parts]
+            request[-1]["content"] = "\n\n".join(filter(str.strip, parts))
+        if answer and (reasoning := self._optional_string(record, layout.reasoning, note).strip()):
+            answer[0].setdefault("reasoning_content", reasoning)
+        _apply_weights(request, 0)
+        return request + answer
 
     def _turns(self, record: _Record, name: str, role: str, note: Note) -> list[Message]:
         value = record[name]
-        if is_message(value) and "content" in value:
+        if is_message(value) and value.keys() & {"content", "value"}:
             value = [value]
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
             return [Message(role=role, content=string_of(value[0], name))]
@@ -118,13 +176,17 @@ class RecordReader:
             return [Message(role=role, content=string_of(next(iter(value["text"]), ""), name))]
         if _holds_messages(value, name):
             return read_messages(value, name, note)
+        if holds_parts(value):
+            return read_messages([{"role": role, "content": value}], name, note)
         return [Message(role=role, content=self._string(record, name, note))]
 
     def _optional_string(self, record: _Record, name: str | None, note: Note) -> str:
-        if name is None or _is_blank(value := record.get(name)):
+        if name is None or is_blank(value := record.get(name)):
             return ""
         if isinstance(value, dict) and "parts" in value:
             return read_content(value["parts"], name, "system")
+        if holds_parts(value if isinstance(value, list) else [value]):
+            return read_content(value, name, "system")
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             return string_of("\n\n".join(value), name)
         return self._string(record, name, note)
@@ -142,6 +204,31 @@ class RecordReader:
             )
         note(f"with {kind} in {name!r}, read as text")
         return str(value) if isinstance(value, Decimal) else json_text(value, name)
+
+
+def _apply_weights(messages: list[Message], weights: Any) -> None:
+    """One weight for all the answers, or a list with one for each answer or each message."""
+    if isinstance(weights, str) and weights.lstrip().startswith("["):
+        weights = list_of(weights, _WEIGHT)
+    if is_blank(weights):
+        return
+    if not isinstance(weights, list):
+        weights = [weights] * len(messages)
+    if len(weights) != len(messages):
+        messages = [message for message in messages if message["role"] == "assistant"]
+    if len(weights) != len(messages):
+        raise DataError(f"{_WEIGHT!r} must have one weight for each message, or for each answer")
+    for message, weight in zip(messages, weights, strict=True):
+        if message["role"] == "assistant" and not is_weighted(weight, _WEIGHT):
+            message["is_context"] = True
+
+
+def _variables(value: Any) -> dict[str, Any]:
+    if isinstance(value, str) and value.strip():
+        value = parse_cell(value, _VARIABLES)
+    if not (is_blank(value) or isinstance(value, dict)):
+        raise DataError(f"{_VARIABLES!r} must be an object, but it is {json_kind(value)}")
+    return {} if is_blank(value) else value
 
 
 def _instances(record: _Record) -> list[_Record]:
@@ -169,7 +256,3 @@ def _kind(value: Any) -> str:
     if isinstance(value, bool):
         return "a truth value"
     return "a number" if isinstance(value, Decimal) else json_kind(value)
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())

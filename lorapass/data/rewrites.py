@@ -1,11 +1,13 @@
 """Rewrites of a conversation for templates that would refuse it or drop part of it."""
 
 import copy
+import dataclasses
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any
 
-from lorapass.data.conversations import Conversation, Message
+from lorapass.data.conversations import Conversation, Message, is_trained
 
 Rewrite = Callable[[Conversation], Conversation]
 
@@ -16,10 +18,10 @@ def tool_list_as_text(row: Conversation) -> Conversation:
     if not row.tools:
         return row
     listing = "\n".join([_TOOLS_INTRODUCTION, "<tools>", *map(_json, row.tools), "</tools>"])
-    first, *others = row.messages
-    if first["role"] == "system":
-        return Conversation([_joined(first, Message(role="system", content=listing)), *others])
-    return Conversation([Message(role="system", content=listing), *row.messages])
+    messages = [Message(role="system", content=listing), *row.messages]
+    if row.messages[0]["role"] == "system":
+        messages[:2] = [_joined(messages[1], messages[0])]
+    return dataclasses.replace(row, messages=messages, tools=[])
 
 
 def tool_calls_as_text(row: Conversation) -> Conversation:
@@ -37,7 +39,7 @@ def tool_calls_as_text(row: Conversation) -> Conversation:
                 plain = _joined(plain, Message(role="assistant", content=text), "\n")
             messages.append(plain)
         follows_result = message["role"] == "tool"
-    return Conversation(messages, row.tools)
+    return row.with_messages(messages)
 
 
 def arguments_as_strings(row: Conversation) -> Conversation:
@@ -46,7 +48,71 @@ def arguments_as_strings(row: Conversation) -> Conversation:
     for message in messages:
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = _as_string(call["function"]["arguments"])
-    return Conversation(messages, row.tools)
+    return row.with_messages(messages)
+
+
+def with_call_ids(row: Conversation) -> Conversation:
+    """Some templates insist that a call and its result share an id of nine characters."""
+    messages = copy.deepcopy(row.messages)
+    numbers, waiting = itertools.count(1), list[tuple[str | None, str]]()
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            old = call.get("id")
+            call["id"] = old if old and len(old) == 9 else f"call{next(numbers):05}"
+            waiting.append((old, call["id"]))
+        if message["role"] == "tool" and waiting:
+            named = [pair for pair in waiting if pair[0] == message.get("tool_call_id")]
+            waiting.remove(pair := (named or waiting)[0])
+            message["tool_call_id"] = pair[1]
+    return row.with_messages(messages)
+
+
+def with_null_content(row: Conversation) -> Conversation:
+    null = [m | {"has_null_content": True} if "tool_calls" in m else m for m in row.messages]
+    return row.with_messages(null)
+
+
+def one_call_per_turn(row: Conversation) -> Conversation:
+    """Each of several calls becomes a turn, and is followed by its result."""
+    messages: list[Message] = []
+    rest = row.messages.copy()
+    while rest:
+        message = rest.pop(0)
+        if len(message.get("tool_calls", ())) < 2:
+            messages.append(message)
+            continue
+        results = list(itertools.takewhile(lambda each: each["role"] == "tool", rest))
+        del rest[: len(results)]
+        for call in message["tool_calls"]:
+            named = [each for each in results if each.get("tool_call_id") == call.get("id")]
+            messages += [message | {"tool_calls": [call]}, *(named or results)[:1]]
+            if results:
+                results.remove(messages[-1])
+            message = _without_words(message)
+        messages += results
+    return row.with_messages(messages)
+
+
+def speech_apart(row: Conversation) -> Conversation:
+    """What the assistant says beside a call becomes a turn before it."""
+    messages = []
+    for message in row.messages:
+        if "tool_calls" in message and message["content"].strip():
+            messages += [message.copy(), _without_words(message)]
+            del messages[-2]["tool_calls"]
+        else:
+            messages.append(message)
+    return row.with_messages(messages)
+
+
+def speech_as_reasoning(row: Conversation) -> Conversation:
+    """For a template that has one place for both before a call."""
+    messages = copy.deepcopy(row.messages)
+    for message in messages:
+        if "tool_calls" in message and "reasoning_content" in message and message["content"]:
+            message["reasoning_content"] += "\n\n" + message["content"]
+            message["content"] = ""
+    return row.with_messages(messages)
 
 
 def system_as_user(row: Conversation, keep: int = 0) -> Conversation:
@@ -61,7 +127,7 @@ def system_as_user(row: Conversation, keep: int = 0) -> Conversation:
             message = _joined(messages.pop(), message)
         messages.append(message)
         follows_system = is_system
-    return Conversation(messages, row.tools)
+    return row.with_messages(messages)
 
 
 def later_system_as_user(row: Conversation) -> Conversation:
@@ -78,13 +144,16 @@ def alternate(row: Conversation) -> Conversation:
         elif message["role"] == "assistant" and (not last or last["role"] not in ("user", "tool")):
             messages.append(Message(role="user", content=""))
         messages.append(message)
-    return Conversation(messages, row.tools)
+    return row.with_messages(messages)
 
 
 # What the counted notice says of a row that a rewrite changed.
 NOTES: dict[Rewrite, str] = {
     tool_list_as_text: "with tool definitions written into the system prompt as text",
     tool_calls_as_text: "with tool calls or results rendered as text",
+    one_call_per_turn: "with parallel tool calls made one after another",
+    speech_apart: "with the text beside a tool call made a turn of its own",
+    speech_as_reasoning: "with the text beside a tool call joined to its reasoning",
     system_as_user: "with the system prompt moved into a user turn",
     later_system_as_user: "with a later system message moved into a user turn",
     alternate: "with turns joined, or an empty user turn added, so that roles alternate",
@@ -92,8 +161,14 @@ NOTES: dict[Rewrite, str] = {
 
 
 def _can_join(first: Message, second: Message) -> bool:
-    is_alike = all(first.get(key) == second.get(key) for key in ("role", "is_context"))
-    return is_alike and first["role"] != "tool" and "tool_calls" not in first
+    is_alike = first["role"] == second["role"] != "tool" and is_trained(first) == is_trained(second)
+    return is_alike and not ({"tool_calls"} & {*first, *second} or "reasoning_content" in second)
+
+
+def _without_words(message: Message) -> Message:
+    silent = message | {"content": ""}
+    silent.pop("reasoning_content", None)
+    return silent
 
 
 def _joined(first: Message, second: Message, separator: str = "\n\n") -> Message:

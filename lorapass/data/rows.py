@@ -1,56 +1,60 @@
-"""The rows of a file, a folder or a dataset that have something to train on."""
+"""The rows of files, folders or datasets that have something to train on."""
 
 import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 from lorapass.data.conversations import Conversation, Message, Row, is_trained
+from lorapass.data.fields import FileError
 from lorapass.data.formats import read_records
-from lorapass.data.layouts import AmbiguousError
 from lorapass.data.messages import Note
 from lorapass.data.options import DataOptions
-from lorapass.data.places import Place, Tally
+from lorapass.data.places import Place, Tally, within
 from lorapass.data.records import RecordReader
-from lorapass.data.sources import data_files, is_pipe
+from lorapass.data.sources import Sources, data_files, is_pipe, paths_of
 from lorapass.errors import DataError
-
-__all__ = ["Message", "check_rows", "read_rows"]
 
 
 def read_rows(
-    path: Path, options: DataOptions | None = None, tally: Tally | None = None
+    sources: Sources, options: DataOptions | None = None, tally: Tally | None = None
 ) -> Iterator[tuple[Place, Row]]:
     """Each row, in file order. The first broken one raises `DataError`; `tally` counts the rest."""
-    options, tally = options or DataOptions(), tally or Tally()
-    reader = RecordReader(str(path), options)
-    is_empty = True
+    for path in paths_of(sources):
+        yield from _source_rows(path, options or DataOptions(), tally or Tally())
+
+
+def check_rows(sources: Sources, options: DataOptions | None = None) -> None:
+    """Refuse a broken file without a tokenizer. A pipe can be read only once, so it is left."""
+    for _ in read_rows([path for path in paths_of(sources) if not is_pipe(path)], options):
+        pass
+
+
+def _source_rows(path: Path, options: DataOptions, tally: Tally) -> Iterator[tuple[Place, Row]]:
+    reader, is_empty, skipped_before = RecordReader(options), True, tally.skipped
     for file in data_files(path, options):
         for place, value in read_records(file, options, reader.fields, tally):
             note = functools.partial(tally.note, place=place)
             try:
-                rows = reader.read(value, note)
+                rows = reader.read(value, place, note)
             except DataError as error:
-                if not options.skip_broken_rows or isinstance(error, AmbiguousError):
+                if not options.skip_broken_rows or isinstance(error, FileError):
                     raise place.error(error) from None
                 tally.skip("broken", f"{place}: {error}")
                 continue
+            if not rows:
+                tally.skip("its weight is 0", place)
             for row in rows:
                 if lack := _lack(row):
                     tally.skip(lack, place)
                 else:
                     is_empty = False
                     yield place, row if isinstance(row, str) else _without_blanks(row, note)
-    if is_empty and tally.skipped:
+    if is_empty and tally.skipped > skipped_before:
         raise DataError(f"{path} has no row to train on. {tally.causes()}")
     if is_empty:
         raise DataError(f"{path} is empty: it has no rows")
-
-
-def check_rows(path: Path, options: DataOptions | None = None) -> None:
-    """Refuse a broken file without a tokenizer. A pipe can be read only once, so it is left."""
-    if not is_pipe(path):
-        for _ in read_rows(path, options):
-            pass
+    with within(path):
+        reader.finish()
 
 
 def _lack(row: Row) -> str | None:
@@ -76,7 +80,7 @@ def _without_blanks(row: Conversation, note: Note) -> Conversation:
         message["is_context"] = True
     if blank_answers:
         note("with an empty assistant turn, which is not trained")
-    return Conversation(messages, row.tools)
+    return row.with_messages(messages)
 
 
 def _is_blank(message: Message) -> bool:

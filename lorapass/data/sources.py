@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 
 from lorapass.data.formats.streams import format_suffix
@@ -14,6 +15,12 @@ from lorapass.notices import notice
 _HUB_PREFIX = re.compile(r"hf:(/+datasets/)?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[a-z]{2,8}")
+
+Sources = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def paths_of(sources: Sources) -> list[Path]:
+    return [Path(sources)] if isinstance(sources, str | os.PathLike) else list(map(Path, sources))
 
 
 def data_files(path: Path, options: DataOptions) -> list[Path]:

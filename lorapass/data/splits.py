@@ -1,9 +1,9 @@
-"""Chooses the files of one subset and split of a dataset, from its metadata or its file names."""
+"""Chooses the files of one subset and split of a dataset. `datasets` says which is in which."""
 
-import fnmatch
 import json
 import posixpath
 import re
+import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,14 @@ _ROW_SUFFIXES = formats.JSON_SUFFIXES + formats.TABLE_SUFFIXES + formats.COLUMNA
 DATA_SUFFIXES = _ROW_SUFFIXES + formats.TEXT_SUFFIXES
 
 _NOT_DATA = re.compile(
-    r"(.*/)?(\..*|(readme|licen[cs]e|requirements)(\.\w+)?|dataset_(infos?|dict)\.json)", re.I
+    r"/.*|(.*/)?(\..*|(readme|licen[cs]e|requirements|changelog)(\.\w+)?"
+    r"|(dataset_(infos?|dict)|config|metadata|manifest|stats)\.json)",
+    re.I,
 )
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
-_SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
-_CARD_HEADER = re.compile(r"---\s*\n(.*?)\n---", re.S)
+_TRAIN_FILE = re.compile(r"(?:([^/]+)/)?(?:.*/)?train[-._/\d].*")
+_HELD_OUT = ("validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation")
+_PLAINLY_HELD_OUT = re.compile(r"(^|/)(test|validation|valid|val)([-_]?\d[^/]*)?[./]", re.I)
+_UNNAMED = ""
 
 Fetch = Callable[[str], Path]
 Splits = dict[str, list[str]]
@@ -36,24 +35,29 @@ Splits = dict[str, list[str]]
 
 def choose_files(source: str, names: list[str], fetch: Fetch, options: DataOptions) -> list[str]:
     """Some of `names`, the dataset's relative paths. `fetch` gives a file that must be read."""
-    names = sorted(names)
+    data = sorted(n for n in names if format_suffix(n) in DATA_SUFFIXES)
+    data = [name for name in data if not _NOT_DATA.fullmatch(name)]
     try:
-        splits = _saved_splits(names, fetch) or _card_splits(source, names, fetch, options)
+        splits = _saved_splits(names, fetch)
+        if not splits and "README.md" in names:
+            splits = _card_splits(source, data, fetch("README.md"), options)
+        if not splits and not data:
+            script = ". Its loading script is never run" * any(n.endswith(".py") for n in names)
+            raise DataError(f"{source} has no data files, such as .jsonl, .csv or .parquet{script}")
+        splits = splits or _named_splits(source, _subset_files(source, data, options), options)
     except DataError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except Exception as error:  # Metadata can be wrong in any way.
         raise DataError(f"{source}: the dataset's metadata cannot be read: {error!r}") from None
-    splits = splits or _named_splits(_subset_files(source, names, options))
     split = _choose_split(source, splits, options)
-    files = splits[split]
-    if not files:
+    if not (files := splits[split]):
         raise DataError(f"{source}: the files of the split {split!r} are missing")
-    if len({format_suffix(name) for name in files}) > 1:
-        raise DataError(
-            f"{source} is ambiguous: {listed(files)} are in several formats, and may hold the same "
-            "rows. Name one file"
-        )
-    notice(f"{source}: reading the split {split!r}, {count_of(len(files), 'file')} {listed(files)}")
+    _refuse_copies(source, files)
+    others = sorted({n for n in names if not _NOT_DATA.fullmatch(n)}.difference(files))
+    notice(
+        f"{source}: reading the split {split!r}, {count_of(len(files), 'file')} {listed(files)}"
+        + (f"; not {listed(others)}" if others else "")
+    )
     return files
 
 
@@ -71,106 +75,121 @@ def _saved_splits(names: list[str], fetch: Fetch) -> Splits:
     return {"train": files("")} if {"state.json", "dataset_info.json"} <= set(names) else {}
 
 
-def _card_splits(source: str, names: list[str], fetch: Fetch, options: DataOptions) -> Splits:
+def _card_splits(source: str, names: list[str], card: Path, options: DataOptions) -> Splits:
     """As the `configs` in the header of README.md list them."""
-    configs = _card_configs(source, fetch("README.md")) if "README.md" in names else {}
+    from huggingface_hub import metadata_load
+
+    stated = (metadata_load(card) or {}).get("configs") or []
+    configs = {str(each["config_name"]): each for each in stated if isinstance(each, dict)}
     if not configs:
         return {}
-    defaults = [name for name, each in configs.items() if each.get("default") or name == "default"]
-    config = configs[_choose_subset(source, configs, options.subset or next(iter(defaults), None))]
-    stated = config.get("data_files") or "*"
-    entries: list[Any] = stated if isinstance(stated, list) else [stated]
-
-    def matching(patterns: str | list[str]) -> list[str]:
-        folder = config.get("data_dir", "")
-        globs = [
-            posixpath.normpath(posixpath.join(folder, pattern)).replace("**/", "*")
-            for pattern in ([patterns] if isinstance(patterns, str) else patterns)
-        ]
-        return [n for n in _data(names) if any(fnmatch.fnmatchcase(n, glob) for glob in globs)]
-
-    if isinstance(entries[0], dict):
-        return {str(entry["split"]): matching(entry["path"]) for entry in entries}
-    return {"train": matching(entries)} if "data_files" in config else _named_splits(matching("*"))
-
-
-def _card_configs(source: str, card: Path) -> dict[str, dict[str, Any]]:
-    import yaml
-
-    header = _CARD_HEADER.match(card.read_text("utf-8-sig", "replace"))
-    try:
-        metadata = yaml.safe_load(header[1]) if header else None
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).split())
-        raise DataError(f"{source}: the header of README.md is not valid YAML: {cause}") from None
-    configs = metadata.get("configs") or [] if isinstance(metadata, dict) else []
-    return {str(each["config_name"]): each for each in configs if isinstance(each, dict)}
-
-
-def _data(names: list[str]) -> list[str]:
-    """The files of rows or, if there is none, those of plain text."""
-    candidates = [name for name in names if not _NOT_DATA.fullmatch(name)]
-    rows = [name for name in candidates if format_suffix(name) in _ROW_SUFFIXES]
-    return rows or [name for name in candidates if format_suffix(name) in DATA_SUFFIXES]
+    defaults = (name for name, each in configs.items() if each.get("default") or name == "default")
+    config = configs[_choose(source, "--subset", configs, options.subset or next(defaults, None))]
+    folder = posixpath.normpath(config.get("data_dir", "."))
+    inside = {posixpath.relpath(n, folder): n for n in names if Path(n).is_relative_to(folder)}
+    if "data_files" in config:
+        return _resolve(inside, config["data_files"])
+    return _named_splits(source, list(inside.values()), options)
 
 
 def _subset_files(source: str, names: list[str], options: DataOptions) -> list[str]:
-    """Without metadata, folders that each have splits of their own are subsets."""
-    files = _data(names)
-    if not files:
-        script = (
-            ". Its loading script is never run" if any(n.endswith(".py") for n in names) else ""
-        )
-        raise DataError(f"{source} has no data files, such as .jsonl, .csv or .parquet{script}")
-    folders = {name.partition("/")[0] for name in files if "/" in name and _split_of(name)}
-    subsets = sorted(folder for folder in folders if not _split_of(folder))
+    """Without metadata, folders that each have a train split of their own are subsets."""
+    subsets = sorted({match[1] for match in map(_TRAIN_FILE.fullmatch, names) if match} - {None})
     if len(subsets) < 2 and not options.subset:
-        return files
-    subset = _choose_subset(source, subsets, options.subset)
-    return [name for name in files if name.startswith(f"{subset}/")]
+        return names
+    subset = _choose(source, "--subset", subsets, options.subset)
+    return [name for name in names if name.startswith(f"{subset}/")]
 
 
-def _named_splits(files: list[str]) -> Splits:
+def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits:
+    """As words in the paths say. Whatever is not held out by its name is for training."""
     splits: Splits = {}
-    for name in files:
-        if split := _split_of(name):
-            splits.setdefault(split, []).append(name)
-    # Beside a named test file, the unnamed files are what is trained on.
-    unnamed = [name for name in files if not _split_of(name)]
-    return {"train": unnamed, **splits} if unnamed else splits
+    while names:  # `datasets` stops at the first kind of name that it finds, so it is asked again.
+        found = _resolve({name.lower(): name for name in names}, None) or {_UNNAMED: names}
+        for split, files in reversed(found.items()):
+            splits.setdefault(split, []).extend(sorted(set(files).intersection(names)))
+            names = sorted(set(names).difference(files))
+    unnamed, training = splits.pop(_UNNAMED, []), splits.pop("train", [])
+    if any(_TRAIN_FILE.fullmatch(n) and format_suffix(n) in _ROW_SUFFIXES for n in training):
+        # Documents beside train.jsonl are notes on it.
+        unnamed = [name for name in unnamed if format_suffix(name) in _ROW_SUFFIXES]
+    topics = {_topic(name) for name in training}
+    row_topics = {frozenset(), *map(_topic, unnamed)}
+    for files in splits.values():
+        for name in files.copy():
+            is_document = format_suffix(name) in formats.TEXT_SUFFIXES
+            is_plain = _PLAINLY_HELD_OUT.search(name) or _topic(name) in topics
+            is_in_its_folder = not set(_HELD_OUT).isdisjoint(name.lower().split("/"))
+            if is_plain or (not is_document and (is_in_its_folder or _topic(name) in row_topics)):
+                continue
+            if is_document:  # as drug_testing.txt is
+                files.remove(name)
+                unnamed.append(name)
+            elif unnamed and not (options.split or options.held_out):
+                raise DataError(
+                    f"{source}: it is ambiguous whether {name!r} is held out. If so, give "
+                    "--split train; if not, rename it, or give each file as --data"
+                )
+    training = training if options.split and training else sorted(training + unnamed)
+    return {split: files for split, files in {"train": training, **splits}.items() if files}
 
 
-def _split_of(name: str) -> str | None:
-    if (shard := _SHARD.fullmatch(name)) and any(word in shard[1] for word in ("train", "test")):
-        return shard[1]
-    for part in reversed(name.lower().split("/")):
-        words = set(re.findall("[a-z]+", part))
-        for split, spellings in reversed(_SPLIT_WORDS.items()):
-            if words.intersection(spellings):
-                return split
-    return None
+def _topic(name: str) -> frozenset[str]:
+    """The words of a path but its split's: wiki.train.txt and wiki.test.txt have the same."""
+    words = re.findall("[a-z]+", name.lower().rpartition(format_suffix(name))[0])
+    return frozenset(words).difference(_HELD_OUT, ("train", "training", "of"))
 
 
-def _choose_subset(source: str, subsets: Collection[str], asked: str | None) -> str:
-    if asked is None and len(subsets) > 1:
-        raise DataError(f"{source} has the subsets {listed(subsets)}: choose one with --subset")
-    return _existing(source, "--subset", asked or next(iter(subsets)), subsets)
+def _resolve(names: dict[str, str], stated: Any) -> Splits:
+    """The files by split, for `stated` patterns or else the usual ones; nothing if none is named.
+
+    `datasets` looks at a folder, so it is shown one of empty files: nothing need be downloaded.
+    """
+    from datasets import data_files
+
+    def matching(pattern: str) -> list[str]:
+        try:
+            paths = data_files.resolve_pattern(posixpath.normpath(pattern), folder)
+        except FileNotFoundError:
+            return []
+        return [names[posixpath.relpath(path, folder)] for path in paths]
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).touch()
+        patterns = data_files.sanitize_patterns(stated or data_files.get_data_patterns(folder))
+        if not stated and patterns == {"train": ["**"]}:
+            return {}
+        return {
+            split: sorted({name for pattern in each for name in matching(pattern)})
+            for split, each in patterns.items()
+        }
+
+
+def _refuse_copies(source: str, files: list[str]) -> None:
+    suffixes = set(map(format_suffix, files))
+    stems = {name.lower().rpartition(format_suffix(name))[0] for name in files}
+    kinds = (formats.JSON_SUFFIXES + formats.TABLE_SUFFIXES, formats.TEXT_SUFFIXES)
+    are_akin = any(suffixes.issubset(kind) for kind in kinds)
+    if len(suffixes) > 1 and (len(stems) < len(files) or not are_akin):
+        raise DataError(
+            f"{source} is ambiguous: {listed(files)} are in several formats, and may hold the same "
+            "rows or notes on them. Give each file that is meant as --data"
+        )
 
 
 def _choose_split(source: str, splits: Splits, options: DataOptions) -> str:
-    flag = "--eval-split" if options.held_out else "--split"
-    if asked := options.eval_split if options.held_out else options.split:
-        return _existing(source, flag, asked, splits)
-    usual = _SPLIT_WORDS["validation"] + _SPLIT_WORDS["test"] if options.held_out else ("train",)
-    if chosen := next((split for split in usual if split in splits), None):
-        return chosen
-    if len(splits) != 1:
-        raise DataError(f"{source} has the splits {listed(splits)}: choose one with {flag}")
-    return next(iter(splits))
+    usual = next((s for s in (_HELD_OUT if options.held_out else ["train"]) if s in splits), None)
+    if options.held_out:
+        return _choose(source, "--eval-split", splits, options.eval_split or usual)
+    return _choose(source, "--split", splits, options.split or usual)
 
 
-def _existing(source: str, flag: str, name: str, valid: Collection[str]) -> str:
-    if name not in valid:
+def _choose(source: str, flag: str, valid: Collection[str], name: str | None) -> str:
+    if name is None and len(valid) != 1:
+        raise DataError(f"{source} has {listed(valid)}: choose one with {flag}")
+    if (name := name or next(iter(valid))) not in valid:
         raise DataError(
             f"{flag} {name} is not among those of {source}: {listed(valid)}."
             + did_you_mean(name, valid)

@@ -20,9 +20,6 @@ class TokenStore:
         self._bounds = array("q", [0])
         self._hash = hashlib.sha256()
 
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
     def append(self, ids: NDArray[np.int32], is_label: NDArray[np.bool_]) -> None:
         self._token_file.write(ids.tobytes())
         self._label_file.write(is_label.tobytes())

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorapass.data.chat import ChatFormat, Rendered, Span
+from lorapass.data.chat import ChatFormat, Rendered
 from lorapass.data.conversations import Row
+from lorapass.data.markers import LITERAL, Span
 from lorapass.data.places import Place, Tally, within
 from lorapass.errors import ModelError
 
@@ -19,6 +19,7 @@ _CHARACTERS_PER_CALL = 200_000
 @dataclass(frozen=True, eq=False)
 class Tokenized:
     place: Place
+    is_text: bool  # and not a conversation
     rendered: Rendered
     ids: NDArray[np.int32]
     offsets: list[Span]
@@ -39,47 +40,43 @@ class Tokenized:
 
 
 def tokenize_rows(
-    rows: Iterable[tuple[Place, Row]], tokenizer: Any, tally: Tally
+    rows: Iterable[tuple[Place, Row]], chat: ChatFormat, tally: Tally
 ) -> Iterator[Tokenized]:
-    if not getattr(tokenizer, "is_fast", False):
+    if not getattr(chat.tokenizer, "is_fast", False):
         raise ModelError(
-            f"{type(tokenizer).__name__} gives no character offsets, which are needed to "
+            f"{type(chat.tokenizer).__name__} gives no character offsets, which are needed to "
             "find the answers: the model needs a tokenizer.json"
         )
-    chat = ChatFormat(tokenizer)
     for chunk in _rendered_chunks(rows, chat, tally):
-        encoded = tokenizer(
-            [rendered.text for _, rendered in chunk],
-            add_special_tokens=False,  # They are in the text already.
-            return_offsets_mapping=True,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        for (place, rendered), id_list, offsets in zip(
-            chunk, encoded["input_ids"], encoded["offset_mapping"], strict=True
-        ):
+        encoded = chat.encoder.encode([rendered.text for *_, rendered in chunk])
+        for (place, is_text, rendered), (id_list, offsets) in zip(chunk, encoded, strict=True):
+            if rendered.escaped:
+                with within(place):
+                    id_list, offsets = chat.encoder.encode_escaped(rendered.escaped)
+                kept = np.cumsum([0, *(character != LITERAL for character in rendered.escaped)])
+                offsets = [(int(kept[start]), int(kept[end])) for start, end in offsets]
             ids = np.array(id_list, np.int32)
             is_label = _labelled(ids, offsets, rendered.spans, chat.special_ids)
-            if not is_label.any():
+            if not (labels := np.flatnonzero(is_label)).size:
                 raise place.error("the tokenizer leaves no token to train on")
-            yield Tokenized(place, rendered, ids, offsets, is_label, np.flatnonzero(is_label))
+            yield Tokenized(place, is_text, rendered, ids, offsets, is_label, labels)
 
 
 def _rendered_chunks(
     rows: Iterable[tuple[Place, Row]], chat: ChatFormat, tally: Tally
-) -> Iterator[list[tuple[Place, Rendered]]]:
-    chunk: list[tuple[Place, Rendered]] = []
-    characters = 0
+) -> Iterator[list[tuple[Place, bool, Rendered]]]:
+    chunk, characters = [], 0
     for place, row in rows:
         with within(place):
-            rendered = chat.render(row)
-        for note in rendered.notes:
-            tally.note(note, place)
-        chunk.append((place, rendered))
-        characters += len(rendered.text)
-        if characters >= _CHARACTERS_PER_CALL:
-            yield chunk
-            chunk, characters = [], 0
+            texts = chat.render(row)
+        for rendered in texts:
+            for note in rendered.notes:
+                tally.note(note, place)
+            chunk.append((place, isinstance(row, str), rendered))
+            characters += len(rendered.text)
+            if characters >= _CHARACTERS_PER_CALL:
+                yield chunk
+                chunk, characters = [], 0
     if chunk:
         yield chunk
 

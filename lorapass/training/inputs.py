@@ -5,13 +5,13 @@ import functools
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import date
 from typing import Any
 
 from lorapass.data.examples import Examples, load_examples
 from lorapass.data.options import DataOptions
 from lorapass.data.rows import check_rows
-from lorapass.data.sources import is_pipe
+from lorapass.data.sources import Sources, data_files, is_pipe, paths_of
 from lorapass.errors import DataError
 from lorapass.training.settings import TrainingSettings
 from lorapass.version import version
@@ -23,6 +23,7 @@ class Inputs:
     held_out: Examples | None
     record: dict[str, Any]  # of the settings and the data
     repository: Any
+    tokenizer: Any
 
     @functools.cached_property
     def full_record(self) -> dict[str, Any]:
@@ -34,24 +35,36 @@ class Inputs:
 
 def check_data(settings: TrainingSettings, readers: int) -> None:
     """Needs neither torch nor transformers, which take seconds to import."""
-    for path, options in _sources(settings):
-        if readers > 1 and is_pipe(path):
-            raise DataError(f"{path} is a pipe, but each of {readers} ranks reads it: name a file")
-        check_rows(path, options)
+    for sources, options in _sources(settings):
+        for pipe in filter(is_pipe, paths_of(sources) if readers > 1 else ()):
+            raise DataError(f"{pipe} is a pipe, but each of {readers} ranks reads it: name a file")
+        check_rows(sources, options)
+    _evaluates_on_training_data(settings)
 
 
 def read_inputs(settings: TrainingSettings) -> Inputs:
+    from lorapass.loading import tokenizer_of
     from lorapass.pretrained import Pretrained
+    from lorapass.pretrained.config import read_generation_config
     from lorapass.pretrained.repository import find_repository
 
     repository = find_repository(settings.model)
     pretrained = Pretrained(repository)
-    tokenizer = pretrained.tokenizer()
-    examples, *others = [
-        load_examples(path, tokenizer, pretrained.config, settings.max_length, options)
-        for path, options in _sources(settings)
-    ]
-    held_out = others[0] if others else None
+    tokenizer = tokenizer_of(pretrained, settings.adapter)
+    load = functools.partial(
+        load_examples,
+        tokenizer=tokenizer,
+        config=pretrained.config,
+        max_length=settings.max_length,
+        generation_config=read_generation_config(repository),
+    )
+    day = settings.data_options.template_date or date.today().isoformat()
+    options = dataclasses.replace(settings.data_options, template_date=day)
+    examples, held_out = load(settings.data, options=options), None
+    is_training_data = _evaluates_on_training_data(settings)
+    if settings.eval_data is not None:
+        unlike = None if is_training_data else examples
+        held_out = load(settings.eval_data, options=options.for_evaluation(), unlike=unlike)
     flags = dataclasses.asdict(settings)
     data_flags = flags.pop("data_options")
     del data_flags["held_out"]
@@ -61,18 +74,39 @@ def read_inputs(settings: TrainingSettings) -> Inputs:
         **data_flags,
         "steps": settings.total_steps(len(examples)),
         "max_length": examples.max_length,
+        "template_date": examples.template_date,
         "rows": len(examples),
         "truncated_rows": examples.truncated_rows,
         "skipped_rows": examples.skipped_rows,
         "data_fingerprint": examples.fingerprint,
         "eval_data_fingerprint": None if held_out is None else held_out.fingerprint,
+        "eval_is_training_data": is_training_data,
         "model_revision": repository.revision,
     }
-    return Inputs(examples, held_out, json.loads(json.dumps(record, default=os.fspath)), repository)
+    record = json.loads(json.dumps(record, default=os.fspath))
+    return Inputs(examples, held_out, record, repository, tokenizer)
 
 
-def _sources(settings: TrainingSettings) -> list[tuple[Path, DataOptions]]:
-    sources = [(settings.data, settings.data_options)]
+def _evaluates_on_training_data(settings: TrainingSettings) -> bool:
+    """Whether it does so on request. If a folder or a dataset merely leads there, it is refused."""
+    if settings.eval_data is None:
+        return False
+    trained, evaluated = (
+        {file.resolve() for path in paths_of(sources) for file in data_files(path, options)}
+        for sources, options in _sources(settings)
+    )
+    named = {path.resolve() for path in paths_of(settings.data)}
+    is_asked = settings.data_options.eval_split is not None or evaluated <= named
+    if (shared := trained & evaluated) and not is_asked:
+        raise DataError(
+            f"--eval-data would read {min(shared)}, which --data trains on, so nothing is held "
+            "out. Give other rows or, to measure the loss on training rows, --eval-split train"
+        )
+    return bool(shared)
+
+
+def _sources(settings: TrainingSettings) -> list[tuple[Sources, DataOptions]]:
+    sources: list[tuple[Sources, DataOptions]] = [(settings.data, settings.data_options)]
     if settings.eval_data is not None:
         sources.append((settings.eval_data, settings.data_options.for_evaluation()))
     return sources

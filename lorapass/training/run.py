@@ -46,6 +46,7 @@ def train(
         if settings.resume:
             checkpoint = ranks.on_first(lambda: _checkpoint_to_resume(folder, plan, inputs))
 
+        from lorapass.training.end_tokens import check_end_tokens_learnable
         from lorapass.training.fit import warn_unless_it_fits
         from lorapass.training.loop import Loop
         from lorapass.training.session import Session
@@ -61,6 +62,8 @@ def train(
             observer.status(
                 f"starting from the adapter in {settings.adapter}, with the base {base}"
             )
+        if checkpoint is None:
+            ranks.on_first(lambda: check_end_tokens_learnable(inputs, plan))
         check_ranks_agree(ranks.gather(inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorapass.data.formats.json_scanner import JsonScanner
-from lorapass.data.row_limits import MAX_NESTING, MAX_ROW_CHARACTERS
+from lorapass.data.formats import streams
 from lorapass.data.rows import check_rows
+from lorapass.data.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.errors import DataError
 from tests.data.samples import USER, assistant, call, exchange, rows_of
 
@@ -63,6 +63,12 @@ def saved(tmp_path):
 
 
 LINES, TABLE = as_lines(RECORDS), as_table(RECORDS)
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
 COLUMNS = {name: [record[name] for record in RECORDS] for name in RECORDS[0]}
 FILES = {
     "array.json": json.dumps(RECORDS),
@@ -93,6 +99,19 @@ FILES = {
     "titled.csv": "Questions, 2024\nText\n\n" + TABLE.replace("question", "QUESTION ") + ",\n \n",
     "joined.csv": as_table(RECORDS[:1]) + "\n" + as_table(RECORDS[1:]),
     "indexed.csv": as_table([{"": row, **record} for row, record in enumerate(RECORDS)]),
+    "swapped.csv": as_table(RECORDS[:1])
+    + "\ufeff"
+    + as_table([dict(reversed(RECORDS[1].items()))]),
+    "joined.json": json.dumps(RECORDS[:1]) + "\n" + json.dumps(RECORDS[1:]),
+    "unended.jsonl": "".join(map(json.dumps, RECORDS)),
+    "two-lists.json": json.dumps({"easy": RECORDS[:1], "hard": RECORDS[1:]}),
+    "not-a-number.json": json.dumps([{**record, "input": float("nan")} for record in RECORDS]),
+    "unpacked.jsonl.gz": LINES,
+    **{
+        f"joined.jsonl.{suffix}": b"".join(pack(as_lines([each]).encode()) for each in RECORDS)
+        for suffix, pack in PACKERS.items()
+    },
+    "joined.arrow": as_arrow(RECORDS[:1]) + as_arrow(RECORDS[1:]),
     "rows.parquet": as_parquet(RECORDS),
     "rows.parquet.gz": gzip.compress(as_parquet(RECORDS)),
     "stream.arrow": as_arrow(RECORDS),
@@ -105,7 +124,7 @@ def test_every_format_gives_the_same_rows(saved, name):
     assert rows_of(saved(name, FILES[name])) == ROWS
 
 
-_TEXTS = st.text(st.sampled_from("ab ,;|\t\n\"'\\{}[]é😀"), max_size=12).map("x{}x".format)
+_TEXTS = st.text(st.sampled_from("ab ,;|\t\r\n\"'\\{}[]é😀"), max_size=12).map("x{}x".format)
 
 
 @SEEDED
@@ -116,25 +135,47 @@ def test_any_text_survives_any_format(tmp_path_factory, pairs, separator):
     for name, content in files.items():
         path = tmp_path_factory.getbasetemp() / name
         path.write_bytes(content.encode())
-        assert rows_of(path) == [exchange(*pair) for pair in pairs]
+        try:
+            assert rows_of(path) == [exchange(*pair) for pair in pairs]
+        except DataError as error:  # Some tab-separated text is valid with and without quoting.
+            assert separator == "\t" and "ambiguous" in str(error)
 
 
-@SEEDED
-@given(
-    st.lists(st.recursive(st.none() | st.floats(0, 1e30) | _TEXTS, st.lists, max_leaves=4)),
-    st.integers(1, 9),
-)
-def test_json_values_do_not_depend_on_where_reads_end(values, size):
-    stream = io.StringIO("\n".join(map(json.dumps, values)))
-    scanner = JsonScanner(lambda _: stream.read(size))
-    assert [scanner.value() for _ in values] == values
-    assert (scanner.peek(), scanner.line) == ("", max(len(values), 1))
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_rows_do_not_depend_on_where_reads_end(saved, monkeypatch, size):
+    monkeypatch.setattr(streams, "_BLOCK", size)
+    monkeypatch.setattr(streams.Text.ahead, "__defaults__", (60,))
+    for name in ("wrapped.json", "not-a-number.json", "objects.jsonl", "table.csv.xz"):
+        assert rows_of(saved(name, FILES[name])) == ROWS
 
 
 def test_tab_separated_text_may_have_bare_quotes(saved):
     path = saved("bare.tsv", 'question\tanswer\n"Hi" means?\t"Hello\nQ\t"A\nlast\trow\n')
     expected = [exchange('"Hi" means?', '"Hello'), exchange("Q", '"A'), exchange("last", "row")]
     assert rows_of(path) == expected
+
+
+def test_bare_quotes_in_one_row_show_that_those_of_others_are_text(saved):
+    path = saved("bare.tsv", 'question\tanswer\nMotto?\t"Onward"\nSize?\t40"')
+    assert rows_of(path) == [exchange("Motto?", '"Onward"'), exchange("Size?", '40"')]
+
+
+def test_a_quoted_cell_keeps_its_bytes_and_another_loses_its_padding(saved):
+    path = saved("cells.csv", 'question,answer\r\n  Q ,"  a "\r\n"b\r\nc\r","\ufeffd"\r\n')
+    assert rows_of(path) == [exchange("Q", "  a "), exchange("b\r\nc\r", "\ufeffd")]
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_damaged_or_cut_later_stream_is_refused(saved, suffix):
+    whole = PACKERS[suffix](LINES.encode())
+    for later in (b"?" + whole[1:], whole[:3], whole[:-5], whole[:5] + bytes(9) + whole[14:]):
+        with pytest.raises(DataError, match="damaged or cut short"):
+            check_rows(saved(f"rows.jsonl.{suffix}", whole + later))
+
+
+def test_one_json_file_may_hold_the_training_rows_and_those_held_out(saved):
+    path = saved("both.json", json.dumps({"train": RECORDS[:1], "test": RECORDS[1:]}))
+    assert (rows_of(path), rows_of(path, held_out=True)) == (ROWS[:1], ROWS[1:])
 
 
 def test_a_table_of_one_column_needs_no_quotes(saved):
@@ -211,6 +252,12 @@ BROKEN = {
     "cut.parquet": (lambda: as_parquet(RECORDS)[:-9], "damaged"),
     "cut.arrow": (lambda: as_arrow(RECORDS)[:-30], "damaged"),
     "cut.jsonl.gz": (lambda: gzip.compress(LINES.encode())[:-9], "cut short"),
+    "unfinished.arrow": (lambda: as_arrow(RECORDS)[:-8], "never finished"),
+    "joined.parquet": (lambda: as_parquet(RECORDS) * 2, "joined"),
+    "joined.feather": (lambda: as_arrow(RECORDS, pyarrow.ipc.new_file) * 2, "joined"),
+    "unlike.csv": (lambda: TABLE + "prompt,completion\nQ,A\n", "row 4.*another file's header"),
+    "unfinished.csv": (lambda: TABLE + "Q,A" + "\0" * 99, "row 4.*never finished"),
+    "swallowed.tsv": (lambda: 'q\ta\n1\t"To be\n2\tb\n3\t40"\n', "row 2.*ambiguous"),
     "pointer.parquet": (lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "sheet.xlsx": (lambda: b"PK\x03\x04", "save it as CSV"),
     "rows.yaml": (lambda: "- question: Q\n  answer: A\n", "unclear.*--text-rows"),

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "layouts"
 SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "GPT", "value": "A"}]
 PLAIN = [USER, ASSISTANT]
 WITH_INPUT = [user("Q\n\nI"), ASSISTANT]
+WITH_CHOICES = [user("Q\n\nA. x\nB. y"), ASSISTANT]
+CORRECTED = [USER, assistant("A", is_context=True), *PLAIN]
 CALLING = [
     USER,
     assistant("", tool_calls=[call("weather", {"city": "Oslo"})]),
@@ -45,7 +48,43 @@ LAYOUTS = {
     ),
     "reasoning": (
         {"messages": [USER, assistant("A", reasoning_content="R")]},
-        [USER, assistant("<think>\nR\n</think>\n\nA")],
+        [USER, assistant("A", reasoning_content="R")],
+    ),
+    "reasoning as a part": (
+        {"messages": [USER, assistant([{"type": "thinking", "thinking": "R"}, {"text": "A"}])]},
+        [USER, assistant("A", reasoning_content="R")],
+    ),
+    "parts in any spelling and role": (
+        {
+            "system": [{"type": "text", "value": "S"}],
+            "messages": [
+                user([{"value": "Q"}]),
+                {"role": "tool", "content": [{"value": "T"}]},
+                assistant({"type": "text", "text": "A"}),
+            ],
+        },
+        [system("S"), USER, {"role": "tool", "content": "T"}, ASSISTANT],
+    ),
+    "a result that only looks like parts": (
+        {"messages": [{"role": "tool", "content": [{"text": "T", "url": "u"}]}, ASSISTANT]},
+        [{"role": "tool", "content": '[{"text": "T", "url": "u"}]'}, ASSISTANT],
+    ),
+    "loss_weight": ({"messages": [USER, assistant("A", loss_weight=0.0), *PLAIN]}, CORRECTED),
+    "a list of loss weights": ({"messages": PLAIN * 2, "loss_weight": [0, 1]}, CORRECTED),
+    "answers in a prompt": ({"prompt": [*PLAIN, USER], "completion": [ASSISTANT]}, CORRECTED),
+    "messages and a completion": ({"messages": [*PLAIN, USER], "completion": "A"}, CORRECTED),
+    "an answer labelled true": ({"prompt": "Q", "completion": "A", "label": True}, PLAIN),
+    "a passage": ({"passage": "I", "question": "Q", "answer": "A"}, WITH_INPUT),
+    "choices": ({"question": "Q", "choices": ["x", "y"], "answer": "A"}, WITH_CHOICES),
+    "choices in a cell": ({"question": "Q", "options": "['x', 'y']", "answer": "A"}, WITH_CHOICES),
+    "choices in columns": ({"question": "Q", "A": "x", "B": "y", "answer": "A"}, WITH_CHOICES),
+    "labelled choices": (
+        {"question": "Q", "choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answer": "A"},
+        WITH_CHOICES,
+    ),
+    "choices by number": (
+        {"question": "Q", "choices": ["x", "y"], "answer": 1},
+        [user("Q\n\nx\ny"), assistant("1")],
     ),
     "Alpaca": ({"instruction": "Q", "input": "I", "output": "A", "text": "T"}, WITH_INPUT),
     "Alpaca with a prompt": ({"instruction": "Q", "input": "", "output": "A", "prompt": ""}, PLAIN),
@@ -141,8 +180,44 @@ def test_an_unclear_layout_names_the_flag_that_settles_it(read, record, options,
         read(record, **options)
 
 
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": PLAIN, "label": False}, "labelled false"),
+        ({"prompt": "Q", "completion": "A", "label": "False"}, "labelled false"),
+        ({"conversations": SHAREGPT, "kto_tag": 0}, "labelled false"),
+        ({"messages": PLAIN, "images": ["a.png"]}, "'images'"),
+        ({"text": "A cat.", "image": {"path": "a.png"}}, "'image'"),
+        ({"messages": [{**USER, "images": ["a.png"]}, ASSISTANT]}, "'images'"),
+        ({"messages": [user([{"type": "image"}, {"text": "Q"}]), ASSISTANT]}, "'image'"),
+        ({"messages": [*PLAIN, USER], "chosen": "A", "rejected": "B"}, "preference"),
+    ],
+)
+def test_data_for_another_task_is_refused_and_never_skipped(read, record, cause):
+    with pytest.raises(DataError, match=f"row 2.*{cause}"):
+        read({"messages": PLAIN, "images": []}, record, skip_broken_rows=True)
+
+
+def test_text_with_a_class_trains_as_text_and_says_so(read, caplog):
+    assert read({"text": "Dull.", "label": 0}) == ["Dull."]
+    assert "no classifier is learnt" in caplog.text
+
+
+def test_a_field_that_first_appears_in_a_later_row_is_used_named_or_refused(read, caplog):
+    first = {"instruction": "Q", "output": "A"}
+    assert read(first, first | {"doc": "I"}, input_column="doc")[1] == Conversation(WITH_INPUT)
+    assert read(first, first | {"input": 7})[1].messages[0] == user("Q\n\n7")
+    read(first, first | {"source": "web"})
+    assert re.search(r"row 2.*not used: \['source'\]", caplog.text)
+    with pytest.raises(DataError, match=r"row 2.*'inptu'.*Did you mean 'input'"):
+        read(first, first | {"inptu": "I"})
+    with pytest.raises(DataError, match="--input-column doc names none"):
+        read(first, first, input_column="doc")
+
+
 _KEYS = st.sampled_from(
     [*sorted(known_fields(DataOptions())), *["role", "content", "tool_calls", "weight"] * 6]
+    + ["choices", "loss_weight", "chat_template_kwargs"] * 3
 )
 _VALUES = st.recursive(
     st.sampled_from(

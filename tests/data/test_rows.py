@@ -8,8 +8,8 @@ import pytest
 from lorapass.data.messages import MAX_MESSAGES
 from lorapass.data.options import DataOptions
 from lorapass.data.places import Tally
-from lorapass.data.row_limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.data.rows import check_rows, read_rows
+from lorapass.data.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.errors import DataError
 from tests.checkpoints import write_rows
 from tests.data.samples import ASSISTANT, EXCHANGE, USER, rows_of
@@ -47,18 +47,17 @@ def test_encodings_and_line_ends_give_the_same_rows(path, encoding, newline):
     ("row", "cause"),
     [
         (b'{"text": "a"', "not valid JSON"),
-        (b'{"text": "a"} {"text": "b"}', "Extra data"),
         (b"[", "not valid JSON"),
-        (b"```json", "Markdown fence"),
-        (b'{"text": "a"},', "trailing comma"),
-        (b'{"text": "a", }', "trailing comma"),
-        (b'[{"text": "a"}]', "is a list"),
+        (b"```json", "not valid JSON.*```json"),
+        (b'{"text": "a"},', "not valid JSON.*',"),
+        (b'{"text": "a", }', "not valid JSON"),
+        (b'["a"]', "is a list"),
         (b'{"text": "caf\xe9"}', "UTF-8"),
         (b'{"text": "\\ud83d"}', "surrogate"),
         (b'{"text": "a", "text": "b"}', "twice"),
         (b'{"text": "a", "id": ' + b"9" * 5000 + b"}", "digits"),
         ({"question": "Q"}, "'answer' is missing"),
-        ({"question": "Q", "answer": 72}, "'answer' must be a string, but it is a number"),
+        ({"text": 72}, "'text' must be a string, but it is a number"),
         ({"question": "Q", "answer": None}, "it is null"),
         ({"Mesages": []}, "Did you mean 'messages'"),
         ({"messages": "hi"}, "must be a list"),
@@ -66,7 +65,10 @@ def test_encodings_and_line_ends_give_the_same_rows(path, encoding, newline):
         ({"messages": [{"role": "Asistant", "content": "A"}]}, "Did you mean 'assistant'"),
         ({"messages": [USER, {**ASSISTANT, "tool_calls": [{}]}]}, "'name' must be a string"),
         ({"messages": [USER, {**ASSISTANT, "weight": 0.5}]}, "0 or 1"),
-        ({"messages": [{**USER, "content": [{"type": "image_url"}]}]}, "'image_url' with no text"),
+        (
+            {"messages": [{**USER, "content": [{"type": "image_url"}]}]},
+            "'image_url', but only text",
+        ),
         ({"messages": [USER, {"role": "assistant"}]}, "'content' is missing"),
         ({"messages": [USER, ASSISTANT], "tools": [1]}, "'tools' must hold objects"),
         ({"Text": "a", "text": "b"}, "twice"),
@@ -123,8 +125,7 @@ def test_the_size_limit_is_exact(path):
 
 
 def test_a_huge_line_is_not_read_into_memory(path):
-    with path.open("wb") as file:
-        file.truncate(100 * MAX_ROW_CHARACTERS)
+    path.write_bytes(b'{"text": "' + b"x" * 20 * MAX_ROW_CHARACTERS)
     tracemalloc.start()
     try:
         with pytest.raises(DataError, match="longer than the limit"):

@@ -26,6 +26,8 @@ configs:
 """
 CARDED = ["README.md", "a/sft-0.jsonl", "a/sft-1.jsonl", "a/held.jsonl", "b/x.jsonl", "load.py"]
 SPLIT = ["data/train-1.jsonl", "data/train-0.jsonl", "data/dev.jsonl", "test.jsonl", "LICENSE.txt"]
+HANDBOOK = ["drug_testing.txt", "holidays.md", "hr/staff_training.txt", "it/dev_training.txt"]
+HANDBOOK = sorted([*HANDBOOK, "drug_policy.txt", "evaluation.txt", "dev/setup.md"])
 NESTED = ["en/train.jsonl", "fr/train.jsonl"]
 
 
@@ -45,6 +47,14 @@ def make_folder(folder, names):
         (SPLIT, {"held_out": True, "eval_split": "test"}, ["test.jsonl"]),
         (["b.json", "a.json", "test.json", ".cache/c.json"], {}, ["a.json", "b.json"]),
         (["contest.jsonl", "dataset_infos.json"], {}, ["contest.jsonl"]),
+        (HANDBOOK, {}, HANDBOOK),
+        (["extra.csv.json", "test/a.json", "train.json"], {}, ["extra.csv.json", "train.json"]),
+        (["Test.jsonl", "notes.txt", "train/a.jsonl"], {}, ["train/a.jsonl"]),
+        (["a.txt", "test.txt"], {}, ["a.txt"]),
+        (["data.jsonl", "data_eval.jsonl"], {}, ["data.jsonl"]),
+        (["dev/a.jsonl", "b.jsonl", "train/c.jsonl"], {"split": "train"}, ["train/c.jsonl"]),
+        (["wiki.test.txt", "wiki.train.txt"], {}, ["wiki.train.txt"]),
+        (["a.jsonl", "my_eval.jsonl"], {"split": "train"}, ["a.jsonl"]),
         (NESTED, {"subset": "fr"}, ["fr/train.jsonl"]),
         (CARDED, {}, ["b/x.jsonl"]),
         (CARDED, {"subset": "short", "split": "train_sft"}, ["a/sft-0.jsonl", "a/sft-1.jsonl"]),
@@ -63,6 +73,8 @@ def test_a_folder_gives_the_files_of_one_split(tmp_path, caplog, names, options,
         (CARDED, {"subset": "short"}, "'train_sft', 'test'.*--split"),
         (["README.md"], {}, "files of the split 'train' are missing"),
         (["train.csv", "train.jsonl"], {}, "ambiguous"),
+        (["index.csv", "holidays.txt"], {}, "ambiguous"),
+        (["a.jsonl", "my_eval.jsonl"], {}, "whether 'my_eval.jsonl' is held out"),
         (["load.py"], {}, "script is never run"),
         (["dataset_dict.json"], {}, "metadata cannot be read"),
     ],
@@ -70,6 +82,11 @@ def test_a_folder_gives_the_files_of_one_split(tmp_path, caplog, names, options,
 def test_an_unclear_folder_is_refused(tmp_path, names, options, cause):
     with pytest.raises(DataError, match=cause):
         rows_of(make_folder(tmp_path, names), **options)
+
+
+def test_several_sources_are_read_in_order(tmp_path):
+    make_folder(tmp_path, ["z.json", "more/a.json"])
+    assert rows_of([tmp_path / "z.json", tmp_path / "more"]) == ["z.json", "more/a.json"]
 
 
 def test_what_datasets_saved_is_read_without_its_caches(tmp_path):

@@ -1,12 +1,14 @@
 import functools
 import re
+import types
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lorapass.data.chat import ChatFormat
 from lorapass.data.conversations import Conversation
+from lorapass.errors import DataError
 from tests.checkpoints import tiny_tokenizer
 from tests.data.samples import TOOL, assistant, call, system, user
 from tests.data.templates import SPECIAL_TOKENS, STYLES
@@ -33,15 +35,22 @@ def chat_of(source):
     return ChatFormat(tokenizer)
 
 
+def render(source, row):
+    """The row's texts as one: that of the last, and the spans and notes of all."""
+    texts = chat_of(source).render(row)
+    spans = [span for each in texts for span in each.trained]
+    return types.SimpleNamespace(text=texts[-1].text, trained=spans, notes=texts[-1].notes)
+
+
 def trained(rendered):
-    return [span.removeprefix("<think></think>") for span in rendered.trained]
+    return [span.removeprefix("<think></think>").lstrip(" ") for span in rendered.trained]
 
 
 @each_style
 def test_exactly_the_answers_and_their_end_tokens_are_trained(style):
     source, end, _ = STYLES[style]
     messages = [system("Be a"), user("a"), assistant("a"), user("b"), assistant("user\nb")]
-    rendered = chat_of(source).render(Conversation(messages))
+    rendered = render(source, Conversation(messages))
     assert trained(rendered) == ["a" + end, "user\nb" + end]
     assert "Be a" in rendered.text
 
@@ -49,7 +58,7 @@ def test_exactly_the_answers_and_their_end_tokens_are_trained(style):
 @each_style
 def test_tools_are_written_by_the_template_or_else_as_text_with_a_note(style):
     source, end, writes_calls = STYLES[style]
-    rendered = chat_of(source).render(TOOL_USE)
+    rendered = render(source, TOOL_USE)
     first, *others = trained(rendered)
     assert others == ["Yes" + end, "Welcome" + end]
     assert re.fullmatch(
@@ -63,22 +72,24 @@ def test_tools_are_written_by_the_template_or_else_as_text_with_a_note(style):
 
 def test_a_template_that_takes_the_row_writes_it_unchanged():
     chat = chat_of(STYLES["Qwen3"].source)
-    rendered = chat.render(TOOL_USE)
+    (rendered,) = chat.render(TOOL_USE)
     own = chat.tokenizer.apply_chat_template(TOOL_USE.messages, [TOOL], tokenize=False)
     assert (rendered.text, rendered.notes) == (own, ())
 
 
 def test_a_template_that_fails_on_these_very_tools_gets_them_as_text():
     strict = "{% for t in tools or [] %}{{ t.function.parameters.type + '' }}{% endfor %}"
-    rendered = chat_of(strict + STYLES["Qwen3"].source).render(TOOL_USE)
-    assert "<tool_call>" in rendered.trained[0]
+    rendered = render(strict + STYLES["Qwen3"].source, TOOL_USE)
+    assert "<tools>" in rendered.text
+    assert "<call>" in rendered.trained[0]
 
 
-def test_a_part_that_no_rewrite_saves_is_noted():
+def test_a_part_that_no_rewrite_saves_is_refused():
     source = "{% set messages = messages[-2:] %}" + STYLES["ChatML"].source
     row = Conversation([user("a"), assistant("b", is_context=True), user("c"), assistant("d")])
     row.messages[1]["content"] = ""
-    assert "leaves out" in chat_of(source).render(row).notes[0]
+    with pytest.raises(DataError, match="leaves out"):
+        render(source, row)
 
 
 _KINDS = ["system", "user", "user", "answer", "answer", "context", "call", "calls", "spoken call"]
@@ -106,9 +117,11 @@ def _messages(kinds):
 @given(kinds=st.lists(st.sampled_from(_KINDS), min_size=1, max_size=6))
 def test_any_order_of_turns_is_written_whole_and_trains_only_the_assistant(style, kinds):
     messages = list(_messages(kinds))
-    rendered = chat_of(STYLES[style].source).render(Conversation(messages))
+    assume({"answer", "call", "calls", "spoken call"}.intersection(kinds))
+    rendered = render(STYLES[style].source, Conversation(messages))
     words = re.findall(r"[TU]\d+x", str(messages))
-    assert re.findall(r"[TU]\d+x", rendered.text) == words
+    last = max(index for index, word in enumerate(words) if word[0] == "T")
+    assert set(re.findall(r"[TU]\d+x", rendered.text)) >= set(words[:last])
     spans = "".join(rendered.trained)
     assert re.findall(r"[TU]\d+x", spans) == [word for word in words if word[0] == "T"]
     assert not re.search(r"(?i)assistant|model|user|INST|RESULT|tool_response|head\|", spans)

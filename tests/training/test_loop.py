@@ -49,13 +49,13 @@ def examples(tmp_path, model):
 
 @pytest.fixture
 def steps(model, examples):
-    settings = TrainingSettings("", examples.path, 4, eval_data=examples.path, eval_every=2)
+    settings = TrainingSettings("", examples.source, 4, eval_data=examples.source, eval_every=2)
     with Interruption(Ranks(lorapass.Plan())) as interruption:
         yield Loop(model, settings, 0, examples, examples, interruption).run()
 
 
 def test_loraplus_scales_one_groups_rate(model, examples):
-    settings = TrainingSettings("", examples.path, 1, lr=1e-3, loraplus_ratio=8)
+    settings = TrainingSettings("", examples.source, 1, lr=1e-3, loraplus_ratio=8)
     with Interruption(Ranks(lorapass.Plan())) as interruption:
         loop = Loop(model, settings, 0, examples, None, interruption)
         list(loop.run())

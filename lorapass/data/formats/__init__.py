@@ -4,7 +4,7 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import Any
 
-from lorapass.data.formats.json_files import opens_as_json, read_json
+from lorapass.data.formats.json_files import OPENS_AS_JSON, JsonFile
 from lorapass.data.formats.plain_text import read_plain_text
 from lorapass.data.formats.streams import Text, format_suffix, open_bytes
 from lorapass.data.formats.tables import find_header, read_table
@@ -50,22 +50,22 @@ def read_records(path: Path, options: DataOptions, fields: Set[str], tally: Tall
 def _text_records(
     text: Text, suffix: str, options: DataOptions, fields: Set[str], tally: Tally
 ) -> Records:
-    is_structured = suffix in JSON_SUFFIXES + TABLE_SUFFIXES
+    is_structured, head = suffix in JSON_SUFFIXES + TABLE_SUFFIXES, text.ahead()
     if options.text_rows and not is_structured:
         return read_plain_text(text, options.text_rows)
     if options.text_rows:
         notice(f"{text.name} is not plain text, so --text-rows does not apply to it")
-    if suffix in JSON_SUFFIXES or opens_as_json(text.head):
-        return read_json(text, fields)
-    header = find_header(text.head, suffix, fields)
-    if header is None and not text.head.strip():
+    if suffix in JSON_SUFFIXES or OPENS_AS_JSON.match(head):
+        return iter(JsonFile(text, fields, options.held_out))
+    header = find_header(head, suffix, fields)
+    if header is None and not head.strip():
         return read_plain_text(text, "line")
     # Excel gives its tab-separated files the suffix .txt.
     if header and (is_structured or (header.known_names > 1 and suffix != ".md")):
-        return read_table(text, header, tally)
+        return read_table(text, header, fields, tally)
     if is_structured:
         raise DataError(f"{text.name}, row 1 (line 1): no header names the columns")
-    if suffix in (*TEXT_SUFFIXES, "") and not text.head.lstrip().startswith(("[[", "{")):
+    if suffix in (*TEXT_SUFFIXES, "") and not head.lstrip().startswith(("[[", "{")):
         return read_plain_text(text, None)
     raise DataError(
         f"the format of {text.name} is unclear: it is not JSON rows, Parquet, Arrow or a table "

@@ -12,10 +12,11 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from lorapass.data.places import Place, within
-from lorapass.data.row_limits import MAX_ROW_CHARACTERS, TOO_LONG, check_value
+from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, check_value
 from lorapass.errors import DataError
 
 _ROWS_AT_ONCE = 64
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # A row with more bytes is over the limit whatever it holds, and is refused before it is copied.
 _MAX_ROW_BYTES = 16 * MAX_ROW_CHARACTERS
 
@@ -41,26 +42,41 @@ def read_columnar(name: str, file: io.BufferedReader) -> Iterator[tuple[Place, d
 
 def _batches(file: io.BufferedReader) -> Iterator[Any]:
     head = file.peek(8)
-    if not head.startswith((b"PAR1", b"ARROW1")):
-        yield from pyarrow.ipc.open_stream(file)
-        return
     with _seekable(file) as source:
         if head.startswith(b"PAR1"):
+            _refuse_joined(source, b"\0PAR1PAR1\x15")
             parquet = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             yield from parquet.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-        else:
+        elif head.startswith(b"ARROW1"):
+            _refuse_joined(source, b"\0ARROW1ARROW1\0")
             arrow = pyarrow.ipc.open_file(source)
             yield from map(arrow.get_batch, range(arrow.num_record_batches))
+        else:
+            while source.peek(1):
+                yield from pyarrow.ipc.open_stream(source)
+                source.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
+                if source.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+                    raise OSError("the stream was cut short or never finished")
+
+
+def _refuse_joined(file: Any, seam: bytes) -> None:
+    """The index at the end would give one of the joined files' rows, and no error."""
+    tail = b""
+    while block := file.read(1 << 20):
+        if seam in tail + block:
+            raise OSError("several files were joined into one. Give each as --data")
+        tail = block[-len(seam) :]
 
 
 @contextlib.contextmanager
 def _seekable(file: io.BufferedReader) -> Iterator[Any]:
-    """These formats keep their index at the end, so a pipe or a compressed file is copied."""
-    if isinstance(getattr(file, "raw", None), io.FileIO) and file.seekable():
+    """A pipe or a compressed file is copied, as these formats are not read in order."""
+    if file.seekable():
         yield file
         return
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(file, copy)
+        copy.seek(0)
         yield copy
 
 

@@ -2,141 +2,146 @@
 
 import csv
 import itertools
-from collections import deque
+import re
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from lorapass.data.fields import plain_name
-from lorapass.data.formats.streams import Text
+from lorapass.data.fields import listed, plain_name
+from lorapass.data.formats.streams import LINE_END, Text
 from lorapass.data.places import Place, Tally, count_of, within
-from lorapass.data.row_limits import MAX_ROW_CHARACTERS, TOO_LONG
+from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, object_of
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
 _SEPARATORS = ",\t;|"
 _HEADER_LINES = 30
-_FENCE = "```"
+_QUOTED_TSV = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\r\n]*+)[\t\r\n])*+')
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int
     separator: str
     names: list[str]
     known_names: int
-    is_spaced: bool  # a space follows each separator, so a quote may follow a space
 
 
 def find_header(head: str, suffix: str, fields: Set[str]) -> Header | None:
     """The earliest line with the most names from `fields`, or else with the most cells."""
-    separators = "\t" + _SEPARATORS if suffix in (".tsv", ".tab") else _SEPARATORS
-    lines = head.split("\n", _HEADER_LINES)[:_HEADER_LINES]
-    candidates = []
-    for (number, line), separator in itertools.product(enumerate(lines, 1), separators):
-        if line.strip() and len(line) <= csv.field_size_limit():
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = [cell.strip() for cell in cells]
-            known = len(fields & set(map(plain_name, names)))
-            candidates.append(Header(number, separator, names, known, f"{separator} " in line))
-    if any(header.known_names for header in candidates):
-        return max(candidates, key=lambda h: (h.known_names, len(h.names) > 1, -h.line))
-    return max(candidates, key=lambda h: (len(h.names) > 1, -h.line, len(h.names)), default=None)
-
-
-def read_table(text: Text, header: Header, tally: Tally) -> Iterator[tuple[Place, dict[str, str]]]:
-    """Each row by column name. Rows are numbered as a spreadsheet numbers them."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    above = "".join(text.readline() for _ in range(header.line - 1))
-    if above.strip():
+    separators = "\t" + _SEPARATORS if suffix in (".tsv", ".tab") else _SEPARATORS
+    lines = LINE_END.split(head, _HEADER_LINES)[:_HEADER_LINES]
+    found = []
+    for (number, line), separator in itertools.product(enumerate(lines, 1), separators):
+        if line.strip():
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            known = len(fields & set(map(plain_name, cells)))
+            found.append(Header(number, separator, [cell.strip() for cell in cells], known))
+    if any(header.known_names for header in found):
+        return max(found, key=lambda h: (h.known_names, len(h.names) > 1, -h.line))
+    return max(found, key=lambda h: (len(h.names) > 1, -h.line, len(h.names)), default=None)
+
+
+def read_table(
+    text: Text, header: Header, fields: Set[str], tally: Tally
+) -> Iterator[tuple[Place, dict[str, str]]]:
+    """Each row by column name. Rows are numbered as a spreadsheet numbers them."""
+    with within(Place(text.name, header.line, header.line)):
+        *above, heading = (text.readline() for _ in range(header.line))
+    if "".join(above).strip():
         notice(f"{text.name}: the header is line {header.line}; the lines above it are not read")
-    text.readline()
-    lines = _Lines(text)
+    names, separator = header.names, header.separator
+    # Many programs write TSV with no quoting, which shows only from the first quote on.
+    quoting = None if separator == "\t" and '"' not in heading else "quoted"
     for row in itertools.count(header.line + 1):
-        first = lines.begin_row()
-        place = Place(text.name, row, lines.first_number)
-        if not first:
-            return
-        if _FENCE in above and first.strip() == _FENCE:
-            continue
-        cells = _cells(lines, header, place, tally)
-        if [cell.strip() for cell in cells] == header.names:
-            tally.skip("a repeat of the header", place)
-        elif any(cell.strip() for cell in cells):
-            with within(place):
-                record = _record(cells, header)
-            yield place, record
+        with within(place := Place(text.name, row, text.line)):
+            # Files joined with `cat` have byte-order marks in the middle.
+            if not (line := text.readline().lstrip("\ufeff")):
+                return
+            if quoting is None and '"' in line:
+                quoting = _quoting(line + text.ahead(), len(names))
+            if quoting == "bare":
+                cells = [cell.strip(" ") for cell in line.rstrip("\r\n").split("\t")]
+            else:
+                is_spaced = f"{separator} " in heading
+                cells = _cells(line, text, separator, is_spaced, len(names), quoting == "unclear")
+            if _is_header(cells, names, fields):
+                tally.skip("a repeat of the header", place)
+                names = cells
+                continue
+            if not "".join(cells).strip() or (above and line.strip() == "```"):
+                continue
+            record = _record(cells, names, header)
+        if quoting == "bare" and '"' in line:
+            tally.note("with bare quotes, kept as text", place)
+        yield place, record
 
 
-class _Lines:
-    """The lines of one row at a time. Those after its first can be given back."""
+def _quoting(sample: str, width: int) -> str:
+    """Whether the quotes of tab-separated text are bare, quoted or unclear."""
+    lines = LINE_END.split(sample)
+    if len(lines) > 1 and not sample.endswith('"'):
+        lines.pop()  # The sample may have cut it short.
+    if not _are_rows(lines, width):
+        return "quoted"
+    if not _QUOTED_TSV.fullmatch("\n".join(lines) + "\n"):
+        return "bare"
+    return "quoted" if '""' in sample else "unclear"
 
-    def __init__(self, text: Text) -> None:
-        self._text = text
-        self._given_back: deque[str] = deque()
-        self.taken: list[str] = []
-        self.first_number = 0
 
-    def begin_row(self) -> str:
-        self.taken = [self._next()]
-        self.first_number = self._text.line - len(self._given_back)
-        return self.taken[0]
+def _are_rows(lines: list[str], width: int) -> bool:
+    return all(line.count("\t") + 1 == width for line in lines if line.strip())
 
-    def of_row(self, place: Place) -> Iterator[str]:
-        line, characters = self.taken[0], 0
-        while line:
-            characters += len(line)
-            if characters - line.endswith("\n") > MAX_ROW_CHARACTERS:
-                raise place.error(f"{TOO_LONG}. Is a quote left open?")
+
+def _cells(
+    first: str, text: Text, separator: str, is_spaced: bool, width: int, is_unclear: bool
+) -> list[str]:
+    taken = [first]
+
+    def lines() -> Iterator[str]:
+        characters = 0
+        while line := taken[-1]:
+            if (characters := characters + len(line)) > MAX_ROW_CHARACTERS + len("\r\n"):
+                raise DataError(f"{TOO_LONG}. Is a quote left open?")
             yield line
-            line = self._next()
-            self.taken.append(line)
+            taken.append(text.readline())
 
-    def give_back(self) -> None:
-        self._given_back.extendleft(reversed(self.taken[1:]))
-
-    def _next(self) -> str:
-        return self._given_back.popleft() if self._given_back else self._text.readline()
-
-
-def _cells(lines: _Lines, header: Header, place: Place, tally: Tally) -> list[str]:
-    reader = csv.reader(
-        lines.of_row(place),
-        delimiter=header.separator,
-        skipinitialspace=header.is_spaced,
-        strict=True,
-    )
-    line = lines.taken[0].removesuffix("\n")
-    is_one_column = len(header.names) == 1
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     try:
         cells = next(reader)
-        if not is_one_column or len(lines.taken) > 1 or not "".join(cells[1:]).strip():
-            return cells
-        literal = [line]
     except csv.Error as error:
-        # Many programs write tab-separated text with no quoting at all.
-        literal = line.split("\t")
-        if header.separator != "\t" or len(literal) != len(header.names):
-            raise place.error(
-                f"a quote is left open, or one inside a quoted cell is not doubled ({error})"
-            ) from None
-    lines.give_back()
-    tally.note("with bare quotes or separators, kept as text", place)
-    return literal
+        raise DataError(
+            f"a quote is left open, or one inside a quoted cell is not doubled ({error})"
+        ) from None
+    if width == len(taken) == 1 and "".join(cells[1:]).strip():
+        return [first.strip(" \r\n")]
+    if is_unclear and width > 1 and len(taken) > 1 and _are_rows(taken, width):
+        raise DataError(
+            f"it is ambiguous whether a quoted cell spans {len(taken)} lines, or each is a row "
+            "and the quotes are text: save the file as CSV or JSON Lines"
+        )
+    source = "".join(taken)
+    # Spaces around a cell are padding, unless they are inside its quotes.
+    return [c if '"' + c.replace('"', '""') + '"' in source else c.strip(" ") for c in cells]
 
 
-def _record(cells: list[str], header: Header) -> dict[str, str]:
-    names = header.names
+def _is_header(cells: list[str], names: list[str], fields: Set[str]) -> bool:
+    """Whether another file was joined on here. Its columns may be in another order."""
+    if max(map(len, cells), default=0) > 100:
+        return False
+    new, old = ({plain_name(name) for name in each} - {""} for each in (cells, names))
+    if list(map(str.strip, cells)) == names or (len(old & fields) > 1 and old & fields <= new):
+        return True
+    if sum(len(name) > 1 for name in new & fields) > 1 and all(map(str.isidentifier, new)):
+        raise DataError(f"{listed(cells)} looks like another file's header: give each as --data")
+    return False
+
+
+def _record(cells: list[str], names: list[str], header: Header) -> dict[str, str]:
     # An unnamed column at the end is what a trailing separator leaves; text in it is a spill.
     named = max((index for index, name in enumerate(names, 1) if name), default=0)
-    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+    if len(cells) < named or "".join(cells[named:]).strip():
         raise DataError(
             f"it has {count_of(len(cells), 'cell')}, but the header in line {header.line} names "
             f"{named}. A cell that holds {header.separator!r} or a line break must be in quotes"
         )
-    record: dict[str, str] = {}
-    for name, cell in zip(names[:named], cells, strict=False):
-        # Spaces around one line are padding; in several lines they may be indentation.
-        value = cell if "\n" in cell else cell.strip(" ")
-        if name and record.setdefault(name, value) != value:
-            raise DataError(f"the column {name[:40]!r} appears twice, with different values")
-    return record
+    return object_of([(name, cell) for name, cell in zip(names, cells, strict=False) if name])

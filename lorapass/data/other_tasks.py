@@ -1,0 +1,41 @@
+"""Refuses rows that were made for another task than learning their answers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lorapass.data.fields import FileError, is_blank
+
+_MEDIA = {
+    f"{kind}{ending}"
+    for kind in ("image", "img", "audio", "video")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_bytes", "_base64")
+}
+_VERDICTS = ("label", "kto_tag", "is_correct", "is_desirable")
+_FALSE = ("false", "0", "0.0", "-1")
+CLASS_LABELS = ("label", "labels", "label_text", "class", "target", "sentiment")
+
+
+def refuse_media(fields: Mapping[str, Any]) -> None:
+    for name in sorted(_MEDIA.intersection(fields)):
+        if not is_blank(fields[name]):
+            raise FileError(
+                f"it has {name!r}, but only text is trained on: the model would learn to speak of "
+                "what it was not shown. If the text stands alone, remove that field"
+            )
+
+
+def refuse_false_answer(fields: Mapping[str, Any]) -> None:
+    for name in _VERDICTS:
+        if str(fields.get(name)).strip().lower() in _FALSE:
+            raise FileError(
+                f"its answer is labelled false ({name!r} is {fields[name]!r}), as in feedback data "
+                f"for KTO, but training imitates every answer. Remove such rows, or {name!r} if it "
+                "is no verdict"
+            )
+
+
+def preference_error() -> FileError:
+    return FileError(
+        "'chosen' and 'rejected' are preference data. To train on the chosen answers, give "
+        "--completion-column chosen or, if it holds whole dialogues, --messages-column chosen"
+    )

@@ -1,0 +1,54 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lorapass import Plan
+from lorapass.data.options import DataOptions
+from lorapass.errors import DataError, RunError
+from lorapass.training.end_tokens import check_end_tokens_learnable
+from lorapass.training.inputs import check_data, read_inputs
+from lorapass.training.settings import TrainingSettings
+from tests.checkpoints import END, SUMS, save_checkpoint, tiny_tokenizer, write_rows
+
+
+@pytest.fixture
+def base(tmp_path):
+    return save_checkpoint(tmp_path / "base", tie_word_embeddings=False)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "rows").mkdir()
+    write_rows(tmp_path / "rows" / "train.jsonl", SUMS[:6])
+    return tmp_path / "rows"
+
+
+def test_a_folder_with_only_training_rows_holds_nothing_out(base, folder):
+    with pytest.raises(DataError, match=r"train\.jsonl, which --data trains on"):
+        check_data(TrainingSettings(str(base), folder, eval_data=folder), 1)
+    options = DataOptions(eval_split="train")
+    asked = TrainingSettings(str(base), folder, eval_data=folder, data_options=options)
+    assert read_inputs(asked).record["eval_is_training_data"]
+
+
+def test_held_out_rows_are_none_of_the_training_rows(base, folder):
+    write_rows(folder / "test.jsonl", SUMS[4:])
+    inputs = read_inputs(TrainingSettings(str(base), folder, eval_data=folder))
+    assert (len(inputs.examples), len(inputs.held_out)) == (6, len(SUMS) - 6)
+    assert not inputs.record["eval_is_training_data"]
+
+
+@pytest.mark.parametrize("cause", ["the same", "zero"])
+def test_an_end_token_that_a_frozen_head_cannot_learn_is_refused(base, folder, cause):
+    inputs = read_inputs(TrainingSettings(str(base), folder))
+    check_end_tokens_learnable(inputs, Plan())
+    tensors, end = load_file(base / "model.safetensors"), tiny_tokenizer().eos_token_id
+    head = tensors["lm_head.weight"]
+    head[end] = head[-1] * 1.001 if cause == "the same" else torch.zeros(())
+    save_file({name: each.clone() for name, each in tensors.items()}, base / "changed")
+    (base / "changed").replace(base / "model.safetensors")
+    with pytest.raises(RunError, match=f"{cause}.*--train-modules lm_head") as refusal:
+        check_end_tokens_learnable(inputs, Plan())
+    assert END in str(refusal.value)
+    check_end_tokens_learnable(inputs, Plan(train_modules=["lm_head"]))
+    check_end_tokens_learnable(inputs, Plan(targets=["q_proj", "lm_head"]))
