@@ -27,11 +27,14 @@ add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall
 add_library(native MODULE
   ${SOURCES}/abi.cpp
   ${SOURCES}/attention.cpp
-  ${SOURCES}/cpu.cpp
+  ${SOURCES}/balances.cpp
   ${SOURCES}/desk.cpp
   ${SOURCES}/linear.cpp
   ${SOURCES}/partition.cpp
-  ${SOURCES}/scratch.cpp)
+  ${SOURCES}/paths.cpp
+  ${SOURCES}/processor.cpp
+  ${SOURCES}/scratch.cpp
+  ${SOURCES}/torch_unit.cpp)
 set_target_properties(native PROPERTIES OUTPUT_NAME lorapass PREFIX lib SUFFIX .so)
 
 # Compiles `tiles/` and `ops/` for one instruction set, if the compiler knows its flags.
@@ -54,6 +57,8 @@ function(add_path name)
 endfunction()
 
 add_path(portable)
+# It is there to be tested, so it is built for size.
+add_path(amx_emulated -Os -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -62,6 +67,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_path(avx512 ${AVX512})
   add_path(avx512vnni ${AVX512} -mavx512vnni)
   add_path(avx512bf16 ${AVX512} -mavx512vnni -mavx512bf16)
+  # This code also serves the onednn path.
+  add_path(amx ${AVX512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8)
 endif()
 
 find_package(OpenMP COMPONENTS CXX)

@@ -25,9 +25,6 @@ class LowerAttention:
 
     def apply(self, program: Program) -> None:
         operations = operations_of(program)
-        # torch's attention uses matrix units, and the native one does not.
-        if operations is not None and operations.cpu_has_amx and self.arithmetic == torch.bfloat16:
-            return
         if operations is None and not has_gpu_forms(program):
             return
         analysed: dict[fx.Node | None, fx.Node | None] = {None: None}

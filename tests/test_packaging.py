@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.kernels.abi import PATHS
-from lorapass.runtime.kernels.choice import native_kernels
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ("lorapass", "passes", "runtime", "CMakeLists.txt", "pyproject.toml")
@@ -109,7 +110,7 @@ def test_a_wheel_has_the_native_kernel(wheel_install):
 
 @pytest.mark.slow
 def test_a_wheel_has_the_widest_path(checkout, tmp_path):
-    check_native_install(install_wheel(checkout, tmp_path), next(iter(native_kernels())))
+    check_native_install(install_wheel(checkout, tmp_path), kernel_for(torch.device("cpu")).name)
 
 
 def test_sources_that_hide_an_install_are_reported(wheel_install, checkout):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lorapass.runtime.kernels.choice import native_kernels
+from lorapass.runtime.kernels import kernel_for
 
 _OPERATIONS = 10**10
 # A busy moment lowers a measurement, so the best of the whole process counts.
@@ -14,7 +14,7 @@ _BEST: dict[str, float] = {}
 
 def measured_peaks(repeats: int = 20) -> dict[str, float]:
     """Operations per second, in registers and on all threads, for each arithmetic that it has."""
-    kernel = next(iter(native_kernels().values()))
+    kernel: Any = kernel_for(torch.device("cpu"))
     for arithmetic in kernel.arithmetics * repeats:
         began = time.perf_counter()
         rate = kernel.spin(arithmetic, _OPERATIONS) / (time.perf_counter() - began)

@@ -121,9 +121,18 @@ GPUS: dict[str, tuple[float, float, float, float, str, str]] = {
     "rtx4090": (23.5, 165, 82.6, 1008, "pcie4", "eth10"),
 }
 _ALIASES = {"a100": "a100-80gb", "h100-80gb": "h100", "nvlink": "nvlink4", "pcie": "pcie4"}
-# One core's peak in GFLOP/s at 3 GHz, by kernel and arithmetic.
-_CORE_PEAKS = {"avx512bf16": 192, "avx512vnni": 192, "avx512": 192, "avx2": 96, "portable": 24}
-_FASTER = {("avx512bf16", torch.bfloat16), ("avx512vnni", torch.int16), ("avx2", torch.int16)}
+# One core's peak in fp32, in GFLOP/s at 3 GHz, and how many times faster other arithmetics are.
+# Memory feeds AMX at about a third of its peak.
+_CORE_PEAKS = {"avx2": 96, "portable": 24} | dict.fromkeys(
+    ("amx", "onednn", "avx512bf16", "avx512vnni", "avx512"), 192
+)
+_SPEEDUPS = {
+    ("amx", torch.bfloat16): 6,
+    ("onednn", torch.bfloat16): 6,
+    ("avx512bf16", torch.bfloat16): 2,
+    ("avx512vnni", torch.int16): 2,
+    ("avx2", torch.int16): 2,
+}
 _SPIN_OPERATIONS = 10**9
 
 
@@ -181,9 +190,11 @@ class Hardware:
         kernel: Any = kernel_for(cpu)
         arithmetic = arithmetic_for(plan.precision, cpu)
         single = _CORE_PEAKS.get(kernel.name, 96) * 1e9
-        peak = single * (2 if (kernel.name, arithmetic) in _FASTER else 1)
+        peak = single * _SPEEDUPS.get((kernel.name, arithmetic), 1)
         all_threads = torch.get_num_threads()
-        speed = _measured_peak(kernel, arithmetic, all_threads) / peak if self.measured else 1
+        # The tiles' peak is never sustained, so with them fp32 tells a core's speed.
+        spun, nominal = (torch.float32, single) if peak > 2 * single else (arithmetic, peak)
+        speed = _measured_peak(kernel, spun, all_threads) / nominal if self.measured else 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         threads = max(1, all_threads // ranks)
         turns = min(1, (cores or 1) / (threads * ranks))

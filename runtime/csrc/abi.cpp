@@ -9,7 +9,9 @@
 #include "integers.h"
 #include "linear.h"
 #include "operations.h"
+#include "processor.h"
 #include "team.h"
+#include "torch_unit.h"
 
 using namespace lorapass;
 
@@ -26,7 +28,7 @@ Status run(Function function, const Table* table, const Arguments&... arguments)
   } catch (const std::bad_alloc&) {
     return Status::kOutOfMemory;
   }
-  return Status::kOk;
+  return has_torch_failed() ? Status::kTorchFailed : Status::kOk;
 }
 
 template <class Call>
@@ -47,6 +49,17 @@ Status run_rows(RowFunction<Call> Operations::*function, const Call& call, int64
 int64_t lorapass_abi_version() { return kAbiVersion; }
 
 int64_t lorapass_is_threaded() { return kIsThreaded; }
+
+Feature lorapass_processor(char* vendor) {
+  write_vendor(vendor);
+  return best_feature();
+}
+
+int64_t lorapass_request_tiles() { return request_tiles(); }
+
+void lorapass_connect_torch(const TorchFunctions* functions) { connect_torch(*functions); }
+
+TorchVerdict lorapass_try_torch() { return try_torch(); }
 
 int64_t lorapass_can_run(Path path, Arithmetic arithmetic) {
   return find_engine(path, arithmetic) != nullptr;
@@ -69,8 +82,6 @@ int64_t lorapass_spin(Path path, Arithmetic arithmetic, int64_t threads, int64_t
   run_team(threads, [&](Worker worker) { done += engine->spin(operations / worker.count); });
   return done;
 }
-
-int64_t lorapass_has_amx() { return has_amx(); }
 
 Status lorapass_attention_forward(const AttentionCall* call) {
   return run(attention_forward, find_operations(call->launch.path), *call);

@@ -8,12 +8,35 @@
 
 namespace lorapass {
 
-constexpr int64_t kAbiVersion = 7;
+constexpr int64_t kAbiVersion = 8;
 
-enum class Status : int64_t { kOk, kOutOfMemory, kUnsupportedPath };
-enum class Path : int64_t { kAvx512Bf16, kAvx512Vnni, kAvx512, kAvx2, kPortable };
+enum class Status : int64_t { kOk, kOutOfMemory, kUnsupportedPath, kTorchFailed };
+enum class Path : int64_t {
+  kAmx,
+  kOnednn,
+  kAvx512Bf16,
+  kAvx512Vnni,
+  kAvx512,
+  kAvx2,
+  kPortable,
+  kAmxEmulated
+};
 enum class Encoding : int64_t { kFloat32, kBfloat16, kFloat16, kNibbles, kInt8 };
 enum class Arithmetic : int64_t { kFloat32, kBfloat16, kInt16, kInt8 };
+
+// What the CPU has and the system supports. Each needs those before it. AMX also needs a permission.
+enum class Feature : int64_t { kNone, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx };
+
+// Those of `at::native::cpublas`. `brgemm` takes bf16 factors, and strides that count elements.
+struct TorchFunctions {
+  void (*brgemm)(int64_t rows, int64_t cols, int64_t depth, int64_t left_stride,
+                 int64_t right_stride, int64_t sums_stride, bool accumulate, const void* left,
+                 const void* right, float* sums, bool is_right_in_words);
+  void (*brgemm_release)(bool is_right_in_words);
+  bool (*could_pack)(int8_t dtype);
+};
+
+enum class TorchVerdict : int64_t { kOnTiles, kWithoutTiles, kWrong };
 
 // The layout of a quantized weight: see `formats.py`.
 struct Quantization {
@@ -174,6 +197,12 @@ struct QuantizeCall {
 
 LORAPASS_EXPORT int64_t lorapass_abi_version();
 LORAPASS_EXPORT int64_t lorapass_is_threaded();
+// Writes the twelve letters of the CPU's vendor, if it tells them.
+LORAPASS_EXPORT lorapass::Feature lorapass_processor(char* vendor);
+// Asks the system, once, to let this process use the tiles.
+LORAPASS_EXPORT int64_t lorapass_request_tiles();
+LORAPASS_EXPORT void lorapass_connect_torch(const lorapass::TorchFunctions* functions);
+LORAPASS_EXPORT lorapass::TorchVerdict lorapass_try_torch();
 LORAPASS_EXPORT int64_t lorapass_can_run(lorapass::Path path, lorapass::Arithmetic arithmetic);
 LORAPASS_EXPORT lorapass::Status lorapass_linear_forward(const lorapass::LinearCall* call,
                                                          const lorapass::Part* parts);
@@ -182,7 +211,6 @@ LORAPASS_EXPORT lorapass::Status lorapass_linear_backward(const lorapass::Linear
 // Does about `operations` of arithmetic in registers, to measure the peak. Returns the exact count.
 LORAPASS_EXPORT int64_t lorapass_spin(lorapass::Path path, lorapass::Arithmetic arithmetic,
                                       int64_t threads, int64_t operations);
-LORAPASS_EXPORT int64_t lorapass_has_amx();
 LORAPASS_EXPORT lorapass::Status lorapass_attention_forward(const lorapass::AttentionCall* call);
 LORAPASS_EXPORT lorapass::Status lorapass_attention_backward(const lorapass::AttentionCall* call);
 // Returns whether each row of a boolean mask allows just one range of keys.

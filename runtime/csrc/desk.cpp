@@ -5,8 +5,6 @@
 namespace lorapass {
 namespace {
 
-// Whole tiles of every engine.
-constexpr int64_t kUnitRows = 24;
 // A helper first has to fetch the block, so the owner is quicker with the last few.
 constexpr int64_t kOwnersUnits = 2;
 constexpr int64_t kOneAtEnd = int64_t{1} << 32;
@@ -16,9 +14,9 @@ int64_t end_of(int64_t units) { return units / kOneAtEnd; }
 
 }  // namespace
 
-void Desk::share(const Region& region, Work work, const void* context) {
-  region_ = region, work_ = work, context_ = context;
-  const int64_t count = ceil_div(region.rows, kUnitRows);
+void Desk::share(const Region& region, int64_t unit_rows, Work work, const void* context) {
+  region_ = region, unit_rows_ = unit_rows, work_ = work, context_ = context;
+  const int64_t count = ceil_div(region.rows, unit_rows);
   helped_ = 0;
   left_ = count * kOneAtEnd;
   int64_t units;
@@ -52,9 +50,9 @@ bool Desk::give_unit(char* helper_scratch) {
 }
 
 void Desk::work_on(int64_t unit, char* own_scratch) const {
-  const int64_t row = unit * kUnitRows;
+  const int64_t row = unit * unit_rows_;
   work_(context_,
-        {region_.row + row, least(kUnitRows, region_.rows - row), region_.col, region_.cols},
+        {region_.row + row, least(unit_rows_, region_.rows - row), region_.col, region_.cols},
         own_scratch);
 }
 

@@ -14,8 +14,8 @@ class alignas(64) Desk {
   // `scratch` is that of the thread that calls it.
   using Work = void (*)(const void* context, const Region& rows, char* scratch);
 
-  // Returns when `work` has covered `region`.
-  void share(const Region& region, Work work, const void* context);
+  // Returns when `work` has covered `region`, in units of so many rows.
+  void share(const Region& region, int64_t unit_rows, Work work, const void* context);
   // The owner will share nothing more.
   void close();
   // Works for the others until all `count` desks are closed.
@@ -28,6 +28,7 @@ class alignas(64) Desk {
   void work_on(int64_t unit, char* own_scratch) const;
 
   Region region_{};
+  int64_t unit_rows_ = 0;
   Work work_ = nullptr;
   const void* context_ = nullptr;
   // The units that are left. The owner takes the first, in the low half, and helpers the last.

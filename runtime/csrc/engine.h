@@ -16,15 +16,13 @@ struct Engine {
   // Writes the transpose of a contiguous fp32 `[rows, cols]` matrix, with the given row stride.
   void (*transpose)(const float* source, int64_t rows, int64_t cols, float* target, int64_t stride);
   int64_t (*spin)(int64_t operations);
+  // Integers only: the size of the pieces in which a term is rounded, or 0 if it is not. Before the
+  // product, `balance` must write each piece's part of the term's `balance`.
+  int64_t (*rounded_steps)(const Product& product, const Term& term) = nullptr;
+  void (*balance)(const Term& term, int64_t first, int64_t count, char* scratch) = nullptr;
 };
 
 // Null if this build or this machine lacks the path, or instructions for the arithmetic.
 const Engine* find_engine(Path path, Arithmetic arithmetic);
-
-// Whether the CPU has matrix units for bfloat16, which torch uses and no engine does.
-bool has_amx();
-
-// The size of one core's second-level cache.
-int64_t cache_bytes();
 
 }  // namespace lorapass

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "balances.h"
 #include "integers.h"
 #include "partition.h"
 #include "scratch.h"
@@ -21,9 +22,9 @@ constexpr int64_t kSharesPerWorker = 3;
 
 using Runs = std::vector<Run>;
 
-// Within the call's own tokens. A single tile of rows is computed whole.
-Runs live_runs(const Engine& engine, const LinearCall& call, int64_t tokens) {
-  if (call.live_count < 0 || tokens <= engine.tile_rows) return {{0, tokens}};
+// Within the call's own tokens.
+Runs live_runs(const LinearCall& call, int64_t tokens) {
+  if (call.live_count < 0 || tokens <= kDotRows) return {{0, tokens}};
   Runs runs;
   for (const Run* run = call.live; run != call.live + call.live_count; ++run) {
     const int64_t first = most(run->first - call.first_token, runs.empty() ? 0 : runs.back().end);
@@ -96,6 +97,12 @@ class Batch {
 
   bool empty() const { return products_.empty(); }
 
+  void list_balances(const Engine& engine, Balances& balances) {
+    for (std::size_t i = 0; i < products_.size(); ++i) {
+      for (Term& term : terms_[i]) balances.add(engine, products_[i], term);
+    }
+  }
+
   void compute(const Engine& engine, Worker worker, Desk& desk) const {
     for (const Product& product : products_) {
       if (!product.accumulate && product.cols) clear_dead_rows(product, worker);
@@ -162,7 +169,7 @@ Term times_transposed(const Operand& left, const Operand& right) {
 
 void linear_forward(const Engine& engine, const LinearCall& call, const Part* parts) {
   const Matrix& x = call.x;
-  const Runs live = live_runs(engine, call, x.rows);
+  const Runs live = live_runs(call, x.rows);
   Batch projections(live), outputs(live);
   for (const Part* part = parts; part != parts + call.part_count; ++part) {
     std::vector<Term> terms{{plain(x), plain(part->weight), !part->weight_is_transposed, nullptr}};
@@ -180,8 +187,12 @@ void linear_forward(const Engine& engine, const LinearCall& call, const Part* pa
     y.bias = part->bias;
     y.accumulate = call.accumulate;
   }
+  Balances balances;
+  projections.list_balances(engine, balances);
+  outputs.list_balances(engine, balances);
   char* scratch = reserve_scratch(call.threads * engine.scratch_bytes);
   run_at_desks(call.threads, scratch, engine.scratch_bytes, [&](Worker worker, Desk& own) {
+    balances.compute(own.scratch);
     if (!projections.empty()) {
       projections.compute(engine, worker, own);
       wait_for_team();
@@ -205,7 +216,7 @@ void linear_backward(const Engine& engine, const Engine& for_grad_x, const Linea
   char* scratch = reserve_scratch(private_bytes + shared_floats * sizeof(float));
   float* shared = reinterpret_cast<float*>(scratch + private_bytes);
 
-  const Runs live = live_runs(engine, call, tokens);
+  const Runs live = live_runs(call, tokens);
   Batch projections(live), adapter_grads(live), input_grad(live);
   std::vector<Transposition> transpositions;
   std::vector<Term> terms, masked_terms;
@@ -241,8 +252,14 @@ void linear_backward(const Engine& engine, const Engine& for_grad_x, const Linea
   terms.insert(terms.end(), masked_terms.begin(), masked_terms.end());
   input_grad.add(call.grad_x, std::move(terms)).accumulate = call.accumulate;
 
+  Balances balances;
+  input_grad.list_balances(for_grad_x, balances);
+  projections.list_balances(engine, balances);
+  adapter_grads.list_balances(engine, balances);
+
   std::atomic<int64_t> next_share{0};
   run_at_desks(call.threads, scratch, own_bytes, [&](Worker worker, Desk& own) {
+    balances.compute(own.scratch);
     if (!adapter_grads.empty()) {
       projections.compute(engine, worker, own);
       wait_for_team();

@@ -12,11 +12,14 @@ namespace lorapass {
 
 // Up to this many rows, decoding the right operands is a large part of a product's cost.
 constexpr int64_t kFewRows = 64;
+// Up to this many, they are not even packed, and all rows count as live.
+constexpr int64_t kDotRows = 6;
 
 struct Operand {
   Matrix matrix;
   float factor;      // applied before rounding; float matrices only
   const Mask* mask;  // zeroes dropped elements; float matrices only
+  const float* col_factors = nullptr;  // likewise, where they are read as fp32
 };
 
 struct Term {
@@ -24,6 +27,7 @@ struct Term {
   Operand right;  // [depth, cols], or [cols, depth] if transposed
   bool right_is_transposed;
   const Mask* result_mask;  // zeroes dropped elements of this term's result
+  float* balance = nullptr;  // a factor for each step: see `tiles/integer/balance.h`
 };
 
 struct Product {

@@ -15,12 +15,14 @@ from lorapass.runtime.formats import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil
 from lorapass.runtime.masks import Mask
 from lorapass.runtime.quantization import code_table, scale_table
 
-VERSION = 7
-PATHS = ("avx512bf16", "avx512vnni", "avx512", "avx2", "portable")  # fastest first
+VERSION = 8
+PATHS = ("amx", "onednn", "avx512bf16", "avx512vnni", "avx512", "avx2", "portable", "amx_emulated")
+FEATURES = ("avx2", "avx512", "avx512vnni", "avx512bf16", "amx")  # each needs those before it
 ARITHMETICS = {torch.bfloat16: 1, torch.int16: 2, torch.float32: 0}  # fastest first
 INT8 = 3  # for `dx` alone
 BOTH_HALVES, ONLY_A, ONLY_B = range(3)
-_OUT_OF_MEMORY = 1
+ON_TILES, WITHOUT_TILES, WRONG_PRODUCT = range(3)
+_OUT_OF_MEMORY, _UNSUPPORTED_PATH, _TORCH_FAILED = range(1, 4)
 
 ACTIVATION_ENCODINGS = {torch.float32: 0, torch.bfloat16: 1}
 DENSE_ENCODINGS = {**ACTIVATION_ENCODINGS, torch.float16: 2}
@@ -38,6 +40,7 @@ GATE_CALL = struct.Struct(f"{_LAUNCH}q{5 * _MATRIX}")
 ROTARY_CALL = struct.Struct(f"{_LAUNCH}qqqqq{4 * _HEADS}")
 SCAN_CALL = struct.Struct(f"{_LAUNCH}{_MATRIX}QqQQQQ")
 QUANTIZE_CALL = struct.Struct(f"{_LAUNCH}QqqqQQQQ")
+TORCH_FUNCTIONS = struct.Struct("=QQQ")
 
 Fields = tuple[int, ...]
 NO_MATRIX: Fields = (0,) * len(_MATRIX)
@@ -106,9 +109,15 @@ def contiguous_address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: in
     return _address(name, tensor)
 
 
+def can_run(library: ctypes.CDLL, path: str, arithmetic: int = ARITHMETICS[torch.float32]) -> bool:
+    return bool(library.lorapass_can_run(PATHS.index(path), arithmetic))
+
+
 def check_status(status: int, path: str) -> None:
     if status == _OUT_OF_MEMORY:
         raise MemoryError("the native kernel could not allocate its scratch memory")
+    if status == _TORCH_FAILED:
+        raise RuntimeError("torch's brgemm failed: LORAPASS_KERNEL=avx512vnni does without it")
     if status:
         raise RuntimeError(f"this machine cannot run the {path} kernel")
 

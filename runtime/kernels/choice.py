@@ -1,5 +1,6 @@
 """Choose a kernel for a device."""
 
+import ctypes
 import functools
 import os
 from typing import TYPE_CHECKING, TypeAlias
@@ -8,11 +9,13 @@ import torch
 
 from lorapass.errors import PlanError, did_you_mean
 from lorapass.notices import notice
-from lorapass.runtime.kernels.abi import ARITHMETICS, PATHS
+from lorapass.runtime.kernels.abi import PATHS, WRONG_PRODUCT, can_run
 from lorapass.runtime.kernels.interface import Kernel
 from lorapass.runtime.kernels.library import LibraryError, find_library, load_library
+from lorapass.runtime.kernels.matrix_units import connect_torch, obstacle_to_onednn
 from lorapass.runtime.kernels.native import NativeKernel
 from lorapass.runtime.kernels.operations import Operations
+from lorapass.runtime.kernels.processor import preferred_paths, processor_of
 from lorapass.runtime.kernels.products import has_bf16
 from lorapass.runtime.kernels.pytorch import PyTorchKernel
 
@@ -38,16 +41,21 @@ def operations_for(device: torch.device) -> "PointwiseOperations | None":
 
 @functools.cache
 def native_kernels() -> dict[str, NativeKernel]:
-    """The paths that this machine can run, fastest first. Raises `LibraryError`."""
+    """The paths that this machine can run. Raises `LibraryError`."""
+    library = _library()
+    return {name: NativeKernel(library, name) for name in PATHS if can_run(library, name)}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
     library = load_library(find_library())
     if not library.lorapass_is_threaded():
         notice(
             "the native kernel was built without OpenMP and uses ONE THREAD. Install your "
             f"compiler's OpenMP package and reinstall lorapass, or set {VARIABLE}=pytorch."
         )
-    fp32 = ARITHMETICS[torch.float32]
-    runnable = [name for path, name in enumerate(PATHS) if library.lorapass_can_run(path, fp32)]
-    return {name: NativeKernel(library, name) for name in runnable}
+    connect_torch(library)
+    return library
 
 
 @functools.cache
@@ -75,12 +83,35 @@ def _choose(device_type: str, forced: str) -> Kernel:
             ) from None
         notice(f"NO NATIVE KERNEL, so the slower PyTorch kernel runs: {error}.")
         return PyTorchKernel()
-    if forced and forced not in kernels:
+    return kernels[_forced_path(forced) if forced else _default_path()]
+
+
+def _default_path() -> str:
+    library = _library()
+    paths = preferred_paths(processor_of(library))
+    obstacle = obstacle_to_onednn(library) if "onednn" in paths else ""
+    usable = set(native_kernels()) - ({"onednn"} if obstacle else set())
+    path = next(each for each in paths if each in usable)
+    if obstacle:
+        notice(f"THIS CPU'S AMX TILES ARE NOT USED, so the slower {path} path runs: {obstacle}.")
+    return path
+
+
+def _forced_path(path: str) -> str:
+    library = _library()
+    has_amx = "amx" in processor_of(library).features
+    if path == "amx" and has_amx and not library.lorapass_request_tiles():
+        return _default_path()  # Its notice tells of the refusal.
+    if path not in native_kernels():
         raise PlanError(
-            f"{VARIABLE}={forced!r} is not available on this CPU or in this build: "
-            f"choose one of {', '.join([*kernels, PyTorchKernel.name])}."
+            f"{VARIABLE}={path!r} is not available on this CPU or in this build: "
+            f"choose one of {', '.join([*native_kernels(), PyTorchKernel.name])}."
         )
-    return kernels[forced] if forced else next(iter(kernels.values()))
+    if path == "onednn" and library.lorapass_try_torch() == WRONG_PRODUCT:
+        raise PlanError(f"{VARIABLE}={path!r} cannot run: torch's brgemm gives a wrong product.")
+    if path == "amx_emulated" or (path == "onednn" and obstacle_to_onednn(library)):
+        notice(f"{VARIABLE}={path!r} runs without AMX tiles here, which is slow: it is for tests.")
+    return path
 
 
 def _gpu_kernel(forced: str) -> Kernel:

@@ -59,11 +59,14 @@ def load_library(file: Path) -> ctypes.CDLL:
             f"{abi.VERSION}. To rebuild it, {_REINSTALL}"
         )
     _declare(library, "lorapass_is_threaded")
+    _declare(library, "lorapass_processor", ctypes.c_char_p)
+    _declare(library, "lorapass_request_tiles")
+    _declare(library, "lorapass_connect_torch", ctypes.c_char_p)
+    _declare(library, "lorapass_try_torch")
     _declare(library, "lorapass_can_run", ctypes.c_int64, ctypes.c_int64)
     _declare(library, "lorapass_linear_forward", ctypes.c_char_p, ctypes.c_char_p)
     _declare(library, "lorapass_linear_backward", ctypes.c_char_p, ctypes.c_char_p)
     _declare(library, "lorapass_spin", *[ctypes.c_int64] * 4)
-    _declare(library, "lorapass_has_amx")
     _declare(library, "lorapass_find_ranges", *[ctypes.c_int64] * 4)
     for name in _TAKE_ONE_STRUCT:
         _declare(library, f"lorapass_{name}", ctypes.c_char_p)

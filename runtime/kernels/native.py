@@ -26,12 +26,10 @@ class NativeKernel:
         self._library = library
         self._path = abi.PATHS.index(name)
         self.arithmetics = tuple(
-            dtype
-            for dtype, code in abi.ARITHMETICS.items()
-            if library.lorapass_can_run(self._path, code)
+            dtype for dtype, code in abi.ARITHMETICS.items() if abi.can_run(library, name, code)
         )
         self.fastest_arithmetic = self.arithmetics[0]
-        self.has_int8 = bool(library.lorapass_can_run(self._path, abi.INT8))
+        self.has_int8 = abi.can_run(library, name, abi.INT8)
         self.operations = Operations(library, name)
 
     def forward(

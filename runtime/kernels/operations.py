@@ -32,7 +32,6 @@ class Operations:
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
-        self.cpu_has_amx = bool(library.lorapass_has_amx())
         self._library = library
         self._path = abi.PATHS.index(name)
 

@@ -1,9 +1,28 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 from lorapass.runtime.kernels import operations_for
 from lorapass.runtime.kernels.abi import PATHS
 from lorapass.runtime.kernels.choice import native_kernels
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Emulated lanes are slow, so the quick checks only cover what the tiles do on them."""
+    for item in items:
+        words = set(re.split(r"[-\[\]]", item.name))
+        if item.path.parent != Path(__file__).parent or not words & emulated_paths():
+            continue
+        is_on_tiles = "torch.bfloat16" in words or item.path.stem.endswith(("int8", "tiles"))
+        if not is_on_tiles or "thread" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
+def emulated_paths():
+    return {"amx_emulated"} if "avx512bf16" in native_kernels() else {"amx_emulated", "onednn"}
 
 
 @pytest.fixture(params=PATHS)

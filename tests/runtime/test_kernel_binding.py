@@ -24,7 +24,7 @@ PART = Part(
 
 @pytest.fixture
 def kernel():
-    return next(iter(native_kernels().values()))
+    return native_kernels()["portable"]
 
 
 @pytest.mark.parametrize(

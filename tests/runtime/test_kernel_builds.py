@@ -16,6 +16,7 @@ from lorapass.runtime.kernels.library import FILE_NAME
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TESTS = ("kernels", "kernel_int16", "kernel_int8", "kernel_attention", "kernel_pointwise")
+TESTS += ("kernel_outliers",)
 
 pytestmark = [
     pytest.mark.slow,

@@ -32,6 +32,9 @@ every_arithmetic = pytest.mark.parametrize("arithmetic", [FP32, BF16, INT16], id
 def kernel(request, monkeypatch):
     if request.param in PATHS and request.param not in native_kernels():
         pytest.skip(f"this CPU cannot run {request.param}")
+    is_int16 = request.node.callspec.params.get("arithmetic") == INT16
+    if is_int16 and request.param in ("amx", "onednn", "amx_emulated"):
+        pytest.skip(f"{request.param} computes int16 in fp32, which has tests of its own")
     monkeypatch.setenv("LORAPASS_KERNEL", request.param)
     torch.manual_seed(0)
     return kernel_for(torch.device("cpu"))

@@ -43,8 +43,8 @@ struct AttentionScratch {
   template <class Math>
   void score(const QueryBlock& block, const Factor& queries, const Factor& all_keys, int64_t key,
              int64_t keys) const {
-    multiply_small<Math>(keys, block.lanes,
-                         {scores, straight(all_keys.from(key)), queries, query.width, false, factor});
+    Math::multiply(keys, block.lanes,
+                   {scores, straight(all_keys.from(key)), queries, query.width, false, factor});
     block.hide(scores, key, keys);
   }
 
@@ -52,18 +52,18 @@ struct AttentionScratch {
   template <class Math>
   void add_tokens(const BothWays& sums, const Factor& tokens, int64_t key, Source weights) const {
     weights.weights = tokens.from(key).steps;
-    multiply_small<Math>(sums.width, weights.cols,
-                         {sums.lanes, transposed(tokens.words.from(key / Math::kPerWord)),
-                          Math::by_columns(weights, rooms.score_lanes), weights.rows, true});
+    Math::multiply(sums.width, weights.cols,
+                   {sums.lanes, Math::features_from(tokens, key),
+                    Math::by_columns(weights, rooms.score_lanes), weights.rows, true});
   }
 
   // Adds to each row of `sums` the block's `tokens`, weighed by that row.
   template <class Math>
   void add_queries(const Dense& sums, int64_t width, const Factor& tokens, Source weights) const {
     weights.weights = tokens.steps;
-    multiply_small<Math>(weights.rows, width,
-                         {sums, straight(Math::by_rows(weights, rooms.score_rows)),
-                          tokens.without_steps(), weights.cols, true});
+    Math::multiply(weights.rows, width,
+                   {sums, straight(Math::by_rows(weights, rooms.score_rows)),
+                    tokens.without_steps(), weights.cols, true});
   }
 
   BothWays query, grad_query;
@@ -107,7 +107,8 @@ void attention_forward(const AttentionCall& call, const AttentionTask& task, flo
   const Rooms& rooms = scratch.rooms;
   inputs.read(call, task);
   const Factor all_keys = Math::by_rows({inputs.keys, call.keys, call.key_width}, rooms.key_rows);
-  const Factor values = Math::by_tokens({inputs.values, call.keys, call.value_width}, rooms.tokens);
+  const Factor values =
+      Math::by_features({inputs.values, call.keys, call.value_width}, rooms.tokens);
   for_each_query_block(call, task, [&](const QueryBlock& block) {
     if (!block.sees_keys()) {
       for (int64_t i = 0; i < block.count; ++i) block.log_sums[i] = kInfinity;
@@ -170,7 +171,7 @@ void attention_backward(const AttentionCall& call, const AttentionTask& task, fl
   const Rooms& rooms = scratch.rooms;
   const Source plain_keys{inputs.keys, call.keys, call.key_width};
   const Factor all_keys = Math::by_rows(plain_keys, rooms.key_rows);
-  const Factor key_tokens = Math::by_tokens(plain_keys, rooms.tokens);
+  const Factor key_tokens = Math::by_features(plain_keys, rooms.tokens);
   const Factor values = Math::by_rows({inputs.values, call.keys, grad.width}, rooms.value_rows);
   clear(grads.keys, call.keys);
   clear(grads.values, call.keys);
@@ -194,8 +195,8 @@ void attention_backward(const AttentionCall& call, const AttentionTask& task, fl
     }
     block.for_each_key_block<Math>([&](int64_t key, int64_t keys) {
       scratch.score<Math>(block, queries, all_keys, key, keys);
-      multiply_small<Math>(keys, lanes,
-                           {grad_scores, straight(values.from(key)), grad_lanes, grad.width, false});
+      Math::multiply(keys, lanes,
+                     {grad_scores, straight(values.from(key)), grad_lanes, grad.width, false});
       for (int64_t at = 0; at < block.lanes; at += kLanes) {
         differentiate_softmax(weights.at(0, at), grad_scores.at(0, at), keys, load(log_sums + at),
                               load(mean_grads + at));

@@ -25,12 +25,12 @@ class Arena {
     return matrix;
   }
 
-  // Room for the factors of `factors.h`.
+  // Room for the factors of `factors.h`, and their padding in `tile_factors.h`.
   Factor take_by_rows(int64_t rows, int64_t cols) {
-    return {take(rows, round_up(cols, kLanes) / 2), take(1, rows).data};
+    return {take(round_up(rows, kLanes), round_up(cols, kLanes) / 2), take(1, rows).data};
   }
   Factor take_by_columns(int64_t rows, int64_t cols) {
-    return {take(ceil_div(rows, 2), cols), take(1, most(rows, cols)).data};
+    return {take(round_up(ceil_div(rows, 2), kLanes) | kLanes, cols), take(1, most(rows, cols)).data};
   }
 
   int64_t used = 0;
@@ -38,10 +38,6 @@ class Arena {
  private:
   float* memory_;
 };
-
-inline void clear(const Dense& matrix, int64_t rows) {
-  std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
-}
 
 inline void read_row(const Row row, int64_t width, float* target) {
   for_each_vector(width, [&](int64_t col, int64_t count) LORAPASS_INLINE_LAMBDA {
@@ -116,12 +112,12 @@ class QueryBlock {
 
   bool sees_keys() const { return any_.first < any_.end; }
 
-  // Calls `visit(first, count)` for the blocks of the keys that any query attends to. Each starts
-  // at an even key, as a word may hold two.
+  // Calls `visit(first, count)` for the blocks of the keys that any query attends to. None starts
+  // within a word, or within a matrix unit's tile.
   template <class Math, class Visit>
   void for_each_key_block(Visit visit) const {
     static_assert(Math::kRows % 2 == 0);
-    const int64_t first = any_.first / Math::kPerWord * Math::kPerWord;
+    const int64_t first = any_.first / Math::kFirstKeyUnit * Math::kFirstKeyUnit;
     const int64_t size = even_piece(any_.end - first, kBlockKeys, Math::kRows);
     for (int64_t key = first; key < any_.end; key += size) visit(key, least(size, any_.end - key));
   }
@@ -155,11 +151,11 @@ void for_each_query_block(const AttentionCall& call, const AttentionTask& task, 
   }
 }
 
-// A matrix for the keys and one for the values.
+// A matrix for the keys and one for the values. A matrix unit also writes the rows that pad them.
 struct KeysAndValues {
   KeysAndValues(Arena& arena, const AttentionCall& call)
-      : keys(arena.take(call.keys, call.key_width)),
-        values(arena.take(call.keys, call.value_width)) {}
+      : keys(arena.take(round_up(call.keys, kLanes), call.key_width)),
+        values(arena.take(round_up(call.keys, kLanes), call.value_width)) {}
 
   void read(const AttentionCall& call, const AttentionTask& task) const {
     for (int64_t j = 0; j < call.keys; ++j) {

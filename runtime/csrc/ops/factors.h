@@ -3,6 +3,7 @@
 //     by_rows      a word holds neighbours in a row, and each row has a step: a left operand
 //     by_columns   a word holds neighbours in a column, and each column has a step: a right one
 //     by_tokens    the words of `by_columns`, but each row has a step
+//     by_features  `by_tokens`, for `features_from` to read as a transposed left operand
 //
 // The steps of `by_tokens` are the `weights` of the other factor. So no key's value affects the
 // rounding for a query that does not see it.
@@ -27,7 +28,24 @@ struct Source {
   const float* weights = nullptr;
 };
 
-struct Float32Factors : Float32 {
+// What the arithmetics share that sum in vector registers.
+template <class Math, int kPerWord>
+struct VectorFactors {
+  struct Acquired {};
+  static constexpr int kFirstKeyUnit = kPerWord;
+
+  static Factor by_features(const Source& source, const Factor& room) {
+    return Math::by_tokens(source, room);
+  }
+  static Left features_from(const Factor& features, int64_t token) {
+    return transposed(features.words.from(token / kPerWord));
+  }
+  static void multiply(int64_t rows, int64_t cols, const SmallProduct& product) {
+    multiply_small<Math>(rows, cols, product);
+  }
+};
+
+struct Float32Factors : Float32, VectorFactors<Float32Factors, 1> {
   static constexpr bool kIsInteger = false;
   static constexpr int kRows = kTileRows;
 
@@ -49,7 +67,7 @@ LORAPASS_INLINE void pair_rows(int64_t rows, const Dense target, Halves halves) 
 }
 
 #ifdef LORAPASS_HAS_BFLOAT16
-struct Bfloat16Factors : Bfloat16 {
+struct Bfloat16Factors : Bfloat16, VectorFactors<Bfloat16Factors, 2> {
   static constexpr bool kIsInteger = false;
   static constexpr int kRows = kTileRows;
 
@@ -81,7 +99,7 @@ struct Bfloat16Factors : Bfloat16 {
 
 #ifdef LORAPASS_HAS_INT16
 // As in the linears, norms keep every sum within int32.
-struct Int16Factors {
+struct Int16Factors : VectorFactors<Int16Factors, 2> {
   static constexpr bool kIsInteger = true;
   // With sixteen registers, compilers spill in a taller tile.
   static constexpr int kRows = kLanes > 8 ? kTileRows : 4, kPerWord = 2;

@@ -14,6 +14,10 @@ struct Dense {
   Dense from(int64_t row, int64_t col = 0) const { return {at(row, col), stride}; }
 };
 
+inline void clear(const Dense& matrix, int64_t rows) {
+  std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
+}
+
 // A matrix of words. Integers also have `steps`, one for each row or column.
 struct Factor {
   Dense words;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine.h"
+#include "processor.h"
 #include "tiles/pack.h"
 #include "tiles/results.h"
 
@@ -34,12 +35,19 @@ int64_t block_cols(const Product& product) {
   return cols_in_cache(Chunks<Math>(product, chunk_limit(product)).max_words());
 }
 
+// The room for the sums that wait between chunks, and the rows that are best kept together.
+struct Partials {
+  int64_t floats;
+  int64_t rows;
+};
+constexpr Partials kNoPartials = {}, kPartials = {kPartialFloats, kTileRows};
+
 // Cuts `whole` into regions one block wide, whose partial sums fit in scratch.
 template <class Visit>
-void for_each_region(const Region& whole, int64_t max_cols, bool needs_partials, Visit visit) {
+void for_each_region(const Region& whole, int64_t max_cols, Partials partials, Visit visit) {
   const int64_t width = even_piece(whole.cols, max_cols, kTileCols);
   const int64_t height =
-      needs_partials ? even_piece(whole.rows, kPartialFloats / width, kTileRows) : whole.rows;
+      partials.floats ? even_piece(whole.rows, partials.floats / width, partials.rows) : whole.rows;
   for (int64_t col = 0; col < whole.cols; col += width) {
     for (int64_t row = 0; row < whole.rows; row += height) {
       visit(Region{whole.row + row, least(height, whole.rows - row), whole.col + col,
@@ -48,13 +56,14 @@ void for_each_region(const Region& whole, int64_t max_cols, bool needs_partials,
   }
 }
 
-// Calls `visit(rows, scratch)` for the live rows of `region`, on this thread or on a helper.
-template <class Scratch, class Visit>
+// Calls `visit(rows, scratch)` for the live rows of `region`, at most `kRows` at a time, on this
+// thread or on a helper.
+template <class Scratch, int64_t kRows = 4 * kTileRows, class Visit>
 void share_live(Desk& desk, const Product& product, const Region& region, const Visit visit) {
   const Desk::Work work = [](const void* context, const Region& rows, char* memory) {
     (*static_cast<const Visit*>(context))(rows, *reinterpret_cast<Scratch*>(memory));
   };
-  for_each_live(product, region, [&](const Region& live) { desk.share(live, work, &visit); });
+  for_each_live(product, region, [&](const Region& live) { desk.share(live, kRows, work, &visit); });
 }
 
 template <class Math>
@@ -85,8 +94,9 @@ void multiply_block(const Chunk& chunk, const Block& block, const Region& region
 template <class Math>
 void compute_blocked(const Product& product, const Region& whole, Desk& desk) {
   Scratch& scratch = *reinterpret_cast<Scratch*>(desk.scratch);
-  const bool needs_partials = !Chunks<Math>(product, chunk_limit(product)).next().is_last;
-  for_each_region(whole, block_cols<Math>(product), needs_partials, [&](const Region& region) {
+  const bool is_one_chunk = Chunks<Math>(product, chunk_limit(product)).next().is_last;
+  const Partials partials = is_one_chunk ? kNoPartials : kPartials;
+  for_each_region(whole, block_cols<Math>(product), partials, [&](const Region& region) {
     Chunks<Math> chunks(product, chunk_limit(product));
     Chunk chunk;
     do {

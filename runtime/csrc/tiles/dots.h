@@ -10,7 +10,8 @@ inline bool suits_dots(const Product& product) {
   for (int64_t i = 0; i < product.term_count; ++i) {
     if (!product.terms[i].right_is_transposed) return false;
   }
-  return product.rows <= kTileRows;
+  static_assert(kDotRows <= kTileRows);
+  return product.rows <= kDotRows;
 }
 
 // For each row and each of `kLanes` columns, a vector whose lanes add up to the result.

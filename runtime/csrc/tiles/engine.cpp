@@ -13,6 +13,10 @@
 #ifdef LORAPASS_HAS_INT8
 #include "tiles/integer/int8.h"
 #endif
+#ifdef LORAPASS_HAS_MATRIX_UNIT
+#include "tiles/matrix/int8.h"
+#include "torch_unit.h"
+#endif
 
 namespace lorapass::LORAPASS_PATH {
 namespace {
@@ -74,11 +78,57 @@ constexpr Engine kIntegerEngine = {kTileRows,
                                    integer_block_cols<Format, Plain>,
                                    integer_compute<Format, Plain>,
                                    transpose,
-                                   integer::spin<Format>};
+                                   integer::spin<Format>,
+                                   integer::rounded_steps<Format>,
+                                   integer::balance};
+
+#ifdef LORAPASS_HAS_MATRIX_UNIT
+template <class Unit>
+void compute_on_tiles(const Product& product, const Region& region, Desk& desk) {
+  if (!suits_dots(product)) return matrix::compute_blocked<Unit>(product, region, desk);
+  compute_dots<Bfloat16>(product, region, *reinterpret_cast<Scratch*>(desk.scratch));
+}
+
+void compute_on_int8_tiles(const Product& product, const Region& region, Desk& desk) {
+  if (integer::suits(product)) return matrix::compute_int8(product, region, desk);
+  compute_on_tiles<matrix::TileUnit>(product, region, desk);
+}
+
+static_assert(sizeof(matrix::Scratch) >= sizeof(Scratch));
+
+template <class Unit>
+constexpr Engine kTileEngine = {matrix::kStripRows,
+                                kTileCols,
+                                round_up(sizeof(matrix::Scratch), kPageBytes),
+                                matrix::block_cols,
+                                compute_on_tiles<Unit>,
+                                transpose,
+                                matrix::spin<Unit, Unit::multiply, 2>};
+
+constexpr Engine kInt8TileEngine = {matrix::kStripRows,
+                                    kTileCols,
+                                    round_up(sizeof(matrix::Int8Scratch), kPageBytes),
+                                    matrix::int8_block_cols,
+                                    compute_on_int8_tiles,
+                                    transpose,
+                                    matrix::spin<matrix::TileUnit, matrix::TileUnit::multiply_int8, 4>,
+                                    integer::rounded_steps<matrix::Int8Format>,
+                                    integer::balance};
+#endif
 
 }  // namespace
 
-const Engine* engine(Arithmetic arithmetic) {
+#ifdef LORAPASS_HAS_MATRIX_UNIT
+const Engine* engine(Path path, Arithmetic arithmetic) {
+  const bool is_torchs = path == Path::kOnednn;
+  if (arithmetic == Arithmetic::kBfloat16) {
+    return is_torchs ? &kTileEngine<TorchUnit> : &kTileEngine<matrix::TileUnit>;
+  }
+  if (arithmetic == Arithmetic::kInt8 && !is_torchs) return &kInt8TileEngine;
+  return arithmetic == Arithmetic::kFloat32 ? &kEngine<Float32> : nullptr;
+}
+#else
+const Engine* engine(Path, Arithmetic arithmetic) {
 #ifdef LORAPASS_HAS_BFLOAT16
   if (arithmetic == Arithmetic::kBfloat16) return &kEngine<Bfloat16>;
 #endif
@@ -92,5 +142,6 @@ const Engine* engine(Arithmetic arithmetic) {
 #endif
   return arithmetic == Arithmetic::kFloat32 ? &kEngine<Float32> : nullptr;
 }
+#endif
 
 }  // namespace lorapass::LORAPASS_PATH

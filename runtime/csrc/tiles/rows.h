@@ -7,9 +7,13 @@
 
 namespace lorapass::LORAPASS_PATH {
 
+LORAPASS_INLINE bool is_plain(const Operand& operand) {
+  return operand.factor == 1 && !operand.mask && !operand.col_factors;
+}
+
 template <class Math>
 LORAPASS_INLINE bool needs_no_conversion(const Operand& operand) {
-  return operand.matrix.encoding == Math::kEncoding && operand.factor == 1 && !operand.mask;
+  return operand.matrix.encoding == Math::kEncoding && is_plain(operand);
 }
 
 template <class Math, Encoding kEncoding, class Adjust>
@@ -32,6 +36,12 @@ LORAPASS_INLINE void convert_row(const char* source, int64_t count, typename Mat
   if (done < count) convert_vector(done, count - done);
 }
 
+LORAPASS_INLINE void scale_row(float* row, const float* factors, int64_t count) {
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) store(row + at, load(row + at) * load(factors + at));
+  for (; at < count; ++at) row[at] *= factors[at];
+}
+
 template <class Math, Encoding kEncoding>
 void convert_rows(const Operand operand, const Region region, float* buffer, int64_t stride) {
   const float factor = operand.factor;
@@ -46,6 +56,9 @@ void convert_rows(const Operand operand, const Region region, float* buffer, int
     } else {
       convert_row<Math, kEncoding>(source, region.cols, target,
                                    [&](Floats values, int64_t) { return values * factor; });
+    }
+    if constexpr (Math::kEncoding == Encoding::kFloat32) {
+      if (operand.col_factors) scale_row(target, operand.col_factors + region.col, region.cols);
     }
   }
 }

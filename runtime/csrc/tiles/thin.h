@@ -63,7 +63,7 @@ void add_term(const Term& term, const Region region, float* panels) {
 inline void compute(const Product& product, const Region& whole, Scratch& scratch) {
   Chunk everything{};
   everything.is_first = everything.is_last = true;
-  for_each_region(whole, kMaxCols, false, [&](const Region& region) {
+  for_each_region(whole, kMaxCols, kNoPartials, [&](const Region& region) {
     std::memset(scratch.block, 0, ceil_div(region.cols, kTileCols) * kPanelFloats * sizeof(float));
     for (const Term* term = product.terms; term != product.terms + product.term_count; ++term) {
       if (term->right.matrix.encoding == Encoding::kFloat32) {

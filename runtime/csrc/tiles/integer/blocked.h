@@ -7,6 +7,7 @@
 #pragma once
 
 #include "tiles/blocked.h"
+#include "tiles/integer/balance.h"
 #include "tiles/integer/tile.h"
 
 namespace lorapass::LORAPASS_PATH::integer {
@@ -15,7 +16,7 @@ namespace lorapass::LORAPASS_PATH::integer {
 constexpr int64_t kMinRows = 33;
 constexpr int64_t kMinDepth = 48;
 constexpr int64_t kStagedCols = 64;
-static_assert(kStagedCols % kTileCols == 0);
+static_assert(kStagedCols % kTileCols == 0 && sizeof(Energies) <= sizeof(Scratch));
 
 template <class Format>
 struct Scratch {
@@ -30,6 +31,17 @@ inline bool is_deep(const Term& term) { return term.left.matrix.cols >= kMinDept
 
 inline bool suits(const Product& product) {
   return product.rows >= kMinRows && is_deep(product.terms[0]);
+}
+
+template <class Format>
+int64_t piece_steps(const Term& term) {
+  static_assert(Format::kDepth <= kMaxBalancedSteps);
+  return even_piece(term.left.matrix.cols, Format::kDepth, Format::kUnit);
+}
+
+template <class Format>
+int64_t rounded_steps(const Product& product, const Term& term) {
+  return suits(product) && is_deep(term) ? piece_steps<Format>(term) : 0;
 }
 
 // A piece of a deep term, a whole shallow term, or both.
@@ -53,7 +65,7 @@ class MixedChunks {
     bool takes_shallow = true;
     if (is_deep(*term_)) {
       const int64_t depth = term_->left.matrix.cols;
-      const int64_t count = least(even_piece(depth, Format::kDepth, Format::kUnit), depth - done_);
+      const int64_t count = least(piece_steps<Format>(*term_), depth - done_);
       chunk.deep = {term_, done_, count, Format::words_of(count)};
       done_ += count;
       if (done_ < depth) return chunk;
@@ -92,16 +104,15 @@ int64_t block_cols(const Product& product) {
 
 // Fills a block with a piece of a right operand, a few panels at a time.
 template <class Format>
-void pack_rounded(const Piece& piece, const Block& block, Scratch<Format>& scratch) {
-  Chunk decoded{};
-  decoded.pieces[decoded.piece_count++] = {piece.term, piece.first, piece.count, piece.count};
+void pack_rounded(const Piece& piece, const Block& block, float* staged, float* column_steps) {
   const int64_t group = piece.term->right_is_transposed ? kTileCols : kStagedCols;
   for (int64_t col = 0; col < block.cols; col += group) {
-    const Block floats{scratch.staged, round_up(piece.count, Format::kUnit), block.col + col,
+    const Block floats{staged, round_up(piece.count, Format::kUnit), block.col + col,
                        least(group, block.cols - col)};
-    pack_block<Float32>(decoded, floats);
+    stage_right(piece, floats);
+    if (is_balanced(piece)) balance_right(piece, floats);
     for (int64_t at = 0; at < floats.cols; at += kLanes) {
-      store(scratch.column_steps + col + at,
+      store(column_steps + col + at,
             Format::round_columns(floats.address(0, at), piece.count, floats.width_at(at),
                                   block.address(0, col + at)));
     }
@@ -123,7 +134,7 @@ void multiply_block(const MixedChunk& chunk, const Block& deep, const float* col
   const int64_t prefetched = ceil_div(kTileRows, ceil_div(deep.cols, kTileCols));
   for (int64_t row = region.row, end = row + region.rows; row < end; row += kTileRows) {
     const int64_t rows = least(kTileRows, end - row);
-    scratch.strip.read(piece.term->left, {row, rows, piece.first, piece.count});
+    scratch.strip.read(balanced_left(piece), {row, rows, piece.first, piece.count});
     if (span.words) {
       read_rows<Float32>(chunk.shallow.pieces->term->left, {row, rows, 0, span.words},
                          scratch.shallow, kShallowStride);
@@ -151,8 +162,9 @@ void multiply_block(const MixedChunk& chunk, const Block& deep, const float* col
 template <class Format>
 void compute(const Product& product, const Region& whole, Desk& desk) {
   auto& scratch = *reinterpret_cast<Scratch<Format>*>(desk.scratch);
-  const bool needs_partials = !MixedChunks<Format>(product).next().shallow.is_last;
-  for_each_region(whole, block_cols<Format>(product), needs_partials, [&](const Region& region) {
+  const bool is_one_chunk = MixedChunks<Format>(product).next().shallow.is_last;
+  const Partials partials = is_one_chunk ? kNoPartials : kPartials;
+  for_each_region(whole, block_cols<Format>(product), partials, [&](const Region& region) {
     MixedChunks<Format> chunks(product);
     MixedChunk chunk;
     do {
@@ -162,7 +174,7 @@ void compute(const Product& product, const Region& whole, Desk& desk) {
                           chunk.shallow.words, region.col, region.cols};
       const Results results(product, chunk.shallow, region, scratch.floats.partials);
       pack_block<Float32>(chunk.shallow, shallow);
-      if (deep.words) pack_rounded(chunk.deep, deep, scratch);
+      if (deep.words) pack_rounded<Format>(chunk.deep, deep, scratch.staged, scratch.column_steps);
       share_live<Scratch<Format>>(desk, product, region, [&](const Region& rows, auto& own) {
         if (deep.words) {
           multiply_block(chunk, deep, scratch.column_steps, shallow, rows, results, own);

@@ -79,7 +79,7 @@ struct RoundedStrip {
   static_assert(kTileRows <= kLanes);
 
   void read(const Operand& left, const Region& region) {
-    if (left.matrix.encoding == Encoding::kBfloat16 && left.factor == 1 && !left.mask &&
+    if (left.matrix.encoding == Encoding::kBfloat16 && is_plain(left) &&
         region.cols % Bfloat16Row::kCount == 0) {
       const Rows rows{address_of(left.matrix, region.row, region.col), 2 * left.matrix.stride};
       round<Bfloat16Row>(left, region, rows);

@@ -76,7 +76,7 @@ struct RoundedStrip {
 
   void read(const Operand& left, const Region& region) {
     const Matrix& matrix = left.matrix;
-    if (left.factor == 1 && !left.mask && region.cols % kGroup == 0) {
+    if (is_plain(left) && region.cols % kGroup == 0) {
       const Rows rows{address_of(matrix, region.row, region.col),
                       matrix.stride * element_bytes(matrix.encoding)};
       if (matrix.encoding == Encoding::kBfloat16) return round<Encoding::kBfloat16>(region, rows);

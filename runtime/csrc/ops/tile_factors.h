@@ -1,0 +1,101 @@
+// The factors of `factors.h` for a matrix unit: in bf16, and padded with zeros to whole tiles.
+#pragma once
+
+#include "ops/factors.h"
+#include "tiles/matrix/unit.h"
+
+namespace lorapass::LORAPASS_PATH {
+
+// Two vectors of a row, rounded into one. What lies outside the source is zero.
+LORAPASS_INLINE Floats rounded_at(const Source& source, int64_t row, int64_t col) {
+  if (row >= source.rows) return Floats{};
+  const float* at = source.values.at(row, col);
+  const Floats values[] = {load(at), col + kLanes < source.cols ? load(at + kLanes) : Floats{}};
+  return Bfloat16::round(values);
+}
+
+// The words of two vectors of columns.
+LORAPASS_INLINE void pair_at(const Source& source, int64_t word, int64_t col, Floats (&words)[2]) {
+  words[0] = rounded_at(source, 2 * word, col);
+  words[1] = rounded_at(source, 2 * word + 1, col);
+  Bfloat16::interleave(words);
+}
+
+template <class Unit>
+struct TileFactors {
+  using Acquired = matrix::Acquired<Unit>;
+  static constexpr int kRows = 2 * kTileSide, kFirstKeyUnit = kRows;
+
+  static Factor by_rows(const Source source, const Factor room) {
+    for (int64_t row = 0; row < round_up(source.rows, kTileSide); ++row) {
+      for (int64_t col = 0; col < source.cols; col += 2 * kLanes) {
+        store(room.words.at(row, col / 2), rounded_at(source, row, col));
+      }
+    }
+    return room.without_steps();
+  }
+
+  static Factor by_columns(const Source source, const Factor room) {
+    for (int64_t word = 0; word < words_of(source.rows); ++word) {
+      for (int64_t col = 0; col < source.cols; col += 2 * kLanes) {
+        Floats words[2];
+        pair_at(source, word, col, words);
+        store(room.words.at(word, col), words[0]);
+        if (col + kLanes < source.cols) store(room.words.at(word, col + kLanes), words[1]);
+      }
+    }
+    return room.without_steps();
+  }
+
+  static Factor by_tokens(const Source& source, const Factor& room) {
+    return by_columns(source, room);
+  }
+
+  // A unit reads a left operand only by rows, so the words are transposed in memory. An odd number
+  // of cache lines keeps the rows in different sets.
+  static Factor by_features(const Source source, const Factor room) {
+    const Dense target{room.words.data, words_of(source.rows) | kTileSide};
+    for (int64_t first = 0; first < words_of(source.rows); first += kLanes) {
+      for (int64_t col = 0; col < source.cols; col += 2 * kLanes) {
+        Floats squares[2][kLanes], words[2];
+        for (int i = 0; i < kLanes; ++i) {
+          pair_at(source, first + i, col, words);
+          squares[0][i] = words[0], squares[1][i] = words[1];
+        }
+        for (int half = 0; half < 2 && col + half * kLanes < source.cols; ++half) {
+          transpose_square(squares[half]);
+          for (int i = 0; i < kLanes; ++i) {
+            store(target.at(col + half * kLanes + i, first), squares[half][i]);
+          }
+        }
+      }
+    }
+    return {target, nullptr};
+  }
+
+  static Left features_from(const Factor& features, int64_t token) {
+    return straight({features.words.from(0, token / 2), nullptr});
+  }
+
+  // The result has room for whole tiles. A product that accumulates has no `factor`.
+  static void multiply(int64_t rows, int64_t cols, const SmallProduct& product) {
+    const Dense result = product.result, right = product.right.words;
+    if (!rows || !cols || (!product.depth && product.accumulate)) return;
+    if (!product.depth) return clear(result, rows);
+    Unit::multiply({round_up(rows, kTileSide), round_up(cols, kTileSide), words_of(product.depth),
+                    product.left.data, product.left.row_stride, right.data, right.stride,
+                    result.data, result.stride, product.accumulate});
+    const float factor = product.factor;
+    if (factor == 1) return;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (float* at = result.at(row); at < result.at(row, cols); at += kLanes) {
+        store(at, load(at) * factor);
+      }
+    }
+  }
+
+ private:
+  static int64_t words_of(int64_t steps) { return round_up(steps, 2 * kTileSide) / 2; }
+};
+
+}  // namespace lorapass::LORAPASS_PATH

@@ -1,0 +1,98 @@
+#include "processor.h"
+
+#include <unistd.h>
+
+#include <cstring>
+
+#ifdef LORAPASS_X86
+#include <cpuid.h>
+#endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+namespace lorapass {
+
+#ifdef LORAPASS_X86
+namespace {
+
+struct Registers {
+  unsigned eax, ebx, ecx, edx;
+};
+
+Registers cpuid(unsigned leaf, unsigned subleaf) {
+  Registers result{};
+  __get_cpuid_count(leaf, subleaf, &result.eax, &result.ebx, &result.ecx, &result.edx);
+  return result;
+}
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The kinds of registers that the system saves when it switches threads.
+unsigned saved_state() {
+  unsigned saved, unused;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
+  return saved;
+}
+
+Feature find_best_feature() {
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xE0, kBf16 = 1 << 5;
+  constexpr unsigned kAmxBf16 = 1 << 22, kAmxTile = 1 << 24, kAmxInt8 = 1 << 25;
+  if (!has_all(cpuid(1, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return Feature::kNone;
+  const unsigned saved = saved_state();
+  const Registers extended = cpuid(7, 0);
+  if (!has_all(saved, kYmmState) || !has_all(extended.ebx, bit_AVX2)) return Feature::kNone;
+  const unsigned avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
+  if (!has_all(saved, kZmmState) || !has_all(extended.ebx, avx512)) return Feature::kAvx2;
+  if (!has_all(extended.ecx, bit_AVX512VNNI)) return Feature::kAvx512;
+  if (extended.eax < 1 || !has_all(cpuid(7, 1).eax, kBf16)) return Feature::kAvx512Vnni;
+  const bool has_amx = has_all(extended.edx, kAmxBf16 | kAmxTile | kAmxInt8);
+  return has_amx ? Feature::kAmx : Feature::kAvx512Bf16;
+}
+
+bool ask_for_tiles() {
+#ifdef __linux__
+  constexpr unsigned kTileState = 3 << 17;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return has_all(saved_state(), kTileState) &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+Feature best_feature() {
+  static const Feature best = find_best_feature();
+  return best;
+}
+
+void write_vendor(char* vendor) {
+  const Registers first = cpuid(0, 0);
+  const unsigned letters[] = {first.ebx, first.edx, first.ecx};
+  std::memcpy(vendor, letters, sizeof letters);
+}
+
+bool request_tiles() {
+  static const bool is_granted = best_feature() == Feature::kAmx && ask_for_tiles();
+  return is_granted;
+}
+#else
+Feature best_feature() { return Feature::kNone; }
+
+void write_vendor(char*) {}
+
+bool request_tiles() { return false; }
+#endif
+
+int64_t cache_bytes() {
+  constexpr int64_t kAssumed = 512 << 10;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return kAssumed;
+}
+
+}  // namespace lorapass

@@ -1,0 +1,19 @@
+// What this machine has.
+#pragma once
+
+#include "abi.h"
+
+namespace lorapass {
+
+Feature best_feature();
+
+// Twelve letters, or none.
+void write_vendor(char* vendor);
+
+// Whether the CPU has AMX, and the system lets this process use it.
+bool request_tiles();
+
+// The size of one core's second-level cache.
+int64_t cache_bytes();
+
+}  // namespace lorapass
