@@ -31,6 +31,7 @@ _RETUNED = {
     *("lr", "loraplus_ratio", "lr_schedule", "warmup", "weight_decay", "max_grad_norm"),
     *("dropout", "precision", "int8_backward"),
 }
+_UNDO = "Undo that, or choose another --out."
 
 
 def settings_of(plan: Plan, record: Settings) -> dict[str, Any]:
@@ -38,15 +39,19 @@ def settings_of(plan: Plan, record: Settings) -> dict[str, Any]:
     return {**record, **json.loads(json.dumps(dataclasses.asdict(plan)))}
 
 
+def is_from_first_release(checkpoint: Checkpoint) -> bool:
+    """That one recorded no date, and rendered some kinds of rows otherwise."""
+    return "template_date" not in checkpoint.state["settings"]
+
+
 def check_resumable(checkpoint: Checkpoint, now: Settings) -> None:
     before = checkpoint.state["settings"]
     changed = [name for name in _changed(before, now) if name not in _FREE]
-    allowed = _NOTICED | _RETUNED if now["retune"] else _NOTICED
+    retuned = _RETUNED | {"data_fingerprint"} if is_from_first_release(checkpoint) else _RETUNED
+    allowed = _NOTICED | retuned if now["retune"] else _NOTICED
     if refused := [name for name in changed if name not in allowed]:
-        advice = "Undo that, or choose another --out."
-        if _RETUNED.issuperset(refused):
-            advice = "Undo that, or pass --retune if it is meant."
         reasons = _listed(refused, now, before, "in the checkpoint")
+        advice = _advice(refused, now) if retuned.issuperset(refused) else _UNDO
         raise RunError(f"cannot resume from {checkpoint.path}: {reasons}. {advice}")
     if now["steps"] < checkpoint.step:
         raise RunError(
@@ -55,6 +60,18 @@ def check_resumable(checkpoint: Checkpoint, now: Settings) -> None:
         )
     if changed:
         notice(f"resuming with changes: {_listed(changed, now, before, 'in the checkpoint')}")
+
+
+def _advice(retunable: Sequence[str], now: Settings) -> str:
+    if "data_fingerprint" not in retunable:
+        return "Undo that, or pass --retune if it is meant."
+    date = " The chat template prints the date: --template-date gives the day that the run began."
+    return (
+        "If the data is unchanged, this version of lorapass renders it otherwise than the one that "
+        "began the run: pass --retune to go on with the rows as `lorapass preview` shows them."
+        + date
+        * bool(now["template_date"])
+    )
 
 
 def report_new_choices(before: Settings, now: Settings) -> None:

@@ -1,4 +1,4 @@
-"""Warn, before any weight is loaded, if a run will not fit its memory."""
+"""Tells, before any weight is loaded, if a run will not fit its memory, and at which row."""
 
 import dataclasses
 import math
@@ -11,7 +11,9 @@ from lorapass.capture.dynamo import first_line
 from lorapass.costs.devices import Hardware
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.room import format_size, free_memory, ranks_on_this_host, stated_memory
-from lorapass.errors import ModelError, PlanError
+from lorapass.data.examples import Examples
+from lorapass.data.places import Place
+from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.planning import as_advice, breakdown, remedies
@@ -19,52 +21,81 @@ from lorapass.pretrained import Pretrained
 from lorapass.pretrained.packed import quantization_of
 from lorapass.study import Study
 from lorapass.training.inputs import Inputs
+from lorapass.training.settings import TrainingSettings
 
 # Memory is the same on any of them.
 _ANY_GPU = Hardware(gpu="h100")
 _ROOM_FOR_THE_REST = 2**30
+_LONG_ROW = 1024  # tokens
 
 
-def warn_unless_it_fits(inputs: Inputs, batch_size: int, plan: Plan, device: torch.device) -> None:
-    """For a batch that has the longest row. Hosts are taken to be alike."""
-    examples = inputs.examples
-    batch_shape = min(batch_size, len(examples)), int(np.diff(examples.bounds).max())
-    stated = stated_memory()
-    try:
-        _check(Pretrained(inputs.repository), plan, batch_shape, device, stated)
-    except (ModelError, PlanError):
-        return  # Loading refuses the same, on every rank.
-    except Exception as error:
-        notice(f"there is no estimate of whether this run fits in memory: {first_line(error)}")
-
-
-def _check(
-    pretrained: Pretrained,
-    plan: Plan,
-    batch_shape: tuple[int, int],
-    device: torch.device,
-    stated: int | None,
+def check_memory(
+    inputs: Inputs, settings: TrainingSettings, plan: Plan, device: torch.device
 ) -> None:
-    """An estimate takes a short trace, so a run with plenty of room is spared it."""
-    on_gpu = device.type == "cuda"
-    ranks = ranks_on_this_host(plan.world_size)
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory(ranks)
-    memory = min((size for size in (free, stated) if size is not None), default=None)
-    model = pretrained.skeleton()
-    if memory is None or _far_more_than_it_needs(model, plan, batch_shape) <= memory:
-        return
-    study = Study(
-        model,
-        dataclasses.replace(plan, **quantization_of(pretrained.config) or {}),
-        hardware=_ANY_GPU if on_gpu else None,
-    )
-    rank = study.estimate(study.plan, batch_shape, memory).fullest
-    if rank.peak_bytes > memory:
+    """Estimates a batch that has the longest row. Hosts are taken to be alike.
+
+    A long row that will not fit is refused, as it would end the run at any step. With
+    `--max-length` the user has chosen the length, and gets only a notice.
+    """
+    room = _Room(Pretrained(inputs.repository), plan, device)
+    place, shape = _longest_batch(inputs.examples, settings.batch_size)
+    if shortage := room.shortage(shape):
+        if settings.max_length is None and shape[1] > _LONG_ROW:
+            raise RunError(
+                f"{place} is too long for the memory: {shortage} To try all the same, pass "
+                f"--max-length {shape[1]}."
+            )
+        notice(f"this run will probably not fit in memory at {place}, its longest: {shortage}")
+    elif inputs.held_out is not None:
+        place, held_out_shape = _longest_batch(inputs.held_out, settings.batch_size)
+        if held_out_shape[1] > shape[1] and (shortage := room.shortage(held_out_shape)):
+            notice(
+                f"evaluation may not fit in memory at {place}, as training would not: {shortage}"
+            )
+
+
+def _longest_batch(examples: Examples, batch_size: int) -> tuple[Place, tuple[int, int]]:
+    lengths = np.diff(examples.bounds)
+    row = int(lengths.argmax())
+    return examples.place_of(row), (min(batch_size, len(examples)), int(lengths[row]))
+
+
+class _Room:
+    """The memory of a rank, and what a plan needs of it."""
+
+    def __init__(self, pretrained: Pretrained, plan: Plan, device: torch.device) -> None:
+        self._pretrained, self._plan, self._on_gpu = pretrained, plan, device.type == "cuda"
+        ranks = ranks_on_this_host(plan.world_size)
+        free = torch.cuda.mem_get_info(device)[0] if self._on_gpu else free_memory(ranks)
+        self._memory = min((n for n in (free, stated_memory()) if n is not None), default=None)
+
+    def shortage(self, batch_shape: tuple[int, int]) -> str | None:
+        """Sentences on what such a batch needs and what would help, unless it fits."""
+        try:
+            return None if self._memory is None else self._estimated(batch_shape, self._memory)
+        except (ModelError, PlanError):
+            return None  # Loading refuses the same, on every rank.
+        except Exception as error:
+            notice(f"there is no estimate of whether this run fits in memory: {first_line(error)}")
+            return None
+
+    def _estimated(self, batch_shape: tuple[int, int], memory: int) -> str | None:
+        """An estimate takes a short trace, so a run with plenty of room is spared it."""
+        model = self._pretrained.skeleton()
+        if _far_more_than_it_needs(model, self._plan, batch_shape) <= memory:
+            return None
+        study = Study(
+            model,
+            dataclasses.replace(self._plan, **quantization_of(self._pretrained.config) or {}),
+            hardware=_ANY_GPU if self._on_gpu else None,
+        )
+        rank = study.estimate(study.plan, batch_shape, memory).fullest
+        if rank.peak_bytes <= memory:
+            return None
         rows, tokens = batch_shape
-        notice(
-            f"this run will probably not fit in memory: {rows} x {tokens} tokens need about "
-            f"{breakdown(rank)}, and each rank has {format_size(memory)}. "
-            + as_advice(remedies(study, batch_shape, memory))
+        return (
+            f"{rows} x {tokens} tokens need about {breakdown(rank)}, and each rank has "
+            f"{format_size(memory)}. {as_advice(remedies(study, batch_shape, memory))}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 
 import lorapass
@@ -13,6 +14,7 @@ from lorapass.training.inputs import Inputs, check_data, read_inputs
 from lorapass.training.interruption import Interruption
 from lorapass.training.observer import Observer, Outcome
 from lorapass.training.ranks import Ranks
+from lorapass.training.resuming import reading_of
 from lorapass.training.run_folder import RunFolder
 from lorapass.training.schedule import warmup_steps
 from lorapass.training.settings import TrainingSettings
@@ -40,20 +42,23 @@ def train(
         from lorapass.devices import choose_device
 
         device = choose_device(settings.device, ranks.count, "--device ")
+        checkpoint = ranks.on_first(lambda: _newest(folder)) if settings.resume else None
+        reading = ranks.on_first(functools.partial(reading_of, checkpoint, settings))
+        settings = reading.applied_to(settings)
         inputs = _read_inputs(settings, observer)
         check_ranks_agree(ranks.gather(inputs.record))
-        checkpoint = None
-        if settings.resume:
-            checkpoint = ranks.on_first(lambda: _checkpoint_to_resume(folder, plan, inputs))
+        if checkpoint is not None:
+            now = settings_of(plan, inputs.full_record)
+            ranks.on_first(functools.partial(check_resumable, checkpoint, now))
 
         from lorapass.training.end_tokens import check_end_tokens_learnable
-        from lorapass.training.fit import warn_unless_it_fits
+        from lorapass.training.fit import check_memory
         from lorapass.training.loop import Loop
         from lorapass.training.session import Session
         from lorapass.training.starting_adapter import load_with_adapter
         from lorapass.transforming import describe
 
-        ranks.on_first(lambda: warn_unless_it_fits(inputs, settings.batch_size, plan, device))
+        ranks.on_first(lambda: check_memory(inputs, settings, plan, device))
         if settings.adapter is None:
             model = lorapass.load(settings.model, plan, device=device)
         else:
@@ -109,10 +114,8 @@ def _read_inputs(settings: TrainingSettings, observer: Observer) -> Inputs:
     return inputs
 
 
-def _checkpoint_to_resume(folder: RunFolder, plan: Plan, inputs: Inputs) -> Checkpoint | None:
+def _newest(folder: RunFolder) -> Checkpoint | None:
     checkpoint = folder.checkpoints.newest()
     if checkpoint is None:
         notice(f"{folder.path} has no checkpoint yet, so the run starts at step 1")
-    else:
-        check_resumable(checkpoint, settings_of(plan, inputs.full_record))
     return checkpoint

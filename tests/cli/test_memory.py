@@ -5,6 +5,7 @@ import pytest
 import lorapass
 from lorapass.plan_file import read_plan
 from lorapass.training import fit
+from tests.checkpoints import SUMS, write_rows
 
 
 class LoadedError(Exception):
@@ -28,8 +29,21 @@ def notices_until_loading(cli, checkpoint, rows, tmp_path, monkeypatch, notices)
 def test_a_run_that_will_not_fit_is_warned_of(notices_until_loading, monkeypatch):
     monkeypatch.setenv("LORAPASS_MEMORY", "1MiB")
     told = notices_until_loading()
-    assert "will probably not fit" in told
+    assert "will probably not fit in memory at " in told
+    assert "rows.jsonl, row 8" in told
     assert "each rank has 1.0 MiB" in told
+
+
+@pytest.mark.usefixtures("without_weights")
+def test_a_long_row_that_will_not_fit_is_refused_by_name(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "free_memory", lambda ranks: 2**20)
+    rows = write_rows(tmp_path / "rows.jsonl", [*SUMS[:2], {"question": "?", "answer": "1" * 1500}])
+    train = ("train", "--model", checkpoint, "--data", rows, "--out", tmp_path / "run")
+    result = cli(*train)
+    assert (result.exit_code, f"Error: {rows}, row 3 (line 3) is" in result.stderr) == (2, True)
+    insisting = result.stderr.rstrip(".\n").split()[-2:]
+    with pytest.raises(pytest.fail.Exception, match="weights were loaded"):
+        cli(*train, *insisting)
 
 
 def test_a_run_with_room_is_not_even_traced(notices_until_loading, monkeypatch):

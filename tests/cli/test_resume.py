@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lorapass
 from lorapass.compiler.int8_choice import Int8Choice
-from tests.checkpoints import SUMS, save_checkpoint, write_rows
+from tests.checkpoints import CHAT_TEMPLATE, SUMS, save_checkpoint, tiny_tokenizer, write_rows
 from tests.cli.runs import adapter_of, checkpoints_of, contents, curve_of, metrics_of, with_flags
 
 LAST, BEFORE = "step-00000007", "step-00000006"
@@ -169,3 +169,13 @@ def test_a_resumed_run_keeps_the_verdict_on_int8(cli, model, rows, tmp_path, mon
     for steps in (1, 2):
         assert cli(*train, "--steps", steps, "--resume").exit_code == 0
     assert verdicts == [None, True]
+
+
+def test_a_run_keeps_the_date_that_its_template_printed(cli, rows, tmp_path):
+    tokenizer = tiny_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE)
+    model = save_checkpoint(tmp_path / "model", tokenizer=tokenizer, num_hidden_layers=1)
+    train = ("train", "--model", model, "--data", rows, "--out", tmp_path / "run", "--resume")
+    assert cli(*train, "--steps", 1, "--template-date", "2020-02-02").exit_code == 0
+    assert "resuming after step 1" in cli(*train, "--steps", 1).stderr
+    other_day = cli(*train, "--steps", 1, "--template-date", "2020-02-03", "--retune")
+    assert (other_day.exit_code, "gives other tokens" in other_day.stderr) == (2, True)

@@ -4,7 +4,10 @@
 """
 
 import dataclasses
+import datetime
 import json
+import os
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -23,6 +26,7 @@ from tests.release.write_files import TRAINER, TRAINER_PLAN, command, trainer_ro
 pytestmark = pytest.mark.usefixtures("stored")
 
 BASES = {"adapter": "base", "dora-adapter": "base", "sparse-adapter": "sparse-base"}
+BEGUN = datetime.datetime(2026, 12, 30, 12)  # the day of dated-run
 TRAIN = "train --rank 2 --steps 4 --save-every 2 --lr 0.01 --resume"
 
 
@@ -100,7 +104,33 @@ def test_a_run_resumes():
 
 
 def test_a_run_with_default_settings_resumes_and_cuts_its_rows_as_before():
-    assert_resumes_as_released("cut-run", "--model base --data long-rows.jsonl", 2e-2)
+    flags = "--model base --data long-rows.jsonl"
+    assert_resumes_as_released("cut-run", flags, 2e-2)
+    assert "after step 4 of 4" in command(f"{TRAIN} --out cut-run {flags}")
+
+
+def with_dated_base():
+    shutil.copytree("base", "dated-base")
+    shutil.copy("dated-template.jinja", "dated-base/chat_template.jinja")
+    return "--model dated-base --data rows.jsonl --precision fp32"
+
+
+@pytest.mark.parametrize("days_later", quick_and_slow([0, 9], [9]))
+def test_a_run_whose_template_prints_the_date_resumes_on_any_day(days_later):
+    """Its files have the date on which they were written, or the later one of a copy."""
+    written = (BEGUN + datetime.timedelta(days=days_later)).timestamp()
+    os.utime("dated-run/training.json", (written, written))
+    assert_resumes_as_released("dated-run", with_dated_base(), 1e-4)
+    recorded = json.loads(Path("dated-run/training.json").read_text())
+    assert recorded["template_date"] == BEGUN.date().isoformat()
+
+
+def test_a_run_whose_rows_come_out_otherwise_goes_on_with_retune():
+    train = f"{TRAIN} --out dated-run {with_dated_base()} --template-date 2020-01-01"
+    with pytest.raises(AssertionError, match=r"gives other tokens.*pass --retune.*--template-date"):
+        command(train)
+    assert "after step 4 of 4" in command(f"{train} --retune")
+    assert "after step 4 of 4" in command(train)
 
 
 def test_a_trainer_resumes():

@@ -1,0 +1,69 @@
+"""Reads the data of a resumed run as its first process did, on whatever day it goes on."""
+
+import dataclasses
+import datetime
+import itertools
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lorapass.data.sources import is_pipe
+from lorapass.training.checkpoints import MANIFEST_FILE, Checkpoint
+from lorapass.training.differences import is_from_first_release
+from lorapass.training.inputs import read_inputs
+from lorapass.training.run_folder import SETTINGS_FILE
+from lorapass.training.settings import TrainingSettings
+
+_SEARCH_SECONDS = 30
+_DAY = datetime.timedelta(days=1)
+
+
+class Reading(NamedTuple):
+    """The settings whose defaults depend on the day, or on the version of lorapass."""
+
+    max_length: int | None
+    template_date: str | None
+
+    def applied_to(self, settings: TrainingSettings) -> TrainingSettings:
+        """Flags win, and are then compared with the checkpoint like any other."""
+        options = settings.data_options
+        date = options.template_date or self.template_date
+        return dataclasses.replace(
+            settings,
+            max_length=settings.max_length or self.max_length,
+            data_options=dataclasses.replace(options, template_date=date),
+        )
+
+
+def reading_of(checkpoint: Checkpoint | None, settings: TrainingSettings) -> Reading:
+    """Without a checkpoint it is today, which all ranks take from one clock."""
+    if checkpoint is None:
+        return Reading(None, datetime.date.today().isoformat())
+    before = checkpoint.state["settings"]
+    reading = Reading(before["max_length"], before.get("template_date"))
+    if is_from_first_release(checkpoint) and not settings.data_options.template_date:
+        date = _unrecorded_date(checkpoint, reading.applied_to(settings))
+        return reading._replace(template_date=date)
+    return reading
+
+
+def _unrecorded_date(checkpoint: Checkpoint, settings: TrainingSettings) -> str:
+    """The day on which the template gives the checkpoint's tokens, or else the likeliest."""
+    written = checkpoint.path.parent.parent / SETTINGS_FILE
+    written = written if written.exists() else checkpoint.path / MANIFEST_FILE
+    begun = datetime.date.fromtimestamp(written.stat().st_mtime)
+    if not any(map(is_pipe, settings.data_paths)):
+        for day in _days_to_try(begun):
+            examples = read_inputs(Reading(None, day.isoformat()).applied_to(settings)).examples
+            is_found = examples.fingerprint == checkpoint.state["settings"]["data_fingerprint"]
+            if is_found or examples.template_date is None:
+                return day.isoformat()
+    return begun.isoformat()
+
+
+def _days_to_try(begun: datetime.date) -> Iterator[datetime.date]:
+    """Its neighbours for other time zones, then back in time, as a copied file is younger."""
+    yield from (begun, begun - _DAY, begun + _DAY)
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    earlier = (begun - days * _DAY for days in range(2, 3650))
+    yield from itertools.takewhile(lambda _: time.monotonic() < deadline, earlier)
