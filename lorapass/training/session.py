@@ -30,6 +30,7 @@ from lorapass.training.run_folder import (
     evaluation_name,
     metrics_file,
 )
+from lorapass.training.saved_tokenizer import save_tokenizer, tokenizer_to_save
 from lorapass.training.settings import CHECKPOINT_MINUTES, TrainingSettings
 from lorapass.training.tensorboard_log import TensorBoardLog
 from lorapass.transforming import resolved_choices
@@ -136,6 +137,9 @@ class Session:
 
     def _publish(self) -> None:
         self._folder.publish()
+        with self._folder.reporting_os_errors():
+            tokenizer = tokenizer_to_save(self._inputs.tokenizer, self._settings.adapter)
+            save_tokenizer(self._folder.path, tokenizer)
 
         # matplotlib would add to the peak memory of every rank.
         from lorapass.training.loss_plot import loss_plot_png

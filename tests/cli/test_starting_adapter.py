@@ -8,11 +8,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import lorapass
 from lorapass import Plan
 from lorapass.data.batches import training_batches
 from lorapass.data.examples import load_examples
 from lorapass.plan_file import read_plan
-from tests.checkpoints import tiny_tokenizer
+from tests.checkpoints import tiny_tokenizer, write_rows
 from tests.cli.runs import adapter_of, curve_of, forked_ranks, metrics_of, statuses_of
 
 SHAPE = ("--rank", 3, "--alpha", 5, "--targets", r".*\.(q|up)_proj", "--dora")
@@ -40,6 +41,23 @@ def test_it_starts_where_peft_left_off(cli, train, checkpoint, rows, tmp_path):
     assert result.exit_code == 0, result.stderr
     batch = next(training_batches(load_examples(rows, tiny_tokenizer(), base.config), 4, seed=0))
     assert metrics_of(tmp_path / "run")[0]["loss"] == pytest.approx(model(**batch).loss.item())
+
+
+@pytest.mark.slow
+def test_added_tokens_carry_over(cli, checkpoint, tmp_path):
+    tokenizer, start, run = tiny_tokenizer(), tmp_path / "start", tmp_path / "run"
+    tokenizer.add_tokens(["ahoy"])
+    plan = Plan(train_modules=["embed_tokens", "lm_head"])
+    lorapass.save_adapter(lorapass.load(checkpoint, plan, vocab_size=len(tokenizer)), start)
+    tokenizer.save_pretrained(start)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "ahoy there"}])
+    result = cli("train", "--model", checkpoint, "--data", rows, "--adapter", start, "--out", run)
+    assert result.exit_code == 0, result.stderr
+    assert transformers.AutoTokenizer.from_pretrained(run).get_vocab() == tokenizer.get_vocab()
+    key = "base_model.model.model.embed_tokens.weight"
+    before, after = (load_file(each / "adapter_model.safetensors")[key] for each in (start, run))
+    assert (before != after).any(1)[-1]
+    assert f"vocab_size={len(tokenizer)}" in (run / "README.md").read_text()
 
 
 def test_it_takes_the_values_and_the_settings(cli, train, first, tmp_path):

@@ -1,13 +1,16 @@
 """What people upload: a run's folder, whose card must load the model that was trained."""
 
+import json
 import re
 
 import pytest
 import torch
+import transformers
 
 import lorapass
 from lorapass.training.local_paths import without_local_paths
-from tests.checkpoints import save_checkpoint, write_rows
+from lorapass.training.saved_tokenizer import save_tokenizer
+from tests.checkpoints import SUMS, save_checkpoint, tiny_tokenizer, write_rows
 from tests.cli.runs import contents
 from tests.models import quick_and_slow, ragged_batch
 
@@ -49,6 +52,35 @@ def test_the_card_loads_what_was_trained_and_no_file_has_a_path(cli, tmp_path, c
         found, wanted = (model.eval()(input_ids=ids).logits for model in (names["model"], trained))
     # bitsandbytes may compute in bf16. The unquantized base is 10% off.
     assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_our_chat_format_is_saved_until_another_run_takes_the_folder(
+    cli, checkpoint, rows, tmp_path
+):
+    bare = tiny_tokenizer(chat_template=None, adds_bos=True)
+    base = save_checkpoint(tmp_path / "jane.doe", tokenizer=bare, num_hidden_layers=1)
+    run = tmp_path / "run"
+    train = ("train", "--data", rows, "--out", run, "--steps", 1, "--overwrite")
+    assert cli(*train, "--model", base).exit_code == 0
+    saved = transformers.AutoTokenizer.from_pretrained(run)
+    turns = zip(("user", "assistant"), SUMS[0].values(), strict=True)
+    text = saved.apply_chat_template([{"role": r, "content": c} for r, c in turns], tokenize=False)
+    assert (
+        text
+        == json.loads(cli("preview", rows, "--model", base, "--json", "--rows", 1).stdout)["text"]
+    )
+    assert b"jane.doe" not in contents(run)["tokenizer_config.json"]
+    assert cli(*train, "--model", checkpoint).exit_code == 0
+    assert not [name for name in contents(run) if "token" in name or "template" in name]
+
+
+def test_a_tokenizer_that_the_user_put_there_stays(tmp_path, notices):
+    save_tokenizer(tmp_path, tiny_tokenizer())
+    (tmp_path / "chat_template.jinja").write_text("Mine.")
+    theirs = {name: content for name, content in contents(tmp_path).items() if name[0] != "."}
+    save_tokenizer(tmp_path, tiny_tokenizer(adds_bos=True))
+    assert contents(tmp_path) == theirs
+    assert "is not saved" in notices()[0]
 
 
 def test_hub_names_stay_whole(tmp_path, monkeypatch):

@@ -1,0 +1,57 @@
+"""The tokenizer in a run's folder, for an adapter that the base's own does not serve."""
+
+import copy
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from lorapass.data.template import Template
+from lorapass.loading import has_tokenizer
+from lorapass.notices import notice
+from lorapass.training.durable import replace_file
+
+# The checksum of each file that a run has written, by its name.
+_LISTING = ".lorapass-tokenizer"
+
+
+def tokenizer_to_save(tokenizer: Any, adapter: Path | None) -> Any | None:
+    """One with lorapass's chat format, or one that came with the starting `adapter`."""
+    if own_format := Template(tokenizer, (), None).default:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = own_format
+    return tokenizer if own_format or (adapter and has_tokenizer(adapter)) else None
+
+
+def save_tokenizer(folder: Path, tokenizer: Any | None) -> None:
+    """Removes an earlier run's in any case, as it would be taken for this adapter's."""
+    _remove_unedited(folder)
+    if tokenizer is None:
+        return
+    with tempfile.TemporaryDirectory(prefix="lorapass-") as scratch:
+        tokenizer.save_pretrained(scratch)
+        files = {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+    if others := sorted(name for name in files if os.path.lexists(folder / name)):
+        notice(f"{folder / others[0]} is someone else's, so the run's tokenizer is not saved")
+        return
+    checksums = {name: _checksum(content) for name, content in files.items()}
+    replace_file(folder / _LISTING, json.dumps(checksums).encode())
+    for name, content in files.items():
+        replace_file(folder / name, content)
+
+
+def _remove_unedited(folder: Path) -> None:
+    if not (folder / _LISTING).is_file():
+        return
+    checksums = json.loads((folder / _LISTING).read_text())
+    ours = [path for path in folder.iterdir() if path.name in checksums]
+    if all(_checksum(path.read_bytes()) == checksums[path.name] for path in ours):
+        for path in ours:
+            path.unlink()
+    (folder / _LISTING).unlink()
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
