@@ -32,6 +32,10 @@ class PeerError(RunError):
     """Another rank has died, or has not answered in time."""
 
 
+class StaleResultError(LorapassError, RuntimeError):
+    """A lazy result has been overtaken by a write. For autograd, too, that is a `RuntimeError`."""
+
+
 class PassError(LorapassError):
     """A graph pass broke an invariant: a fault of lorapass, caught before it gave a result."""
 

@@ -14,6 +14,11 @@ def loss_in(output: Any, batch: Mapping[str, Any]) -> Tensor:
     return loss
 
 
+def loss_or_output(output: Any) -> Any:
+    loss = find_loss(output)
+    return output if loss is None else loss
+
+
 def find_loss(output: Any) -> Tensor | None:
     if isinstance(output, Mapping):
         candidates = [output.get("loss")]

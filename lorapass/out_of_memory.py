@@ -1,6 +1,7 @@
-"""When a GPU runs out of memory, say which settings would fit."""
+"""When memory runs out, say which settings would fit."""
 
 import contextlib
+import errno
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from lorapass.errors import RunError
 from lorapass.plan import Plan
 
 _MARGIN = 0.95
+# torch's words for it, which tools look for.
+_ON_A_CPU = "DefaultCPUAllocator: can't allocate memory"
+_GENERAL_ADVICE = "Try --recompute full, more --microbatches, shorter rows, or more ranks."
 
 
 class OutOfMemoryError(RunError, torch.OutOfMemoryError):
@@ -23,14 +27,38 @@ def explaining_out_of_memory(
     """`batch` is None while the weights load."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        if isinstance(error, OutOfMemoryError):
+    except (RuntimeError, MemoryError, OSError) as error:
+        is_on_cpu = is_cpu_out_of_memory(error)
+        is_on_gpu = isinstance(error, torch.OutOfMemoryError)
+        if not is_on_cpu and (not is_on_gpu or isinstance(error, OutOfMemoryError)):
             raise
         shape = None if batch is None else _shape_of(batch)
         when = "while the weights loaded" if batch is None else "in a step"
         when += f" of {shape[0]} x {shape[1]} tokens" if shape else ""
+        if is_on_cpu:
+            advice = "Try a smaller model, or more ranks." if batch is None else _GENERAL_ADVICE
+            raise OutOfMemoryError(f"{_ON_A_CPU}. Memory ran out {when}. {advice}") from error
         advice = _advice(model_or_name, plan, device, shape)
         raise OutOfMemoryError(f"CUDA out of memory. {device} ran out {when}. {advice}") from error
+
+
+@contextlib.contextmanager
+def explaining_cpu_out_of_memory(when: str) -> Iterator[None]:
+    """Where no batch is known to give advice for."""
+    try:
+        yield
+    except (RuntimeError, MemoryError, OSError) as error:
+        if not is_cpu_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(f"{_ON_A_CPU}. Memory ran out {when}.") from error
+
+
+def is_cpu_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator raises a bare `RuntimeError`, and a mapping an `OSError`."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    words = (_ON_A_CPU, "DefaultCPUAllocator: not enough memory", "std::bad_alloc")
+    return isinstance(error, MemoryError) or any(each in str(error) for each in words)
 
 
 def _shape_of(batch: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -55,4 +83,4 @@ def _advice(
         room = min(usable, int(_MARGIN * study.estimate(plan, shape, usable).fullest.peak_bytes))
         return f"It has {format_size(usable)} to use. {as_advice(remedies(study, shape, room))}"
     except Exception:  # A failed estimate must not hide the cause.
-        return "Try --recompute full, more --microbatches, shorter rows, or more GPUs."
+        return _GENERAL_ADVICE

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from lorapass.compiler.forward import CompiledModel, compiled_of
 from lorapass.conventions import IGNORED_LABEL
+from lorapass.distributed.division import refusing_changed_losses
 from lorapass.distributed.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.distributed.replicas import drop_gradients, own_gradients, sum_gradients
 from lorapass.errors import DataError, PlanError
 from lorapass.loss_output import loss_in
 from lorapass.loss_scale import LossScale
-from lorapass.notices import notice
 from lorapass.out_of_memory import explaining_out_of_memory
 from lorapass.runtime.host import is_index_like, mirrored, on_host, to_device
 from lorapass.runtime.schedules import run_schedule
+from lorapass.transforming import plain_twin
 
 
 def step(model: nn.Module, batch: Batch) -> Tensor:
@@ -43,14 +44,8 @@ def step(model: nn.Module, batch: Batch) -> Tensor:
 
 def evaluate(model: nn.Module, batch: Batch) -> Tensor:
     """The loss that `step` would return, in eval mode and without gradients."""
-    compiled_of(model)
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            return step(model.eval(), batch)
-    finally:
-        for module, training in modes:
-            module.training = training
+    with compiled_of(model).in_eval_mode(), torch.no_grad():
+        return step(model, batch)
 
 
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
@@ -97,12 +92,14 @@ def _attempt(model: nn.Module, compiled: CompiledModel, batch: Batch, scale: flo
     if not plan.divides_batches:
         with compiled.randomness():
             return _run(model, _on_device(batch, device), 1, scale)
+    division = compiled.divisions.of(compiled.model, batch, lambda: plain_twin(compiled.model))
     microbatches = [
         dataclasses.replace(each, batch=_on_device(each.batch, device))
-        for each in microbatches_of(batch, plan, mesh.place.dp, compiled.decisions.labelling)
+        for each in microbatches_of(batch, plan, mesh.place.dp, division)
     ]
     run = _run_stages if plan.pp > 1 else _run_in_turn
-    losses = run(model, compiled, microbatches, scale) if microbatches else []
+    with refusing_changed_losses(compiled.model, division):
+        losses = run(model, compiled, microbatches, scale) if microbatches else []
     loss = sum(losses, torch.zeros((), device=device))
     for group in filter(None, (mesh.pp, mesh.dp)):
         loss = group.all_reduce(loss)
@@ -110,9 +107,7 @@ def _attempt(model: nn.Module, compiled: CompiledModel, batch: Batch, scale: flo
 
 
 def _run(model: nn.Module, batch: Batch, weight: float, scale: float) -> Tensor:
-    output = model(**batch)
-    loss = loss_in(output, batch)
-    _report_auxiliary_loss(model, output)
+    loss = loss_in(model(**batch), batch)
     loss = loss if weight == 1 else loss.float() * weight
     if torch.is_grad_enabled():
         (loss if scale == 1 else loss.float() * scale).backward()
@@ -136,7 +131,6 @@ def _run_stages(
     if recorded[0][0].graph is not recorded[-1][0].graph:  # The first call has filled a cache.
         recorded[0] = compiled.record(microbatches[0].batch)
     calls, outputs = zip(*recorded, strict=True)
-    _report_auxiliary_loss(model, outputs[-1])
     work = calls[-1].graph.work(
         calls,
         loss_in(outputs[-1], microbatches[-1].batch),
@@ -177,16 +171,6 @@ def _on_device(batch: Batch, device: torch.device) -> Batch:
         return mirrored(value, device) if is_index_like(value) else to_device(value, device)
 
     return {key: move(value) for key, value in batch.items()}
-
-
-def _report_auxiliary_loss(model: nn.Module, output: Any) -> None:
-    """It is no mean over tokens, so the parts of a batch do not add up to the whole's."""
-    plan = compiled_of(model).decisions.plan
-    if plan.dp * plan.microbatches > 1 and isinstance(getattr(output, "aux_loss", None), Tensor):
-        notice(
-            "the routers' auxiliary loss balances each micro-batch of each replica by itself, so "
-            "it differs from that of the whole batch; dp=1 with microbatches=1 gives the whole's"
-        )
 
 
 def _require_labels(batch: Batch) -> None:

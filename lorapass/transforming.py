@@ -14,6 +14,7 @@ from lorapass.compiler.bitsandbytes import is_linear_4bit, make_plain, packed_we
 from lorapass.compiler.decide import decide
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.forward import CompiledModel, compiled_of, is_transformed
+from lorapass.compiler.huggingface import drop_hub_kernels
 from lorapass.compiler.layers import unbind_weights
 from lorapass.compiler.outer import OuterBackend
 from lorapass.compiler.placing import move_the_rest
@@ -22,6 +23,7 @@ from lorapass.distributed.agreement import from_everyone, require_same
 from lorapass.distributed.mesh import join, mesh_of
 from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
+from lorapass.out_of_memory import explaining_cpu_out_of_memory
 from lorapass.plan import Plan
 from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.kernels import kernel_for
@@ -141,6 +143,7 @@ def twin_of(model: nn.Module) -> nn.Module:
     except Exception as error:
         raise ModelError(f"the model cannot be copied for analysis: {first_line(error)}") from error
     make_plain(twin)
+    drop_hub_kernels(twin)
     return twin
 
 
@@ -220,7 +223,9 @@ def compile_model(
     """`device` is where `source` puts the weights of a model that has none yet."""
     if device is None and decisions.plan.pp > 1:
         device = next(model.parameters()).device
-    bind(model, decisions, source)
+    with explaining_cpu_out_of_memory("while the weights were quantized"):
+        bind(model, decisions, source)
+    drop_hub_kernels(model)
     if device is not None and device.type != "cpu":
         move_the_rest(model, device)
     CompiledModel(model, decisions).install(

@@ -213,12 +213,15 @@ def erase_unused(program: Program, also: Callable[[fx.Node], bool] = lambda node
 
 
 def extract(
-    program: Program, nodes: Sequence[fx.Node], results: Any
+    program: Program, nodes: Sequence[fx.Node], results: Any, first: Sequence[fx.Node] = ()
 ) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """Copy `nodes` into a module that returns `results`. Also give the nodes that it takes."""
+    """Copy `nodes` into a module that returns `results`. Also give the nodes that it takes.
+
+    Those begin with `first`.
+    """
     inside = set(nodes)
     sources = (source for node in nodes for source in node.all_input_nodes)
-    inputs = list(dict.fromkeys(source for source in sources if source not in inside))
+    inputs = list(dict.fromkeys([*first, *(source for source in sources if source not in inside)]))
     graph = fx.Graph()
     copies = {source: graph.placeholder(source.name) for source in inputs}
     for source, placeholder in copies.items():

@@ -22,9 +22,12 @@ from lorapass.passes.ir import (
 )
 from lorapass.passes.sizes import Sizes
 from lorapass.passes.vocabulary import CASTS, MODE_SWITCHES, PERMUTES, RESHAPES, op_name
-from lorapass.runtime.lazy import Deferred
+from lorapass.runtime.lazy_logits import Deferred
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.loss import HeadLoss, LogitMap, token_numbers
+
+# The key in `meta` under which a fused loss and its lazy logits have the same name.
+HEAD = "head"
 
 _MOVES = RESHAPES | PERMUTES | {"getitem"}
 _NEUTRAL = CASTS | {"contiguous", "clone", "gather_features"}
@@ -59,7 +62,7 @@ class FuseLoss:
                 except _UnfusableError as error:
                     program.skip("cross_entropy", self, f"the logits are formed whole: {error}")
                 else:
-                    _defer_returned_logits(program, match)
+                    _defer_returned_logits(program, node, match)
                     _fuse(program, node, match)
 
 
@@ -79,6 +82,8 @@ def _match(program: Program, loss: fx.Node) -> _Match:
             raise _UnfusableError("they are changed in place")
         if readers := set(node.users) - {follower, program.output}:
             raise _UnfusableError(f"{min(readers).name} reads them too")
+    if sum(program.output in node.users for node in path) > 1:
+        raise _UnfusableError("they are returned in two forms")
     if any(op_name(n) in MODE_SWITCHES and head < n < loss for n in program.nodes):
         raise _UnfusableError("the gradient or autocast mode changes before the loss")
     if not Sizes(program).can_build(tuple(type_of(node).shape for node in path)):
@@ -161,13 +166,15 @@ def _constant_factor(node: fx.Node) -> float:
     raise _UnfusableError(f"{node.name} is no scaling by a constant")
 
 
-def _defer_returned_logits(program: Program, match: _Match) -> None:
-    for index, node in enumerate(match.path):
+def _defer_returned_logits(program: Program, loss: fx.Node, match: _Match) -> None:
+    for index, node in enumerate(match.path, start=1):
         if program.output in node.users:
-            module, inputs = extract(program, [match.head, *match.path[: index + 1]], node)
+            head, inputs = extract(program, [match.head, *match.path[:index]], node)
+            rest, (_, *loss_inputs) = extract(program, [*match.path[index:], loss], loss, [node])
             kind = type_of(node)
-            arguments = (inputs, Sizes(program).build(kind.shape), kind.dtype)
-            lazy = call(node, Deferred(module), arguments, kind)
+            arguments = (inputs, Sizes(program).build(kind.shape), kind.dtype, loss_inputs)
+            lazy = call(loss, Deferred(head, rest), arguments, kind)
+            lazy.meta[HEAD] = match.head.name
             program.output.replace_input_with(node, lazy)
 
 
@@ -182,7 +189,9 @@ def _fuse(program: Program, loss: fx.Node, match: _Match) -> None:
     )
     tokens = _follow_tokens(program, loss, match)
     arguments = (x, operands, tokens, argument(loss, 1, "target"), type_of(loss).dtype)
-    replace(loss, call(loss, op, arguments, type_of(loss)))
+    fused = call(loss, op, arguments, type_of(loss))
+    fused.meta[HEAD] = match.head.name
+    replace(loss, fused)
     erase_unused(program, also=lambda node: node is match.head)
 
 

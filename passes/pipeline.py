@@ -26,6 +26,7 @@ from lorapass.passes.parallel.sequence import SplitSequence
 from lorapass.passes.parallel.tensor import ShardRegions
 from lorapass.passes.pointwise import FusePointwise
 from lorapass.passes.recompute import Recompute
+from lorapass.passes.results import RejoinResults
 from lorapass.passes.routing import FuseRouting
 from lorapass.passes.siblings import FuseSiblings
 from lorapass.passes.simplify import Simplify
@@ -78,6 +79,7 @@ def standard_passes(options: Options) -> list[Pass]:
         SkipDeadTokens(),
         DetectCausalMasks(),
         MirrorOnHost(),
+        RejoinResults(),
         *([] if options.recompute is None else [Recompute(everything=options.recompute)]),
     ]
 

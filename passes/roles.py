@@ -35,7 +35,6 @@ class Labelling:
     key: str
     shift: int
     ignore_index: int
-    is_mean: bool = True
     mask: str | None = None
 
 

@@ -52,9 +52,31 @@ def dropout_step(seed: int, step: int, rows: Rows | None = None, stage: int = 0)
         yield
 
 
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+class StepNumbering:
+    """A step that starts from an earlier one's random state is that step again, with its masks."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+
+    def number_after(self, latest: int) -> int:
+        number = self._numbers.setdefault(draw_seed(), latest + 1)
+        if len(self._numbers) > _REMEMBERED_PASSES:
+            del self._numbers[next(iter(self._numbers))]
+        return number
+
+
+def is_replaying() -> bool:
+    """Whether a checkpoint has restored the random state of a pass, to run a part of it again."""
+    return torch._C._current_graph_task_id() >= 0 and torch.initial_seed() in _PASSES
+
+
 def current_mask(probability: float, salt: int, tokens: int) -> Mask:
     """One site's mask over its `tokens`, which are flattened row by row."""
     known = _PASSES.get(torch.initial_seed())
     # A submodule that is called by itself draws a fresh mask, as torch's dropout would.
-    key, rows = known or (int(torch.randint(2**62, ())), Rows())
+    key, rows = known or (draw_seed(), Rows())
     return Mask(probability, stable_hash(key, salt), rows.first * tokens // rows.size)

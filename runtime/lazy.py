@@ -1,19 +1,19 @@
 """Tensors that are computed when they are first read."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.errors import ModelError
 from lorapass.runtime.first_order import once_differentiable
-from lorapass.runtime.op import Op
 
-_METADATA_READS = {
+METADATA_READS = {
     *(
         getattr(Tensor, name).__get__
         for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_meta")
@@ -21,11 +21,15 @@ _METADATA_READS = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
 }
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+_TO_ARRAY = (Tensor.numpy, Tensor.__array__)
 _shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 WRITTEN_WEIGHT = (
-    "the weight of a quantized, adapted or sharded linear is computed when it is read, so it "
-    "cannot be written to: change it before transform, or name its layer in train_modules"
+    "this weight is computed from what lorapass stores when it is read, so it cannot be written "
+    "to: change it before transform, or name its layer in train_modules and write to its entry "
+    "in named_parameters()"
 )
+_UNFROZEN_WEIGHT = "to train a linear's whole weight, name its layer in train_modules"
 
 
 @dataclass
@@ -47,26 +51,29 @@ class Recipe:
 
     @functools.cached_property
     def value(self) -> Tensor:
-        if not self.is_weight:
-            return self.run(self.inputs)
         # A checkpoint must not count what this saves: its second run finds the value cached.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return self.run(self.inputs)
 
-    @property
-    def is_computed(self) -> bool:
-        return "value" in vars(self)
-
-    def widened(self) -> "Recipe":
-        def compute(*inputs: Any) -> Tensor:
-            return self.run(inputs).float()
-
-        return Recipe(compute, self.inputs, self.shape, torch.float32)
-
     def run(self, inputs: Sequence[Any]) -> Tensor:
-        with torch.set_grad_enabled(self._grad_enabled), torch.random.fork_rng(devices=[]):
+        """Never in inference mode, whose tensors do not count the writes to them."""
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self._grad_enabled and not _has_inference_tensor(inputs)),
+            torch.random.fork_rng(devices=[]),
+        ):
             torch.set_rng_state(self._random_state)
             return self.compute(*inputs)
+
+    def gradients(self, inputs: Sequence[Any], needs: Sequence[bool], grad: Tensor) -> list[Any]:
+        """For each of the `inputs` that `needs` one, from a run of its own."""
+        inputs = [
+            value.detach().requires_grad_() if needed else value
+            for value, needed in zip(inputs, needs, strict=True)
+        ]
+        leaves = [value for value, needed in zip(inputs, needs, strict=True) if needed]
+        grads = iter(torch.autograd.grad(self.run(inputs), leaves, grad, allow_unused=True))
+        return [next(grads) if needed else None for needed in needs]
 
 
 class LazyTensor(Tensor):
@@ -79,22 +86,28 @@ class LazyTensor(Tensor):
         return _Link.apply(cls, recipe, *recipe.inputs)
 
     @classmethod
+    def unlinked(cls, recipe: Recipe) -> Self:
+        """For a `Function` to return, which gives it its place in autograd's graph."""
+        device = next(tensor.device for tensor in recipe.inputs if isinstance(tensor, Tensor))
+        lazy: Any = Tensor._make_wrapper_subclass(
+            cls, recipe.shape, dtype=recipe.dtype, device=device
+        )
+        lazy.recipe = recipe
+        return lazy
+
+    def computed(self) -> Tensor:
+        return self.recipe.value
+
+    @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA_READS:
+        if func in METADATA_READS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
-        if (
-            func is Tensor.float
-            and cls is LazyTensor
-            and not kwargs
-            and not (args[0].recipe.is_computed or args[0].recipe.is_weight)
-        ):
-            # Under mixed precision, accelerate widens every result, read or not.
-            return cls.of(args[0].recipe.widened())
-        # Forward gradients are off within a `Function`. Autograd links what that returns, and a
-        # lazy view's value would go round that link.
-        return _call_on_values(func, args, kwargs, watches_views=torch._C._is_fwd_grad_enabled())
+        if func in _SET_REQUIRES_GRAD and _unfreezes(args, kwargs or {}):
+            raise ModelError(_UNFROZEN_WEIGHT)
+        # Autograd links what a `Function` returns, and a lazy view's value would go round that.
+        return _call_on_values(func, args, kwargs, watches_views=not is_within_a_function())
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -105,18 +118,31 @@ class LazyTensor(Tensor):
         return _call_on_values(func, args, kwargs, watches_views=is_data)
 
 
+def computed(tensor: Tensor) -> Tensor:
+    """An ordinary tensor, whether `tensor` is lazy or not."""
+    return tensor.computed() if isinstance(tensor, LazyTensor) else tensor
+
+
+def is_within_a_function() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` runs, and autograd will link it."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> Any:
     if _is_idle_clamp(func, args, kwargs or {}):
         return args[0]
-    recipes = (leaf.recipe for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor))
-    weights = [recipe.value for recipe in recipes if recipe.is_weight]
-    args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy.recipe.value, (args, kwargs or {}))
-    if not weights or any(weight.is_inference() for weight in weights):
+    lazies = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor))
+    weights = [lazy.computed() for lazy in lazies if lazy.recipe.is_weight]
+    args, kwargs = tree_map_only(LazyTensor, computed, (args, kwargs or {}))
+    if not weights:
         return func(*args, **kwargs)
-    versions = [weight._version for weight in weights]
-    result = func(*args, **kwargs)
-    if func == _SET_DATA or versions != [weight._version for weight in weights]:
+    versions = _versions(weights)
+    with _counting_writes(tree_leaves((args, kwargs))):
+        result = func(*args, **kwargs)
+    if func == _SET_DATA or versions != _versions(weights):
         raise ModelError(WRITTEN_WEIGHT)
+    if func in _TO_ARRAY and not result.flags.owndata:
+        result.flags.writeable = False
 
     def watched(tensor: Tensor) -> Tensor:
         """A view of a weight, or its `.data`, must not be written to either."""
@@ -127,13 +153,37 @@ def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> A
     return tree_map_only(Tensor, watched, result) if watches_views else result
 
 
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+@contextlib.contextmanager
+def _counting_writes(inputs: Sequence[Any]) -> Iterator[None]:
+    """In inference mode, some views of a weight would have no version."""
+    if not torch.is_inference_mode_enabled() or _has_inference_tensor(inputs):
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _has_inference_tensor(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, Tensor) and value.is_inference() for value in values)
+
+
+def _unfreezes(args: Any, kwargs: Any) -> bool:
+    """Whether it asks to train a bound weight itself, and not some tensor made from one."""
+    is_bound = args[0].recipe.is_weight and type(args[0]) is not LazyTensor
+    return is_bound and all((*args[1:], *kwargs.values()))
+
+
 def _is_idle_clamp(func: Any, args: Any, kwargs: Any) -> bool:
     """Some models clamp a weight at each step, to bounds that it is far from."""
     if getattr(func, "__name__", "").partition(".")[0] not in ("clamp_", "clip_"):
         return False
     if not (args and isinstance(args[0], LazyTensor) and args[0].recipe.is_weight):
         return False
-    value = args[0].recipe.value.detach()
+    value = args[0].computed().detach()
     return torch.equal(value.clamp(*args[1:], **kwargs), value)
 
 
@@ -142,39 +192,10 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kind: type[LazyTensor], recipe: Recipe, *inputs: Any) -> Tensor:
-        device = next(tensor.device for tensor in inputs if isinstance(tensor, Tensor))
-        lazy = Tensor._make_wrapper_subclass(kind, recipe.shape, dtype=recipe.dtype, device=device)
-        lazy.recipe = ctx.recipe = recipe
-        return lazy
+        ctx.recipe = recipe
+        return kind.unlinked(recipe)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[2:]
-        inputs = [
-            value.detach().requires_grad_() if needed else value
-            for value, needed in zip(ctx.recipe.inputs, needs, strict=True)
-        ]
-        leaves = [value for value, needed in zip(inputs, needs, strict=True) if needed]
-        grads = iter(torch.autograd.grad(ctx.recipe.run(inputs), leaves, grad, allow_unused=True))
-        return None, None, *(next(grads) if needed else None for needed in needs)
-
-
-@dataclass(frozen=True)
-class Deferred(Op):
-    """`compute(*inputs)` as a lazy tensor."""
-
-    compute: Callable[..., Tensor]
-
-    def __call__(self, inputs: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        # An optimizer may change parameters before the result is read.
-        inputs = [value.clone() if _is_trained(value) else value for value in inputs]
-        return LazyTensor.of(Recipe(self._compute_as, [dtype, *inputs], shape, dtype))
-
-    def _compute_as(self, dtype: torch.dtype, *inputs: Any) -> Tensor:
-        return self.compute(*inputs).to(dtype)
-
-
-def _is_trained(value: Any) -> bool:
-    base = value._base if isinstance(value, Tensor) and value._is_view() else value
-    return isinstance(base, nn.Parameter) and base.requires_grad
+        return None, None, *ctx.recipe.gradients(ctx.recipe.inputs, ctx.needs_input_grad[2:], grad)

@@ -1,7 +1,7 @@
 """The tokens of a batch that its loss can depend on. Kernels may leave out the others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,37 +20,39 @@ _WORTH_A_NOTICE = 32
 Sight = tuple[Tensor | None, int]
 
 
-@dataclass(eq=False)
-class Skipping:
-    """Whether a graph's next run may leave tokens out, and whether its last one did."""
-
-    is_allowed: bool = True
-    has_happened: bool = False
-
-
 @dataclass(frozen=True)
 class LiveTokens(Op):
     """Of `count` tokens: the labelled ones, and those with all that they attend to at any depth.
 
     `tokens` and `labels` are as in `HeadLoss`. None stands for all tokens. `shortfall` says
     why some linears cannot leave tokens out, which is told once a batch has many to leave.
+    A graph that returns logits gives its `attention_mask`: all but padding then counts as labelled.
     """
 
     ignore_index: int
     shortfall: str = ""
-    skipping: Skipping = field(default_factory=Skipping)
 
     def __call__(
-        self, count: int, tokens: Tensor, labels: Tensor, sights: Sequence[Sight]
+        self,
+        count: int,
+        tokens: Tensor,
+        labels: Tensor,
+        sights: Sequence[Sight],
+        attention_mask: Tensor | None,
     ) -> tuple[Live | None, Live | None]:
-        self.skipping.has_happened = False
-        if not self.skipping.is_allowed or tokens.shape != labels.shape or not count:
+        if tokens.shape != labels.shape or not count:
             return None, None
         labelled = torch.zeros(count, dtype=torch.bool, device=labels.device)
         labelled[tokens[labels != self.ignore_index]] = True
+        if attention_mask is not None:
+            if attention_mask.numel() != count:
+                return None, None
+            # An encoder's mask may have the shape of the decoder's tokens, which attention tells.
+            labelled |= attention_mask.flatten() != 0
+            for sight in sights:
+                labelled |= _keys_of(torch.ones_like(labelled), *sight)
         if (fewest := _runs_of(labelled)) is None:
             return None, None
-        self.skipping.has_happened = True
         if self.shortfall and count - labelled.sum() >= _WORTH_A_NOTICE:
             notice(f"padding: {self.shortfall}")
         seen = _with_keys(labelled, sights)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorapass.runtime.experts import LoraExperts, Routing
-from lorapass.runtime.lazy import LazyTensor, Recipe
+from lorapass.runtime.gradient_scale import run_scaled
+from lorapass.runtime.lazy import LazyTensor, Recipe, computed
 from lorapass.runtime.parallel.weights import whole_experts
 from lorapass.runtime.sites import Operands, Site, arithmetic_for
 
@@ -93,10 +94,13 @@ class LazyStack(LazyTensor):
 
     def times(self, x: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
         op = LoraExperts(self.site, arithmetic_for(self.site.precision, x.device))
-        x = x.recipe.value if isinstance(x, LazyTensor) else x
-        if self.site.sharding is not None:
-            return whole_experts(op, x, self.operands, dtype, routing)
-        return op(x, [self.operands], [dtype], routing)[0]
+
+        def product(x: Tensor, operands: Operands) -> Tensor:
+            if self.site.sharding is not None:
+                return whole_experts(op, x, operands, dtype, routing)
+            return op(x, [operands], [dtype], routing)[0]
+
+        return run_scaled(op.arithmetic, product, computed(x), self.operands)
 
 
 def _read(decode: Callable[..., Tensor], picks: Any, flipped: bool, *tensors: Any) -> Tensor:

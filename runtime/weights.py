@@ -17,7 +17,9 @@ from torch import Tensor
 from lorapass.errors import ModelError
 from lorapass.notices import notice
 from lorapass.runtime.dora import AdapterDropout
-from lorapass.runtime.lazy import LazyTensor, Recipe
+from lorapass.runtime.formats import FLOAT_DTYPES
+from lorapass.runtime.gradient_scale import run_scaled
+from lorapass.runtime.lazy import LazyTensor, Recipe, computed
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.parallel.embedding import ShardedEmbedding
 from lorapass.runtime.parallel.weights import whole_linear, whole_matrix
@@ -61,6 +63,12 @@ def _merged(
     return (weight.mT if site.transposed else weight).to(dtype).contiguous()
 
 
+def _require_runnable(stored: Tensor, dtype: torch.dtype) -> None:
+    """A quantized weight keeps its bytes under a cast, and also serves a model in float64."""
+    if dtype not in FLOAT_DTYPES and (stored.dtype == dtype or dtype != torch.float64):
+        raise ModelError(f"the model has been cast to {dtype}; weights must be fp32, bf16 or fp16")
+
+
 @torch.library.custom_op("lorapass::site_weight", mutates_args=())
 def site_weight(
     stored: Tensor,
@@ -82,6 +90,7 @@ def site_weight(
 def _(
     stored: Tensor, a: Any, b: Any, salt: Any, site: str, dtype: torch.dtype, rescale: Any
 ) -> Tensor:
+    _require_runnable(stored, dtype)
     return stored.new_empty(Site.decode(site).shape, dtype=dtype)
 
 
@@ -110,6 +119,7 @@ def lazy_weight(
     rescale: Tensor | None,
 ) -> Tensor:
     """The form outside a graph, with the arguments of `site_weight`."""
+    _require_runnable(stored, dtype)
     decoded, operands = Site.decode(site), Operands(stored, None, a, b, salt)
     # As with a parameter, what counts is the gradient mode where it is used, not where it is read.
     with torch.enable_grad():
@@ -169,7 +179,7 @@ class LazyWeight(LazyTensor):
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if bias is not None and bias.shape != (self.site.whole_format.rows,):
             return self.linear(x, None) + bias
-        x = x.recipe.value if isinstance(x, LazyTensor) else x
+        x = computed(x)
         if self.rescale is None:
             return self._product(x, self.operands._replace(bias=bias))
         salt = self.operands.salt
@@ -184,9 +194,13 @@ class LazyWeight(LazyTensor):
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         arithmetic = arithmetic_for(self.site.precision, x.device)
-        if self.site.sharding is not None:
-            return whole_linear(self.site, arithmetic, x, operands, dtype)
-        return LoraLinears((self.site,), arithmetic)(x, [operands], [dtype])[0]
+
+        def product(x: Tensor, operands: Operands) -> Tensor:
+            if self.site.sharding is not None:
+                return whole_linear(self.site, arithmetic, x, operands, dtype)
+            return LoraLinears((self.site,), arithmetic)(x, [operands], [dtype])[0]
+
+        return run_scaled(arithmetic, product, x, operands)
 
 
 def _is_sharded_table(value: Any, options: dict[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from lorapass.errors import LorapassError
 from lorapass.passes.ir import Program, annotate
 from lorapass.runtime.lazy import LazyTensor
+from lorapass.runtime.lazy_logits import LazyLogits
 from lorapass.runtime.stacks import LazyStack
 from lorapass.runtime.weights import LazyWeight
 
@@ -23,8 +24,15 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 # Sizes are symbolic, but Dynamo traces again for a size of 1, and for each mode and argument set.
 MAX_TRACES = 32
+_SETTINGS_FOR_EVERY_TRACE = (
+    "skip_fwd_side_effects_in_bwd_under_checkpoint",
+    "ignore_logging_functions",
+    "skip_nnmodule_hook_guards",
+)
 
-torch._dynamo.config.nontraceable_tensor_subclasses.update((LazyTensor, LazyWeight, LazyStack))
+torch._dynamo.config.nontraceable_tensor_subclasses.update(
+    (LazyTensor, LazyLogits, LazyWeight, LazyStack)
+)
 if torch.__version__ < "2.13":
     # Its metrics cannot hold `ignore_logging_functions`, and print a traceback at each trace.
     torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
@@ -41,12 +49,19 @@ class TraceError(Exception):
 class Traced:
     """`function`, with each graph that Dynamo finds in it replaced by what `backend` makes.
 
-    With `whole`, a graph break is an error.
+    With `whole`, a graph break is an error. `keep` picks, within the trace, what is returned.
     """
 
-    def __init__(self, function: Callable[..., Any], backend: Backend, whole: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        backend: Backend,
+        whole: bool = False,
+        keep: Callable[[Any], Any] | None = None,
+    ) -> None:
         def entry(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
+            output = function(*args, **kwargs)
+            return output if keep is None else keep(output)
 
         # Dynamo caches on code objects: with its own, a model's traces are freed with it.
         own = types.FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
@@ -90,9 +105,9 @@ def own_size_history() -> Iterator[None]:
 
 
 def help_other_traces() -> None:
-    """For a user's own torch.compile: the settings without which transformers breaks the graph."""
+    """For a user's own torch.compile, which would break the graph and miss hooks that come late."""
     for name, value in _settings().items():
-        if name in ("skip_fwd_side_effects_in_bwd_under_checkpoint", "ignore_logging_functions"):
+        if name in _SETTINGS_FOR_EVERY_TRACE:
             setattr(torch._dynamo.config, name, value)
 
 

@@ -41,4 +41,4 @@ def _labelling(
         return masked is not None and masked.count < targets.count
 
     mask = next(filter(drops_labels, masks), None)
-    return Labelling(key, shift, targets.ignore_index, targets.is_mean, mask)
+    return Labelling(key, shift, targets.ignore_index, mask)

@@ -33,7 +33,6 @@ class SurveyError(Exception):
 class Targets:
     labels: Tensor
     ignore_index: int
-    is_mean: bool
 
     @property
     def count(self) -> int:
@@ -113,10 +112,9 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         versions = [tensor._version for tensor in inputs]
-        result = _evaluate(func, args, kwargs, inputs)
+        result = evaluate_on_stubs(func, args, kwargs, inputs)
         if func in _LOSSES and not args[1].is_floating_point():
-            is_mean = kwargs.get("reduction", "mean") == "mean" and kwargs.get("weight") is None
-            self.targets = Targets(args[1], kwargs.get("ignore_index", -100), is_mean)
+            self.targets = Targets(args[1], kwargs.get("ignore_index", -100))
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         writes = versions != [tensor._version for tensor in inputs]
         if writes or any(id(tensor) not in map(id, inputs) for tensor in made):
@@ -165,7 +163,11 @@ class _Recorder(TorchFunctionMode):
             self._nodes[id(value)] = node
 
 
-def _evaluate(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+def is_large_stub(tensor: Tensor) -> bool:
+    return tensor.numel() > _LARGE and is_stub(tensor)
+
+
+def evaluate_on_stubs(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
     """Run an op. If it reads a large weight, work out its shapes alone and answer with zeros."""
     if is_grouped_mm(func) and args[1].ndim == 3 and is_stub(args[1]):
         # Its kernels, even the meta one, refuse most strides and dtypes.
@@ -174,8 +176,7 @@ def _evaluate(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         # One expert, or one for each token: weights still. An index on meta would have no value.
         picked = torch.arange(len(args[0]))[args[1]]
         return args[0].new_zeros(()).expand(*picked.shape, *args[0].shape[1:])
-    reads_large = any(tensor.numel() > _LARGE and is_stub(tensor) for tensor in inputs)
-    if not reads_large or getattr(func, "__name__", "") == "__get__":
+    if not any(map(is_large_stub, inputs)) or getattr(func, "__name__", "") == "__get__":
         return func(*args, **kwargs)
     twins = {id(tensor): torch.empty_like(tensor, device="meta") for tensor in inputs}
     args, kwargs = tree_map_only(Tensor, lambda tensor: twins[id(tensor)], (args, kwargs))

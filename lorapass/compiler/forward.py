@@ -19,22 +19,28 @@ from lorapass.compiler.int8_trial import set_gradients
 from lorapass.compiler.overrides import Overrides
 from lorapass.compiler.placing import move_stubs
 from lorapass.compiler.rewriter import Rewriter
+from lorapass.compiler.scopes import EvalMode, Scope
 from lorapass.compiler.staged import Call
 from lorapass.devices import as_current
 from lorapass.distributed.agreement import agree_on_call
+from lorapass.distributed.division import Divisions
 from lorapass.distributed.mesh import Mesh, mesh_of
-from lorapass.errors import ModelError, PlanError
-from lorapass.loss_output import find_loss
+from lorapass.distributed.replicas import GradientAveraging
+from lorapass.errors import ModelError, PlanError, RunError
+from lorapass.loss_output import find_loss, loss_or_output
 from lorapass.loss_scale import LossScale
 from lorapass.notices import notice
+from lorapass.out_of_memory import explaining_cpu_out_of_memory
 from lorapass.runtime.allocator import keep_freed_pages
 from lorapass.runtime.buffers import release_idle_pages
-from lorapass.runtime.dropout import Rows, dropout_step
+from lorapass.runtime.dropout import Rows, StepNumbering, draw_seed, dropout_step, is_replaying
 from lorapass.runtime.flash_attention import avoiding_cudnn
+from lorapass.runtime.gradient_scale import loss_is_scaled
 from lorapass.runtime.sites import arithmetic_for
 from lorapass.runtime.transports.group import Group
 
 _ATTRIBUTE = "_lorapass"
+_COPIED = ("model", "decisions", "dropout_steps", "int8", "_loss_scale", "_overrides")
 _WHY_NO_GRAPH = f"Dynamo is switched off, skipped the model, or has traced it {MAX_TRACES} times"
 _UNFUSED = "results are the same, but linears run one by one, with no fused loss or recompute"
 
@@ -49,25 +55,25 @@ class CompiledModel:
         self.int8 = Int8Choice(decisions)
         self._loss_scale = LossScale()
         self._overrides = Overrides(model)
-        self._runs_eagerly = self._has_agreed = self._is_in_step = self._is_running = False
-        self._seed_of_step = 0
         self._reset()
 
     def _reset(self) -> None:
+        """All that a copy of the model starts without."""
         self.rewriter = Rewriter(self.decisions)
-        self._traced: dict[str, Traced] = {}
+        self.divisions = Divisions(self.decisions)
+        self._traced: dict[tuple[str, bool], Traced] = {}
+        self._runs_eagerly, self._has_agreed = Scope(), Scope()
+        self._is_in_step, self._is_running = Scope(), Scope()
+        self._eval_mode, self._averaging = EvalMode(), GradientAveraging()
+        self._numbering = StepNumbering()
+        self._seed_of_step = self._number_of_step = 0
         weakref.finalize(self, release_idle_pages).atexit = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("rewriter", "_traced")}
+        return {name: vars(self)[name] for name in _COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"_loss_scale": LossScale()} | state)
-        if "int8" not in state:  # From before there was an int8 backward, so it goes on without.
-            self.int8 = Int8Choice(self.decisions)
-            self.int8.verdict = False
-        if "_replaced" in state:  # An earlier version has saved the model.
-            self._overrides = Overrides(self.model, self.__dict__.pop("_replaced"))
+        vars(self).update(state)
         self._reset()
 
     def install(self, traces_itself: bool, attributes: Mapping[str, Any]) -> None:
@@ -112,27 +118,41 @@ class CompiledModel:
         """Call the model or, as some trainers do, its backbone at `path`."""
         if self._is_running:
             return self.original(path, "forward")(*args, **kwargs)
-        with self.one_call((args, kwargs)), self._inlining_backbones():
+        with (
+            explaining_cpu_out_of_memory("in a call of the model"),
+            self.one_call((args, kwargs)),
+            self._inlining_backbones(),
+        ):
             if not self._is_in_step and self.decisions.plan.dp == 1:
                 # Only what is passed by name is known to be a label, and can be detached.
                 batch = {} if path or any(map(_is_tracked, args)) else kwargs
                 run = functools.partial(self._differentiate, args)
                 self.int8.settle(self.model, self.device, batch, run)
             with self.own_int8():
-                return self._call(path, args, kwargs)
+                return self._call(path, args, kwargs, not path and self._needs_the_loss_alone())
+
+    def _needs_the_loss_alone(self) -> bool:
+        """Whether the output goes straight to a step, past no hook and no wrapper."""
+        model = self.model
+        return (
+            bool(self._is_in_step)
+            and not (model._forward_hooks or nn.modules.module._global_forward_hooks)
+            and isinstance(vars(model).get("forward"), _Method)
+            and type(model).__call__ is nn.Module.__call__
+        )
 
     def _differentiate(self, args: Any, kwargs: Mapping[str, Any]) -> None:
         loss = find_loss(self._call("", args, dict(kwargs)))
         if loss is not None and loss.requires_grad:
             set_gradients(self.model, loss)
 
-    def _call(self, path: str, args: Any, kwargs: Any) -> Any:
+    def _call(self, path: str, args: Any, kwargs: Any, loss_alone: bool = False) -> Any:
         plain = self.original(path, "forward")
         if self._runs_eagerly or huggingface.continues_a_cache(kwargs):
             return plain(*args, **kwargs)
         graphs_run = self.rewriter.graphs_run
         try:
-            result = self._call_traced(path, args, kwargs)
+            result = self._call_traced(path, args, kwargs, loss_alone)
         except TraceError as error:
             reason = str(error)
         else:
@@ -145,31 +165,34 @@ class CompiledModel:
         return result
 
     def generate(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Tracing takes far longer than it would save here."""
+        """In eval mode, and untraced: tracing takes far longer than it would save here."""
         self._require_whole_pipeline("generate")
         release_idle_pages()
         with (
             as_current(self.device),
+            self.in_eval_mode(),
             self._agreement((args, kwargs), self.mesh.tp),
-            self._setting("_runs_eagerly"),
+            self._runs_eagerly.entered(),
             avoiding_cudnn(),
         ):
             return self.original(path, "generate")(*args, **kwargs)
 
+    def in_eval_mode(self) -> contextlib.AbstractContextManager[None]:
+        return self._eval_mode.entered(self.model)
+
     @contextlib.contextmanager
     def one_call(self, inputs: Any) -> Iterator[None]:
         self._require_whole_pipeline("calling the model")
-        trains = self.model.training and torch.is_grad_enabled()
-        with as_current(self.device):
-            if trains and not self._is_in_step and self.loss_scale is not None:
-                notice("fp16 gradients need loss scaling: use lorapass.step, or torch's GradScaler")
-            with self._agreement(inputs, self.mesh.tp), self._own_randomness():
-                yield
+        mesh = self.mesh
+        if mesh.dp is not None and torch.is_grad_enabled() and not self._is_in_step:
+            self._averaging.watch([p for p in self.model.parameters() if p.requires_grad], mesh.dp)
+        with as_current(self.device), self._agreement(inputs, mesh.tp), self._own_randomness():
+            yield
 
     @contextlib.contextmanager
     def _inlining_backbones(self) -> Iterator[None]:
         """Within a call, a backbone is part of the one graph."""
-        with self._overrides.hidden_in_submodules(_Method), self._setting("_is_running"):
+        with self._overrides.hidden_in_submodules(_Method), self._is_running.entered():
             yield
 
     def record(self, batch: Mapping[str, Any]) -> tuple[Call, Any]:
@@ -177,7 +200,7 @@ class CompiledModel:
         self.rewriter.recorded.clear()
         try:
             with self._inlining_backbones():
-                output = self._call_traced("", (), dict(batch), whole=True)
+                output = self._call_traced("", (), dict(batch), loss_alone=True)
         except TraceError as error:
             raise PlanError(f"pp needs the model as one graph, but Dynamo says: {error}") from None
         if len(self.rewriter.recorded) != 1:
@@ -192,7 +215,12 @@ class CompiledModel:
             if plan.world_size > 1:
                 agree_on_call(dict(batch), self.model.training)
             self._begin_step(is_divided=plan.divides_batches)
-            with self._setting("_has_agreed"), self._setting("_is_in_step"):
+            with (
+                self._has_agreed.entered(),
+                self._is_in_step.entered(),
+                self._averaging.paused(),
+                loss_is_scaled(),
+            ):
                 yield
 
     def randomness(
@@ -203,13 +231,23 @@ class CompiledModel:
         if not self.model.training or (rows is None and not plan.dropout):
             return contextlib.nullcontext()
         seed = plan.seed if plan.dropout else self._seed_of_step
-        return dropout_step(seed, self.dropout_steps, rows, stage)
+        return dropout_step(seed, self._number_of_step, rows, stage)
 
     def _begin_step(self, is_divided: bool) -> None:
+        if self._eval_mode.interrupts_training and torch.is_grad_enabled() and self._has_dropout():
+            raise RunError(
+                "this call would train without dropout, since generate or evaluate holds the "
+                "model in eval mode on another thread: wait for that to end"
+            )
         if self.model.training and self.decisions.plan.dropout:
-            self.dropout_steps += 1
+            self._number_of_step = self._numbering.number_after(self.dropout_steps)
+            self.dropout_steps = max(self.dropout_steps, self._number_of_step)
         elif self.model.training and is_divided:
-            self._seed_of_step = int(torch.randint(2**62, (), device="cpu"))
+            self._seed_of_step, self._number_of_step = draw_seed(), self.dropout_steps
+
+    def _has_dropout(self) -> bool:
+        own = (each.p for each in self.model.modules() if isinstance(each, nn.Dropout))
+        return bool(self.decisions.plan.dropout or any(own))
 
     def own_int8(self, obstacle: str = "") -> contextlib.AbstractContextManager[None]:
         """A step has chosen for all its calls. An `obstacle` keeps this one from having a trial."""
@@ -220,7 +258,7 @@ class CompiledModel:
         return self.int8.applied(self.device)
 
     def _own_randomness(self) -> contextlib.AbstractContextManager[None]:
-        if self._is_in_step:
+        if self._is_in_step or is_replaying():
             return contextlib.nullcontext()
         self._begin_step(is_divided=False)
         return self.randomness()
@@ -230,16 +268,7 @@ class CompiledModel:
     ) -> contextlib.AbstractContextManager[None]:
         if group is not None and not self._has_agreed:
             agree_on_call(inputs, self.model.training, group.process_group)
-        return self._setting("_has_agreed")
-
-    @contextlib.contextmanager
-    def _setting(self, flag: str) -> Iterator[None]:
-        previous = getattr(self, flag)
-        setattr(self, flag, True)
-        try:
-            yield
-        finally:
-            setattr(self, flag, previous)
+        return self._has_agreed.entered()
 
     def _require_whole_pipeline(self, what: str) -> None:
         if (stages := self.decisions.plan.pp) > 1:
@@ -248,14 +277,17 @@ class CompiledModel:
                 "use lorapass.step or lorapass.evaluate"
             )
 
-    def _call_traced(self, path: str, args: Any, kwargs: Any, whole: bool = False) -> Any:
+    def _call_traced(self, path: str, args: Any, kwargs: Any, loss_alone: bool) -> Any:
+        """A graph that returns the `loss_alone` needs only the tokens that the loss depends on."""
         huggingface.adopt_checkpointing(self.model)
         huggingface.prepare_router_outputs(self.model, kwargs)
         kwargs = kwargs | huggingface.training_defaults(self.model.get_submodule(path), kwargs)
-        if path not in self._traced:
+        if (key := (path, loss_alone)) not in self._traced:
             self.prepare_tracing()
-            self._traced[path] = Traced(self.original(path, "forward"), self.rewriter, whole)
-        return self._traced[path](*args, **kwargs)
+            forward, is_staged = self.original(path, "forward"), self.decisions.plan.pp > 1
+            keep = loss_or_output if loss_alone else None
+            self._traced[key] = Traced(forward, self.rewriter, is_staged, keep)
+        return self._traced[key](*args, **kwargs)
 
     def prepare_tracing(self) -> None:
         if self.device.type == "cpu":

@@ -32,6 +32,13 @@ def _takes_use_cache(kind: Any) -> bool:
     return "use_cache" in parameters or (hands_on and has_cache)
 
 
+def drop_hub_kernels(model: Any) -> None:
+    """Go back to the model's own code. The hub's kernels hide its linears, and need their GPU."""
+    for module in model.modules():
+        if hasattr(module, "set_use_kernels") and module.use_kernels:
+            module.set_use_kernels(False)
+
+
 def adopt_checkpointing(model: Any) -> None:
     """Make gradient checkpointing non-reentrant, which needs no gradient for the embeddings.
 

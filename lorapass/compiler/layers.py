@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.errors import ModelError
-from lorapass.runtime.lazy import WRITTEN_WEIGHT
+from lorapass.runtime.lazy import WRITTEN_WEIGHT, LazyTensor, Recipe
 from lorapass.runtime.sites import Site
 from lorapass.runtime.weights import lazy_weight
 
@@ -130,7 +130,13 @@ def _bound_class(base: Any, kinds: tuple[_Kind, ...]) -> type[nn.Module]:
     def reduce(module: nn.Module, protocol: int) -> Any:
         return _new_bound, (base, kinds), module.__getstate__()
 
-    members = {kind.attribute: _weight_property(kind) for kind in kinds}
+    def register_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        if any(kind.attribute == name and kind.is_own_tensor for kind in kinds):
+            raise ModelError(WRITTEN_WEIGHT)
+        base.register_parameter(module, name, param)
+
+    members: dict[str, Any] = {kind.attribute: _weight_property(kind) for kind in kinds}
+    members["register_parameter"] = register_parameter
     extras = {"_bound_as": (base, kinds), "__reduce_ex__": reduce, "__module__": base.__module__}
     return type(base.__name__, (base,), {**members, **extras})
 
@@ -146,7 +152,10 @@ def _weight_property(kind: _Kind) -> property:
 
     def trained(module: Any) -> Tensor:
         holder = module._parameters if attribute in module._parameters else module.__dict__
-        return holder[attribute].to(module._buffers[like_at].dtype)
+        stored, dtype = holder[attribute], module._buffers[like_at].dtype
+        if torch.compiler.is_dynamo_compiling() or stored.dtype == dtype:
+            return stored.to(dtype)
+        return _rounded_copy(stored, dtype)
 
     def weight(module: Any) -> Tensor:
         stored = getattr(module, stored_at) if is_own_tensor else module._parameters[attribute]
@@ -165,6 +174,14 @@ def _weight_property(kind: _Kind) -> property:
         return read(stored, a, b, salt, site, dtype, rescale)
 
     return property(trained if is_trained else weight, _refuse_assignment)
+
+
+@torch.compiler.disable
+def _rounded_copy(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """A write to it would be lost, and is refused."""
+    with torch.enable_grad():
+        recipe = Recipe(lambda each: each.to(dtype), [stored], stored.shape, dtype, is_weight=True)
+        return LazyTensor.of(recipe)
 
 
 def _refuse_assignment(module: nn.Module, value: Any) -> None:

@@ -19,6 +19,7 @@ from lorapass.compiler.staged import scalar_result, stages_of
 from lorapass.costs.blocks import Block, Outline
 from lorapass.costs.values import Values, share_of
 from lorapass.errors import PassError, PlanError
+from lorapass.loss_output import loss_or_output
 from lorapass.passes.ir import Program, Skip
 from lorapass.passes.recompute import Recompute, copy_of
 from lorapass.passes.siblings import FuseSiblings, sibling_groups
@@ -152,7 +153,9 @@ class Rehearsal:
         self._twin.train()
         adopt_checkpointing(self._twin)
         prepare_router_outputs(self._twin, {})
-        traced = Traced(self._twin.forward, self._backend, self._decisions.plan.pp > 1)
+        traced = Traced(
+            self._twin.forward, self._backend, self._decisions.plan.pp > 1, loss_or_output
+        )
         try:
             with (
                 torch.random.fork_rng(devices=[]),

@@ -8,17 +8,19 @@ import torch
 from torch import fx
 
 from lorapass.capture.dynamo import as_program, break_reason
+from lorapass.compiler.bf16_imitation import function_of
 from lorapass.compiler.decisions import Decisions
-from lorapass.compiler.executable import executable
 from lorapass.compiler.recomputing import RecomputeChoice, Room
 from lorapass.compiler.staged import Call, StagedGraph
 from lorapass.notices import notice
+from lorapass.passes.gradient_scaling import needs_scaling, with_scaled_gradients
 from lorapass.passes.ir import Pass, Program, Skip
 from lorapass.passes.native import device_of
 from lorapass.passes.padding.skipping import SOME_PADDING
 from lorapass.passes.pipeline import Options, run_passes, standard_passes
 from lorapass.passes.recompute import Recompute, copy_of
 from lorapass.plan import Plan
+from lorapass.runtime.gradient_scale import is_loss_scaled
 from lorapass.runtime.sites import arithmetic_for
 
 
@@ -91,15 +93,19 @@ class Rewriter:
         choice = RecomputeChoice(program, self.decisions, self._room)
         if self.decisions.plan.pp > 1:
             return functools.partial(self._record, StagedGraph(program, self.decisions, choice))
-        graphs = {False: executable(program)}
+        is_fp16 = needs_scaling(program)
+
+        @functools.cache
+        def function(is_short: bool, scales: bool) -> Callable[..., Any]:
+            variant = copy_of(program) if is_short else program
+            if is_short:
+                run_passes(variant, [choice.as_pass(is_short)])
+            return function_of(with_scaled_gradients(variant) if scales else variant)
 
         def run(*inputs: Any) -> Any:
             self.graphs_run += 1
-            if (is_short := choice.make(inputs, self.decisions.plan.microbatches)) not in graphs:
-                wrapped = copy_of(program)
-                run_passes(wrapped, [choice.as_pass(is_short)])
-                graphs[is_short] = executable(wrapped)
-            return graphs[is_short](*inputs)
+            is_short = choice.make(inputs, self.decisions.plan.microbatches)
+            return function(is_short, is_fp16 and not is_loss_scaled())(*inputs)
 
         return run
 

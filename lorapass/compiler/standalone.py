@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from lorapass.capture.dynamo import help_other_traces
-from lorapass.compiler.executable import executable
+from lorapass.compiler.bf16_imitation import function_of
 from lorapass.compiler.rewriter import announce_skips, rewrite
 from lorapass.errors import PlanError
+from lorapass.passes.gradient_scaling import needs_scaling, with_scaled_gradients
 from lorapass.plan import Plan
 from lorapass.runtime.allocator import keep_freed_pages
 from lorapass.runtime.formats import HALF_DTYPES
@@ -35,4 +36,4 @@ def compile_graph(
     program = rewrite(module, inputs, plan, {}, is_foreign=True)
     announce_skips(program)
     keep_freed_pages()
-    return executable(program)
+    return function_of(with_scaled_gradients(program) if needs_scaling(program) else program)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lorapass.errors import DataError
-from lorapass.notices import notice
 from lorapass.passes.roles import Labelling
 from lorapass.plan import Plan
 from lorapass.runtime.dropout import Rows
@@ -17,10 +16,16 @@ from lorapass.runtime.transports.interface import even_spans, length
 
 Batch = Mapping[str, Any]
 
-# Given this, a transformers model divides the sum of its losses by it, and takes no mean.
-_DIVISOR = "num_items_in_batch"
-# Given these, it takes them as the targets, unshifted.
+# Given these, a transformers model takes them as the targets, unshifted.
 _SHIFTED = "shift_labels"
+
+
+@dataclass(frozen=True)
+class Division:
+    """The loss is a mean, or a sum, over the labels of `labelling`, or without one over rows."""
+
+    labelling: Labelling | None
+    is_sum: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,15 @@ class Microbatch:
 
 
 def microbatches_of(
-    batch: Batch, plan: Plan, replica: int, labelling: Labelling | None
+    batch: Batch, plan: Plan, replica: int, division: Division | None
 ) -> list[Microbatch]:
-    """One replica's share. Those with no label are left out. A pipeline's all have one shape."""
-    terms, label_keys, ignored = _terms_of_rows(batch, labelling)
+    """One replica's share. Those with no label are left out. A pipeline's all have one shape.
+
+    Without a `division`, each replica runs the whole batch.
+    """
+    if division is None:
+        return [Microbatch(batch, Rows(0, row_count(batch)), 1 / plan.dp)]
+    terms, label_keys, ignored = _terms_of_rows(batch, division.labelling)
     own = even_spans(len(terms), plan.dp)[replica]
     count = min(plan.microbatches, max(length(own), 1))
     if plan.pp > 1 and not label_keys:  # No label can mark a row as padding.
@@ -48,11 +58,11 @@ def microbatches_of(
         size = max(map(length, spans)) if plan.pp > 1 else length(span)
         # Padding repeats the last row, so that it is valid input whatever the model expects.
         rows = torch.arange(span.start, span.start + size).clamp_max(span.stop - 1)
-        part = {key: _rows_of(value, rows, len(terms)) for key, value in batch.items()}
+        part = {key: rows_of(value, rows, len(terms)) for key, value in batch.items()}
         for key in label_keys:
             part[key][length(span) :] = ignored
         share = int(terms[span].sum()) / int(terms.sum())
-        weight = share if batch.get(_DIVISOR) is None else 1.0
+        weight = 1.0 if division.is_sum else share
         microbatches.append(Microbatch(part, Rows(span.start, size), weight))
     return microbatches
 
@@ -64,27 +74,27 @@ def keys_of_labels(batch: Batch, labelling: Labelling) -> list[str]:
 
 def _terms_of_rows(batch: Batch, labelling: Labelling | None) -> tuple[Tensor, list[str], int]:
     """How many terms of the mean each row has; the keys with labels; and the label that is none."""
-    if labelling is not None and isinstance(batch.get(labelling.key), Tensor):
+    if labelling is not None:
         keys = keys_of_labels(batch, labelling)
         counted = batch[keys[-1]] != labelling.ignore_index
         if labelling.mask is not None and batch.get(labelling.mask) is not None:
             counted = counted & batch[labelling.mask].bool()
-        if not labelling.is_mean:
-            notice(
-                "the model reduces its losses itself: that is taken to be a mean over the labels"
-            )
         counted = counted.reshape(len(counted), -1)[:, labelling.shift if len(keys) == 1 else 0 :]
         if not counted.any():
             raise DataError("the batch has no labelled token, so its mean loss is undefined")
         return counted.sum(1).cpu(), keys, labelling.ignore_index
+    return torch.ones(row_count(batch), dtype=torch.int64), [], 0
+
+
+def row_count(batch: Batch) -> int:
+    """The first size that most of its tensors have."""
     sizes = [len(value) for value in batch.values() if isinstance(value, Tensor) and value.ndim]
     if not sizes or not max(sizes):
         raise DataError("the batch has no rows to divide")
-    notice("the loss is no cross-entropy on labels: it is taken to be a mean over the batch's rows")
-    return torch.ones(max(sizes, key=sizes.count), dtype=torch.int64), [], 0
+    return max(sizes, key=sizes.count)
 
 
-def _rows_of(value: Any, rows: Tensor, total: int) -> Any:
+def rows_of(value: Any, rows: Tensor, total: int) -> Any:
     if isinstance(value, Tensor) and value.shape[:1] == (total,):
         return value[to_device(rows, value.device)]
     return (

@@ -1,7 +1,9 @@
-"""Finish a step's gradients: sum them over the replicas, and add them to the earlier ones."""
+"""Finish gradients: sum or average them over the replicas, and add them to the earlier ones."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,3 +41,43 @@ def sum_gradients(parameters: Sequence[nn.Parameter], replicas: Group) -> None:
         sums, users = sum_together(replicas, terms), replicas.all_reduce(used)
     for parameter, total, count in zip(parameters, sums, users.tolist(), strict=True):
         parameter.grad = total if count else None
+
+
+class GradientAveraging:
+    """After each backward pass that adds to `.grad`, the replicas average theirs, as under DDP."""
+
+    def __init__(self) -> None:
+        self._parameters: Sequence[nn.Parameter] = ()
+        self._replicas: Group | None = None
+        # A parameter's accumulating node, and so its hook, lasts only while something holds it.
+        self._hooked: set[Any] = set()
+        self._latest_pass: int | None = None
+        self._is_paused = False
+
+    def watch(self, parameters: Sequence[nn.Parameter], replicas: Group) -> None:
+        nodes = {torch.autograd.graph.get_gradient_edge(each).node for each in parameters}
+        notify = weakref.WeakMethod(self._on_gradient)
+        for node in nodes - self._hooked:
+            node.register_hook(lambda *_: method() if (method := notify()) else None)
+        self._parameters, self._replicas, self._hooked = parameters, replicas, nodes
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a step, which sums for itself. It holds on autograd's own threads too."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def _on_gradient(self) -> None:
+        current = torch._C._current_graph_task_id()
+        if not self._is_paused and current != self._latest_pass:
+            self._latest_pass = current
+            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    def _average(self) -> None:
+        assert self._replicas is not None
+        sum_gradients(self._parameters, self._replicas)
+        grads = [each.grad for each in self._parameters if each.grad is not None]
+        torch._foreach_div_(grads, self._replicas.size)

@@ -76,7 +76,7 @@ def run_and_compare(
         notice("the reference cannot draw the experts' masks, so this compares without dropout")
         del model
         return run_and_compare(subject, dataclasses.replace(plan, dropout=0.0), batch)
-    silence_randomness(model, plan)
+    silence_randomness(model)
     randomize_adapter(model, plan)
     compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))
     with torch.enable_grad():
@@ -87,7 +87,7 @@ def run_and_compare(
     with failing_together(is_distributed), torch.enable_grad():
         if not any(compiled.decisions.place):
             plain = subject.plain().cpu()
-            silence_randomness(plain, plan)
+            silence_randomness(plain)
             reference = Reference(plain, compiled.decisions, subject.is_decoded)
             comparison = _against(reference, plan.precision, steps, adapter, _on("cpu", batch))
     comparison = from_everyone(comparison)[0] if is_distributed else comparison

@@ -12,7 +12,6 @@ from lorapass.compiler.forward import compiled_of
 from lorapass.compiler.huggingface import training_defaults
 from lorapass.compiler.layers import Slots
 from lorapass.errors import DataError
-from lorapass.notices import notice
 from lorapass.plan import Plan
 from lorapass.runtime.dropout import stable_hash
 from lorapass.stepping import IGNORED_LABEL
@@ -68,15 +67,8 @@ def nudged(adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: values * (1 + 1e-6 * _noise(values, key)) for key, values in adapter.items()}
 
 
-def silence_randomness(model: nn.Module, plan: Plan) -> None:
-    """Switch off the model's own dropout and noise, which two runs could not draw alike.
-
-    So too a router's balancing loss where the batch is divided: each part has its own.
-    """
-    config: Any = getattr(model, "config", None)
-    if plan.divides_batches and getattr(config, "output_router_logits", False):
-        notice("verify leaves out the routers' balancing loss: it depends on how rows are divided")
-        config.output_router_logits = False
+def silence_randomness(model: nn.Module) -> None:
+    """Switch off the model's own dropout and noise, which two runs could not draw alike."""
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.p = 0.0

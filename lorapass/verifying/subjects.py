@@ -12,6 +12,7 @@ from torch import nn
 
 from lorapass.capture.twin import call_state
 from lorapass.compiler.bitsandbytes import packed_weights
+from lorapass.compiler.huggingface import drop_hub_kernels
 from lorapass.compiler.staging import INTERLEAVED_STAGES_PER_RANK
 from lorapass.costs.room import format_size, free_memory, stated_memory
 from lorapass.distributed.agreement import from_everyone
@@ -115,7 +116,9 @@ def in_memory(
 
 
 def _copy_of(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(state): state.detach().clone() for state in call_state(model)})
+    states = {id(state): state.detach().clone() for state in call_state(model)}
+    drop_hub_kernels(duplicate := copy.deepcopy(model, states))
+    return duplicate
 
 
 def _from_checkpoint(
@@ -189,5 +192,5 @@ def _random_model(config: Any, kind: Any, plan: Plan) -> Any:
         torch.manual_seed(plan.seed)
         model = (kind or type(outline))._from_config(outline.config)
     randomize_weights(model, plan.seed)
-    silence_randomness(model, plan)
+    silence_randomness(model)
     return model.train()

@@ -159,5 +159,5 @@ def _hides_keys(attention: Any, after_linears: set[fx.Node]) -> bool:
 
 
 def _is_read_later(node: fx.Node) -> bool:
-    """Lazy logits: whoever reads them runs the graph again."""
+    """Lazy logits. `LiveTokens` counts the tokens at which they are specified as labelled."""
     return op_name(node) == "deferred" and all(user.op == "output" for user in node.users)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir import Program, Skip, call, item, replace, type_of, types_in
+from lorapass.passes.ir import Program, Skip, call, is_tensor, item, replace, type_of, types_in
 from lorapass.passes.native import has_gpu_forms, operations_of
 from lorapass.passes.padding.needs import ALL, Needs, is_linear, mask_of
 from lorapass.passes.sizes import Sizes
 from lorapass.passes.vocabulary import CASTS, LAYOUT, POINTWISE, op_name
+from lorapass.runtime.lazy_logits import Deferred
 from lorapass.runtime.live_tokens import LiveQueries, LiveTokens
 from lorapass.runtime.loss import HeadLoss, token_numbers
 from lorapass.runtime.native_attention import Attention
@@ -39,21 +40,20 @@ class SkipDeadTokens:
             return
         if not losses or operations_of(program) is None:
             return
-        inputs = program.graph.find_nodes(op="placeholder")
-        if any(kind.mutated for node in inputs for kind in types_in(node)):
-            # Reading the logits could then not run the graph again.
-            program.skip("padding", self, "it is computed: the model writes to its own state")
-            return
+        loss, has_logits = losses[-1], any(isinstance(n.target, Deferred) for n in program.nodes)
+        mask = _attention_mask(program) if has_logits else None
+        if has_logits and mask is None:
+            return  # No token is padding, and the logits of each may be read.
         _number_tokens_from_sizes(program)
-        loss, needs = losses[-1], Needs(program, losses[-1])
+        needs = Needs(program, loss)
         linears = [node for node in program.nodes if is_linear(node) and node in needs.of]
         whole = [node for node in linears if needs.of[node].level == ALL]
         shortfall = _shortfall(needs.of[whole[-1]].cause, len(whole), len(linears)) if whole else ""
         if shortfall:
             program.skip(SOME_PADDING, self, shortfall)
-        if len(whole) == len(linears):
+        if len(whole) == len(linears) or (has_logits and not needs.attentions):
             return
-        live = _find_live_tokens(program, loss, needs, shortfall)
+        live = _find_live_tokens(program, loss, needs, shortfall, mask)
         if live is None:
             program.skip("padding", self, "it is computed: the labels or masks come too late")
             return
@@ -67,6 +67,12 @@ class SkipDeadTokens:
                 if arguments not in narrowed:
                     narrowed[arguments] = call(node, LiveQueries(), arguments, None)
                 node.update_arg(4, narrowed[arguments])
+
+
+def _attention_mask(program: Program) -> fx.Node | None:
+    inputs = program.graph.find_nodes(op="placeholder")
+    named = (node for node in inputs if node.name.rstrip("_").endswith("attention_mask"))
+    return next((node for node in named if is_tensor(node) and type_of(node).ndim == 2), None)
 
 
 def _shortfall(cause: Any, count: int, total: int) -> str:
@@ -88,7 +94,7 @@ def _number_tokens_from_sizes(program: Program) -> None:
 
 
 def _find_live_tokens(
-    program: Program, loss: Any, needs: Needs, shortfall: str
+    program: Program, loss: Any, needs: Needs, shortfall: str, attention_mask: fx.Node | None
 ) -> list[fx.Node] | None:
     """Nodes at the top of the graph, one for each level of need."""
     sizes, shape = Sizes(program), type_of(loss.args[0]).shape[:-1]
@@ -96,7 +102,7 @@ def _find_live_tokens(
     if not sizes.can_build((*shape, *(length for _, length in sights))):
         return None
     built = [(mask, sizes.build(length)) for mask, length in sights]
-    arguments = (sizes.build(math.prod(shape)), loss.args[2], loss.args[3], built)
+    arguments = (sizes.build(math.prod(shape)), loss.args[2], loss.args[3], built, attention_mask)
     inputs: list[fx.Node] = []
     fx.map_arg(arguments, inputs.append)
     early = _ancestors(inputs)

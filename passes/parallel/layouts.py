@@ -8,7 +8,7 @@ from torch import fx
 from lorapass.passes.ir import tensor_inputs, types_in
 from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.experts import LoraExperts, Routing
-from lorapass.runtime.lazy import Deferred
+from lorapass.runtime.lazy_logits import Deferred
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.op import Op
 from lorapass.runtime.parallel.collectives import (

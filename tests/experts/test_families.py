@@ -66,12 +66,12 @@ def test_the_auxiliary_loss_keeps_the_fused_ops():
 
 
 @pytest.mark.slow
-def test_micro_batches_report_their_own_auxiliary_loss(notices):
+def test_micro_batches_leave_the_auxiliary_loss_as_it_is(notices):
     model, reference = sparse_pair("mixtral", microbatches=2)
     assert_same_step(model, reference, ragged_batch())
-    assert not [text for text in notices() if "auxiliary" in text]
-    lorapass.step(model, {**ragged_batch(), "output_router_logits": True})
-    assert [text for text in notices() if "auxiliary loss balances each micro-batch" in text]
+    assert not [text for text in notices() if "runs whole" in text]
+    assert_same_step(model, reference, {**ragged_batch(), "output_router_logits": True})
+    assert [text for text in notices() if "runs whole" in text]
 
 
 @pytest.mark.slow

@@ -1,11 +1,8 @@
-"""Leaving out dead tokens changes no loss, gradient or logit."""
-
-import functools
+"""Leaving out dead tokens changes no loss or gradient, and no logit but those of padding."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass.runtime.kernels.native import NativeKernel
@@ -55,32 +52,27 @@ def test_any_padding_gives_the_gradients_of_the_padded_batch(family, computed):
         assert max(computed) <= sum(LENGTHS) + 2
 
 
-def test_the_last_layer_runs_on_labelled_tokens_and_logits_stay_whole(computed, notices):
+def test_a_step_needs_labelled_tokens_and_logits_all_but_padding(computed, notices):
     model, reference = transformed_pair(tiny_model("llama"))
     batch = ragged_batch(LENGTHS)
     batch["labels"][:, :7] = -100
     batch["attention_mask"] = batch["attention_mask"].to(torch.uint8)
-    ours, theirs = model(**batch), reference.model(**batch)
+    assert_same_step(model, reference, batch)
     seen, labelled = sum(LENGTHS) - 3 + 1, sum(LENGTHS) - 3 * 7
     assert computed == [seen] * 5 + [labelled] * 3
-    assert not notices()
-
-    (ours.loss + ours.logits.square().mean()).backward()
-    (theirs.loss + theirs.logits.square().mean()).backward()
-    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
-    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
-    assert "the model runs again" in notices()[0]
 
     computed.clear()
-    model(**batch)
-    assert set(computed) == {3 * max(LENGTHS)}
-    unread = model(**batch)
-    assert computed[-1] == labelled
-    batch["input_ids"].fill_(5), batch["attention_mask"].fill_(1)
-    with torch.no_grad():
-        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
-            parameter.zero_()
-    torch.testing.assert_close(unread.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+    ours, theirs, is_real = model(**batch), reference.model(**batch), batch["attention_mask"] == 1
+    for output in (ours, theirs):
+        (output.loss + output.logits[is_real].square().mean()).backward()
+    assert computed == [sum(LENGTHS)] * 8
+    torch.testing.assert_close(ours.logits[is_real], theirs.logits[is_real], atol=1e-4, rtol=1e-4)
+    assert ours.logits.isfinite().all()
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
+    assert not notices()
+
+    model(**batch).logits.square().mean().backward()
+    assert all(grad.isfinite().all() for grad in lorapass.adapter_state(model, True).values())
 
 
 def mixing(self, x):
@@ -145,18 +137,14 @@ class WithLogits(Network):
         return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
 
 
-@pytest.mark.parametrize("recompute", ["full", "by the caller"])
-def test_a_recomputed_call_leaves_out_what_it_did_at_first(recompute):
-    own = recompute == "full"
-    model, reference = transformed_pair(WithLogits(attending), recompute="full" if own else "none")
-    batch = batch_of(3, 20)
+def test_logits_that_a_hook_keeps_in_a_step_are_right_at_every_token():
+    model, reference = transformed_pair(WithLogits(attending), recompute="full")
+    batch, kept = batch_of(3, 20), []
     batch["labels"][:, 12:] = -100
     for each in (model, reference.model):
-        call = each if own else functools.partial(checkpoint, each, use_reentrant=False)
-        call(**batch)["logits"].sum()
-        first, second = call(**batch), call(**batch)
-        (first["logits"].square().mean() + second["loss"]).backward()
-    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
+        each.lm_head.register_forward_hook(lambda module, inputs, logits: kept.append(logits))
+    assert_same_step(model, reference, batch)
+    torch.testing.assert_close(*kept, atol=1e-4, rtol=1e-4)
 
 
 def indexing(self, x):
