@@ -7,7 +7,8 @@ from lorapass.errors import LorapassError
 from lorapass.plan import Plan
 
 if TYPE_CHECKING:
-    from lorapass.adapters import adapter_state, load_adapter, parameter_groups, save_adapter
+    from lorapass.adapter_saving import save_adapter
+    from lorapass.adapters import adapter_state, load_adapter, parameter_groups
     from lorapass.costs.devices import Hardware
     from lorapass.inspection import inspect
     from lorapass.loading import load
@@ -40,9 +41,7 @@ __all__ = [
 
 # Imported on first use, so that the command line refuses bad input before torch loads.
 _MODULE_OF = {
-    **dict.fromkeys(
-        ("adapter_state", "load_adapter", "parameter_groups", "save_adapter"), "adapters"
-    ),
+    **dict.fromkeys(("adapter_state", "load_adapter", "parameter_groups"), "adapters"),
     **dict.fromkeys(("clip_grad_norm_", "evaluate", "step"), "stepping"),
     **dict.fromkeys(("backend", "transform"), "transforming"),
     **dict.fromkeys(("find_plan", "settings_that_fit"), "planning"),
@@ -50,6 +49,7 @@ _MODULE_OF = {
     "inspect": "inspection",
     "load": "loading",
     "merge": "merging",
+    "save_adapter": "adapter_saving",
     "verify": "verifying",
 }
 

@@ -4,8 +4,9 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -21,27 +22,72 @@ WEIGHTS_FILE = ADAPTER_WEIGHTS_FILE
 FORMAT_VERSION = 1
 KEEP_EXPERTS = "keep_experts"
 _VERSION_KEY = "lorapass_format_version"
-_QUANTIZATION_KEY = "lorapass_quantization"
 _ADAPTED = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_SAMPLE = re.compile(r"[^:]*:([0-9a-f]{4})*")
 _MAX_CONFIG_BYTES = 2**24
 
 
+@dataclass(frozen=True)
+class Record:
+    """What lorapass adds to PEFT's format. Each field is JSON in the file's metadata, or empty.
+
+    `quantization` has the plan's settings for the base, and `base` a sample of each of its tensors.
+    `model` has the `class` that was trained, and the `settings` of its config that describe a head.
+    `folded` has the key of each weight that is stored with its adapter added, and its site's name.
+    """
+
+    quantization: Mapping[str, Any] = field(default_factory=dict)
+    base: Mapping[str, str] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)
+    folded: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, str], path: Path) -> Self:
+        version = metadata.get(_VERSION_KEY, "1")
+        if not version.isdecimal() or int(version) > FORMAT_VERSION:
+            raise AdapterError(f"{path} has format version {version!r}: upgrade lorapass")
+        try:
+            texts = (metadata.get(f"lorapass_{each.name}", "{}") for each in fields(cls))
+            record = cls(*(dict(json.loads(text)) for text in texts))
+            is_whole = all(map(_SAMPLE.fullmatch, record.base.values()))
+        except (ValueError, TypeError, RecursionError):
+            is_whole = False
+        if not is_whole or not all(isinstance(name, str) for name in record.folded.values()):
+            raise AdapterError(f"cannot read {path}: its metadata is damaged")
+        return record
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        own = {f"lorapass_{k}": json.dumps(v, sort_keys=True) for k, v in vars(self).items() if v}
+        return {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), **own}
+
+    @property
+    def plan_settings(self) -> dict[str, Any]:
+        known = {k: self.quantization[k] for k in QUANTIZATION if k in self.quantization}
+        return known | ({KEEP_EXPERTS: True} if self.quantization.get(KEEP_EXPERTS) else {})
+
+    def with_folded(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The config with those linears among its targets, which PEFT is not told of."""
+        targets, names = config.get("target_modules"), list(self.folded.values())
+        if names and isinstance(targets, str):
+            targets = "|".join([targets, *map(re.escape, names)])
+        elif names and isinstance(targets, list):
+            targets = [*targets, *names]
+        return {**config, "target_modules": targets}
+
+
 def write_adapter(
-    folder: Path,
-    config: Mapping[str, Any],
-    tensors: dict[str, Tensor],
-    quantization: Mapping[str, Any],
+    folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor], record: Record
 ) -> None:
-    """Both files are written in full before either replaces an earlier one."""
-    metadata = {
-        "format": "pt",
-        _VERSION_KEY: str(FORMAT_VERSION),
-        _QUANTIZATION_KEY: json.dumps(quantization),
-    }
     contents = {
-        WEIGHTS_FILE: _with_sorted_header(safetensors.torch.save(tensors, metadata)),
+        WEIGHTS_FILE: _with_sorted_header(safetensors.torch.save(tensors, record.metadata)),
         CONFIG_FILE: (json.dumps(config, indent=2) + "\n").encode(),
     }
+    write_files(folder, contents)
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """All are written in full before any replaces an earlier one."""
     drafts = {name: folder / f".{name}.{os.getpid()}.draft" for name in contents}
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -60,40 +106,39 @@ def write_adapter(
         raise AdapterError(f"cannot write an adapter to {folder}: {error.strerror}") from None
 
 
+def _split(content: bytes) -> tuple[dict[str, Any], memoryview]:
+    """A safetensors file's header, and its values."""
+    size = int.from_bytes(content[:8], "little")
+    return json.loads(content[8 : 8 + size]), memoryview(content)[8 + size :]
+
+
 def _with_sorted_header(content: bytes) -> bytes:
     """safetensors writes metadata in any order, but equal adapters should be equal files."""
-    size = int.from_bytes(content[:8], "little")
-    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True).encode()
+    entries, values = _split(content)
+    header = json.dumps(entries, sort_keys=True).encode()
     header += b" " * (-len(header) % 8)
-    return len(header).to_bytes(8, "little") + header + content[8 + size :]
+    return len(header).to_bytes(8, "little") + header + values
 
 
 def adapted_modules(keys: Iterable[str]) -> set[str]:
     return {match[1] for key in keys if (match := _ADAPTED.fullmatch(key))}
 
 
-def read_header(folder: Path) -> tuple[set[str], dict[str, Any]]:
-    """The adapted modules and, if lorapass wrote the file, the plan's settings for the base.
-
-    Both are empty if the file cannot tell; reading its tensors says why.
-    """
+def read_header(folder: Path) -> tuple[set[str], Record]:
+    """The adapted modules and the record. Both are empty if `read_weights` would refuse it."""
+    path = folder / WEIGHTS_FILE
     try:
-        with safetensors.safe_open(folder / WEIGHTS_FILE, "pt") as file:
-            recorded = json.loads((file.metadata() or {}).get(_QUANTIZATION_KEY, "{}"))
-            base = {name: recorded[name] for name in QUANTIZATION if name in recorded}
-            # Files from before lorapass could quantize experts do not say.
-            if recorded and recorded.get(KEEP_EXPERTS, True):
-                base[KEEP_EXPERTS] = True
-            return adapted_modules(file.keys()), base
-    except (OSError, SafetensorError, ValueError, TypeError, AttributeError):
-        return set(), {}
+        with safetensors.safe_open(path, "pt") as file:
+            return adapted_modules(file.keys()), Record.of(file.metadata() or {}, path)
+    except (OSError, SafetensorError, AdapterError):
+        return set(), Record()
 
 
 def read_config(path: Path) -> dict[str, Any]:
     return read_object(path, AdapterError, _MAX_CONFIG_BYTES)
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
+def read_weights(folder: Path) -> tuple[dict[str, Tensor], Record]:
     path = folder / WEIGHTS_FILE
     if not path.is_file():
         is_pickled = (folder / "adapter_model.bin").exists()
@@ -101,9 +146,13 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         raise AdapterError(f"{path} does not exist{hint}")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, "1")
-            if not version.isdecimal() or int(version) > FORMAT_VERSION:
-                raise AdapterError(f"{path} has format version {version!r}: upgrade lorapass")
-            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            record = Record.of(file.metadata() or {}, path)
+            return {key: file.get_tensor(key) for key in file.keys()}, record  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise AdapterError(f"cannot read {path}: {error}") from None
+
+
+def parse_weights(content: bytes, path: Path) -> tuple[dict[str, Tensor], Record]:
+    """From the bytes of a file that is known to be whole."""
+    metadata = _split(content)[0].get("__metadata__", {})
+    return safetensors.torch.load(content), Record.of(metadata, path)

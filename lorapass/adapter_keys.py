@@ -15,10 +15,13 @@ from lorapass.compiler.bind import owner_of
 from lorapass.compiler.decisions import Decisions, SiteDecision
 from lorapass.compiler.forward import compiled_of
 from lorapass.compiler.layers import Slots
+from lorapass.runtime.weights import add_adapter
 
 PREFIX = "base_model.model."
 A, B, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
 WRAPPED = ".base_layer"
+# Marks a weight as it is without its adapter, where its own key has the two added up.
+UNADAPTED = ".unadapted"
 
 
 class Entry(NamedTuple):
@@ -77,6 +80,25 @@ def _entries_of_stack(site: SiteDecision, key: str, is_here: bool) -> Iterator[E
         first, middle, last = sizes = tuple(held[dim] for dim in order)
         shape = (first * middle, last) if half == A else (first, middle * last)
         yield Entry(key + half, shape, path, is_here, order, sizes)
+
+
+def adapted_weight(
+    base: Tensor,
+    decision: SiteDecision,
+    entries: Mapping[str, Entry],
+    adapter: Mapping[str, Tensor],
+) -> Tensor:
+    """A site's whole weight with its adapter added, in fp32. `entries` is by path."""
+
+    def held(path: str) -> Tensor:
+        return entries[path].as_held(adapter[entries[path].key]).to(base.device, torch.float32)
+
+    slots, site = Slots.of(decision.parameter), decision.site
+    weight = base.mT if site.transposed else base
+    weight = add_adapter(weight, held(slots.a), held(slots.b), site.scale)
+    if slots.magnitude in entries:
+        weight *= (held(slots.magnitude) / weight.norm(dim=1))[:, None]
+    return weight.mT if site.transposed else weight
 
 
 def own_entries(model: nn.Module) -> list[Entry]:

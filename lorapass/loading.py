@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.adapter_classes import skeleton_for
+from lorapass.adapter_keys import PREFIX
 from lorapass.compiler.decisions import Decisions
 from lorapass.devices import choose_device
 from lorapass.distributed.mesh import join
 from lorapass.errors import PlanError
 from lorapass.notices import notice
+from lorapass.origin import origin_of
 from lorapass.out_of_memory import explaining_out_of_memory
 from lorapass.plan import Plan
 from lorapass.pretrained import Pretrained, open_pretrained
@@ -51,6 +54,8 @@ class Checkpoint:
         self.device = device or torch.device("cpu")
         self.pretrained = open_pretrained(name_or_folder)
         self.model: Any = self.pretrained.skeleton()
+        self._supplied: dict[str, Tensor] = {}
+        self._resized: set[str] = set()
 
     def prepare(self, plan: Plan, vocab_size: int | None) -> Decisions:
         model = self.model
@@ -58,39 +63,50 @@ class Checkpoint:
             raise PlanError(f"vocab_size={vocab_size!r} is invalid: it must be a number from 1")
         # A plan that does not fit is refused before any weight is fetched.
         decisions = decide_together(model, plan, device=self.device)
-        tensors = len(list(model.parameters()))
-        self._weights = self.pretrained.weights(model)
+        tensors, before = len(list(model.parameters())), decisions.parameters
+        self.weights = self.pretrained.weights(model, self._supplied.keys())
         if vocab_size is not None:
             with torch.random.fork_rng(devices=[]):
                 model.resize_token_embeddings(vocab_size, mean_resizing=False)
         is_untied = len(list(model.parameters())) != tensors
-        if is_untied or vocab_size is not None or self._weights.packed_formats:
-            decisions = decide_together(
-                model, plan, None, self._weights.packed_formats, self.device
-            )
+        is_amended = is_untied or self.pretrained.config.dtype is None
+        if is_amended or vocab_size is not None or self.weights.packed_formats:
+            decisions = decide_together(model, plan, None, self.weights.packed_formats, self.device)
+        after = decisions.parameters
+        self._resized = {path for path in after if after[path].shape != before[path].shape}
         for name, buffer in model.named_buffers():
-            if name in self._weights.names:
-                buffer.copy_(self._weights.read(name))
+            if name in self.weights.names:
+                buffer.copy_(self.weights.read(name))
         return decisions
 
     def prepare_for(self, adapter: StoredAdapter, base: Plan) -> Decisions:
-        """With the adapter's shape and vocabulary. One that does not fit is refused."""
-        adapter = adapter.naming([path for path, p in self.model.named_parameters() if p.ndim == 3])
+        """With the adapter's shape and vocabulary. One that does not fit is refused.
+
+        `model` is replaced if the adapter was trained on another class, such as a classifier.
+        """
+        self.model = skeleton_for(adapter, self.pretrained, self.model)
+        stacks = [path for path, p in self.model.named_parameters() if p.ndim == 3]
+        adapter = adapter.for_model(self.model).naming(stacks)
+        self._supplied = {key.removeprefix(PREFIX): t for key, t in adapter.tensors.items()}
         decisions = self.prepare(adapter.plan_on(base, self.model), _vocabulary_of(self, adapter))
-        adapter.check(decisions)
+        adapter.check(self.model, decisions)
+        if self.weights.packed_formats:
+            adapter.check_codes(decisions.plan.quant)
         return decisions
 
     def compile(self, decisions: Decisions) -> None:
         with explaining_out_of_memory(self.pretrained.name, decisions.plan, self.device, None):
             compile_model(self.model, decisions, self.read, device=self.device)
+        origin_of(self.model).foreign |= self._resized
 
     def read(self, path: str) -> Tensor | Packed:
         """A parameter's values on the device, until the model is bound."""
-        if path in self._weights.packed_formats:
-            packed = self._weights.read_packed(path)
+        if path in self.weights.packed_formats:
+            packed = self.weights.read_packed(path)
             return packed._replace(stored=packed.stored.to(self.device))
         parameter = self.model.get_parameter(path)
-        values = self._weights.read(path).to(self.device, parameter.dtype)
+        values = self._supplied[path].clone() if path in self._supplied else self.weights.read(path)
+        values = values.to(self.device, parameter.dtype)
         if values.shape == parameter.shape:
             return values
         mean = values.mean(0, keepdim=True, dtype=torch.float32).to(values.dtype)
@@ -101,6 +117,8 @@ class Checkpoint:
 def _vocabulary_of(checkpoint: Checkpoint, adapter: StoredAdapter) -> int | None:
     """The size to which the adapter's embedding or head was resized, if it was."""
     model = checkpoint.model
+    if model.main_input_name != "input_ids" and not model.can_generate():
+        return None
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     for path, module in model.named_modules():
         rows = adapter.rows_of(f"{path}.weight") if module in ends else None

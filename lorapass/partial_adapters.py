@@ -1,13 +1,14 @@
-"""Fit to a mixture of experts an adapter that treats its routers or its experts otherwise.
+"""Fit to a model an adapter that covers more or less than the default targets do.
 
-Releases that could not quantize experts adapted none of them, and in some models every router.
+PEFT's `all-linear` adapts routers, and in most models no experts. Stored adapters may also cover
+linears that ours leaves out for PEFT's sake.
 """
 
 import dataclasses
 import re
 from collections.abc import Iterable
 
-from lorapass.adapter_files import KEEP_EXPERTS, adapted_modules, read_header
+from lorapass.adapter_files import KEEP_EXPERTS, adapted_modules
 from lorapass.adapter_keys import entries_of
 from lorapass.compiler.bind import bind_adapter, initial_adapter
 from lorapass.compiler.decisions import Decisions
@@ -15,42 +16,42 @@ from lorapass.compiler.forward import CompiledModel
 from lorapass.compiler.layers import Slots
 from lorapass.compiler.targets import matches
 from lorapass.notices import notice
+from lorapass.plan import ALL_LINEAR
 from lorapass.stored_adapter import StoredAdapter
 
 
-def with_routers(decisions: Decisions, keys: Iterable[str]) -> Decisions:
-    """The decisions under which the routers among these keys have adapters too."""
+def with_left_out(decisions: Decisions, keys: Iterable[str]) -> Decisions:
+    """The decisions under which the routers and other such linears among these keys are adapted."""
     stored, plan = adapted_modules(keys), decisions.plan
     sites = tuple(
         dataclasses.replace(site, rank=plan.rank_of(site.name))
-        if site.is_router and site.name in stored and site.parameter not in decisions.trained
+        if (site.is_router or (site.peft_obstacle and plan.targets == ALL_LINEAR))
+        and site.name in stored
+        and site.parameter not in decisions.trained
         else site
         for site in decisions.sites
     )
     return dataclasses.replace(decisions, sites=sites)
 
 
-def adapt_routers(compiled: CompiledModel, decisions: Decisions) -> None:
-    """Bring the model in line with what `with_routers` gave."""
-    added = [
-        site for site in decisions.sites if site.is_router and site not in compiled.decisions.sites
-    ]
+def adapt_left_out(compiled: CompiledModel, decisions: Decisions) -> None:
+    """Bring the model in line with what `with_left_out` gave."""
+    pairs = zip(decisions.sites, compiled.decisions.sites, strict=True)
+    added = [site for site, before in pairs if site.rank != before.rank]
     if not added:
         return
     for site in added:
         bind_adapter(compiled.model, decisions, site)
     compiled.decisions = decisions
-    notice(
-        f"the stored adapter covers routers, such as {added[0].name}, so they get adapters too; "
-        "they stay unquantized"
-    )
+    what = "routers" if added[0].is_router else "linears that all-linear leaves out"
+    notice(f"the stored adapter covers {what}, such as {added[0].name}, so they get adapters too")
 
 
 def with_experts(stored: StoredAdapter, decisions: Decisions) -> StoredAdapter:
     """One that adapts no expert gets the model's initial adapters there, which do nothing."""
     stacks = [site for site in decisions.sites if site.site.experts]
     is_quantized = any(site.site.format.is_quantized for site in stacks)
-    if is_quantized and KEEP_EXPERTS in read_header(stored.folder)[1]:
+    if is_quantized and KEEP_EXPERTS in stored.record.plan_settings:
         notice(f"{stored.folder} was trained on unquantized experts: keep_experts=True gives those")
     has_experts = any(matches(stored.plan.target_parameters, site.parameter) for site in stacks)
     stacks = [site for site in stacks if site.rank]

@@ -29,10 +29,19 @@ _WITHOUT_EFFECT = (
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 # PEFT trains whichever of these a model has.
 TASK_HEADS = {
-    "SEQ_CLS": ("classifier", "score"),
-    "TOKEN_CLS": ("classifier", "score"),
+    "SEQ_CLS": ("classifier", "score", "pre_classifier"),
+    "TOKEN_CLS": ("classifier", "score", "pre_classifier"),
     "QUESTION_ANS": ("qa_outputs",),
 }
+TASK_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+# By model type. Their fused kernels read these weights, so PEFT takes no adapter on them.
+REFUSED_MODULES = dict.fromkeys(
+    ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ("out_proj",)
+)
 
 
 def settings_of(config: Mapping[str, Any], where: str, is_trained: bool) -> dict[str, Any]:

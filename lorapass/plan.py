@@ -116,9 +116,11 @@ class Plan:
             from lorapass.adapter_files import CONFIG_FILE, read_config, read_header
 
             path = Path(config, CONFIG_FILE) if Path(config).is_dir() else Path(config)
-            settings = settings_of(read_config(path), str(path), is_trained=True)
-            modules, base = read_header(path.parent)
-            settings |= base
+            modules, record = read_header(path.parent)
+            settings = settings_of(
+                record.with_folded(read_config(path)), str(path), is_trained=True
+            )
+            settings |= record.plan_settings
             if modules and isinstance(names := settings["targets"], list):
                 # PEFT keeps the names that matched nothing.
                 paths = [f".{module}" for module in modules]

@@ -1,13 +1,13 @@
 """Plans as TOML files."""
 
 import dataclasses
+import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lorapass.conventions import ADAPTER_CONFIG_FILE
-from lorapass.data.encoding import encoding_of
 from lorapass.errors import PlanError
 from lorapass.plan import Plan, check_setting_names
 
@@ -61,7 +61,7 @@ def _parse(content: bytes) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise PlanError(f"a plan file holds at most {MAX_BYTES:,} bytes")
     try:
-        return tomllib.loads(content.decode(encoding_of(content)))
+        return tomllib.loads(content.decode(json.detect_encoding(content)))
     except RecursionError:
         raise PlanError(_TOO_DEEP) from None
     except ValueError as error:

@@ -1,81 +1,147 @@
-"""What transformers' `Trainer`, and TRL's on top of it, ask of a model."""
+"""What transformers' `Trainer`, TRL's trainers and self-saving wrappers ask of a model."""
 
 import functools
+import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import safetensors.torch
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import _IncompatibleKeys
+from torch import nn
 
-from lorapass.adapter_keys import assign, own_entries
-from lorapass.adapters import adapter_state, save_adapter
+from lorapass.adapter_files import write_files
+from lorapass.adapter_saving import save_adapter, save_part
 from lorapass.compiler.forward import compiled_of
-from lorapass.errors import AdapterError, PlanError
+from lorapass.distributed.agreement import failing_together
+from lorapass.errors import AdapterError, ModelError, PlanError
 from lorapass.plan import Plan
+from lorapass.state_dicts import state_dict_attributes
+from lorapass.trainer_checkpoints import RESUME_FILE, holds_a_model, load_state_dict, resume_state
+from lorapass.wrappers import is_pretrained, is_within, pretrained_parts
 
-# Unless the model is PEFT's own class, a Trainer resumes from this file alone.
-RESUME_FILE = "model.safetensors"
-FORMAT_VERSION = 1
-_STATE_KEY = "lorapass.version_and_dropout_steps"
 _CHECKPOINT = re.compile(r"checkpoint-\d+$")
+_WITH_A_REFERENCE = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
 
 
 def trainer_attributes(model: nn.Module, plan: Plan) -> dict[str, Any]:
-    """Attributes for the instance. Partial functions, unlike closures, follow a copy of it."""
-    attributes: dict[str, Any] = {"load_state_dict": functools.partial(_load_state_dict, model)}
-    if hasattr(model, "save_pretrained"):
+    """Attributes for the instances, by path. Partial functions, unlike closures, follow a copy."""
+    attributes: dict[str, Any] = {
+        **state_dict_attributes(model),
+        "load_state_dict": functools.partial(load_state_dict, model),
+        "is_quantized": _TrainerWatch(model, plan),
+    }
+    if hasattr(model, "save_pretrained") and not _saves_its_parts(model):
         attributes["save_pretrained"] = functools.partial(_save_pretrained, model)
-    if plan.world_size > 1 or plan.microbatches > 1:
-        # A Trainer tests this first of all, before it could wrap the model and overwrite shards.
-        attributes["is_quantized"] = _Refusal(plan)
+    for path, module in model.named_modules():
+        if path and is_pretrained(module):
+            attributes[f"{path}.save_pretrained"] = functools.partial(_save_inner, model, path)
     return attributes
 
 
-class _Refusal:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+def _saves_its_parts(model: nn.Module) -> bool:
+    """As a SentenceTransformer does, whose `save` adds files of its own to theirs."""
+    return hasattr(model, "save") and pretrained_parts(model) not in ([], [""])
+
+
+class _TrainerWatch:
+    """A false `is_quantized`. A Trainer tests that first, and offers a model no other hook."""
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self._model, self._plan = model, plan
 
     def __bool__(self) -> bool:
-        plan = self._plan
-        if plan.world_size == 1:
-            raise PlanError(
-                f"a Trainer cannot drive microbatches={plan.microbatches}: leave it at 1 and set "
-                "gradient_accumulation_steps"
-            )
+        for frame in _constructors():
+            library, trainer = frame.f_globals["__name__"], frame.f_locals.get("self")
+            name = frame.f_code.co_qualname.partition(".")[0]
+            if (library, name) == ("transformers.trainer", "Trainer"):
+                _refuse_divided(self._plan)
+                _save_adapters_too(trainer, self._model)
+            elif library.startswith("trl.") and name in _WITH_A_REFERENCE:
+                _refuse_own_reference(name, frame.f_locals)
+        return False
+
+
+def _constructors() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__init__" and "__name__" in frame.f_globals:
+            yield frame
+
+
+def _refuse_divided(plan: Plan) -> None:
+    if plan.world_size > 1:
         raise PlanError(
             f"a Trainer cannot drive tp={plan.tp}, pp={plan.pp} and dp={plan.dp}, since it gives "
             "each rank another batch: use `lorapass train`, or lorapass.step in a loop of your own"
         )
+    if plan.microbatches > 1:
+        raise PlanError(
+            f"a Trainer cannot drive microbatches={plan.microbatches}: leave it at 1 and set "
+            "gradient_accumulation_steps"
+        )
+
+
+def _refuse_own_reference(name: str, arguments: dict[str, Any]) -> None:
+    takes_one = "ref_model" in arguments
+    if arguments["ref_model"] is None if takes_one else arguments["args"].beta != 0:
+        remedy = (
+            "pass ref_model=copy.deepcopy(model)" if takes_one else "set beta=0, which needs none"
+        )
+        raise ModelError(
+            f"TRL's {name} would load an unquantized reference model of its own, which differs "
+            f"from the transformed model before any step: {remedy}"
+        )
+
+
+def _save_adapters_too(trainer: Any, model: nn.Module) -> None:
+    """A Trainer calls `save_pretrained` only on transformers' own classes."""
+    if not is_pretrained(model) and not _saves_its_parts(model) and "_save" not in vars(trainer):
+        trainer._save = functools.partial(_save_for_trainer, trainer, trainer._save)
+
+
+def _save_for_trainer(
+    trainer: Any, save: Callable[..., None], output_dir: str | None = None, state_dict: Any = None
+) -> None:
+    if not trainer.args.should_save:
+        return
+    folder = Path(output_dir or trainer.args.output_dir)
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    save_adapter(model, folder)
+    if holds_a_model(folder):
+        raise AdapterError(
+            f"{folder} holds a model's weights, which the Trainer would replace: only the adapter "
+            "was saved there"
+        )
+    save(str(folder), state_dict=resume_state(model))
 
 
 def _save_pretrained(model: nn.Module, save_directory: str | os.PathLike[str], **_: Any) -> None:
     save_adapter(model, save_directory)
-    if _CHECKPOINT.search(Path(save_directory).name):
-        counters = torch.tensor([FORMAT_VERSION, compiled_of(model).dropout_steps])
-        state = {**adapter_state(model), _STATE_KEY: counters}
-        safetensors.torch.save_file(state, Path(save_directory, RESUME_FILE), {"format": "pt"})
+    folder, decisions = Path(save_directory), compiled_of(model).decisions
+    if _CHECKPOINT.search(folder.name):
+        content = safetensors.torch.save(resume_state(model), {"format": "pt"})
+        with failing_together(decisions.plan.world_size > 1):
+            if not any(decisions.place) and not holds_a_model(folder):
+                write_files(folder, {RESUME_FILE: content})
 
 
-def _load_state_dict(
-    model: nn.Module, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any
-) -> Any:
-    if _STATE_KEY not in state_dict:
-        return type(model).load_state_dict(model, state_dict, *args, **kwargs)
-    version, dropout_steps = state_dict[_STATE_KEY].tolist()[:2]
-    if version > FORMAT_VERSION:
-        raise AdapterError(f"the checkpoint has format version {version}: upgrade lorapass")
-    entries = {entry.key: entry for entry in own_entries(model)}
-    for key in sorted((entries.keys() | state_dict.keys()) - {_STATE_KEY}):
-        theirs, ours = (list(d[key].shape) if key in d else "absent" for d in (state_dict, entries))
-        if theirs != ours:
-            is_new = theirs == "absent" and entries[key].order
-            hint = ": keep_experts=True leaves the experts without adapters" if is_new else ""
-            raise AdapterError(f"{key} is {theirs} in the checkpoint and {ours} in the model{hint}")
-    assign(model, state_dict)
-    compiled_of(model).dropout_steps = dropout_steps
-    return _IncompatibleKeys([], [])
+def _save_inner(
+    model: nn.Module, path: str, save_directory: str | os.PathLike[str], **options: Any
+) -> None:
+    """`save_pretrained` of the transformers model at `path`: its part of the adapter."""
+    compiled, module = compiled_of(model), model.get_submodule(path)
+    bound = [site for site in compiled.decisions.sites if site.changes_layer]
+    inside, parts = [site for site in bound if is_within(site.name, path)], pretrained_parts(model)
+    outside = [site for site in bound if not any(is_within(site.name, part) for part in parts)]
+    if not inside:
+        type(module).save_pretrained(module, save_directory, **options)  # type: ignore[attr-defined]
+    elif outside or not any(site.rank for site in inside):
+        raise AdapterError(
+            f"{path}.save_pretrained cannot keep the transformed {(outside or inside)[0].name}: "
+            "use lorapass.save_adapter on the whole model, or save lorapass.merge(model)"
+        )
+    else:
+        save_part(compiled, path, Path(save_directory))

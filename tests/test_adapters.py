@@ -87,6 +87,7 @@ def test_damaged_and_unknown_files_are_refused(pefts, tmp_path):
         weights.write_bytes(damaged)
         with pytest.raises(lorapass.LorapassError, match=message):
             lorapass.load_adapter(model, tmp_path)
+    weights.write_bytes(content)
     edit_config(tmp_path, lambda config: {**config, "layer_replication": [[0, 1]]})
     with pytest.raises(lorapass.LorapassError, match="layer_replication"):
         lorapass.load_adapter(model, tmp_path)

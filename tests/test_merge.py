@@ -63,20 +63,20 @@ def test_the_merged_model_computes_what_was_trained(
     assert not any("lora" in name for name in (*in_memory.state_dict(), *vars(in_memory)))
     in_memory.save_pretrained(tmp_path / "saved")
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
-    for merged in (in_memory, saved, merged_by_command(tmp_path)):
+    for merged in (in_memory, saved, merged_by_command(tmp_path, "--no-original")):
         assert_same_logits(merged, model)
         assert (merged.lm_head.weight is merged.get_input_embeddings().weight) == is_tied
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
 
 
-def test_merging_into_the_original_weights(tmp_path):
+def test_the_default_merges_into_the_original_weights(tmp_path):
     model = lorapass.load(save_checkpoint(tmp_path / "base"))
     randomize_adapter(model)
     lorapass.save_adapter(model, tmp_path / "adapter")
     unquantized = lorapass.load(tmp_path / "base", Plan(quant="none", precision="fp32"))
     lorapass.load_adapter(unquantized, tmp_path / "adapter")
-    assert_same_logits(merged_by_command(tmp_path, "--original"), unquantized)
+    assert_same_logits(merged_by_command(tmp_path), unquantized)
 
 
 def test_added_tokens(tmp_path):
@@ -90,7 +90,7 @@ def test_added_tokens(tmp_path):
     randomize_adapter(model)
     lorapass.save_adapter(model, tmp_path / "adapter")
     tokenizer.save_pretrained(tmp_path / "adapter")
-    merged = merged_by_command(tmp_path)
+    merged = merged_by_command(tmp_path, "--no-original")
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(
         "<newer> is", return_tensors="pt"
     )
@@ -131,7 +131,7 @@ def test_added_rows_of_a_frozen_embedding_are_saved(tmp_path):
     model = lorapass.transform(base, Plan(precision="fp32", quant="int8"))
     lorapass.save_adapter(model, tmp_path / "adapter")
     assert Plan.from_peft(tmp_path / "adapter").quant == "int8"
-    assert_same_logits(merged_by_command(tmp_path), model, ids)
+    assert_same_logits(merged_by_command(tmp_path, "--no-original"), model, ids)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import click
+
 from lorapass.errors import AdapterError
 from lorapass.notices import notice
 from lorapass.plan import QUANTIZATION, Plan
@@ -12,22 +14,28 @@ from lorapass.training.run_folder import PLAN_FILE
 # The settings that outlive training. The adapter's own config gives its shape.
 BASE_SETTINGS = (*QUANTIZATION, "precision", "seed")
 
+with_other_base_flag = click.option(
+    "--allow-other-base",
+    is_flag=True,
+    help="Use the adapter although it was trained on other weights.",
+)
+
 
 def base_plan(adapter: Path | None, flags: dict[str, Any]) -> Plan:
     if adapter is not None and not adapter.is_dir():
         raise AdapterError(f"--adapter {adapter} is not a folder")
     saved: dict[str, Any] = {"quant": "none"}
-    if adapter is not None and (adapter / PLAN_FILE).exists():
-        trained = read_plan(adapter / PLAN_FILE)
-        saved = {name: getattr(trained, name) for name in BASE_SETTINGS}
-    elif adapter is not None and (recorded := _recorded_quantization(adapter)):
-        saved = recorded
-    elif adapter is not None and "quant" not in flags:
-        notice(f"{adapter} has no {PLAN_FILE}, so the base is not quantized; --quant changes that")
+    if adapter is not None:
+        from lorapass.adapter_files import read_header
+
+        recorded, has_plan = read_header(adapter)[1].plan_settings, (adapter / PLAN_FILE).exists()
+        if has_plan:
+            trained = read_plan(adapter / PLAN_FILE)
+            saved = {name: getattr(trained, name) for name in BASE_SETTINGS}
+        elif not recorded and "quant" not in flags:
+            notice(
+                f"{adapter} has no {PLAN_FILE}, so the base is not quantized; --quant changes that"
+            )
+        # The plan file may be another run's, or edited. The record is part of the adapter.
+        saved |= recorded
     return read_plan(None, saved | flags)
-
-
-def _recorded_quantization(adapter: Path) -> dict[str, Any]:
-    from lorapass.adapter_files import read_header
-
-    return read_header(adapter)[1]

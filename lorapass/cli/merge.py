@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lorapass.cli.base_plan import base_plan
+from lorapass.cli.base_plan import base_plan, with_other_base_flag
 from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan_flags
 from lorapass.cli.terminal import write_result
@@ -19,7 +19,12 @@ _FOLDER = click.Path(path_type=Path)
 @click.option("--model", required=True, metavar="NAME", help="A Hugging Face name or a folder.")
 @click.option("--adapter", required=True, type=_FOLDER, metavar="DIR", help="A PEFT adapter.")
 @click.option("--out", required=True, type=_FOLDER, metavar="DIR", help="A new or empty folder.")
-@click.option("--original", is_flag=True, help="Merge into the weights before quantization.")
+@click.option(
+    "--original/--no-original",
+    default=None,
+    help="Merge into the weights before quantization (the default), or into the dequantized base.",
+)
+@with_other_base_flag
 @click.option(
     "--dtype",
     type=click.Choice(list(_DTYPES)),
@@ -33,15 +38,17 @@ def merge(
     model: str,
     adapter: Path,
     out: Path,
-    original: bool,
+    original: bool | None,
+    allow_other_base: bool,
     dtype: str,
     device: str,
     plan_flags: dict[str, Any],
 ) -> None:
-    """Add an adapter to the dequantized base that it was trained against."""
+    """Add an adapter to its base. A quantization flag implies --no-original."""
     if original and plan_flags:
         raise click.UsageError("--original leaves nothing for the quantization flags to set.")
-    plan = base_plan(adapter, {"quant": "none"} if original else plan_flags)
+    is_dequantized = original is False or bool(plan_flags)
+    plan = base_plan(adapter, plan_flags if is_dequantized else {"quant": "none"})
 
     import torch
 
@@ -51,5 +58,7 @@ def merge(
 
     from lorapass.merging import merge_checkpoint
 
-    merge_checkpoint(model, adapter, out, plan, getattr(torch, _DTYPES[dtype]), chosen)
+    merge_checkpoint(
+        model, adapter, out, plan, getattr(torch, _DTYPES[dtype]), chosen, allow_other_base
+    )
     write_result(f"Wrote the merged model to {out}\n")

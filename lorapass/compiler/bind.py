@@ -1,7 +1,6 @@
 """Change the model, once, as the decisions say."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,23 +8,31 @@ from torch import Tensor, nn
 
 from lorapass.capture.twin import stub_like
 from lorapass.compiler.decisions import Decisions, SiteDecision
-from lorapass.compiler.layers import bind_trained, bind_weight, make_absent, stored_weight
+from lorapass.compiler.layers import Slots, bind_trained, bind_weight, make_absent, stored_weight
 from lorapass.errors import ModelError
+from lorapass.fingerprints import sample
+from lorapass.origin import Origin, Source
 from lorapass.runtime.dropout import stable_hash
 from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.runtime.packed import Packed
 from lorapass.runtime.quantization import dequantize, quantize, take_shard
 from lorapass.runtime.sites import Site
+from lorapass.runtime.weights import decoded_base
 
 PLACEHOLDER = "no_adapter_here"
-
-# Gives the values of the parameter at a path.
-Source = Callable[[str], Tensor | Packed]
 
 
 def bind(model: nn.Module, decisions: Decisions, source: Source) -> None:
     """Quantize and adapt. Nothing changes until every weight has been read and accepted."""
-    _bind(model, decisions, source, weightless=False)
+    origin = Origin.before_binding(model, decisions, source)
+
+    def sampled(path: str) -> Tensor | Packed:
+        values = source(path)
+        origin.samples[path] = sample(values)
+        return values
+
+    _bind(model, decisions, sampled, weightless=False)
+    origin.attach(model, decisions)
 
 
 def bind_twin(twin: nn.Module, decisions: Decisions) -> None:
@@ -34,15 +41,38 @@ def bind_twin(twin: nn.Module, decisions: Decisions) -> None:
 
 
 def bind_adapter(model: nn.Module, decisions: Decisions, decision: SiteDecision) -> None:
-    """Adapt one more linear of a bound model, which binding has left as it was."""
-    owner, is_absent = owner_of(model, decision.parameter), not decisions.runs(decision)
-    stored, adapter = (
-        stored_weight(*owner),
-        initial_adapter(decision, decisions.plan.seed, is_absent),
+    """Adapt one more linear of a bound model. Under DoRA, a collective call."""
+    module, attribute = owner_of(model, decision.parameter)
+    site, stored = decision.site, stored_weight(module, attribute)
+    is_absent = not decisions.runs(decision)
+    adapter = initial_adapter(decision, decisions.plan.seed, is_absent)
+    if decisions.plan.dora:
+        norms = _norms(stored, site, True) if is_absent else decoded_base(site, stored).norm(dim=1)
+        adapter.append(norms)
+    dtype = getattr(module, Slots.of(attribute).like, stored).dtype
+    module._parameters.setdefault(attribute, None)  # For binding to take away, once more.
+    bind_weight(
+        module, attribute, site, stored, dtype, adapter, stable_hash(decision.name), is_absent
     )
-    adapter += [_norms(stored.detach(), decision.site, is_absent)] if decisions.plan.dora else []
-    salt = stable_hash(decision.name)
-    bind_weight(*owner, decision.site, stored, stored.dtype, adapter, salt, is_absent)
+
+
+@torch.no_grad()
+def rebind_values(model: nn.Module, decisions: Decisions, path: str, values: Tensor) -> bool:
+    """Give this rank's part of a bound weight other frozen values. False if it has them."""
+    shared_as, held = decisions.parameters[path].shared_as, stored_weight(*owner_of(model, path))
+    sites = [each for each in (*decisions.tables, *decisions.sites) if each.shared_as == shared_as]
+    site = next((each.site for each in sites if each.changes_layer), None)
+    if not decisions.holds(shared_as):
+        return False
+    whole = _whole(path, values.to(held.device), site, False)
+    own = _own_part(whole, site, held.dtype, False)
+    if torch.equal(held, own):
+        return False
+    held.copy_(own)
+    for each in (each for each in sites if each.rank and decisions.plan.dora):
+        norms = model.get_buffer(Slots.of(each.parameter).norms)
+        norms.copy_(_norms(whole, each.site, False).view(norms.dtype))
+    return True
 
 
 def owner_of(model: nn.Module, parameter: str) -> tuple[nn.Module, str]:

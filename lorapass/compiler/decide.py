@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from lorapass.adapter_names import plan_in_model
 from lorapass.capture.examples import guess_examples
 from lorapass.capture.labelling import find_labelling
 from lorapass.capture.survey import SurveyError, survey
@@ -19,6 +20,8 @@ from lorapass.compiler.linears import (
     loose_references,
     survey_submodules,
 )
+from lorapass.compiler.merge_marks import plan_for_merged
+from lorapass.compiler.peft_limits import counting_calls, peft_obstacles, without_unapplied
 from lorapass.compiler.sharding import decide_shards
 from lorapass.compiler.staging import decide_stages
 from lorapass.compiler.targets import (
@@ -55,12 +58,14 @@ def decide(
     `packed` has the formats of the weights that are quantized already. Then no other is, but
     for stacked experts.
     """
+    plan = plan_in_model(twin, plan)
     trained = separate_trained(twin, plan.train_modules)
-    plan = _plan_for_packed(plan, packed, trained) if packed else plan
+    plan = _plan_for_packed(plan, packed, trained) if packed else plan_for_merged(twin, plan)
     skipped, place, surveyed = [], place or Place(), None
     try:
         examples = guess_examples(twin) if example is None else [example]
-        surveyed = survey(twin, ({**training_defaults(twin, e), **e} for e in examples))
+        with counting_calls(twin) as calls:
+            surveyed = survey(twin, ({**training_defaults(twin, e), **e} for e in examples))
     except SurveyError as error:
         if example is not None:
             raise ModelError(f"the model does not run on the given example: {error}") from None
@@ -89,12 +94,18 @@ def decide(
         else e
         for e in linears
     ]
+    obstacles = peft_obstacles(twin, linears, surveyed.program if surveyed else None, calls)
     sites = tuple(
-        _decide_site(
-            twin, linear, plan, linear.shared_as in kept, linear.parameter in trained, packed
+        dataclasses.replace(
+            _decide_site(
+                twin, each, plan, each.shared_as in kept, each.parameter in trained, packed
+            ),
+            peft_obstacle=obstacles.get(each.name),
         )
-        for linear in linears
+        for each in linears
     )
+    sites, left = without_unapplied(twin, plan, sites)
+    skipped += left
     if not any(site.rank for site in sites):
         raise ModelError(
             f"targets={plan.targets!r} leaves nothing to adapt: the model's only linears are "

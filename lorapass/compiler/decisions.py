@@ -26,6 +26,7 @@ class SiteDecision:
     """One linear. `shared_as` is its weight's first path. A `rank` of 0 means no adapter.
 
     `is_declared_transposed` is what a stack's module says of its layout, which PEFT goes by.
+    `peft_obstacle` says why PEFT would not apply an adapter here.
     """
 
     name: str
@@ -35,6 +36,7 @@ class SiteDecision:
     rank: int
     is_declared_transposed: bool = False
     is_router: bool = False
+    peft_obstacle: str | None = None
 
     @property
     def adapter_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -21,9 +21,8 @@ def separate_trained(twin: nn.Module, names: Sequence[str]) -> tuple[str, ...]:
         raise PlanError(f"train_modules: {name!r} matches no module.{did_you_mean(name, suffixes)}")
     paths: dict[str, None] = {}
     for root in (path for path in modules if matches(names, path)):
-        parameters = dict(modules[root].named_parameters(remove_duplicate=False))
-        if not parameters or modules[root].state_dict().keys() - parameters.keys():
-            raise PlanError(f"train_modules: {root} must have parameters, and no stored buffers")
+        if not list(modules[root].parameters()):
+            raise PlanError(f"train_modules: {root} must have parameters")
         for path, module in modules[root].named_modules(prefix=root):
             for name, parameter in list(module.named_parameters(recurse=False)):
                 module._parameters[name] = nn.Parameter(parameter.data, requires_grad=False)

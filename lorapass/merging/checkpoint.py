@@ -1,24 +1,26 @@
-"""Merge from checkpoint to checkpoint, one tensor at a time."""
+"""Merge from checkpoint to checkpoint, one tensor at a time, under the checkpoint's own keys."""
 
-import functools
+import copy
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lorapass.adapter_keys import PREFIX
+from lorapass.adapter_names import Naming
 from lorapass.compiler.bind import quantized
-from lorapass.compiler.decisions import Decisions
-from lorapass.errors import ModelError
-from lorapass.loading import Checkpoint, has_tokenizer, tokenizer_of
+from lorapass.fingerprints import sample
+from lorapass.loading import Checkpoint
 from lorapass.merging.shards import new_folder, write_shards
-from lorapass.merging.weights import describe_merged, merged_parameters
-from lorapass.notices import notice
+from lorapass.merging.side_files import write_side_files
+from lorapass.merging.weights import MergedWeights, checked_cast, describe_merged
 from lorapass.plan import Plan
-from lorapass.runtime.packed import Packed
+from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.runtime.weights import decoded_base
-from lorapass.stored_adapter import StoredAdapter
+from lorapass.stored_adapter import HEAD_SETTINGS, StoredAdapter
 
 
 def merge_checkpoint(
@@ -28,6 +30,7 @@ def merge_checkpoint(
     plan: Plan,
     dtype: torch.dtype = torch.float32,
     device: torch.device | None = None,
+    allow_other_base: bool = False,
 ) -> None:
     """Write a checkpoint that transformers loads. `out` must be new or empty.
 
@@ -35,41 +38,94 @@ def merge_checkpoint(
     the original weights.
     """
     with new_folder(Path(out)) as folder:
-        stored = StoredAdapter.read(Path(adapter))
+        stored = StoredAdapter.read(Path(adapter), allow_other_base)
         checkpoint = Checkpoint(name_or_folder, device)
-        decisions = checkpoint.prepare_for(stored, plan)
-        model, groups = checkpoint.model, list[list[str]]()
-
-        def tensors() -> Any:
-            base = functools.partial(_base, checkpoint, decisions)
-            for paths, values in merged_parameters(decisions, stored.tensors, base):
-                groups.append(paths)
-                yield paths[0], (values.to(dtype) if values.is_floating_point() else values).cpu()
-            buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
-            yield from ((path, model.get_buffer(path).clone()) for path in sorted(buffers))
-
-        write_shards(folder, tensors())
-        describe_merged(model, groups, dtype)
-        model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(folder)
-        if model.can_generate():
-            # Its own `save_pretrained` refuses settings that many published checkpoints have.
-            model.generation_config.to_json_file(folder / "generation_config.json")
-        try:
-            tokenizer_of(checkpoint.pretrained, Path(adapter)).save_pretrained(folder)
-        except ModelError as error:
-            if has_tokenizer(Path(adapter)):
-                raise
-            notice(f"the merged checkpoint has no tokenizer: {error}")
+        merge = _Merge(checkpoint, stored, plan, dtype)
+        write_shards(folder, merge.tensors())
+        write_side_files(folder, checkpoint, merge.config(), Path(adapter))
 
 
-def _base(checkpoint: Checkpoint, decisions: Decisions, path: str) -> Tensor:
-    values = checkpoint.read(path)
-    site = next((site.site for site in decisions.sites if site.parameter == path), None)
-    if site is None or not site.format.is_quantized:
-        assert isinstance(values, Tensor)
-        return values
-    decoded = decoded_base(
-        site, values.stored if isinstance(values, Packed) else quantized(site, values)
-    )
-    return decoded.mT if site.transposed else decoded
+class _Merge:
+    def __init__(
+        self, checkpoint: Checkpoint, stored: StoredAdapter, plan: Plan, dtype: torch.dtype
+    ) -> None:
+        self._decisions = decisions = checkpoint.prepare_for(stored, plan)
+        self._checkpoint, self._model, self._dtype = checkpoint, checkpoint.model, dtype
+        self._stored, self._naming = stored.for_model(self._model), Naming.of(self._model, "")
+        self._weights = MergedWeights(decisions, self._stored.tensors, self._base)
+        self._is_untied = self._weights.unties(self._model, "")
+        self._is_original = plan.quant == "none"
+        self._sites = {site.parameter: site.site for site in decisions.sites}
+        holds = checkpoint.weights.holds
+        lacking = [paths for paths in self._weights.groups if not any(map(holds, paths))]
+        self._new_paths = [paths[0] for paths in lacking]
+        self._new_paths += [
+            path
+            for path, _ in self._model.named_buffers()
+            if PREFIX + path in self._stored.tensors and not holds(path)
+        ]
+        declared = checkpoint.pretrained.config.architectures or ()
+        has_own_head = not self._model.can_generate() and self._model.base_model is not self._model
+        is_declared = self._naming.kind.__name__ in declared
+        self._is_new_class = not is_declared and (has_own_head or bool(lacking))
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Under a new class, the head of the old one is left out."""
+        weights = self._checkpoint.weights
+        changed = set(filter(self._weights.is_changed, self._decisions.parameters))
+        for key, values in weights.restored(self._values, changed):
+            yield key, self._cast(key, values)
+        for path in self._new_paths:
+            yield (
+                self._naming.in_file(path),
+                checked_cast(path, self._values(path), self._dtype).clone(),
+            )
+        for key in () if self._is_new_class else weights.unplaced_keys:
+            yield key, self._cast(key, weights.read_unplaced(key))
+
+    def config(self) -> Any:
+        config, own = copy.deepcopy(self._checkpoint.pretrained.config), self._model.config
+        if self._is_new_class or not config.architectures:
+            config.architectures = [self._naming.kind.__name__]
+        if not self._model.can_generate():
+            config.update(
+                {n: getattr(own, n) for n in (*HEAD_SETTINGS, "label2id") if hasattr(own, n)}
+            )
+        if size := getattr(own.get_text_config(), "vocab_size", None):
+            config.get_text_config().vocab_size = size
+        packed = self._checkpoint.weights.packed_formats
+        quants = {
+            site.site.format.quant
+            for site in self._decisions.sites
+            if site.rank and (site.shared_as in packed or not self._is_original)
+        }
+        describe_merged(config, self._dtype, self._is_untied, quants - {"none"})
+        return config
+
+    def _cast(self, key: str, values: Tensor) -> Tensor:
+        """What a half-precision checkpoint keeps in fp32 stays so."""
+        stored = self._checkpoint.weights.files.describe(key).dtype
+        is_kept = stored == torch.float32 and self._model.config.dtype in HALF_DTYPES
+        return checked_cast(key, values, stored if is_kept else self._dtype, may_be_mask=True)
+
+    def _values(self, path: str) -> Tensor:
+        if path in self._decisions.parameters:
+            values = self._weights.values(path)
+            return checked_cast(path, values, values.dtype).cpu()
+        if PREFIX + path in self._stored.tensors:
+            return self._stored.tensors[PREFIX + path]
+        return self._checkpoint.weights.read(path)
+
+    def _base(self, path: str) -> Tensor:
+        values, site = self._checkpoint.read(path), self._sites.get(path)
+        if self._stored.differs(path, sample(values)):
+            self._stored.refuse_base(f"its {path} had other values")
+        if isinstance(values, Tensor):
+            if site is None or self._is_original or not site.format.is_quantized:
+                return values
+            codes = quantized(site, checked_cast(path, values, values.dtype))
+        else:
+            codes = values.stored
+        assert site is not None
+        decoded = decoded_base(site, codes)
+        return decoded.mT if site.transposed else decoded

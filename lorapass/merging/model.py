@@ -1,41 +1,62 @@
 """Merge a transformed model in memory."""
 
 import functools
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lorapass.adapters import adapter_state
 from lorapass.compiler.bind import owner_of
 from lorapass.compiler.forward import compiled_of
+from lorapass.compiler.merge_marks import mark
 from lorapass.frozen import whole_frozen
-from lorapass.merging.weights import describe_merged, merged_parameters
+from lorapass.merging.weights import MergedWeights, checked_cast, describe_merged
+from lorapass.origin import ATTRIBUTE
 from lorapass.runtime.buffers import release_idle_pages
 from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.transforming import plain_twin
+from lorapass.wrappers import pretrained_parts
 
 
+@torch.no_grad()
 def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     """A new, plain model: the adapter added to the dequantized base. `model` stays as it is.
 
     Half precision can round a small adapter away. Every rank must call it, and gets all of it.
     """
     compiled = compiled_of(model)
+    decisions = compiled.decisions
     release_idle_pages()
-    merged, base = plain_twin(compiled.model), functools.partial(whole_frozen, compiled)
-    groups = []
-    with torch.no_grad():
-        for paths, values in merged_parameters(compiled.decisions, adapter_state(model), base):
-            kind = dtype if values.is_floating_point() else values.dtype
-            values = values.to(kind, copy=True, memory_format=torch.contiguous_format)
-            parameter = nn.Parameter(values, requires_grad=values.is_floating_point())
-            groups.append(paths)
-            for path in paths:
-                module, attribute = owner_of(merged, path)
-                module._parameters[attribute] = parameter
+    merged: Any = plain_twin(compiled.model)
+    vars(merged).pop(ATTRIBUTE, None)
+    weights = MergedWeights(
+        decisions, adapter_state(model), functools.partial(whole_frozen, compiled)
+    )
+    for path, _ in list(merged.named_parameters()):
+        if path not in decisions.parameters:  # It was added after the model was transformed.
+            _set_parameter(merged, [path], compiled.model.get_parameter(path), dtype)
+    for paths in weights.groups:
+        _set_parameter(merged, paths, weights.values(paths[0]), dtype)
     for path, buffer in list(merged.named_buffers(remove_duplicate=False)):
         values = compiled.model.get_buffer(path)
         is_half = buffer.dtype in HALF_DTYPES
         setattr(*owner_of(merged, path), values.to(dtype if is_half else values.dtype, copy=True))
-    describe_merged(merged, groups, dtype)
+    quants = {site.site.format.quant for site in decisions.sites if site.rank} - {"none"}
+    parts = pretrained_parts(merged)
+    for part in parts:
+        module = merged.get_submodule(part)
+        if is_untied := weights.unties(module, part):
+            module.all_tied_weights_keys.clear()
+        describe_merged(module.config, dtype, is_untied, quants)
+    if not parts:
+        mark(merged, quants)
     return merged
+
+
+def _set_parameter(merged: nn.Module, paths: list[str], values: Tensor, dtype: torch.dtype) -> None:
+    values = checked_cast(paths[0], values, dtype).clone(memory_format=torch.contiguous_format)
+    parameter = nn.Parameter(values, requires_grad=values.is_floating_point())
+    for path in paths:
+        module, attribute = owner_of(merged, path)
+        module._parameters[attribute] = parameter

@@ -42,7 +42,11 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     total = 0
 
     def flush() -> None:
-        safetensors.torch.save_file(shard, folder / str(len(keys)), {"format": "pt"})
+        path = folder / str(len(keys))
+        path.touch()
+        usual_mode = path.stat().st_mode  # safetensors makes its files private.
+        safetensors.torch.save_file(shard, path, {"format": "pt"})
+        path.chmod(usual_mode)
         keys.append(list(shard))
         shard.clear()
 

@@ -1,6 +1,8 @@
 """A pretrained model, opened by name or folder. Each part is fetched when it is asked for."""
 
+import copy
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +11,26 @@ from torch import nn
 
 from lorapass.errors import ModelError
 from lorapass.pretrained.config import read_config, read_generation_config
+from lorapass.pretrained.declared import whole_around
 from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.packed import quantization_of
 from lorapass.pretrained.repository import Repository, find_repository
 from lorapass.pretrained.skeleton import build_skeleton, set_parameter_dtypes
+from lorapass.pretrained.strays import stray_keys
 from lorapass.pretrained.tensor_files import INDEX_FILE, SINGLE_FILE, TensorFiles
 from lorapass.pretrained.weights import Weights
 
 
 class Pretrained:
     def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+        self.repository = repository
         self.name = repository.name
         self.config = read_config(repository)
 
     def tokenizer(self, folder: Path | None = None) -> Any:
         """The model's own, or the one in `folder`."""
-        revision = None if folder else self._repository.revision
-        source = folder or (self.name if revision else self._repository.folder)
+        revision = None if folder else self.repository.revision
+        source = folder or (self.name if revision else self.repository.folder)
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source, revision=revision, config=self.config, trust_remote_code=False
@@ -40,18 +44,23 @@ class Pretrained:
             raise ModelError(f"model {self.name!r} has no tokenizer files, such as tokenizer.json")
         return tokenizer
 
-    def skeleton(self) -> nn.Module:
-        """A new model in eval mode, with its parameters on the meta device and real buffers."""
-        model = build_skeleton(self.config)
+    def skeleton(self, kind: Any = None, **settings: Any) -> nn.Module:
+        """A new model in eval mode, with its parameters on the meta device and real buffers.
+
+        `kind` is another class for this config, and `settings` change the config for it.
+        """
+        config = copy.deepcopy(self.config)
+        config.update(settings)
+        model = build_skeleton(config, kind)
         if model.can_generate():
-            model.generation_config = read_generation_config(self._repository)
+            model.generation_config = read_generation_config(self.repository)
         return model
 
     def has_weights(self) -> bool:
         """Downloads nothing."""
-        return any(map(self._repository.holds, (SINGLE_FILE, INDEX_FILE)))
+        return any(map(self.repository.holds, (SINGLE_FILE, INDEX_FILE)))
 
-    def weights(self, model: nn.Module) -> Weights:
+    def weights(self, model: Any, supplied: Collection[str] = ()) -> Weights:
         """The tensors for a skeleton. Call this before changing the skeleton or planning on it.
 
         As `from_pretrained` does, it amends the skeleton where only the files can tell: tied
@@ -59,11 +68,24 @@ class Pretrained:
         dtype, the parameters take that of the files.
         """
         quantization_of(self.config)
-        weights = Weights(model, TensorFiles(self._repository))
+        weights = Weights(model, TensorFiles(self.repository), supplied)
+        if weights.unplaced_keys:
+            self._refuse_strays(model, weights)
         if self.config.dtype is None:
             dtypes = (weights.dtype(name) for name in weights.names)
             set_parameter_dtypes(model, next(dtype for dtype in dtypes if dtype.is_floating_point))
         return weights
+
+    def _refuse_strays(self, model: Any, weights: Weights) -> None:
+        whole = whole_around(model, self.config)
+        if whole is None and type(model.config) is not type(self.config):
+            return  # It is a part of a model that we do not know.
+        if strays := stray_keys(whole or model, weights.files, weights.unplaced_keys):
+            others = f" and {len(strays) - 1} more" if len(strays) > 1 else ""
+            raise ModelError(
+                f"the checkpoint of model {self.name!r} holds {strays[0]!r}{others}, for which "
+                f"{type(whole or model).__name__} has no place: its config does not describe it"
+            )
 
 
 def open_pretrained(name_or_folder: str | os.PathLike[str]) -> Pretrained:

@@ -26,6 +26,12 @@ class PackedFiles:
                 self._settings[key] = dict(json.loads(files.read(state_key).numpy().tobytes()))
                 self.formats[key] = packed_format(self._settings[key])
 
+    @property
+    def weight_keys(self) -> list[str]:
+        """All of the checkpoint's keys, but for those of scales and settings."""
+        parts = {f"{key}.{name}" for key in self.formats for name in _TENSORS}
+        return [key for key in self._files.keys if key not in parts and _STATE not in key]
+
     def read(self, key: str) -> Packed:
         present = (name for name in _TENSORS if f"{key}.{name}" in self._files.keys)
         tensors = {name: self._files.read(f"{key}.{name}") for name in present}

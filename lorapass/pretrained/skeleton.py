@@ -13,9 +13,12 @@ from lorapass.pretrained.limits import check_skeleton, limited_modules
 from lorapass.pretrained.messages import one_line
 
 
-def build_skeleton(config: Any) -> Any:
-    """The model that `from_pretrained` would give, in eval mode, before it reads any weight."""
-    build = _builder(config)
+def build_skeleton(config: Any, kind: Any = None) -> Any:
+    """The model that `from_pretrained` would give, in eval mode, before it reads any weight.
+
+    Without a `kind`, it is the causal LM if there is one, and else the declared class.
+    """
+    build = _builder(config) if kind is None else kind._from_config
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"), limited_modules():
             model = build(
@@ -64,7 +67,7 @@ def set_parameter_dtypes(model: Any, dtype: torch.dtype) -> None:
 
 
 def _builder(config: Any) -> Any:
-    declared = _declared_class(config)
+    declared = declared_class(config)
     if _is_causal_lm(config, declared):
         return transformers.AutoModelForCausalLM.from_config
     if declared is None:
@@ -75,12 +78,15 @@ def _builder(config: Any) -> Any:
     return declared._from_config
 
 
-def _declared_class(config: Any) -> Any:
-    for name in config.architectures or ():
-        found = getattr(transformers, str(name), None)
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
-    return None
+def declared_class(config: Any) -> Any:
+    return next(filter(None, map(class_named, config.architectures or ())), None)
+
+
+def class_named(name: object) -> Any:
+    """A model class of transformers, or None."""
+    found = getattr(transformers, str(name), None)
+    is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if is_model else None
 
 
 def _is_causal_lm(config: Any, declared: Any) -> bool:

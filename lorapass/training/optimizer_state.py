@@ -1,12 +1,15 @@
 """The adapter and its optimizer's state under PEFT's keys, which no layout changes."""
 
+import json
+
 import safetensors.torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lorapass.adapter_files import WEIGHTS_FILE
-from lorapass.adapter_keys import assign, own_entries, parameters_by_key
-from lorapass.errors import RunError
+from lorapass.adapter_files import CONFIG_FILE, WEIGHTS_FILE, parse_weights
+from lorapass.adapter_keys import parameters_by_key
+from lorapass.adapters import load_stored
+from lorapass.stored_adapter import StoredAdapter
 from lorapass.training.checkpoints import Checkpoint
 from lorapass.training.ranks import Ranks
 
@@ -28,15 +31,16 @@ def gather_optimizer_file(model: nn.Module, optimizer: Optimizer, ranks: Ranks) 
     return safetensors.torch.save({key: value for part in parts for key, value in part.items()})
 
 
+def restore_adapter(checkpoint: Checkpoint, model: nn.Module) -> None:
+    """Before the optimizer is made: the run may have adapted more than its plan does now."""
+    weights = parse_weights(checkpoint.files[WEIGHTS_FILE], checkpoint.path / WEIGHTS_FILE)
+    stored = StoredAdapter.of(checkpoint.path, json.loads(checkpoint.files[CONFIG_FILE]), *weights)
+    load_stored(model, stored, is_resuming=True)
+
+
 def restore_tensors(checkpoint: Checkpoint, model: nn.Module, optimizer: Optimizer) -> None:
     """Give this rank's parameters their values and their optimizer state."""
-    weights = safetensors.torch.load(checkpoint.files[WEIGHTS_FILE])
-    for key, shape, *_ in own_entries(model):
-        if key not in weights or weights[key].shape != shape:
-            raise RunError(
-                f"cannot resume from {checkpoint.path}: it has no {key} of shape {list(shape)}"
-            )
-    assign(model, weights)
+    restore_adapter(checkpoint, model)
     parameters = parameters_by_key(model)
     for stored_key, value in safetensors.torch.load(checkpoint.files[OPTIMIZER_FILE]).items():
         key, _, name = stored_key.rpartition("/")

@@ -54,6 +54,7 @@ def train(
         from lorapass.training.end_tokens import check_end_tokens_learnable
         from lorapass.training.fit import check_memory
         from lorapass.training.loop import Loop
+        from lorapass.training.optimizer_state import restore_adapter
         from lorapass.training.session import Session
         from lorapass.training.starting_adapter import load_with_adapter
         from lorapass.transforming import describe
@@ -69,6 +70,8 @@ def train(
             )
         if checkpoint is None:
             ranks.on_first(lambda: check_end_tokens_learnable(inputs, plan))
+        else:
+            restore_adapter(checkpoint, model)
         check_ranks_agree(ranks.gather(inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()

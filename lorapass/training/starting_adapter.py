@@ -34,7 +34,7 @@ def plan_from_adapter(adapter: Path, plan_file: Path | None, flags: Mapping[str,
     shape = {name: getattr(stored, name) for name in _SHAPE}
     _refuse_another_shape(adapter, stored, {n: flags[n] for n in _SHAPE if n in flags})
     # As for generate and merge, a base is not quantized unless something says how.
-    base = read_header(adapter)[1] or ({} if plan_file else {"quant": "none"})
+    base = read_header(adapter)[1].plan_settings or ({} if plan_file else {"quant": "none"})
     return read_plan(plan_file, {"dropout": stored.dropout, **base, **flags, **shape})
 
 

@@ -30,7 +30,7 @@ def test_train_resume_generate_and_merge(cli, rows, tmp_path):
     assert curve_of(resumed) == curve_of(unbroken) and adapter_of(resumed) == adapter_of(unbroken)
 
     run("generate", "--adapter", resumed, "--max-new-tokens", 3, "Hello")
-    run("merge", "--adapter", resumed, "--out", merged)
+    run("merge", "--adapter", resumed, "--out", merged, "--no-original")
     model = lorapass.load(base, lorapass.Plan.from_peft(resumed, precision="fp32"))
     lorapass.load_adapter(model, resumed)
     models = model, transformers.AutoModelForCausalLM.from_pretrained(merged)

@@ -128,7 +128,7 @@ def test_a_config_without_target_parameters(targets, tmp_path, notices):
 
 
 def test_experts_that_start_anew_keep_the_plans_rank(tmp_path):
-    before = save_as_before_experts(tmp_path, quant="none")
+    before = save_without_experts(tmp_path, quant="none")
     plan = lorapass.Plan(rank_pattern={r"experts\..*": 4}, **EXACT)
     model = lorapass.transform(sparse_model("mixtral"), plan)
     lorapass.load_adapter(model, tmp_path)
@@ -197,8 +197,8 @@ def test_wrong_targets_are_refused(settings, message):
         lorapass.transform(sparse_model("qwen3-moe"), lorapass.Plan(**settings))
 
 
-def save_as_before_experts(folder, **settings):
-    """Those files have adapters for routers and none for experts, and say nothing of experts."""
+def save_without_experts(folder, **settings):
+    """With adapters for routers and none for experts, and a config as PEFT's users write it."""
     targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate"]
     plan = lorapass.Plan(targets=targets, keep_experts=True, precision="fp32", **settings)
     model = lorapass.transform(sparse_model("mixtral"), plan)
@@ -207,16 +207,11 @@ def save_as_before_experts(folder, **settings):
     config = json.loads((folder / "adapter_config.json").read_text())
     config = {**config, "target_modules": targets, "target_parameters": None}
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    base = json.dumps({"quant": plan.quant, "double_quant": True, "block_size": 64})
-    path = folder / "adapter_model.safetensors"
-    safetensors.torch.save_file(
-        lorapass.adapter_state(model), path, {"lorapass_quantization": base}
-    )
     return model
 
 
-def test_an_adapter_from_before_experts_meets_its_own_base(tmp_path):
-    before = save_as_before_experts(tmp_path / "adapter")
+def test_an_adapter_of_kept_experts_meets_its_own_base(tmp_path):
+    before = save_without_experts(tmp_path / "adapter")
     plan = lorapass.Plan.from_peft(tmp_path / "adapter", precision="fp32")
     model = lorapass.transform(sparse_model("mixtral"), plan)
     lorapass.load_adapter(model, tmp_path / "adapter")
@@ -227,8 +222,8 @@ def test_an_adapter_from_before_experts_meets_its_own_base(tmp_path):
 
 
 @pytest.mark.parametrize("dora", [False, True])
-def test_an_adapter_from_before_experts_loads_under_its_plan(dora, tmp_path, notices):
-    before = save_as_before_experts(tmp_path, quant="none", dora=dora)
+def test_an_adapter_without_experts_loads_under_the_default_plan(dora, tmp_path, notices):
+    before = save_without_experts(tmp_path, quant="none", dora=dora)
     model = lorapass.transform(sparse_model("mixtral"), lorapass.Plan(dora=dora, **EXACT))
     randomize_adapter(model)
     lorapass.load_adapter(model, tmp_path)

@@ -82,7 +82,7 @@ def test_an_adapter_loads_with_its_own_plan(adapter):
 
 @pytest.mark.parametrize("adapter", list(BASES))
 def test_an_adapter_merges_into_the_base_that_it_was_trained_on(adapter):
-    command(f"merge --model {BASES[adapter]} --adapter {adapter} --out merged")
+    command(f"merge --model {BASES[adapter]} --adapter {adapter} --out merged --no-original")
     assert_computes_as_released(
         transformers.AutoModelForCausalLM.from_pretrained("merged"), adapter
     )
@@ -93,7 +93,9 @@ def test_a_state_dict_loads():
     model.load_state_dict(torch.load("state_dict.pt"))
     released = load_file("adapter/adapter_model.safetensors")
     torch.testing.assert_close(lorapass.adapter_state(model), released, atol=0, rtol=0)
-    torch.testing.assert_close(model.state_dict(), torch.load("state_dict.pt"), atol=0, rtol=0)
+    state = model.state_dict()
+    del state["quantization_formats"]
+    torch.testing.assert_close(state, torch.load("state_dict.pt"), atol=0, rtol=0)
 
 
 def test_a_run_resumes():

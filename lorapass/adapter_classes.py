@@ -1,0 +1,75 @@
+"""The class of transformers that a stored adapter was trained on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from lorapass.adapter_files import adapted_modules
+from lorapass.adapter_keys import PREFIX
+from lorapass.errors import AdapterError
+from lorapass.origin import declared_classes
+from lorapass.peft_config import TASK_HEADS
+from lorapass.pretrained import Pretrained
+from lorapass.pretrained.skeleton import class_named
+from lorapass.stored_adapter import HEAD_SETTINGS, StoredAdapter
+
+_MAPPING_OF_TASK = {
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+    "FEATURE_EXTRACTION": "MODEL_MAPPING",
+}
+_HEADS = {name for names in TASK_HEADS.values() for name in names}
+
+
+def skeleton_for(adapter: StoredAdapter, pretrained: Pretrained, usual: Any) -> Any:
+    """`usual` is the skeleton that the checkpoint gives by itself, which may be the right one."""
+    kind = _stated_class(adapter, pretrained.config) or _needed_class(adapter, usual)
+    if kind.config_class is not type(pretrained.config):
+        return usual
+    settings = {} if kind.can_generate() else _head_settings(adapter)
+    return usual if kind is type(usual) and not settings else pretrained.skeleton(kind, **settings)
+
+
+def _stated_class(adapter: StoredAdapter, config: Any) -> Any:
+    mapping = adapter.config.get("auto_mapping")
+    stated = mapping.get("base_model_class") if isinstance(mapping, Mapping) else None
+    if kind := class_named(adapter.record.model.get("class", stated)):
+        return kind
+    classes = _MAPPING_OF_TASK.get(str(adapter.config.get("task_type")))
+    kind = getattr(transformers, classes).get(type(config), None) if classes else None
+    return kind[0] if isinstance(kind, tuple) else kind
+
+
+def _needed_class(adapter: StoredAdapter, usual: Any) -> Any:
+    """For an adapter that names none."""
+    modules = dict(usual.named_modules())
+    if heads := sorted({path.split(".")[0] for path in _head_weights(adapter)} - modules.keys()):
+        raise AdapterError(
+            f"{adapter.folder} has a {heads[0]}, which {type(usual).__name__} lacks, and names no "
+            "class: transform the model that it was trained on, load it, and use lorapass.merge"
+        )
+    declared = declared_classes(usual).get("")
+    unknown = adapted_modules(adapter.for_model(usual).tensors) - modules.keys()
+    return declared.kind if declared and unknown & set(declared.modules) else type(usual)
+
+
+def _head_weights(adapter: StoredAdapter) -> list[str]:
+    paths = (key.removeprefix(PREFIX) for key in adapter.tensors if ".lora_" not in key)
+    return sorted(p for p in paths if p.split(".")[0] in _HEADS and p.endswith(".weight"))
+
+
+def _head_settings(adapter: StoredAdapter) -> dict[str, Any]:
+    """Where they are not recorded, the head's smallest layer tells the number of labels."""
+    if "settings" not in adapter.record.model:
+        rows = [adapter.rows_of(path) or 0 for path in _head_weights(adapter)]
+        return {"num_labels": min(rows)} if rows else {}
+    try:
+        recorded = adapter.record.model["settings"]
+        settings = {name: recorded[name] for name in HEAD_SETTINGS if name in recorded}
+        labels = {int(number): label for number, label in settings.pop("id2label", {}).items()}
+        numbers = {label: number for number, label in labels.items()}
+    except (TypeError, ValueError, AttributeError):
+        raise AdapterError(f"{adapter.folder} has a damaged record of its labels") from None
+    return settings | ({"id2label": labels, "label2id": numbers} if labels else {})

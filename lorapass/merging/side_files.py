@@ -1,0 +1,123 @@
+"""All of a merged checkpoint but its tensors: the base's own files, changed where they must be."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+
+from lorapass.conventions import ADAPTER_CONFIG_FILE
+from lorapass.data.chat import ChatFormat
+from lorapass.errors import DataError, ModelError
+from lorapass.loading import Checkpoint, has_tokenizer, tokenizer_of
+from lorapass.notices import notice
+from lorapass.pretrained.config import GENERATION_FILE
+from lorapass.pretrained.messages import one_line
+from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
+from lorapass.training.run_folder import SETTINGS_FILE
+
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|npz|onnx\w*|tflite|mlmodel)(\.index\.json)?"
+)
+# They describe what the base's folder was, and would mislead a loader or a Trainer.
+_STALE = (ADAPTER_CONFIG_FILE, "trainer_state.json")
+
+
+def write_side_files(folder: Path, checkpoint: Checkpoint, config: Any, adapter: Path) -> None:
+    """`config` is the base's, as the merge has changed it."""
+    pretrained, model = checkpoint.pretrained, checkpoint.model
+    for name in _side_files(pretrained.repository):
+        if source := pretrained.repository.fetch(name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, folder / name)
+    settings = read_json_object(folder / CONFIG_FILE)
+    _apply_changes(settings, pretrained.config.to_dict(), config.to_dict())
+    _write_json(folder / CONFIG_FILE, settings)
+    tokenizer = _write_tokenizer(folder, checkpoint, adapter)
+    if model.can_generate():
+        _write_generation_config(folder, model, tokenizer)
+
+
+def _side_files(repository: Repository) -> Iterator[str]:
+    """A subfolder with weights is another copy of the model, unless it is a module of this one."""
+    paths = [PurePosixPath(name) for name in _listing(repository)]
+    paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
+    modules = repository.fetch("modules.json")
+    own = modules.read_text(errors="replace") if modules else ""
+    copies = {path.parts[0] for path in paths if _WEIGHTS.fullmatch(path.name)}
+    copies = {name for name in copies if json.dumps(name) not in own}.union(_STALE)
+    return (str(path) for path in paths if path.parts[0] not in copies)
+
+
+def _listing(repository: Repository) -> list[str]:
+    if repository.revision and not huggingface_hub.is_offline_mode():
+        try:
+            return huggingface_hub.list_repo_files(repository.name, revision=repository.revision)
+        except Exception as error:  # The hub client lets its HTTP library's errors through.
+            notice(
+                f"only the cached side files are copied, as the hub lists none: {one_line(error)}"
+            )
+    files = (path for path in repository.folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(repository.folder).as_posix() for path in files)
+
+
+def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
+    """To a config file's content, which otherwise stays as the libraries that read it know it."""
+    for key in before.keys() - after.keys():
+        settings.pop(key, None)
+    for key, value in after.items():
+        if key.endswith("config") and all(isinstance(d.get(key), dict) for d in (settings, before)):
+            _apply_changes(settings[key], before[key], value)
+        elif value != before.get(key):
+            settings[key] = value
+    if "torch_dtype" in settings and "dtype" in settings:
+        settings["torch_dtype"] = settings["dtype"]
+
+
+def _write_tokenizer(folder: Path, checkpoint: Checkpoint, adapter: Path) -> Any:
+    """The one that was trained with, or None. A run uses our chat format where it has none."""
+    try:
+        tokenizer = tokenizer_of(checkpoint.pretrained, adapter)
+    except ModelError as error:
+        if has_tokenizer(adapter):
+            raise
+        if checkpoint.model.main_input_name == "input_ids":
+            notice(f"the merged checkpoint has no tokenizer: {error}")
+        return None
+    lacks_format = not tokenizer.chat_template and (adapter / SETTINGS_FILE).is_file()
+    if lacks_format:
+        tokenizer.chat_template = ChatFormat(tokenizer).own_template()
+    if lacks_format or has_tokenizer(adapter) or not has_tokenizer(folder):
+        tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def _write_generation_config(folder: Path, model: Any, tokenizer: Any) -> None:
+    """It also stops at the tokens with which the chat format ends an answer."""
+    path, generation = folder / GENERATION_FILE, model.generation_config
+    # Its own `save_pretrained` refuses settings that many published checkpoints have.
+    settings = read_json_object(path) if path.is_file() else json.loads(generation.to_json_string())
+    # With this set, transformers would take the end token from config.json again.
+    settings.pop("_from_model_config", None)
+    stated = generation.eos_token_id
+    stated = [stated] if isinstance(stated, int) else list(stated or ())
+    if added := [token for token in _trained_ends(model, tokenizer) if token not in stated]:
+        settings["eos_token_id"] = stated + added
+    _write_json(path, settings)
+
+
+def _trained_ends(model: Any, tokenizer: Any) -> list[int]:
+    if tokenizer is None or not tokenizer.chat_template:
+        return []
+    try:
+        return ChatFormat(tokenizer, model.config, model.generation_config).end_token_ids()
+    except DataError as error:
+        notice(f"the merged checkpoint keeps its end tokens, as no answer can be written: {error}")
+        return []
+
+
+def _write_json(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(settings, indent=2) + "\n")

@@ -1,0 +1,112 @@
+"""Compare a loaded model with the checkpoint that it names. Nothing is downloaded."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from torch import Tensor, nn
+
+from lorapass.errors import ModelError
+from lorapass.pretrained.conversion import find_conversions
+from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
+from lorapass.pretrained.tensor_files import TensorFiles
+from lorapass.runtime.formats import HALF_DTYPES
+from lorapass.runtime.packed import Packed
+
+
+def local_repository(model: Any) -> Repository | None:
+    """The folder that a model names, or its place in the hub's cache."""
+    if not (name := str(model.name_or_path or "")):
+        return None
+    try:
+        config: Any = Path(name, CONFIG_FILE).expanduser()
+        if not config.is_file():
+            revision = getattr(model.config, "_commit_hash", None)
+            config = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
+    except (OSError, ValueError, RuntimeError):  # It is no valid path, or no valid hub name.
+        return None
+    return Repository(name, Path(config).parent) if isinstance(config, str | Path) else None
+
+
+def same_as_checkpoint(
+    model: Any, tensors: Mapping[str, Tensor], values_of: Callable[[str], Tensor | Packed]
+) -> set[str]:
+    """The names among `tensors` that loading the checkpoint again would restore."""
+    if not model.name_or_path:
+        return set()
+    repository = local_repository(model)
+    try:
+        verdicts = (
+            _compare(model, TensorFiles(repository), tensors, values_of) if repository else {}
+        )
+    except (ModelError, RuntimeError, ValueError):  # Pickles, or a format that we cannot decode.
+        verdicts = {}
+    if not verdicts:
+        return _marked_as_loaded(tensors) - _resized(model, repository)
+    same = {id(tensors[name]) for name, is_same in verdicts.items() if is_same}
+    return {
+        name
+        for name, tensor in tensors.items()
+        # A buffer that is not stored is computed by the model.
+        if verdicts.get(name, id(tensor) in same or not isinstance(tensor, nn.Parameter))
+    }
+
+
+def _compare(
+    model: Any,
+    files: TensorFiles,
+    tensors: Mapping[str, Tensor],
+    values_of: Callable[[str], Tensor | Packed],
+) -> dict[str, bool]:
+    verdicts = {}
+    for conversion in find_conversions(model, files.keys):
+        if conversion.name in tensors and isinstance(values_of(conversion.name), Packed):
+            verdicts[conversion.name] = True
+            continue
+        stored = conversion.apply(files.describe, model)
+        names = [name for name in stored if name in tensors]
+        if any(tensors[n].is_floating_point() != stored[n].is_floating_point() for n in names):
+            raise ModelError("transformers has dequantized it")
+        if any(stored[name].shape == tensors[name].shape for name in names):
+            stored = conversion.apply(files.read, model)
+        verdicts |= {name: _is_same(stored[name], values_of(name)) for name in names}
+    return verdicts
+
+
+def _is_same(stored: Tensor, held: Tensor | Packed) -> bool:
+    """Also if the model has been through half precision."""
+    if isinstance(held, Packed):
+        return True
+    if stored.shape != held.shape:
+        return False
+    stored = stored.to(held.device)
+    detours = (held.dtype, *HALF_DTYPES) if held.is_floating_point() else (held.dtype,)
+    return any(torch.equal(stored.to(dtype).to(held.dtype), held) for dtype in detours)
+
+
+def _marked_as_loaded(tensors: Mapping[str, Tensor]) -> set[str]:
+    """`from_pretrained` marks each parameter that it reads. A copy of the model has no marks."""
+    new = {
+        name
+        for name, tensor in tensors.items()
+        if isinstance(tensor, nn.Parameter) and not getattr(tensor, "_is_hf_initialized", False)
+    }
+    is_marked = any(isinstance(tensors[name], nn.Parameter) for name in tensors.keys() - new)
+    # bitsandbytes' layers have lost theirs.
+    new = {name for name in new if any(tensors[name].stride())}
+    return tensors.keys() - new if is_marked else set(tensors)
+
+
+def _resized(model: Any, repository: Repository | None) -> set[str]:
+    """The tensors of the embedding and the head, if their vocabulary is not the config file's."""
+    if repository is None:
+        return set()
+    settings = read_json_object(repository.folder / CONFIG_FILE)
+    size = (settings.get("text_config") or settings).get("vocab_size")
+    if size in (None, getattr(model.config.get_text_config(), "vocab_size", size)):
+        return set()
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    modules = ((path, module) for path, module in model.named_modules() if module in ends)
+    return {name for path, module in modules for name, _ in module.named_parameters(path)}

@@ -1,0 +1,125 @@
+"""An adapter's keys and targets are those that PEFT applies to the checkpoint's own class."""
+
+import peft
+import pytest
+import safetensors.torch
+import transformers
+
+import lorapass
+from lorapass import Plan
+from lorapass.compiler.forward import compiled_of
+from tests.families.measuring import tiny_model_of
+from tests.reference import randomize_adapter
+from tests.saving.subjects import (
+    EXACT,
+    Pooled,
+    adapted,
+    assert_same,
+    merged,
+    save_distilbert,
+    save_multimodal,
+    tensors_in,
+)
+
+Whole = transformers.Qwen3_5ForConditionalGeneration
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {
+            "targets": r"model\.layers\.0\..*(q_proj|up_proj)",
+            "alpha_pattern": {r"model\.layers\.0\.mlp\..*": 5},
+            "train_modules": ["norm", "lm_head"],
+        },
+    ],
+)
+def test_the_text_part_of_a_multimodal_model(settings, tmp_path):
+    base, folder = save_multimodal(tmp_path / "base"), tmp_path / "adapter"
+    model = adapted(transformers.AutoModelForCausalLM.from_pretrained(base), **settings)
+    model.save_pretrained(folder)
+    assert all("language_model" in key or "lm_head" in key for key in tensors_in(folder))
+    for theirs in (peft.AutoPeftModel.from_pretrained(folder), merged(tmp_path)):
+        assert type(getattr(theirs, "get_base_model", lambda theirs=theirs: theirs)()) is Whole
+        assert_same(theirs, model)
+    plan = Plan.from_peft(folder, precision="fp32")
+    loaded = [lorapass.load(base, plan)]
+    loaded += [] if settings else [lorapass.transform(Whole.from_pretrained(base), plan)]
+    for ours in loaded:
+        lorapass.load_adapter(ours, folder)
+        assert_same(ours, model)
+
+
+def test_keys_of_the_text_part_alone_still_load_and_merge(tmp_path):
+    base, folder = save_multimodal(tmp_path / "base"), tmp_path / "adapter"
+    config = peft.LoraConfig(
+        target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    theirs.save_pretrained(folder)
+    ours = lorapass.load(base, Plan.from_peft(folder, quant="none", precision="fp32"))
+    lorapass.load_adapter(ours, folder)
+    assert_same(ours, theirs)
+    assert_same(merged(tmp_path), theirs)
+
+
+def test_pefts_adapter_of_a_vision_tower_merges(tmp_path):
+    base = save_multimodal(tmp_path / "base")
+    config = peft.LoraConfig(
+        target_modules=["v_proj", "qkv"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    theirs = peft.get_peft_model(Whole.from_pretrained(base), config)
+    theirs.save_pretrained(tmp_path / "adapter")
+    expected = theirs.merge_and_unload().state_dict()
+    assert all(t.allclose(expected[k], atol=1e-6) for k, t in merged(tmp_path).state_dict().items())
+
+
+def test_pefts_classifier_merges(tmp_path):
+    base = save_distilbert(tmp_path / "base")
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS", target_modules=["q_lin"], modules_to_save=["pre_classifier"],
+        init_lora_weights=False,
+    )  # fmt: skip
+    theirs = peft.get_peft_model(plain, config)
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_same(merged(tmp_path), theirs)
+
+
+def test_a_wrapper_without_weights_leaves_no_trace_in_the_keys(tmp_path):
+    base, folder = save_distilbert(tmp_path / "base"), tmp_path / "adapter"
+    model = adapted(Pooled(base), train_modules=["encoder.embeddings.LayerNorm"])
+    lorapass.save_adapter(model, folder)
+    theirs = Pooled(base)
+    theirs.encoder = peft.AutoPeftModel.from_pretrained(folder)
+    assert_same(theirs, model)
+    ours = lorapass.transform(Pooled(base), Plan.from_peft(folder, precision="fp32"))
+    lorapass.load_adapter(ours, folder)
+    assert_same(ours, model)
+    whole = merged(tmp_path)
+    assert type(whole) is transformers.DistilBertForMaskedLM
+    assert_same(whole.distilbert, model.encoder)
+
+
+@pytest.mark.parametrize("settings", [{}, {"quant": "nf4", "dora": True}])
+def test_linears_that_the_default_leaves_out_can_be_named_and_loaded(settings, tmp_path, notices):
+    tiny_model_of("mamba").save_pretrained(tmp_path / "base")
+    named = Plan(targets=["in_proj", "x_proj", "dt_proj", "out_proj"], **EXACT | settings)
+    model, default = (
+        lorapass.load(tmp_path / "base", p) for p in (named, Plan(**EXACT | settings))
+    )
+    adapted_by_default = {
+        s.name.split(".")[-1] for s in compiled_of(default).decisions.sites if s.rank
+    }
+    assert adapted_by_default == {"in_proj", "x_proj"}
+    assert any("all-linear leaves it out" in text for text in notices())
+    randomize_adapter(model)
+    lorapass.save_adapter(model, folder := tmp_path / "adapter")
+    if not settings:
+        assert_same(peft.AutoPeftModelForCausalLM.from_pretrained(folder), model)
+    assert_same(merged(tmp_path, "--no-original"), model)
+    # As the release wrote it: with LoRA tensors alone, all of them among the targets.
+    safetensors.torch.save_file(lorapass.adapter_state(model), folder / "adapter_model.safetensors")
+    lorapass.load_adapter(default, folder)
+    assert_same(default, model)

@@ -1,0 +1,115 @@
+"""What `lorapass merge` writes is its base's folder, with the training in it."""
+
+import os
+
+import pytest
+import torch
+import transformers
+
+import lorapass
+from lorapass import Plan
+from lorapass.compiler.forward import compiled_of
+from lorapass.data.chat import ChatFormat
+from tests.checkpoints import BOS, END, save_checkpoint, tiny_tokenizer
+from tests.models import tiny_model
+from tests.pretrained.checkpoints import edit_tensors
+from tests.reference import randomize_adapter
+from tests.saving.subjects import (
+    EXACT,
+    assert_same,
+    llama,
+    merged,
+    outputs,
+    read_json,
+    run_merge,
+    tensors_in,
+)
+from tests.test_backends import in_4bit
+
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+def train(folder, **settings):
+    model = lorapass.load(folder / "base", Plan(**EXACT | settings))
+    randomize_adapter(model)
+    lorapass.save_adapter(model, folder / "adapter")
+    return model
+
+
+def test_names_side_files_and_modes_are_kept(tmp_path):
+    tiny_model("mixtral", num_hidden_layers=1).save_pretrained(base := tmp_path / "base")
+    kept = {"LICENSE", "preprocessor_config.json", "1_Pooling/config.json"}
+    for name in kept | {"pytorch_model.bin", "onnx/model.onnx", "onnx/config.json"}:
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).write_text("{}")
+    model, previous = train(tmp_path), os.umask(0o027)
+    try:
+        assert_same(merged(tmp_path), model)
+    finally:
+        os.umask(previous)
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    own = {"config.json", "generation_config.json", "model.safetensors"}
+    assert {str(path.relative_to(tmp_path / "out")) for path in files} == kept | own
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o640}
+    assert tensors_in(tmp_path / "out").keys() == tensors_in(base).keys()
+    assert read_json(tmp_path / "out/config.json") == read_json(base / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "flags", "message"),
+    [
+        (UP, torch.nan, ["--no-original"], "NaN"),
+        ("model.norm.weight", torch.inf, [], "NaN or infinity"),
+        (UP, 1e6, ["--dtype", "fp16"], "overflows"),
+    ],
+)
+def test_nan_and_overflow_are_refused(key, value, flags, message, tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    train(tmp_path, quant="nf4")
+    place = torch.tensor(1)
+    edit_tensors(tmp_path / "base", lambda t: t | {key: t[key].put(place, torch.tensor(value))})
+    result = run_merge(tmp_path, *flags)
+    assert (result.exit_code, key in result.output, message in result.output) == (2, True, True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_it_stops_at_the_token_that_ends_a_turn(tmp_path):
+    tokenizer = tiny_tokenizer(eos_token=BOS)
+    ends = tokenizer.convert_tokens_to_ids([BOS, END])
+    save_checkpoint(
+        tmp_path / "base", "llama", tokenizer, eos_token_id=ends[0], num_hidden_layers=1
+    )
+    train(tmp_path)
+    assert merged(tmp_path).generation_config.eos_token_id == ends
+
+
+def test_the_chat_format_of_a_run_is_saved_with_the_tokenizer(tmp_path):
+    tokenizer = tiny_tokenizer(chat_template=None, adds_bos=True)
+    save_checkpoint(tmp_path / "base", tokenizer=tokenizer, num_hidden_layers=1)
+    train(tmp_path)
+    (tmp_path / "adapter/training.json").write_text("{}")
+    merged(tmp_path)
+    question = [{"role": "user", "content": "Hello"}]
+    asked = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
+        question, add_generation_prompt=True, tokenize=False
+    )
+    assert asked == tokenizer.decode(ChatFormat(tokenizer).prompt(question))
+
+
+@pytest.mark.parametrize("way", ["4-bit base", "--no-original", "in memory"])
+def test_a_merge_into_dequantized_weights_is_not_rounded_back(way, tmp_path):
+    if way == "4-bit base":
+        in_4bit(tmp_path / "plain", "llama").save_pretrained(tmp_path / "base")
+    else:
+        llama().save_pretrained(tmp_path / "base")
+    model = lorapass.load(tmp_path / "base", Plan(precision="fp32", alpha=1))
+    untuned = outputs(model)
+    randomize_adapter(model)
+    lorapass.save_adapter(model, tmp_path / "adapter")
+    flags = [way] if way.startswith("--") else []
+    plain = lorapass.merge(model) if way == "in memory" else merged(tmp_path, *flags)
+    assert_same(plain, model)
+    again = lorapass.transform(plain, Plan(precision="fp32"))
+    assert compiled_of(again).decisions.plan.quant == "int8"
+    tuning, kept = ((outputs(each) - untuned).flatten() for each in (model, again))
+    assert kept @ tuning > 0.8 * tuning @ tuning
