@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from lorapass.cli.base_plan import with_other_base_flag
 from lorapass.cli.data_flags import with_data_options
 from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan_sources
@@ -67,6 +68,7 @@ def _one_or_several(
     metavar="DIR",
     help="Start from this adapter's values and settings.",
 )
+@with_other_base_flag
 @click.option("--overwrite", is_flag=True, help="Replace an earlier run in DIR.")
 @_setting("--steps", int, "Optimizer steps.  [default: one epoch]")
 @_setting("--epochs", float, "Passes over the data. With --steps, the shorter ends the run.")

@@ -20,7 +20,7 @@ _NEVER_COMPARED = {
 # A resumed run refuses a change in any setting that the three sets below do not name.
 _FREE = {
     *("lorapass_version", "eval_data_fingerprint", "eval_split", "eval_every", "tensorboard"),
-    *("template_date", "eval_is_training_data"),
+    *("template_date", "eval_is_training_data", "allow_other_base"),
     *("save_every", "keep_checkpoints", "overwrite", "resume", "retune", "device"),
 }
 _NOTICED = {

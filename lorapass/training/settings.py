@@ -41,6 +41,7 @@ class TrainingSettings:
     data_options: DataOptions = field(default_factory=DataOptions)
     device: str = "auto"
     adapter: Path | None = None
+    allow_other_base: bool = False
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -70,6 +71,8 @@ class TrainingSettings:
             raise RunError(f"--eval-split {self.data_options.eval_split} needs --eval-data")
         if self.resume and self.overwrite:
             raise RunError("--resume and --overwrite cannot be used together")
+        if self.allow_other_base and self.adapter is None:
+            raise RunError("--allow-other-base needs --adapter")
         if self.retune and not self.resume:
             raise RunError("--retune needs --resume")
 

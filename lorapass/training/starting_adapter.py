@@ -67,7 +67,7 @@ def load_with_adapter(
 ) -> Any:
     """Collective. An adapter that does not fit is refused before the base's weights load."""
     with failing_together(plan.world_size > 1):
-        stored = StoredAdapter.read(adapter)
+        stored = StoredAdapter.read(adapter, settings.allow_other_base)
     base = Checkpoint(settings.model, device)
     base.compile(base.prepare_for(stored, plan))
     load_stored(base.model, stored)

@@ -1,12 +1,13 @@
 """`train --adapter`."""
 
 import json
+import shutil
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import lorapass
 from lorapass import Plan
@@ -98,6 +99,18 @@ def test_what_does_not_fit_it_is_refused(cli, train, first, tmp_path, flags, cau
     result = cli(*train, "--adapter", first, "--out", tmp_path / "run", *flags.split())
     assert (result.exit_code, cause in result.stderr) == (2, True), result.stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_another_base_of_the_same_shape_takes_insisting(cli, train, checkpoint, first, tmp_path):
+    weights = {
+        key: 1.1 * value for key, value in load_file(checkpoint / "model.safetensors").items()
+    }
+    save_file(weights, shutil.copytree(checkpoint, tmp_path / "other") / "model.safetensors")
+    train += ("--adapter", first, "--out", tmp_path / "run", "--model", tmp_path / "other")
+    result = cli(*train)
+    assert (result.exit_code, "--allow-other-base" in result.stderr) == (2, True)
+    assert cli(*train, "--allow-other-base").exit_code == 0
 
 
 @pytest.mark.parametrize(

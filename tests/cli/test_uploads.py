@@ -13,6 +13,7 @@ from lorapass.training.saved_tokenizer import save_tokenizer
 from tests.checkpoints import SUMS, save_checkpoint, tiny_tokenizer, write_rows
 from tests.cli.runs import contents
 from tests.models import quick_and_slow, ragged_batch
+from tests.release.write_files import vision_model
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 # The family, its sizes, the flags, and what the card's code then uses.
@@ -21,6 +22,7 @@ CASES = {
     "fp4": ("qwen2", WIDE, "--quant fp4 --no-double-quant", "BitsAndBytesConfig"),
     "trained": ("qwen2", WIDE, "--train-modules o_proj", "llm_int8_skip_modules"),
     "conv1d": ("gpt2", {"n_embd": 64, "n_head": 4}, "", "BitsAndBytesConfig"),
+    "vision": (None, {}, "", "Qwen3_5ForConditionalGeneration.from_pretrained"),
     "unquantized": ("qwen2", WIDE, "--quant none", "PeftModel"),
     "int8": ("qwen2", WIDE, "--quant int8", "lorapass.load"),
     "blocks": ("qwen2", WIDE, "--block-size 128", "lorapass.load"),
@@ -33,7 +35,9 @@ CASES = {
 def test_the_card_loads_what_was_trained_and_no_file_has_a_path(cli, tmp_path, case):
     family, sizes, flags, used = CASES[case]
     home, run = tmp_path / "jane.doe", tmp_path / "run"
-    base = save_checkpoint(home / "base", family, num_hidden_layers=1, **sizes)
+    base = save_checkpoint(home / "base", family or "llama", num_hidden_layers=1, **sizes)
+    if family is None:
+        vision_model(64).save_pretrained(base)
     train = ("train", "--model", base, "--data", write_rows(home / "rows.jsonl"), "--out", run)
     train += ("--eval-data", write_rows(home / "other.jsonl", [{"text": "Hello there"}]))
     result = cli(*train, "--steps", 2, "--lr", 0.02, "--save-every", 2, *flags.split())

@@ -21,13 +21,13 @@ from lorapass import Plan
 from lorapass.plan_file import read_plan
 from tests.cli.runs import metrics_of
 from tests.models import quick_and_slow, ragged_batch
-from tests.release.write_files import TRAINER, TRAINER_PLAN, command, trainer_rows
+from tests.release.write_files import TRAIN, TRAINER, TRAINER_PLAN, command, trainer_rows
 
 pytestmark = pytest.mark.usefixtures("stored")
 
 BASES = {"adapter": "base", "dora-adapter": "base", "sparse-adapter": "sparse-base"}
 BEGUN = datetime.datetime(2026, 12, 30, 12)  # the day of dated-run
-TRAIN = "train --rank 2 --steps 4 --save-every 2 --lr 0.01 --resume"
+RESUME = f"{TRAIN} --resume"
 
 
 def assert_computes_as_released(model, adapter):
@@ -39,6 +39,8 @@ def assert_computes_as_released(model, adapter):
 
 def assert_close_adapters(found, released, tolerance):
     """By norm, as Adam magnifies the rounding of a single gradient that is near zero."""
+    # The release left this part out of the keys of a model with a vision tower.
+    found = {key.replace(".language_model.", "."): tensor for key, tensor in found.items()}
     assert found.keys() == released.keys()
     for key, tensor in released.items():
         assert (found[key] - tensor).norm() <= tolerance * tensor.norm(), key
@@ -48,7 +50,7 @@ def assert_resumes_as_released(run, flags, tolerance):
     """Each stored run has ended at step 4, and has kept only its checkpoint of step 2."""
     weights = Path(run, "adapter_model.safetensors")
     curve, adapter = metrics_of(Path(run)), load_file(weights.rename("released.safetensors"))
-    command(f"{TRAIN} --out {run} {flags}")
+    command(f"{RESUME} --out {run} {flags}")
     resumed = metrics_of(Path(run))
     assert resumed[:2] == curve[:2]
     for line, released in zip(resumed[2:], curve[2:], strict=True):
@@ -108,7 +110,15 @@ def test_a_run_resumes():
 def test_a_run_with_default_settings_resumes_and_cuts_its_rows_as_before():
     flags = "--model base --data long-rows.jsonl"
     assert_resumes_as_released("cut-run", flags, 2e-2)
-    assert "after step 4 of 4" in command(f"{TRAIN} --out cut-run {flags}")
+    assert "after step 4 of 4" in command(f"{RESUME} --out cut-run {flags}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["vision", "mamba"])
+def test_a_run_resumes_although_keys_and_default_targets_have_changed(family):
+    flags = f"--model {family}-base --data rows.jsonl --precision fp32"
+    assert_resumes_as_released(f"{family}-run", flags, 1e-4)
+    assert "after step 5 of 5" in command(f"{RESUME} --out {family}-run {flags} --steps 5")
 
 
 def with_dated_base():
@@ -128,7 +138,7 @@ def test_a_run_whose_template_prints_the_date_resumes_on_any_day(days_later):
 
 
 def test_a_run_whose_rows_come_out_otherwise_goes_on_with_retune():
-    train = f"{TRAIN} --out dated-run {with_dated_base()} --template-date 2020-01-01"
+    train = f"{RESUME} --out dated-run {with_dated_base()} --template-date 2020-01-01"
     with pytest.raises(AssertionError, match=r"gives other tokens.*pass --retune.*--template-date"):
         command(train)
     assert "after step 4 of 4" in command(f"{train} --retune")

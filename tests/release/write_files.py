@@ -17,11 +17,12 @@ from click.testing import CliRunner
 
 import lorapass
 from lorapass.cli import main
-from tests.checkpoints import CHAT_TEMPLATE, SUMS, save_checkpoint, write_rows
-from tests.models import ragged_batch, tiny_model
+from tests.checkpoints import CHAT_TEMPLATE, SUMS, save_checkpoint, tiny_tokenizer, write_rows
+from tests.models import ragged_batch, randomized, tiny_model
 
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4}
 SIZES |= {"num_hidden_layers": 1}
+TRAIN = "train --rank 2 --steps 4 --save-every 2 --lr 0.01"
 TRAINER = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
 TRAINER |= {"per_device_train_batch_size": 2, "learning_rate": 1e-2, "max_steps": 4}
 TRAINER |= {"save_steps": 2}
@@ -51,25 +52,50 @@ def write_adapter(name, base, **settings):
     return model
 
 
+def write_run(run, flags):
+    command(f"{TRAIN} --out {run} {flags}")
+    Path(run, "loss.png").unlink()
+    shutil.rmtree(Path(run, "checkpoints", "step-00000004"))
+
+
 def write_runs():
     write_rows(Path("rows.jsonl"))
-    train = "train --rank 2 --steps 4 --save-every 2 --lr 0.01"
-    command(
-        f"{train} --model base --data rows.jsonl --out run --dropout 0.1 --precision fp32 "
-        "--eval-data rows.jsonl"
-    )
-    # Default settings, a row beyond the default length, and a template that prints the date.
+    exact = "--data rows.jsonl --precision fp32"
+    write_run("run", f"--model base {exact} --dropout 0.1 --eval-data rows.jsonl")
+    # Default settings, and a row beyond the default length.
     write_rows(Path("long-rows.jsonl"), [*SUMS[:7], {"question": "Count.", "answer": "1 " * 600}])
-    command(f"{train} --model base --data long-rows.jsonl --out cut-run")
+    write_run("cut-run", "--model base --data long-rows.jsonl")
     shutil.copytree("base", "dated-base")
     dated = "Today is {{ strftime_now('%d %b %Y') }}.\n" + CHAT_TEMPLATE
     Path("dated-base/chat_template.jinja").write_text(dated)
-    command(f"{train} --model dated-base --data rows.jsonl --out dated-run --precision fp32")
+    write_run("dated-run", f"--model dated-base {exact}")
     shutil.move("dated-base/chat_template.jinja", "dated-template.jinja")
     shutil.rmtree("dated-base")
-    for run in ("run", "cut-run", "dated-run"):
-        Path(run, "loss.png").unlink()
-        shutil.rmtree(Path(run, "checkpoints", "step-00000004"))
+
+
+def vision_model(width):
+    """Its checkpoint declares a class with a vision tower, and names its tensors accordingly."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = {"vocab_size": 305, "hidden_size": width, "intermediate_size": 2 * width}
+    text |= {"num_hidden_layers": 1, "layer_types": ["full_attention"], "head_dim": 32}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    vision |= {"out_hidden_size": width, "num_position_embeddings": 4, "patch_size": 2}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    return randomized(transformers.Qwen3_5ForConditionalGeneration(config))
+
+
+def write_runs_of_other_families():
+    """The release gave the first keys, and the second targets, that PEFT does not take."""
+    vision_model(8).save_pretrained("vision-base")
+    sizes = {"vocab_size": 305, "hidden_size": 16, "state_size": 4, "num_hidden_layers": 1}
+    mamba = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes))
+    randomized(mamba).save_pretrained("mamba-base")
+    for family in ("vision", "mamba"):
+        tiny_tokenizer().save_pretrained(f"{family}-base")
+        flags = f"--model {family}-base --data rows.jsonl --precision fp32"
+        write_run(f"{family}-run", flags)
 
 
 def write_trainer_checkpoint():
@@ -92,6 +118,7 @@ if __name__ == "__main__":
     write_adapter("dora-adapter", "base", dora=True, quant="fp4", train_modules=["model.norm"])
     write_adapter("sparse-adapter", "sparse-base")
     write_runs()
+    write_runs_of_other_families()
     write_trainer_checkpoint()
     Path("plan.toml").write_text(command("plan base --ranks 2 --memory 4GiB --rank 2 --dora"))
     Path("report.json").write_text(command("inspect base --json --tp 2 --sp --rank 2"))
