@@ -81,7 +81,8 @@ def _quantization(model: Any, declared: str | None) -> dict[str, Any] | None:
         return None if any(site.site.experts for site in quantized) else {}
     if not quantized:
         return {}
-    plain, plan = plain_twin(model), decisions.plan
+    plain: Any = plain_twin(model)
+    plan = decisions.plan
     convertible = {n for n, m in plain.named_modules() if type(m) in (nn.Linear, Conv1D)}
     if not all(site.name in convertible and _suits_bitsandbytes(site) for site in quantized):
         return None

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -49,9 +50,7 @@ def reading_of(checkpoint: Checkpoint | None, settings: TrainingSettings) -> Rea
 
 def _unrecorded_date(checkpoint: Checkpoint, settings: TrainingSettings) -> str:
     """The day on which the template gives the checkpoint's tokens, or else the likeliest."""
-    written = checkpoint.path.parent.parent / SETTINGS_FILE
-    written = written if written.exists() else checkpoint.path / MANIFEST_FILE
-    begun = datetime.date.fromtimestamp(written.stat().st_mtime)
+    begun = _likeliest_day(checkpoint)
     if not any(map(is_pipe, settings.data_paths)):
         for day in _days_to_try(begun):
             examples = read_inputs(Reading(None, day.isoformat()).applied_to(settings)).examples
@@ -59,6 +58,18 @@ def _unrecorded_date(checkpoint: Checkpoint, settings: TrainingSettings) -> str:
             if is_found or examples.template_date is None:
                 return day.isoformat()
     return begun.isoformat()
+
+
+def _likeliest_day(checkpoint: Checkpoint) -> datetime.date:
+    """A process that resumed the run, but died before it saved, has recorded it."""
+    path = checkpoint.path.parent.parent / SETTINGS_FILE
+    try:
+        recorded = json.loads(path.read_bytes()).get("template_date")
+    except (OSError, ValueError):
+        path, recorded = checkpoint.path / MANIFEST_FILE, None
+    if recorded:
+        return datetime.date.fromisoformat(recorded)
+    return datetime.date.fromtimestamp(path.stat().st_mtime)
 
 
 def _days_to_try(begun: datetime.date) -> Iterator[datetime.date]:

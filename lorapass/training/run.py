@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from pathlib import Path
+from typing import Any
 
 import lorapass
 from lorapass.notices import notice
@@ -56,18 +57,10 @@ def train(
         from lorapass.training.loop import Loop
         from lorapass.training.optimizer_state import restore_adapter
         from lorapass.training.session import Session
-        from lorapass.training.starting_adapter import load_with_adapter
         from lorapass.transforming import describe
 
         ranks.on_first(lambda: check_memory(inputs, settings, plan, device))
-        if settings.adapter is None:
-            model = lorapass.load(settings.model, plan, device=device)
-        else:
-            model = load_with_adapter(settings, settings.adapter, plan, device)
-            base = "unquantized" if plan.quant == "none" else f"in {plan.quant}"
-            observer.status(
-                f"starting from the adapter in {settings.adapter}, with the base {base}"
-            )
+        model = _load_model(settings, plan, device, observer)
         if checkpoint is None:
             ranks.on_first(lambda: check_end_tokens_learnable(inputs, plan))
         else:
@@ -115,6 +108,16 @@ def _read_inputs(settings: TrainingSettings, observer: Observer) -> Inputs:
     if warmup_steps(settings.warmup, steps) > steps:
         notice(f"--warmup {settings.warmup:g} outlasts the run's {steps} steps")
     return inputs
+
+
+def _load_model(settings: TrainingSettings, plan: Plan, device: Any, observer: Observer) -> Any:
+    from lorapass.training.starting_adapter import load_with_adapter
+
+    if settings.adapter is None:
+        return lorapass.load(settings.model, plan, device=device)
+    base = "unquantized" if plan.quant == "none" else f"in {plan.quant}"
+    observer.status(f"starting from the adapter in {settings.adapter}, with the base {base}")
+    return load_with_adapter(settings, settings.adapter, plan, device)
 
 
 def _newest(folder: RunFolder) -> Checkpoint | None:
