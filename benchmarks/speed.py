@@ -17,6 +17,8 @@ from lorapass import Plan
 from lorapass.pretrained import open_pretrained
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
+# An eighth of Llama 2 7B's layers, and of its vocabulary.
+WIDE = transformers.LlamaConfig(num_hidden_layers=4, vocab_size=4000)
 TUNED = (measurement.PEFT_KEEPING_PAGES, measurement.PEFT_WITH_INDUCTOR)
 SPEED = "tokens/s"
 _LENGTHS = (256, 1024, 1792, 2560)
@@ -77,13 +79,11 @@ def padded(steps: int) -> Iterator[Row]:
 
 
 def wide(steps: int) -> Iterator[Row]:
-    # An eighth of Llama 2 7B's layers, and of its vocabulary.
     work = "4 layers of 7B, 1 x 512"
-    config = transformers.LlamaConfig(num_hidden_layers=4, vocab_size=4000)
-    batches = workloads.random_model(config, 1, 512, steps, warmup=1)
+    batches = workloads.random_model(WIDE, 1, 512, steps, warmup=1)
     ours, *tuned = compare(batches, [LORAPASS, *TUNED])
     yield against_tuned(work, ours, tuned)
-    yield from against_peaks(work, ours, config, 512)
+    yield from against_peaks(work, ours, WIDE, 512)
 
 
 def long(steps: int) -> Iterator[Row]:

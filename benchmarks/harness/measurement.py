@@ -43,6 +43,9 @@ STOCK_PEFT = Contender("stock PEFT", "benchmarks.harness.peer:stock")
 CHECKPOINTED_PEFT = Contender("checkpointed PEFT", "benchmarks.harness.peer:checkpointed")
 _KEEP_PAGES = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**33))
 PEFT_KEEPING_PAGES = Contender("PEFT keeping pages", STOCK_PEFT.builder, environment=_KEEP_PAGES)
+UNQUANTIZED_PEFT = Contender(
+    "unquantized PEFT", "benchmarks.harness.peer:unquantized", environment=_KEEP_PAGES
+)
 PEFT_WITH_INDUCTOR = Contender(
     "PEFT keeping pages, Inductor", "benchmarks.harness.peer:inductor", environment=_KEEP_PAGES
 )

@@ -24,6 +24,14 @@ def stock(model_name: str, adapter: Path, plan: Plan, dtype: torch.dtype | None 
     return adapted(quantized_base(model_name, plan, dtype), adapter)
 
 
+def unquantized(model_name: str, adapter: Path, plan: Plan) -> Learner:
+    transformers.logging.disable_progress_bar()
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        model_name, dtype=_fastest_dtype(), use_cache=False
+    )
+    return adapted(base, adapter)
+
+
 def checkpointed(model_name: str, adapter: Path, plan: Plan) -> Learner:
     base = quantized_base(model_name, plan)
     base.gradient_checkpointing_enable({"use_reentrant": False})

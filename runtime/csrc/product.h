@@ -12,7 +12,7 @@ namespace lorapass {
 
 // Up to this many rows, decoding the right operands is a large part of a product's cost.
 constexpr int64_t kFewRows = 64;
-// Up to this many, they are not even packed, and all rows count as live.
+// Up to this many, they need not even be packed, and all rows count as live.
 constexpr int64_t kDotRows = 6;
 
 struct Operand {

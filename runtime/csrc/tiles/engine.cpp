@@ -83,9 +83,14 @@ constexpr Engine kIntegerEngine = {kTileRows,
                                    integer::balance};
 
 #ifdef LORAPASS_HAS_MATRIX_UNIT
+// On Intel vdpbf16ps is so slow that more rows repay a panel's transposition.
+constexpr int64_t kDotRowsBesideTiles = 2;
+
 template <class Unit>
 void compute_on_tiles(const Product& product, const Region& region, Desk& desk) {
-  if (!suits_dots(product)) return matrix::compute_blocked<Unit>(product, region, desk);
+  if (product.rows > kDotRowsBesideTiles || !suits_dots(product)) {
+    return matrix::compute_blocked<Unit>(product, region, desk);
+  }
   compute_dots<Bfloat16>(product, region, *reinterpret_cast<Scratch*>(desk.scratch));
 }
 
