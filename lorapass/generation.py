@@ -10,6 +10,7 @@ from transformers import TextStreamer
 from lorapass.data.chat import ChatFormat
 from lorapass.data.conversations import Message
 from lorapass.data.limits import ModelLimits
+from lorapass.data.reasoning import THINKING_MODE
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
@@ -39,7 +40,7 @@ class Request:
             if is_plain:
                 ids = tokenizer(prompt, verbose=False)["input_ids"]
             else:
-                variables = {} if thinking is None else {"enable_thinking": thinking}
+                variables = {} if thinking is None else dict.fromkeys(THINKING_MODE, thinking)
                 ids = chat.prompt([Message(role="user", content=prompt)], **variables)
             if not ids:
                 raise DataError("it has no tokens")

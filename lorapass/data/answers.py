@@ -13,6 +13,7 @@ from lorapass.data.markers import Span
 from lorapass.data.reasoning import Reasoning
 from lorapass.data.template import ANSWER, Template, shared_length
 from lorapass.errors import DataError
+from lorapass.notices import notice
 
 
 @dataclass
@@ -40,6 +41,8 @@ def trained_texts(template: Template, reasoning: Reasoning, row: Conversation) -
         if is_trained(message) or is_open:
             last, reasoned = reasoning.handed(message, is_last=True)
             answer = read_answer(template, row.with_messages([*history[:turn], last]), reasoned)
+            if answer.lacking and answer.lacking == template.eos:
+                notice(f"the chat template writes no end token, so {template.eos!r} is added")
             is_placed = texts and _place(template, answer, texts[-1], is_trained(message))
             if is_trained(message) and not is_placed:
                 texts.append(Text(answer.text))

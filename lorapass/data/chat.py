@@ -12,7 +12,7 @@ from lorapass.data.fitting import Fitter
 from lorapass.data.markers import LITERAL, Encoder, Escaper, Span, refuse_reserved
 from lorapass.data.reasoning import Reasoning
 from lorapass.data.template import ANSWER, REQUEST, Template, shared_length
-from lorapass.errors import DataError
+from lorapass.errors import DataError, LorapassError
 
 _TOOL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -67,7 +67,8 @@ class ChatFormat:
             prompt, answer = (message["content"] for message in row.messages)
             bos = self.tokenizer.bos_token or ""
             bos *= self._template.probe(REQUEST).startswith(bos)
-            return [self._render_text(prompt, answer, bos, self._end_tokens[0])]
+            stop = next(iter(self._end_tokens), None) or self._template.eos
+            return [self._render_text(prompt, answer, bos, stop)]
         escaped = self._escaped(row)
         try:
             return self._render_conversation(*self._fitter.fit(escaped))
@@ -111,6 +112,8 @@ class ChatFormat:
         variables = self._reasoning.variables(row.messages)
         row = dataclasses.replace(row, variables=variables | row.variables)
         texts = trained_texts(self._template, self._reasoning, row)
+        if variables:
+            notes += ("trained in the chat template's thinking mode, as for generate --thinking",)
         if len(texts) > 1:
             notes += ("trained as several rows, as the chat template rewrites earlier turns",)
         return [Rendered.of(each.text, each.spans, notes) for each in texts]
@@ -130,6 +133,7 @@ class ChatFormat:
         for message, original in zip(messages, row.messages, strict=True):
             if message["role"] == "assistant":
                 message["content"] = escape_answer(original["content"])
+        messages = list(map(self._reasoning.apart_from_speech, messages))
         return dataclasses.replace(row, messages=messages, tools=escape(row.tools))
 
     @functools.cached_property
@@ -143,7 +147,7 @@ class ChatFormat:
         for message in filter(None, (ANSWER, self._fitter.sample_call)):
             try:
                 answer = read_answer(self._template, Conversation([REQUEST, message]))
-            except DataError:
+            except LorapassError:
                 continue
             samples.append(answer.text[answer.start : answer.end] + answer.lacking)
         return samples
@@ -151,7 +155,7 @@ class ChatFormat:
     @functools.cached_property
     def _end_tokens(self) -> list[str]:
         found = map(self._template.marker.findall, self._sample_answers)
-        return [tokens[-1] for tokens in found if tokens] or [self._template.eos]
+        return [tokens[-1] for tokens in found if tokens]
 
     @functools.cached_property
     def _escapers(self) -> tuple[Escaper, Escaper]:

@@ -110,7 +110,7 @@ def load_examples(
         if not store.label_count:
             raise DataError(
                 f"{source} holds out no row: all are training rows too. Give other rows or, to "
-                "measure the loss on these, name the same file as --data"
+                "measure the loss on these, --eval-split train"
             )
         tally.report()
         return Examples(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lorapass.data.fields import FileError, is_blank
+from lorapass.data.fields import FileError
 
 _MEDIA = {
     f"{kind}{ending}"
@@ -17,7 +17,7 @@ CLASS_LABELS = ("label", "labels", "label_text", "class", "target", "sentiment")
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
     for name in sorted(_MEDIA.intersection(fields)):
-        if not is_blank(fields[name]):
+        if fields[name] and str(fields[name]).strip() not in ("", "[]"):
             raise FileError(
                 f"it has {name!r}, but only text is trained on: the model would learn to speak of "
                 "what it was not shown. If the text stands alone, remove that field"

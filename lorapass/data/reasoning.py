@@ -19,7 +19,7 @@ _FRAMES = (
 )
 _FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _THOUGHT = "LORAPASS0THOUGHT"
-_THINKING_MODE = {"enable_thinking": True, "thinking": True}
+THINKING_MODE = {"enable_thinking": True, "thinking": True}
 
 
 class _Way(NamedTuple):
@@ -44,7 +44,7 @@ class Reasoning:
             for start, end in (map(re.escape, pair) for pair in pairs)
         ]
         self._escape = Escaper(self.tags - {"<think>"})
-        prompt = template.probe(REQUEST, asks=True, variables=_THINKING_MODE)
+        prompt = template.probe(REQUEST, asks=True, variables=THINKING_MODE)
         opened = re.search(rf"{re.escape(opening)}\s*$", prompt)
         self._opened = opened.group() if opened else ""
         self._is_closed = closing in template.as_last[0]  # before the content of every answer
@@ -56,6 +56,13 @@ class Reasoning:
         """What puts the template in the mode in which it writes these messages' reasoning."""
         reasoned = (m for m in messages if m["role"] == "assistant" and self._parts(m)[0])
         return {k: v for m in reasoned for k, v in self._way("tool_calls" in m).variables.items()}
+
+    def apart_from_speech(self, message: Message) -> Message:
+        """Reasoning before a call goes to its field, as a template may take no text beside one."""
+        if "tool_calls" not in message or self._way(True).hand == self._inline:
+            return message
+        thought, content = self._parts(message)
+        return message | {"content": content, "reasoning_content": thought} if thought else message
 
     def handed(self, message: Message, is_last: bool) -> tuple[Message, str]:
         """The message for the template, and what must be put before the answer that it writes."""
@@ -91,7 +98,7 @@ class Reasoning:
     def _find_way(self, has_calls: bool) -> _Way:
         for hand in (_in_fields, _as_part, self._inline):
             written = []
-            for variables in ({}, _THINKING_MODE):
+            for variables in ({}, THINKING_MODE):
                 prompt, text = self._probe(hand(self._answers[has_calls], _THOUGHT), variables)
                 before, found, _ = text.rpartition(REQUEST["content"])[2].partition(_THOUGHT)
                 # Not in a list that was printed whole, nor after an empty block.
@@ -99,7 +106,8 @@ class Reasoning:
                     written.append((not text.startswith(prompt), variables))
             if written:  # at best in a mode whose generation prompt leads to it
                 return _Way(hand, min(written, key=lambda each: each[0])[1])
-        return _Way(None, _THINKING_MODE)
+        has_modes = self._probe(ANSWER, {}) != self._probe(ANSWER, THINKING_MODE)
+        return _Way(None, THINKING_MODE if has_modes else {})
 
     def _probe(self, answer: Any, variables: dict[str, Any]) -> tuple[str, str]:
         probe = functools.partial(self._template.probe, REQUEST, variables=variables)

@@ -84,4 +84,4 @@ def _without_blanks(row: Conversation, note: Note) -> Conversation:
 
 
 def _is_blank(message: Message) -> bool:
-    return not (message["content"].strip() or message.get("tool_calls"))
+    return not (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})

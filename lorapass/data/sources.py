@@ -1,5 +1,6 @@
 """Which files a name stands for: itself, those of a dataset folder, or those on the hub."""
 
+import dataclasses
 import os
 import re
 import stat
@@ -30,12 +31,12 @@ def data_files(path: Path, options: DataOptions) -> list[Path]:
         if name := _hub_name(path):
             from lorapass.data.hub import download_split
 
-            return download_split(name, options)
+            return download_split(name, dataclasses.replace(options, template_date=None))
         cause = getattr(error, "strerror", error)
         raise DataError(f"cannot read the data file {path}: {cause}.{_nearest(path)}") from None
     if not is_folder:
         for field in ("eval_split",) if options.held_out else ("split", "subset"):
-            if getattr(options, field):
+            if getattr(options, field) not in (None, "train"):
                 notice(f"{path} is one file, so {flag_of(field)} does not apply to it")
         return [path]
     names = choose_files(str(path), _names_in(path), path.joinpath, options)

@@ -53,7 +53,7 @@ def choose_files(source: str, names: list[str], fetch: Fetch, options: DataOptio
     if not (files := splits[split]):
         raise DataError(f"{source}: the files of the split {split!r} are missing")
     _refuse_copies(source, files)
-    others = sorted({n for n in names if not _NOT_DATA.fullmatch(n)}.difference(files))
+    others = sorted({name for name in names if "/." not in f"/{name}"}.difference(files))
     notice(
         f"{source}: reading the split {split!r}, {count_of(len(files), 'file')} {listed(files)}"
         + (f"; not {listed(others)}" if others else "")
@@ -113,16 +113,9 @@ def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits
     if any(_TRAIN_FILE.fullmatch(n) and format_suffix(n) in _ROW_SUFFIXES for n in training):
         # Documents beside train.jsonl are notes on it.
         unnamed = [name for name in unnamed if format_suffix(name) in _ROW_SUFFIXES]
-    topics = {_topic(name) for name in training}
-    row_topics = {frozenset(), *map(_topic, unnamed)}
     for files in splits.values():
-        for name in files.copy():
-            is_document = format_suffix(name) in formats.TEXT_SUFFIXES
-            is_plain = _PLAINLY_HELD_OUT.search(name) or _topic(name) in topics
-            is_in_its_folder = not set(_HELD_OUT).isdisjoint(name.lower().split("/"))
-            if is_plain or (not is_document and (is_in_its_folder or _topic(name) in row_topics)):
-                continue
-            if is_document:  # as drug_testing.txt is
+        for name in [name for name in files if not _is_held_out(name, training, unnamed)]:
+            if format_suffix(name) in formats.TEXT_SUFFIXES:  # a document, as drug_testing.txt
                 files.remove(name)
                 unnamed.append(name)
             elif unnamed and not (options.split or options.held_out):
@@ -134,10 +127,25 @@ def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits
     return {split: files for split, files in {"train": training, **splits}.items() if files}
 
 
-def _topic(name: str) -> frozenset[str]:
-    """The words of a path but its split's: wiki.train.txt and wiki.test.txt have the same."""
-    words = re.findall("[a-z]+", name.lower().rpartition(format_suffix(name))[0])
-    return frozenset(words).difference(_HELD_OUT, ("train", "training", "of"))
+def _is_held_out(name: str, training: list[str], unnamed: list[str]) -> bool:
+    """Whether a word such as `test` in its path surely names a split.
+
+    It does where it stands alone, or where a training file has the same name otherwise.
+    """
+    if _PLAINLY_HELD_OUT.search(name):
+        return True
+    if format_suffix(name) in formats.TEXT_SUFFIXES:
+        twins = [other for other in training if "train" in _words(other)]
+    elif not set(_HELD_OUT).isdisjoint(re.split(r"[/.]", name.lower())):
+        return True
+    else:
+        twins = training + unnamed
+    topic = _words(name).difference(_HELD_OUT)
+    return any(_words(other) - {"train", "training"} == topic for other in twins)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", name.lower()))
 
 
 def _resolve(names: dict[str, str], stated: Any) -> Splits:

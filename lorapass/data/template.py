@@ -155,10 +155,7 @@ class Template:
         """Where answers have no end token: the next turn's marker if generation stops at it."""
         follower = Message(role=role, content=REQUEST["content"])
         token = self.marker.search(_around_answer(self.probe(REQUEST, ANSWER, follower))[1])
-        if token and token.group() in self.stops:
-            return token.group()
-        notice(f"the chat template puts no end token after an answer, so {self.eos!r} is added")
-        return self.eos
+        return token.group() if token and token.group() in self.stops else self.eos
 
 
 def shared_length(first: str, second: str) -> int:

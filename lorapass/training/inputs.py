@@ -102,7 +102,7 @@ def _evaluates_on_training_data(settings: TrainingSettings) -> bool:
             f"--eval-data would read {min(shared)}, which --data trains on, so nothing is held "
             "out. Give other rows or, to measure the loss on training rows, --eval-split train"
         )
-    return bool(shared)
+    return bool(shared) or settings.data_options.eval_split == "train"
 
 
 def _sources(settings: TrainingSettings) -> list[tuple[Sources, DataOptions]]:

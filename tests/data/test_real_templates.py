@@ -123,7 +123,10 @@ def check_an_agent_that_reasons_speaks_and_calls_twice(model):
     busy = assistant("T_says_", reasoning_content="T_why_", tool_calls=calls)
     results = [{"role": "tool", "content": content} for content in ("U_high_", "U_low_")]
     answer = assistant("T_one_", reasoning_content="T_so_")
-    model.render([FIRST, busy, *results, answer, SECOND, assistant("T_two_")], TOOLS)
+    later = [*results, answer, SECOND, assistant("T_two_")]
+    rendered = model.render([FIRST, busy, *later], TOOLS)
+    inline = assistant("<think>\nT_why_\n</think>\n\nT_says_", tool_calls=calls)
+    assert model.render([FIRST, inline, *later], TOOLS)[0].trained == rendered[0].trained
 
 
 def check_spelled_markers(model):
