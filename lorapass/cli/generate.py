@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lorapass.cli.base_plan import BASE_SETTINGS, base_plan
+from lorapass.cli.base_plan import BASE_SETTINGS, base_plan, with_other_base_flag
 from lorapass.cli.device_flag import FLAG, with_device
 from lorapass.cli.plan_flags import with_plan_flags
 from lorapass.cli.terminal import say, write_result
@@ -37,6 +37,7 @@ _TEMPERATURES = (0.01, 100)
     default=None,
     help="The chat template's `enable_thinking`.  [default: the template's]",
 )
+@with_other_base_flag
 @with_device
 @with_plan_flags(*BASE_SETTINGS, show_defaults=False)
 def generate(
@@ -46,6 +47,7 @@ def generate(
     max_new_tokens: int,
     temperature: float,
     thinking: bool | None,
+    allow_other_base: bool,
     device: str,
     plan_flags: dict[str, Any],
 ) -> None:
@@ -68,10 +70,11 @@ def generate(
     from lorapass.stored_adapter import StoredAdapter
     from lorapass.transforming import describe
 
-    stored = None if adapter is None else StoredAdapter.read(adapter)
+    stored = None if adapter is None else StoredAdapter.read(adapter, allow_other_base)
     checkpoint = Checkpoint(model, chosen)
-    loaded, tokenizer = checkpoint.model, tokenizer_of(checkpoint.pretrained, adapter)
+    tokenizer = tokenizer_of(checkpoint.pretrained, adapter)
     decisions = checkpoint.prepare_for(stored, plan) if stored else checkpoint.prepare(plan, None)
+    loaded = checkpoint.model
     request = Request.of(prompt, tokenizer, loaded.config, max_new_tokens, thinking)
     checkpoint.compile(decisions)
     if stored is not None:

@@ -40,7 +40,7 @@ class Lengths:
         for first in range(0, whole - 1, max(positions - 1, 1)):
             piece = slice(first, min(first + positions, whole))
             ids, is_label = row.ids[piece].copy(), row.is_label[piece].copy()
-            ids[0], is_label[0] = bos_id if row.ids[0] == bos_id else ids[0], False
+            ids[0], is_label[0] = row.ids[0 if row.ids[0] == bos_id else first], False
             pieces.append((ids, is_label))
         return pieces
 

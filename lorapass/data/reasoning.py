@@ -44,10 +44,11 @@ class Reasoning:
             for start, end in (map(re.escape, pair) for pair in pairs)
         ]
         self._escape = Escaper(self.tags - {"<think>"})
-        prompt = template.probe(REQUEST, asks=True, variables=THINKING_MODE)
+        prompt, plain = self._probe(ANSWER, THINKING_MODE)
         opened = re.search(rf"{re.escape(opening)}\s*$", prompt)
         self._opened = opened.group() if opened else ""
-        self._is_closed = closing in template.as_last[0]  # before the content of every answer
+        # Whether an answer without reasoning gets an empty block.
+        self._is_closed = closing in plain.rpartition(REQUEST["content"])[2]
         if self._is_closed and self._opened:
             self._opening, self._closing = self._opened, closing
         self._way = functools.cache(self._find_way)

@@ -4,6 +4,8 @@ A base checkpoint often has chat tokens that it was never trained on. Their rows
 all alike, so while the head is frozen, no hidden state prefers the end token to its twins.
 """
 
+from typing import Any
+
 import torch
 
 from lorapass.compiler.targets import matches
@@ -21,7 +23,7 @@ _ROWS_AT_ONCE = 4096
 def check_end_tokens_learnable(inputs: Inputs, plan: Plan) -> None:
     """Reads the head from the files, as a rank may hold only part of it, or hold it quantized."""
     pretrained = Pretrained(inputs.repository)
-    model = pretrained.skeleton()
+    model: Any = pretrained.skeleton()
     head = model.get_output_embeddings()
     path = next((path for path, module in model.named_modules() if module is head), None)
     if path is None or _is_trained(path, plan):

@@ -43,7 +43,7 @@ def check_data(settings: TrainingSettings, readers: int) -> None:
 
 
 def read_inputs(settings: TrainingSettings) -> Inputs:
-    from lorapass.loading import tokenizer_of
+    from lorapass.loading import has_tokenizer, tokenizer_of
     from lorapass.pretrained import Pretrained
     from lorapass.pretrained.config import read_generation_config
     from lorapass.pretrained.repository import find_repository
@@ -51,6 +51,10 @@ def read_inputs(settings: TrainingSettings) -> Inputs:
     repository = find_repository(settings.model)
     pretrained = Pretrained(repository)
     tokenizer = tokenizer_of(pretrained, settings.adapter)
+    if settings.adapter and has_tokenizer(settings.adapter):
+        # Loading makes room for the adapter's added tokens.
+        config = pretrained.config.get_text_config()
+        config.vocab_size = max(config.vocab_size, len(tokenizer))
     load = functools.partial(
         load_examples,
         tokenizer=tokenizer,

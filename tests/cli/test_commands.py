@@ -143,7 +143,7 @@ def test_a_model_with_a_position_table_and_a_bare_tokenizer(cli, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [SUMS[0], {"text": "x" * 99}])
     result = cli("train", "--model", model, "--data", rows, "--out", tmp_path / "run")
     assert result.exit_code == 0
-    assert "1 truncated" in result.stderr
+    assert "1 row of text split" in result.stderr
     assert "no chat template" in result.stderr
     ask = ("generate", "--model", model, "--adapter", tmp_path / "run")
     assert cli(*ask, "hi").exit_code == 0

@@ -27,7 +27,9 @@ configs:
 CARDED = ["README.md", "a/sft-0.jsonl", "a/sft-1.jsonl", "a/held.jsonl", "b/x.jsonl", "load.py"]
 SPLIT = ["data/train-1.jsonl", "data/train-0.jsonl", "data/dev.jsonl", "test.jsonl", "LICENSE.txt"]
 HANDBOOK = ["drug_testing.txt", "holidays.md", "hr/staff_training.txt", "it/dev_training.txt"]
-HANDBOOK = sorted([*HANDBOOK, "drug_policy.txt", "evaluation.txt", "hr/staff_evaluation.txt", "dev/setup.md"])
+HANDBOOK = sorted(
+    [*HANDBOOK, "drug_policy.txt", "evaluation.txt", "hr/staff_evaluation.txt", "dev/setup.md"]
+)
 NESTED = ["en/train.jsonl", "fr/train.jsonl"]
 
 
