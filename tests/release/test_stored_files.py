@@ -50,9 +50,11 @@ def assert_resumes_as_released(run, flags, tolerance):
     """Each stored run has ended at step 4, and has kept only its checkpoint of step 2."""
     weights = Path(run, "adapter_model.safetensors")
     curve, adapter = metrics_of(Path(run)), load_file(weights.rename("released.safetensors"))
+    card = Path(run, "README.md").read_text()
     command(f"{RESUME} --out {run} {flags}")
     resumed = metrics_of(Path(run))
     assert resumed[:2] == curve[:2]
+    assert Path(run, "README.md").read_text() != card  # It is known as ours, and renewed.
     for line, released in zip(resumed[2:], curve[2:], strict=True):
         del released["tokens_per_s"]
         assert {key: line[key] for key in released} == pytest.approx(released, rel=tolerance)
