@@ -25,6 +25,7 @@ from lorapass.passes.vocabulary import CASTS, MODE_SWITCHES, PERMUTES, RESHAPES,
 from lorapass.runtime.lazy_logits import Deferred
 from lorapass.runtime.linear import LoraLinears
 from lorapass.runtime.loss import HeadLoss, LogitMap, token_numbers
+from lorapass.runtime.sites import Operands
 
 # The key in `meta` under which a fused loss and its lazy logits have the same name.
 HEAD = "head"
@@ -167,13 +168,16 @@ def _constant_factor(node: fx.Node) -> float:
 
 
 def _defer_returned_logits(program: Program, loss: fx.Node, match: _Match) -> None:
+    operands = Operands(*match.head.args[1][0])
+    # Another library merges its adapter into the weight itself.
+    is_mergeable = operands.a is not None and operands.weight not in program.names
     for index, node in enumerate(match.path, start=1):
         if program.output in node.users:
             head, inputs = extract(program, [match.head, *match.path[:index]], node)
             rest, (_, *loss_inputs) = extract(program, [*match.path[index:], loss], loss, [node])
             kind = type_of(node)
             arguments = (inputs, Sizes(program).build(kind.shape), kind.dtype, loss_inputs)
-            lazy = call(loss, Deferred(head, rest), arguments, kind)
+            lazy = call(loss, Deferred(head, rest, is_mergeable), arguments, kind)
             lazy.meta[HEAD] = match.head.name
             program.output.replace_input_with(node, lazy)
 

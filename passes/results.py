@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir import Program, after, call, is_tensor, type_of
+from lorapass.passes.ir import Program, after, call, is_tensor, replace, type_of
 from lorapass.passes.loss import HEAD
 from lorapass.passes.parallel.lowering import entered
-from lorapass.passes.vocabulary import op_name, write_targets
+from lorapass.passes.vocabulary import LAYOUT, op_name, write_targets
 from lorapass.runtime.lazy_logits import Deferred, ThroughLogits
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.parallel.collectives import SplitTokens, TakeShard
@@ -29,13 +29,8 @@ class RejoinResults:
             if isinstance(result.target, Deferred):
                 _rejoin_loss(program, result)
             for copy in _copies_up_to(result):
-                if not (readers := set(copy.args[0].users) - {copy, program.output}):
-                    continue
-                if type_of(copy.args[0]).mutated and _is_written_later(copy.args[0]):
-                    reason = "it is changed in place, so a hook on it misses later ops' gradients"
-                    program.skip(copy.args[0].name, self, reason)
-                else:
-                    _rejoin(copy, readers)
+                if set(copy.args[0].users) - {copy, program.output}:
+                    _rejoin(program, copy)
 
 
 def _rejoin_loss(program: Program, logits: fx.Node) -> None:
@@ -55,22 +50,28 @@ def _copies_up_to(result: Any) -> list[Any]:
     return []
 
 
-def _is_written_later(value: fx.Node) -> bool:
-    """By way of the ops that may give a view of it."""
-    users = (user for user in value.users if is_tensor(user) or write_targets(user))
-    return any(
-        value in write_targets(user) or (type_of(user).mutated and _is_written_later(user))
-        for user in users
-    )
+def _writes_to(value: fx.Node) -> list[fx.Node]:
+    """The later ops that write to it, also by way of the ops that may give a view of it."""
+    if not is_tensor(value) or not type_of(value).mutated:
+        return []
+    found = [user for user in value.users if value in write_targets(user)]
+    return found + [write for user in value.users if _may_alias(user) for write in _writes_to(user)]
 
 
-def _rejoin(copy: Any, readers: set[fx.Node]) -> None:
-    """Let the `readers` of the value that was copied take it from the `copy`."""
+def _may_alias(node: fx.Node) -> bool:
+    return op_name(node) in LAYOUT or op_name(node).endswith("_")
+
+
+def _rejoin(program: Program, copy: Any) -> None:
+    """Let the later readers of the value that was copied take it from the `copy`."""
     value = copy.args[0]
+    writes = _writes_to(value)
+    # An op in place returns the tensor that it was given.
+    names = [value, *(each for each in writes if each.args[0] is value and is_tensor(each))]
+    readers = {user for name in names for user in name.users} - {copy, program.output}
     if op_name(copy) == "to":
-        rounded = _behind(value, "to", copy.args, like=copy)
-        copy.replace_all_uses_with(rounded)
-        copy.graph.erase_node(copy)
+        rounded = _behind(max([value, *writes]), "to", copy.args, like=copy)
+        replace(copy, rounded)
         again = _behind(rounded, Rejoin(), (value, rounded), like=value)
     elif op_name(copy) == "gather_tokens":
         again = _behind(copy, SplitTokens(copy.target.peers), (copy, copy.args[1]), like=value)
@@ -80,7 +81,8 @@ def _rejoin(copy: Any, readers: set[fx.Node]) -> None:
         own = tuple(indices_in(sharding.own_ranges).tolist())
         take = TakeShard(type_of(copy).ndim - 1, sharding.features, own)
         again = _behind(whole, take, (whole,), like=value)
-    value.replace_all_uses_with(again, lambda user: user in readers and again < user)
+    for name in names:
+        name.replace_all_uses_with(again, lambda user: user in readers and again < user)
 
 
 def _behind(node: fx.Node, target: Any, arguments: Any, like: fx.Node) -> fx.Node:

@@ -35,10 +35,14 @@ _WAIT_FOR_THE_GRADIENT = {
 
 @dataclass(frozen=True)
 class Deferred(Op):
-    """`compute(*inputs)` as lazy logits, whose loss is `loss_of(logits, *loss_inputs)`."""
+    """`compute(*inputs)` as lazy logits, whose loss is `loss_of(logits, *loss_inputs)`.
+
+    Unless it `copies_head`, it only makes sure that a large frozen weight has stayed as it was.
+    """
 
     compute: Callable[..., Tensor]
     loss_of: Callable[..., Tensor]
+    copies_head: bool
 
     def __call__(
         self,
@@ -47,7 +51,8 @@ class Deferred(Op):
         dtype: torch.dtype,
         loss_inputs: Sequence[Any],
     ) -> Tensor:
-        sums = {at: _row_sums(value) for at, value in enumerate(inputs) if _is_too_large(value)}
+        watched = [at for at, v in enumerate(inputs) if _is_too_large(v) and not self.copies_head]
+        sums = {at: _row_sums(inputs[at]) for at in watched}
         snapshot = [v.detach() if at in sums else _copied(v) for at, v in enumerate(inputs)]
         compute = functools.partial(self._logits, dtype, sums)
         recipe = Recipe(compute, tree_map_only(Tensor, Tensor.detach, snapshot), shape, dtype)
@@ -144,7 +149,7 @@ class LazyLogits(LazyTensor):
         result = super().__torch_function__(func, types, args, kwargs)
         for logits in own:
             logits._align_histories()
-            if result is logits._value is not None and result.requires_grad:
+            if isinstance(result, Tensor) and result is logits._value and result.requires_grad:
                 return result if is_within_a_function() else logits
         return result
 

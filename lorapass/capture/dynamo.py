@@ -12,6 +12,9 @@ import torch
 import torch._dynamo
 import torch._dynamo.pgo
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from lorapass.errors import LorapassError
 from lorapass.passes.ir import Program, annotate
@@ -109,6 +112,14 @@ def help_other_traces() -> None:
     for name, value in _settings().items():
         if name in _SETTINGS_FOR_EVERY_TRACE:
             setattr(torch._dynamo.config, name, value)
+
+
+def guard_global_hooks() -> None:
+    """From within a backend: Dynamo would not notice a hook that is added for all modules later."""
+    tables = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward"):
+        table = AttrSource(tables, f"_global_{kind}_hooks")
+        install_guard(table.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def _settings() -> dict[str, Any]:

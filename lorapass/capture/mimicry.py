@@ -6,6 +6,7 @@ token's own features, so a row's result depends on other rows only where the mod
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,15 +21,16 @@ from lorapass.capture.twin import is_stub, stub_like
 _RANDOM_OPS = {"rand", "rand_like", "randn", "randn_like", "uniform_", "normal_", "bernoulli_"}
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
+_LONGEST_CHUNK = 16
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 class Mimic:
-    """Takes over a `twin`. `compared_values` has what its runs have compared their labels with."""
+    """Takes over a `twin`. `singled_out` has the values that its runs looked for in each input."""
 
     def __init__(self, twin: nn.Module) -> None:
         self._twin = twin
-        self.compared_values: set[int] = set()
+        self.singled_out: dict[str, set[int]] = defaultdict(set)
         generator = torch.Generator().manual_seed(0)
         for parameter in twin.parameters():
             if parameter.is_floating_point():
@@ -36,12 +38,15 @@ class Mimic:
         for module in twin.modules():
             _vary_constants(module, generator)
             _drop_users_hooks(module)
-            if type(getattr(module, "dropout", None)) is float:  # torch's own fused modules.
-                module.dropout = 0.0  # type: ignore[assignment]
+            settings = vars(module)
+            if type(settings.get("dropout")) is float:  # torch's own fused modules.
+                settings["dropout"] = 0.0
+            if type(settings.get("chunk_size")) is int:  # A scan would pad each row to a chunk.
+                settings["chunk_size"] = min(settings["chunk_size"], _LONGEST_CHUNK)
 
-    def __call__(self, batch: Mapping[str, Any], label_keys: list[str]) -> Any:
+    def __call__(self, batch: Mapping[str, Any]) -> Any:
         """In fp32, and without randomness."""
-        mode = _Mimicking([batch[key] for key in label_keys], self.compared_values)
+        mode = _Mimicking(batch, self.singled_out)
         with (
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),
@@ -85,11 +90,11 @@ def _drop_users_hooks(module: nn.Module) -> None:
 
 
 class _Mimicking(TorchFunctionMode):
-    def __init__(self, labels: list[Tensor], compared_values: set[int]) -> None:
+    def __init__(self, batch: Mapping[str, Any], singled_out: dict[str, set[int]]) -> None:
         super().__init__()
-        # Holding the tensors keeps their ids unique.
-        self._from_labels = {id(each): each for each in labels}
-        self._compared_values = compared_values
+        # The input that each tensor of integers comes from. Holding it keeps its id unique.
+        self._origins = {id(each): (key, each) for key, each in batch.items() if _is_integers(each)}
+        self._singled_out = singled_out
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -103,8 +108,8 @@ class _Mimicking(TorchFunctionMode):
         result = evaluate_on_stubs(func, args, kwargs, inputs)
         if not isinstance(result, Tensor):
             return result
-        if any(id(each) in self._from_labels for each in inputs):
-            self._follow_labels(name, args, result)
+        if origins := [self._origins[id(each)] for each in inputs if id(each) in self._origins]:
+            self._follow(origins[0][0], name, args, kwargs, result)
         if name in _RANDOM_OPS:
             return result.fill_(1)
         is_new = result.is_floating_point() and all(result is not each for each in inputs)
@@ -112,11 +117,17 @@ class _Mimicking(TorchFunctionMode):
             return _answer(result, [each for each in inputs if not is_large_stub(each)])
         return result
 
-    def _follow_labels(self, name: str, args: Any, result: Tensor) -> None:
+    def _follow(self, key: str, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
         if name.strip("_") in _COMPARISONS:
-            self._compared_values.update(each for each in args if type(each) is int)
-        elif not result.is_floating_point() and result.dtype != torch.bool:
-            self._from_labels[id(result)] = result
+            self._singled_out[key].update(each for each in args if type(each) is int)
+        elif "ignore_index" in kwargs:
+            self._singled_out[key].add(kwargs["ignore_index"])
+        elif _is_integers(result):
+            self._origins[id(result)] = key, result
+
+
+def _is_integers(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
 
 
 def _answer(zeros: Tensor, activations: list[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.capture.dynamo import as_program, break_reason
+from lorapass.capture.dynamo import as_program, break_reason, guard_global_hooks
 from lorapass.compiler.bf16_imitation import function_of
 from lorapass.compiler.decisions import Decisions
 from lorapass.compiler.recomputing import RecomputeChoice, Room
@@ -85,6 +85,7 @@ class Rewriter:
         self._room = Room(decisions.plan)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        guard_global_hooks()
         program = rewrite(
             module, inputs, self.decisions.plan, self.names, holders=self.decisions.holders_by_name
         )

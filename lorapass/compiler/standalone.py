@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from lorapass.capture.dynamo import help_other_traces
+from lorapass.capture.dynamo import guard_global_hooks, help_other_traces
 from lorapass.compiler.bf16_imitation import function_of
 from lorapass.compiler.rewriter import announce_skips, rewrite
 from lorapass.errors import PlanError
@@ -33,6 +33,7 @@ def compile_graph(
     examples = (node.meta.get("example_value") for node in module.graph.nodes)
     is_half = any(isinstance(value, Tensor) and value.dtype in HALF_DTYPES for value in examples)
     plan = Plan(**{"precision": "auto" if is_half else "fp32", **(options or {})})
+    guard_global_hooks()
     program = rewrite(module, inputs, plan, {}, is_foreign=True)
     announce_skips(program)
     keep_freed_pages()

@@ -185,7 +185,7 @@ def shrunken_model(
 
 
 def _random_model(config: Any, kind: Any, plan: Plan) -> Any:
-    outline = build_skeleton(config)
+    outline = build_skeleton(config, kind)
     if (count := parameter_count(outline)) > _MOST_SHRUNKEN_PARAMETERS:
         raise ModelError(f"it still has {count:,} parameters")
     with torch.random.fork_rng(devices=[]):

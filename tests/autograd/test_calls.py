@@ -97,6 +97,16 @@ def test_overlapping_generations_leave_the_model_as_it_was():
     assert compiled_of(model).rewriter.graphs_run == 1
 
 
+def test_a_hook_for_all_modules_may_come_after_the_first_call():
+    model = lorapass.transform(torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 3)))
+    x, seen = torch.ones(2, 4), []
+    model(x)
+    with torch.nn.modules.module.register_module_forward_hook(lambda each, *_: seen.append(each)):
+        model(x)
+    model(x)
+    assert seen == [*model, model]
+
+
 WRITES = {
     "in place": lambda layer: layer.weight.detach().mul_(2),
     "to a view of its data": lambda layer: layer.weight.data[0].zero_(),

@@ -32,7 +32,12 @@ class Tagger(nn.Module):
 
     def forward(self, ids, labels, weights=None, num_items_in_batch=None):
         logits = self.lm_head(self.body(self.embedding(ids)).tanh())
-        given = {"weights": weights, "items": num_items_in_batch, "by_class": self.class_weights}
+        given = {
+            "ids": ids,
+            "weights": weights,
+            "items": num_items_in_batch,
+            "by_class": self.class_weights,
+        }
         return self.loss_of(logits, labels, **given)
 
 
@@ -77,6 +82,7 @@ WHOLE = {
     "weights in the batch": lambda z, y, weights, **_: weighted_mean(terms(z, y), weights),
     "a class left out": lambda z, y, **_: weighted_mean(terms(z, y), (y != RARE) & (y != -100)),
     "two kinds of mean": lambda z, y, **_: entropy(z, y) + z.logsumexp(-1).square().mean() / 10,
+    "ids as targets, but for one": lambda z, y, ids, **_: entropy(z, ids, ignore_index=RARE),
     "contrastive": lambda z, y, **_: contrastive(z),
     "a root": lambda z, y, **_: entropy(z, y).sqrt(),
     "batch statistics": lambda z, y, **_: entropy(z - z.mean(0), y),
@@ -90,7 +96,7 @@ def batches():
         ids, labels = torch.randint(RARE, (2, 5, 14), generator=generator)
         weights = torch.rand(5, 14, generator=generator) if index else torch.ones(5, 14)
         if index:
-            labels[1, :9] = RARE
+            labels[1, :9] = ids[2, 4:] = RARE
         if index == 2:
             labels[0, 3:] = labels[4] = -100
         yield {"ids": ids, "labels": labels, "weights": weights, "num_items_in_batch": 50 + index}

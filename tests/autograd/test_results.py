@@ -6,6 +6,7 @@ import weakref
 import peft
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass.runtime import lazy_logits
@@ -124,6 +125,16 @@ def test_lazy_logits_act_as_plain_ones(use, pair):
     assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
 
 
+def test_logits_pass_through_a_reentrant_checkpoint(pair):
+    def logits_of(model, anchor):
+        return model(**BATCH)["logits"]
+
+    for each in (pair[0], pair[1].model):
+        anchor = torch.ones((), requires_grad=True)
+        checkpoint(logits_of, each, anchor, use_reentrant=True).sin().mean().backward()
+    assert_same_grads(lorapass.adapter_state(pair[0], grads=True), pair[1].grads)
+
+
 def test_an_edit_that_a_function_could_not_follow_is_refused(pair):
     logits = pair[0](**BATCH)["logits"]
     logits[:, :3].mul_(3)
@@ -152,7 +163,8 @@ def test_logits_of_a_head_too_large_to_copy_are_right_or_refused(pair, monkeypat
     model.lm_head.weight.data[5].neg_()
 
 
-def test_peft_under_the_backend_keeps_its_logits_and_sees_late_hooks():
+def test_peft_under_the_backend_keeps_its_logits_and_sees_late_hooks(monkeypatch):
+    monkeypatch.setattr(lazy_logits, "_LARGEST_COPIED_BYTES", 1000)
     torch.compiler.reset()
     config = peft.LoraConfig(r=4, target_modules=["up", "lm_head"], init_lora_weights=False)
     model = peft.get_peft_model(SmallLm(), config)
@@ -163,6 +175,23 @@ def test_peft_under_the_backend_keeps_its_logits_and_sees_late_hooks():
     model.unmerge_adapter()
     with model.down.register_forward_hook(lambda module, inputs, output: output * 0):
         torch.testing.assert_close(compiled(**BATCH)["loss"], model(**BATCH)["loss"])
+
+
+class EditsInPlace(SmallLm):
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.down(self.up(self.embedding(input_ids))).tanh() * 2
+        hidden[:, 1] = 0
+        return {"loss": self.lm_head(hidden).float().square().mean(), "hidden": hidden}
+
+
+def test_a_hook_on_a_rounded_result_that_the_model_has_edited():
+    plain = EditsInPlace().bfloat16()
+    model, reference = transformed_pair(plain, precision="auto", quant="none", targets=["up"])
+    for each in (model, reference.model):
+        output = each(**BATCH)
+        output["hidden"].register_hook(lambda grad: grad.flip(1))
+        output["loss"].backward()
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 3e-2)
 
 
 def check_every_result(family, dtype, tolerance, **settings):
