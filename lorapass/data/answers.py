@@ -17,7 +17,7 @@ from lorapass.notices import notice
 
 
 @dataclass
-class Text:
+class Transcript:
     text: str
     spans: list[Span] = field(default_factory=list)
 
@@ -30,10 +30,10 @@ class Answer:
     lacking: str  # the end token, if the template does not write it
 
 
-def trained_texts(template: Template, reasoning: Reasoning, row: Conversation) -> list[Text]:
+def trained_texts(template: Template, reasoning: Reasoning, row: Conversation) -> list[Transcript]:
     history = [reasoning.handed(message, is_last=False)[0] for message in row.messages]
     is_unanswered = not is_trained(row.messages[-1])
-    texts = [Text(template.write(row.with_messages(history)))] if is_unanswered else []
+    texts = [Transcript(template.write(row.with_messages(history)))] if is_unanswered else []
     for turn, message in reversed(list(enumerate(row.messages))):
         # An answer that is only read matters if it must be given an end token.
         is_blank = not (message["content"] or "tool_calls" in message)
@@ -45,7 +45,7 @@ def trained_texts(template: Template, reasoning: Reasoning, row: Conversation) -
                 notice(f"the chat template writes no end token, so {template.eos!r} is added")
             is_placed = texts and _place(template, answer, texts[-1], is_trained(message))
             if is_trained(message) and not is_placed:
-                texts.append(Text(answer.text))
+                texts.append(Transcript(answer.text))
                 _place(template, answer, texts[-1], is_trained=True)
     return [text for text in reversed(texts) if text.spans]
 
@@ -91,7 +91,7 @@ def _plain_start(template: Template, row: Conversation, text: str) -> int:
     return next(split, start)
 
 
-def _place(template: Template, answer: Answer, into: Text, is_trained: bool) -> bool:
+def _place(template: Template, answer: Answer, into: Transcript, is_trained: bool) -> bool:
     """Mark the answer in a text that holds it in its place. Later answers are marked already."""
     head, start = answer.text[: answer.end], answer.start
     stop, other_stop = template.ending[0], template.marker.match(template.as_earlier[1])

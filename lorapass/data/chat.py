@@ -132,9 +132,18 @@ class ChatFormat:
         messages = escape(row.messages)
         for message, original in zip(messages, row.messages, strict=True):
             if message["role"] == "assistant":
-                message["content"] = escape_answer(original["content"])
+                message["content"] = escape_answer(self._unended(original["content"]))
         messages = list(map(self._reasoning.apart_from_speech, messages))
         return dataclasses.replace(row, messages=messages, tools=escape(row.tools))
+
+    def _unended(self, answer: str) -> str:
+        """Data that was prepared for another trainer has the end token attached to each answer."""
+        for token in filter(None, (*self._end_tokens, self.tokenizer.eos_token)):
+            rest, found, after = answer.rpartition(token)
+            # After a space, it is a word of the answer.
+            if found and rest.strip() and not rest.endswith(" ") and not after.strip():
+                return rest
+        return answer
 
     @functools.cached_property
     def _reasoning(self) -> Reasoning:

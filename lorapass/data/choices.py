@@ -8,7 +8,7 @@ from typing import Any
 from lorapass.data.fields import json_text, parse_cell
 from lorapass.errors import DataError
 
-_LISTS = ("choices", "options", "answer_choices", "answer_options", "candidates")
+_LISTS = ("choices", "options", "answer_choices", "answer_options")
 _COLUMN = re.compile(r"(?:option|opt|op|choice|answer|ans)_?([a-j1-9]|0)|([a-j])")
 
 

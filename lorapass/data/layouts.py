@@ -35,7 +35,7 @@ _PASSAGES = ("passage", "passages", "contexts", "paragraph", "paragraphs", "arti
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _TOOLS = ("tools", "functions")
 _NAMES = (*MESSAGES, *_USUAL_ANSWERS, *_ANSWERS, *_INPUTS, *_SYSTEM, *_TOOLS, "history", "text")
-OPTIONAL = (*_INPUTS, *_SYSTEM[:2], "history", "passage", "choices", "tools")
+OPTIONAL = (*_INPUTS, *_SYSTEM[:2], "history", "passage", "choices")
 _FLAG_HINT = "--prompt-column and --completion-column, --messages-column or --text-column"
 
 

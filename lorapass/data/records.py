@@ -111,6 +111,7 @@ class RecordReader:
         new = [name for name in unused if name not in self._unused]
         for name in () if is_first or layout.text else new:
             absent = [other for other in OPTIONAL if is_blank(record.get(other))]
+            absent = [other for other in absent if abs(len(other) - len(name)) < 2]
             meant = difflib.get_close_matches(name[:40], absent, n=1, cutoff=0.8)
             if meant and meant != [name] and isinstance(unused[name], str | list):
                 raise DataError(f"no earlier row has {name!r}. Did you mean {meant[0]!r}?")

@@ -94,6 +94,11 @@ TEMPLATES = {
         ["Q", "a", "Q", "b"],
         [f"a{END}", f"b{END}"],
     ),
+    "an answer that has its end token, and one that names it": (
+        CHAT_TEMPLATE,
+        ["Q", f"a.{END}\n", "Q", f"It is {END}"],
+        [f"a.{END}", f"It is {END}{END}"],
+    ),
     "characters of several tokens": (CHAT_TEMPLATE, ["😀é", "😀 é"], [f"😀 é{END}"]),
 }
 

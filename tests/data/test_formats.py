@@ -160,6 +160,12 @@ def test_bare_quotes_in_one_row_show_that_those_of_others_are_text(saved):
     assert rows_of(path) == [exchange("Motto?", '"Onward"'), exchange("Size?", '40"')]
 
 
+def test_a_joined_table_may_have_more_columns_or_another_order(saved):
+    assert rows_of(saved("a.csv", "id,text\n1,x\ntext,id\ny,2\n")) == ["x", "y"]
+    wider = saved("b.csv", "question,answer\nx,y\nanswer,question,input\nA,Q,I\n")
+    assert rows_of(wider) == [exchange("x", "y"), exchange("Q\n\nI", "A")]
+
+
 def test_a_quoted_cell_keeps_its_bytes_and_another_loses_its_padding(saved):
     path = saved("cells.csv", 'question,answer\r\n  Q ,"  a "\r\n"b\r\nc\r","\ufeffd"\r\n')
     assert rows_of(path) == [exchange("Q", "  a "), exchange("b\r\nc\r", "\ufeffd")]
@@ -258,6 +264,7 @@ BROKEN = {
     "unlike.csv": (lambda: TABLE + "prompt,completion\nQ,A\n", "row 4.*another file's header"),
     "unfinished.csv": (lambda: TABLE + "Q,A" + "\0" * 99, "row 4.*never finished"),
     "swallowed.tsv": (lambda: 'q\ta\n1\t"To be\n2\tb\n3\t40"\n', "row 2.*ambiguous"),
+    "ragged.tsv": (lambda: 'q\ta\n1\t"To be\n2\tb\t\n3\t40"\n4\t""\n', "row 2.*ambiguous"),
     "pointer.parquet": (lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "sheet.xlsx": (lambda: b"PK\x03\x04", "save it as CSV"),
     "rows.yaml": (lambda: "- question: Q\n  answer: A\n", "unclear.*--text-rows"),

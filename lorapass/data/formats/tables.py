@@ -15,6 +15,8 @@ from lorapass.notices import notice
 
 _SEPARATORS = ",\t;|"
 _HEADER_LINES = 30
+_SAMPLE = 1 << 16
+_DOUBLED_QUOTE = re.compile(r'(?:^|[\t\n])"[^"\t\n]*+""')
 _QUOTED_TSV = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\r\n]*+)[\t\r\n])*+')
 
 
@@ -26,7 +28,7 @@ class Header(NamedTuple):
 
 
 def find_header(head: str, suffix: str, fields: Set[str]) -> Header | None:
-    """The earliest line with the most names from `fields`, or else with the most cells."""
+    """The earliest line with two names from `fields`, or else one, or else with several cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     separators = "\t" + _SEPARATORS if suffix in (".tsv", ".tab") else _SEPARATORS
     lines = LINE_END.split(head, _HEADER_LINES)[:_HEADER_LINES]
@@ -37,7 +39,7 @@ def find_header(head: str, suffix: str, fields: Set[str]) -> Header | None:
             known = len(fields & set(map(plain_name, cells)))
             found.append(Header(number, separator, [cell.strip() for cell in cells], known))
     if any(header.known_names for header in found):
-        return max(found, key=lambda h: (h.known_names, len(h.names) > 1, -h.line))
+        return max(found, key=lambda h: (min(h.known_names, 2), len(h.names) > 1, -h.line))
     return max(found, key=lambda h: (len(h.names) > 1, -h.line, len(h.names)), default=None)
 
 
@@ -58,7 +60,7 @@ def read_table(
             if not (line := text.readline().lstrip("\ufeff")):
                 return
             if quoting is None and '"' in line:
-                quoting = _quoting(line + text.ahead(), len(names))
+                quoting = _quoting(line, text, len(names))
             if quoting == "bare":
                 cells = [cell.strip(" ") for cell in line.rstrip("\r\n").split("\t")]
             else:
@@ -76,20 +78,21 @@ def read_table(
         yield place, record
 
 
-def _quoting(sample: str, width: int) -> str:
-    """Whether the quotes of tab-separated text are bare, quoted or unclear."""
-    lines = LINE_END.split(sample)
-    if len(lines) > 1 and not sample.endswith('"'):
+def _quoting(line: str, text: Text, width: int) -> str:
+    """Whether the quotes of tab-separated text are bare, quoted or unclear, from `line` on."""
+    following = text.ahead(_SAMPLE)
+    lines = LINE_END.split(line + following)
+    if len(following) == _SAMPLE:
         lines.pop()  # The sample may have cut it short.
-    if not _are_rows(lines, width):
+    sample = "\n".join(lines) + "\n"
+    if _DOUBLED_QUOTE.search(sample):
         return "quoted"
-    if not _QUOTED_TSV.fullmatch("\n".join(lines) + "\n"):
-        return "bare"
-    return "quoted" if '""' in sample else "unclear"
+    return "bare" if _are_rows(lines, width) and not _QUOTED_TSV.fullmatch(sample) else "unclear"
 
 
 def _are_rows(lines: list[str], width: int) -> bool:
-    return all(line.count("\t") + 1 == width for line in lines if line.strip())
+    """A line that begins with a tab is more likely indented text in a cell."""
+    return all(len(each.lstrip("\t").split("\t")) >= width for each in lines if each.strip())
 
 
 def _cells(
@@ -129,7 +132,8 @@ def _is_header(cells: list[str], names: list[str], fields: Set[str]) -> bool:
     if max(map(len, cells), default=0) > 100:
         return False
     new, old = ({plain_name(name) for name in each} - {""} for each in (cells, names))
-    if list(map(str.strip, cells)) == names or (len(old & fields) > 1 and old & fields <= new):
+    is_reordered = len(old) > 1 and (new == old or (len(old & fields) > 1 and old & fields <= new))
+    if is_reordered or list(map(str.strip, cells)) == names:
         return True
     if sum(len(name) > 1 for name in new & fields) > 1 and all(map(str.isidentifier, new)):
         raise DataError(f"{listed(cells)} looks like another file's header: give each as --data")
