@@ -26,14 +26,14 @@ def peft_config(
     name_in_peft = dict(zip((s.name for s in modules + bare), names + parameters, strict=True))
     # PEFT would take a bare `down_proj` for the experts' too.
     is_sparse = any(site.site.experts or site.is_router for site in decisions.sites)
-    task = _task_type(naming.kind)
+    part = model.get_submodule(naming.part)
+    task = _task_type(naming.kind, part)
     return {
         "peft_type": "LORA",
         "task_type": task,
         # Without a task, AutoPeftModel and each of its siblings build this class.
         **({} if task else {"auto_mapping": _auto_mapping(naming.kind)}),
-        "base_model_name_or_path": getattr(model.get_submodule(naming.part), "name_or_path", "")
-        or None,
+        "base_model_name_or_path": getattr(part, "name_or_path", None) or None,
         "r": plan.rank,
         "lora_alpha": plan.alpha,
         # PEFT refuses dropout beside target_parameters.
@@ -66,9 +66,9 @@ def _patterns(
     return pinned | dict(patterns) | pinned
 
 
-def _task_type(kind: Any) -> str | None:
+def _task_type(kind: type, part: Any) -> str | None:
     """The task whose `AutoModel` builds this class, if it is a language model."""
-    if not is_pretrained(kind):
+    if not is_pretrained(part):
         return None
     from transformers.models.auto import modeling_auto
 
@@ -77,7 +77,7 @@ def _task_type(kind: Any) -> str | None:
         "SEQ_2_SEQ_LM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     }
     names = {each.__name__ for each in kind.__mro__}
-    model_type = getattr(kind.config_class, "model_type", "")
+    model_type = part.config.model_type
     return next((task for task, built in tasks.items() if built.get(model_type) in names), None)
 
 

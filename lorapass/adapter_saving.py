@@ -49,6 +49,11 @@ def save_part(compiled: CompiledModel, part: str, folder: Path) -> None:
     own = {key.removeprefix(PREFIX): tensor for key, tensor in state.items()}
     tensors = {PREFIX + naming.in_file(p): t for p, t in own.items() if naming.covers(p)}
     tensors |= {key_of(path): tensor for path, tensor in carried.items() if naming.covers(path)}
+    if unapplied := [site for site in folded if site.peft_obstacle]:
+        notice(
+            f"{unapplied[0].name}: {unapplied[0].peft_obstacle}, so each such weight is also saved "
+            "whole, with its adapter added"
+        )
     for site in folded:
         if (key := key_of(site.parameter)) in tensors:
             tensors[key + UNADAPTED] = tensors[key]

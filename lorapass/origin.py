@@ -132,7 +132,10 @@ def _in_a_base(module: nn.Module, path: str, source: Source) -> set[str]:
         same = same_as_checkpoint(module, tensors, values_of)
         if _are_most(same, tensors):
             return {joined(path, name) for name in same}
-    below = (
-        _in_a_base(child, joined(path, name), source) for name, child in module.named_children()
-    )
-    return set().union(*below)
+    children = module.named_children()
+    found = set().union(*(_in_a_base(each, joined(path, name), source) for name, each in children))
+    if isinstance(module._parameters.get("weight"), Tensor):
+        weight = joined(path, "weight")
+        # What arrives quantized keeps its bytes, which saving its values would not ensure.
+        found |= {weight} if isinstance(source(weight), Packed) else set()
+    return found

@@ -43,7 +43,8 @@ def trainer_attributes(model: nn.Module, plan: Plan) -> dict[str, Any]:
 
 def _saves_its_parts(model: nn.Module) -> bool:
     """As a SentenceTransformer does, whose `save` adds files of its own to theirs."""
-    return hasattr(model, "save") and pretrained_parts(model) not in ([], [""])
+    has_both = hasattr(model, "save") and hasattr(model, "save_pretrained")
+    return has_both and pretrained_parts(model) not in ([], [""])
 
 
 class _TrainerWatch:
@@ -85,8 +86,10 @@ def _refuse_divided(plan: Plan) -> None:
 
 
 def _refuse_own_reference(name: str, arguments: dict[str, Any]) -> None:
-    takes_one = "ref_model" in arguments
-    if arguments["ref_model"] is None if takes_one else arguments["args"].beta != 0:
+    takes_one, settings = "ref_model" in arguments, arguments["args"]
+    if getattr(settings, "precompute_ref_log_probs", False):
+        return  # The model itself gives them, before its first step.
+    if arguments["ref_model"] is None if takes_one else settings.beta != 0:
         remedy = (
             "pass ref_model=copy.deepcopy(model)" if takes_one else "set beta=0, which needs none"
         )

@@ -3,11 +3,10 @@
 from torch import nn
 
 
-def is_pretrained(module: nn.Module | type) -> bool:
-    """For a module or its class."""
+def is_pretrained(module: nn.Module) -> bool:
     return any(
         (kind.__module__, kind.__name__) == ("transformers.modeling_utils", "PreTrainedModel")
-        for kind in (module if isinstance(module, type) else type(module)).__mro__
+        for kind in type(module).__mro__
     )
 
 

@@ -19,6 +19,8 @@ from lorapass.peft_config import REFUSED_MODULES
 from lorapass.plan import ALL_LINEAR, Plan
 from lorapass.wrappers import is_pretrained, is_within, pretrained_parts
 
+_READ_BY_THE_MODEL = "the model reads its weight itself, where PEFT applies no adapter"
+
 
 @contextlib.contextmanager
 def counting_calls(twin: nn.Module) -> Iterator[Counter[int]]:
@@ -57,12 +59,12 @@ def peft_obstacles(
             obstacles[linear.name] = "PEFT does not take it for a linear layer"
         elif any(is_within(path, part) and matches([name], path) for part, name in refused):
             obstacles[linear.name] = "PEFT refuses an adapter there"
-        elif isinstance(parent, nn.MultiheadAttention) or (
-            reads.get(linear.shared_as, 0) > calls[id(twin.get_parameter(linear.parameter))]
+        elif (
+            isinstance(parent, nn.MultiheadAttention)
+            or (linear.usage is not None and linear.usage.has_other_use)
+            or reads.get(linear.shared_as, 0) > calls[id(twin.get_parameter(linear.parameter))]
         ):
-            obstacles[linear.name] = (
-                "the model reads its weight itself, where PEFT applies no adapter"
-            )
+            obstacles[linear.name] = _READ_BY_THE_MODEL
     return obstacles
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import huggingface_hub
@@ -24,6 +24,8 @@ _WEIGHTS = re.compile(
 )
 # They describe what the base's folder was, and would mislead a loader or a Trainer.
 _STALE = (ADAPTER_CONFIG_FILE, "trainer_state.json")
+_PROCESSING = re.compile(r"template|tokenizer|processor")
+_MODULES_FILE = "modules.json"  # A sentence encoder's list of its subfolders.
 
 
 def write_side_files(folder: Path, checkpoint: Checkpoint, config: Any, adapter: Path) -> None:
@@ -42,14 +44,18 @@ def write_side_files(folder: Path, checkpoint: Checkpoint, config: Any, adapter:
 
 
 def _side_files(repository: Repository) -> Iterator[str]:
-    """A subfolder with weights is another copy of the model, unless it is a module of this one."""
-    paths = [PurePosixPath(name) for name in _listing(repository)]
-    paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
-    modules = repository.fetch("modules.json")
-    own = modules.read_text(errors="replace") if modules else ""
-    copies = {path.parts[0] for path in paths if _WEIGHTS.fullmatch(path.name)}
-    copies = {name for name in copies if json.dumps(name) not in own}.union(_STALE)
-    return (str(path) for path in paths if path.parts[0] not in copies)
+    """Of the subfolders, only those that are a part of the model."""
+    names = _listing(repository)
+    listed = repository.fetch(_MODULES_FILE) if _MODULES_FILE in names else None
+    modules = listed.read_text(errors="replace") if listed else ""
+    for name in names:
+        first, is_nested, _ = name.partition("/")
+        if is_nested:
+            is_kept = json.dumps(first) in modules or bool(_PROCESSING.search(first))
+        else:
+            is_kept = not _WEIGHTS.fullmatch(name) and name not in _STALE
+        if is_kept and not first.startswith("."):
+            yield name
 
 
 def _listing(repository: Repository) -> list[str]:

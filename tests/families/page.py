@@ -21,8 +21,8 @@ To check a model and plan of your own, use [`lorapass verify`](cli.md#verify).
 
 ## What counts
 
-Each family's default config is shrunken, and given random weights and a random NF4 adapter on all
-linears. One step in fp32 must match plain autograd: the loss within 1e-4, and every gradient
+Each family's default config is shrunken, and given random weights and a random NF4 adapter on its
+default targets. One step in fp32 must match plain autograd: the loss within 1e-4, and every gradient
 within 2e-3 of its norm. A family *counts* if it matches, {quantized:.0%} of its linear weights are
 quantized and fused and, under `tp`, {sharded:.0%} are sharded.
 
@@ -37,6 +37,9 @@ The sweep runs text alone, with the model's own dropout off. To repeat some of i
 
     python -m tests.families.sweep RESULTS.jsonl llama mamba --layout tp --again all
     python -m tests.families.page RESULTS.jsonl docs/models.md
+
+`tests/families/test_round_trips.py` trains a tiny checkpoint of each text and multimodal family, and
+compares its logits with those of the saved adapter in PEFT, on the declared class, and of the merge.
 """  # noqa: E501
 
 

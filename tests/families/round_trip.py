@@ -22,10 +22,15 @@ from tests.saving.subjects import read_json, tensors_in
 DECLARED = {**MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 _PLAN = lorapass.Plan(rank=2, alpha=3, quant="none", precision="fp32")
 _MOST_PARAMETERS = 40_000_000
+_AUTO_CLASSES = {
+    None: peft.AutoPeftModel,
+    "CAUSAL_LM": peft.AutoPeftModelForCausalLM,
+    "SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM,
+}
 
 
-class NoTinyModel(Exception):
-    """Plain transformers does not train, save and reload a shrunken default config on text."""
+class NothingToCompare(Exception):
+    """transformers has no tiny model that trains on text, or PEFT fails on it by itself."""
 
 
 def save_tiny_base(family, folder):
@@ -45,11 +50,15 @@ def save_tiny_base(family, folder):
                 reasons.append(one_line(small if isinstance(small, Exception) else error))
     except Exception as error:
         reasons.append(one_line(error))
-    raise NoTinyModel(reasons[0])
+    raise NothingToCompare(reasons[0])
 
 
 def _save_random(kind, config, folder):
-    assert build_skeleton(config, kind).num_parameters() < _MOST_PARAMETERS, "it stays too large"
+    skeleton = build_skeleton(config, kind)
+    assert skeleton.num_parameters() < _MOST_PARAMETERS, "it stays too large"
+    _fit_rotary_sections(skeleton, config.get_text_config())
+    if hasattr(config, "rescale_every"):
+        config.rescale_every = 0  # RWKV would write to its weights in eval mode, which is refused.
     torch.manual_seed(0)
     plain = kind._from_config(config, dtype=torch.float32)
     randomize_weights(plain, 0)
@@ -58,6 +67,13 @@ def _save_random(kind, config, folder):
     torch.testing.assert_close(_logits(kind.from_pretrained(folder), batch), _logits(plain, batch))
     plain.train()(**batch).loss.backward()
     return batch
+
+
+def _fit_rotary_sections(skeleton, text_config):
+    """Where a config leaves them out, the model's default is for heads of the full size."""
+    for module in skeleton.modules():
+        if hasattr(module, "mrope_section") and "mrope_section" not in text_config.rope_parameters:
+            text_config.rope_parameters["mrope_section"] = [len(module.inv_freq) - 2, 1, 1]
 
 
 def check_round_trip(family, folder):
@@ -72,17 +88,29 @@ def check_round_trip(family, folder):
     lorapass.save_adapter(model, adapter)
     merge_checkpoint(base, adapter, out, _PLAN)
 
-    has_task = read_json(adapter / "adapter_config.json")["task_type"] == "CAUSAL_LM"
-    auto = peft.AutoPeftModelForCausalLM if has_task else peft.AutoPeftModel
+    auto = _AUTO_CLASSES[read_json(adapter / "adapter_config.json")["task_type"]]
     in_peft = auto.from_pretrained(adapter)
     assert type(in_peft.get_base_model()) is kind
     assert read_json(out / "config.json")["architectures"] == [kind.__name__]
     assert tensors_in(out).keys() == tensors_in(base).keys()
     effect = relative_error(untrained, trained)
     assert effect > 1e-3
-    for name, other in (("PEFT", in_peft), ("the merge", kind.from_pretrained(out))):
-        error = relative_error(_logits(other, batch), trained)
-        assert error < min(1e-4, effect / 100), f"{name} is off by {error:.1e}, of {effect:.1e}"
+    limit = min(1e-4, effect / 100)
+    assert relative_error(_logits(kind.from_pretrained(out), batch), trained) < limit
+    error = relative_error(_logits(in_peft, batch), trained)
+    if error >= limit and not _reloads_its_own(in_peft, auto, folder / "peft", batch):
+        raise NothingToCompare("PEFT does not reload an adapter of its own on this class")
+    assert error < limit, f"PEFT is off by {error:.1e}, where the adapter gives {effect:.1e}"
+
+
+def _reloads_its_own(in_peft, auto, folder, batch):
+    for name, parameter in in_peft.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05)
+    in_peft.save_pretrained(folder)
+    return (
+        relative_error(_logits(auto.from_pretrained(folder), batch), _logits(in_peft, batch)) < 1e-4
+    )
 
 
 def _logits(model, batch):

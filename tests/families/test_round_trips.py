@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.families.round_trip import DECLARED, NoTinyModel, check_round_trip
+from tests.families.round_trip import DECLARED, NothingToCompare, check_round_trip
 from tests.models import quick_and_slow
 
 # Each of them has a tiny model, so these are never skipped.
@@ -15,7 +15,7 @@ def test_round_trip(family, tmp_path):
     try:
         with torch.compiler.set_stance("force_eager"):
             check_round_trip(family, tmp_path)
-    except NoTinyModel as error:
+    except NothingToCompare as error:
         if family in _QUICK and family in DECLARED:
             raise
         pytest.skip(str(error))

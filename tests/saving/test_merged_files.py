@@ -38,10 +38,10 @@ def train(folder, **settings):
 
 def test_names_side_files_and_modes_are_kept(tmp_path):
     tiny_model("mixtral", num_hidden_layers=1).save_pretrained(base := tmp_path / "base")
-    kept = {"LICENSE", "preprocessor_config.json", "1_Pooling/config.json"}
-    for name in kept | {"pytorch_model.bin", "onnx/model.onnx", "onnx/config.json"}:
+    kept = {"LICENSE", "preprocessor_config.json", "modules.json", "1_Pooling/config.json"}
+    for name in kept | {"pytorch_model.bin", "onnx/config.json", "data/rows.json"}:
         (base / name).parent.mkdir(exist_ok=True)
-        (base / name).write_text("{}")
+        (base / name).write_text('[{"path": "1_Pooling"}]' if name == "modules.json" else "{}")
     model, previous = train(tmp_path), os.umask(0o027)
     try:
         assert_same(merged(tmp_path), model)
