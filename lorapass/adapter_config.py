@@ -86,9 +86,15 @@ def _auto_mapping(kind: type) -> dict[str, str]:
 
 
 def _target_modules(naming: Naming, adapted: list[str]) -> list[str] | str:
-    """The shortest spelling under which PEFT adapts these modules and no others."""
+    """The shortest spelling under which PEFT adapts these modules and no others.
+
+    Where the keys are not for the model that was trained, it matches nothing in that one. PEFT then
+    refuses that model, where it would else load no tensor and only warn.
+    """
     others = set(naming.modules) - set(adapted)
-    for names in (sorted({name.rpartition(".")[2] for name in adapted}), adapted):
+    suffixes = sorted({name.rpartition(".")[2] for name in adapted})
+    spellings = [] if naming.part else [adapted] if naming.places else [suffixes, adapted]
+    for names in spellings:
         if not any(matches(names, other) for other in others):
             return names
     return "|".join(map(re.escape, adapted))

@@ -16,6 +16,9 @@ from lorapass.origin import declared_classes
 from lorapass.plan import Plan
 from lorapass.wrappers import is_within, joined, pretrained_parts
 
+# A regex that only lists whole paths, as a saved adapter's does.
+_PATHS = re.compile(r"([\w|]|\\\W)+")
+
 
 @dataclass(frozen=True)
 class Naming:
@@ -46,16 +49,16 @@ class Naming:
         return joined(self.part, _moved(path, self._children))
 
     def plan_in_model(self, plan: Plan) -> Plan:
-        """Names are matched by their ends, so a wrapper's prefix needs no translation."""
+        """Names are matched by their ends, so only a regex needs a wrapper's prefix."""
         escaped = {re.escape(place): re.escape(own) for place, own in self._children.items()}
         changes: dict[str, Any] = {}
         for setting in ("targets", "exclude", "train_modules", "target_parameters"):
-            names = getattr(plan, setting)
-            changes[setting] = (
-                "|".join(_moved(each, escaped, r"\.") for each in names.split("|"))
-                if isinstance(names, str)
-                else [_moved(name, self._children) for name in names]
-            )
+            if not isinstance(names := getattr(plan, setting), str):
+                changes[setting] = [_moved(name, self._children) for name in names]
+            elif _PATHS.fullmatch(names):
+                paths = (re.sub(r"\\(.)", r"\1", each) for each in names.split("|"))
+                own = (path for each in paths for path in (each, self.in_model(each)))
+                changes[setting] = "|".join(map(re.escape, dict.fromkeys(own)))
         for setting in ("rank_pattern", "alpha_pattern"):
             patterns = getattr(plan, setting).items()
             changes[setting] = {_moved(key, escaped, r"\."): value for key, value in patterns}

@@ -1,4 +1,4 @@
-"""What transformers' `Trainer`, TRL's trainers and self-saving wrappers ask of a model."""
+"""What transformers' `Trainer`, and TRL's on top of it, ask of a model."""
 
 import functools
 import inspect
@@ -13,14 +13,15 @@ import safetensors.torch
 from torch import nn
 
 from lorapass.adapter_files import write_files
-from lorapass.adapter_saving import save_adapter, save_part
+from lorapass.adapter_saving import save_adapter
 from lorapass.compiler.forward import compiled_of
 from lorapass.distributed.agreement import failing_together
 from lorapass.errors import AdapterError, ModelError, PlanError
 from lorapass.plan import Plan
 from lorapass.state_dicts import state_dict_attributes
 from lorapass.trainer_checkpoints import RESUME_FILE, holds_a_model, load_state_dict, resume_state
-from lorapass.wrappers import is_pretrained, is_within, pretrained_parts
+from lorapass.wrapper_saving import inner_attributes, saves_its_parts
+from lorapass.wrappers import is_pretrained
 
 _CHECKPOINT = re.compile(r"checkpoint-\d+$")
 _WITH_A_REFERENCE = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
@@ -30,21 +31,13 @@ def trainer_attributes(model: nn.Module, plan: Plan) -> dict[str, Any]:
     """Attributes for the instances, by path. Partial functions, unlike closures, follow a copy."""
     attributes: dict[str, Any] = {
         **state_dict_attributes(model),
+        **inner_attributes(model),
         "load_state_dict": functools.partial(load_state_dict, model),
         "is_quantized": _TrainerWatch(model, plan),
     }
-    if hasattr(model, "save_pretrained") and not _saves_its_parts(model):
+    if hasattr(model, "save_pretrained") and not saves_its_parts(model):
         attributes["save_pretrained"] = functools.partial(_save_pretrained, model)
-    for path, module in model.named_modules():
-        if path and is_pretrained(module):
-            attributes[f"{path}.save_pretrained"] = functools.partial(_save_inner, model, path)
     return attributes
-
-
-def _saves_its_parts(model: nn.Module) -> bool:
-    """As a SentenceTransformer does, whose `save` adds files of its own to theirs."""
-    has_both = hasattr(model, "save") and hasattr(model, "save_pretrained")
-    return has_both and pretrained_parts(model) not in ([], [""])
 
 
 class _TrainerWatch:
@@ -101,7 +94,7 @@ def _refuse_own_reference(name: str, arguments: dict[str, Any]) -> None:
 
 def _save_adapters_too(trainer: Any, model: nn.Module) -> None:
     """A Trainer calls `save_pretrained` only on transformers' own classes."""
-    if not is_pretrained(model) and not _saves_its_parts(model) and "_save" not in vars(trainer):
+    if not is_pretrained(model) and not saves_its_parts(model) and "_save" not in vars(trainer):
         trainer._save = functools.partial(_save_for_trainer, trainer, trainer._save)
 
 
@@ -129,22 +122,3 @@ def _save_pretrained(model: nn.Module, save_directory: str | os.PathLike[str], *
         with failing_together(decisions.plan.world_size > 1):
             if not any(decisions.place) and not holds_a_model(folder):
                 write_files(folder, {RESUME_FILE: content})
-
-
-def _save_inner(
-    model: nn.Module, path: str, save_directory: str | os.PathLike[str], **options: Any
-) -> None:
-    """`save_pretrained` of the transformers model at `path`: its part of the adapter."""
-    compiled, module = compiled_of(model), model.get_submodule(path)
-    bound = [site for site in compiled.decisions.sites if site.changes_layer]
-    inside, parts = [site for site in bound if is_within(site.name, path)], pretrained_parts(model)
-    outside = [site for site in bound if not any(is_within(site.name, part) for part in parts)]
-    if not inside:
-        type(module).save_pretrained(module, save_directory, **options)  # type: ignore[attr-defined]
-    elif outside or not any(site.rank for site in inside):
-        raise AdapterError(
-            f"{path}.save_pretrained cannot keep the transformed {(outside or inside)[0].name}: "
-            "use lorapass.save_adapter on the whole model, or save lorapass.merge(model)"
-        )
-    else:
-        save_part(compiled, path, Path(save_directory))

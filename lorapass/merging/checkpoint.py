@@ -58,7 +58,9 @@ class _Merge:
         self._sites = {site.parameter: site.site for site in decisions.sites}
         holds = checkpoint.weights.holds
         lacking = [paths for paths in self._weights.groups if not any(map(holds, paths))]
-        self._new_paths = [paths[0] for paths in lacking]
+        # The config has one switch for all ties, so without it each path needs its own tensor.
+        needed = decisions.parameters if self._is_untied else (paths[0] for paths in lacking)
+        self._new_paths = [path for path in needed if not holds(path)]
         self._new_paths += [
             path
             for path, _ in self._model.named_buffers()

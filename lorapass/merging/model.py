@@ -16,7 +16,7 @@ from lorapass.origin import ATTRIBUTE
 from lorapass.runtime.buffers import release_idle_pages
 from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.transforming import plain_twin
-from lorapass.wrappers import pretrained_parts
+from lorapass.wrappers import is_within, pretrained_parts
 
 
 @torch.no_grad()
@@ -36,19 +36,23 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     for path, _ in list(merged.named_parameters()):
         if path not in decisions.parameters:  # It was added after the model was transformed.
             _set_parameter(merged, [path], compiled.model.get_parameter(path), dtype)
+    parts = pretrained_parts(merged)
+    untied = [part for part in parts if weights.unties(merged.get_submodule(part), part)]
     for paths in weights.groups:
-        _set_parameter(merged, paths, weights.values(paths[0]), dtype)
+        values = weights.values(paths[0])
+        # A config has one switch for all ties, so without it each path needs its own tensor.
+        is_split = any(is_within(paths[0], part) for part in untied)
+        for sharing in [[path] for path in paths] if is_split else [paths]:
+            _set_parameter(merged, sharing, values, dtype)
     for path, buffer in list(merged.named_buffers(remove_duplicate=False)):
         values = compiled.model.get_buffer(path)
         is_half = buffer.dtype in HALF_DTYPES
         setattr(*owner_of(merged, path), values.to(dtype if is_half else values.dtype, copy=True))
     quants = {site.site.format.quant for site in decisions.sites if site.rank} - {"none"}
-    parts = pretrained_parts(merged)
     for part in parts:
-        module = merged.get_submodule(part)
-        if is_untied := weights.unties(module, part):
-            module.all_tied_weights_keys.clear()
-        describe_merged(module.config, dtype, is_untied, quants)
+        describe_merged(merged.get_submodule(part).config, dtype, part in untied, quants)
+    for part in untied:
+        merged.get_submodule(part).all_tied_weights_keys.clear()
     if not parts:
         mark(merged, quants)
     return merged

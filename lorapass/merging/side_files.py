@@ -36,8 +36,10 @@ def write_side_files(folder: Path, checkpoint: Checkpoint, config: Any, adapter:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, folder / name)
     settings = read_json_object(folder / CONFIG_FILE)
-    _apply_changes(settings, pretrained.config.to_dict(), config.to_dict())
-    _write_json(folder / CONFIG_FILE, settings)
+    # Twice, as a config may derive one setting from another, as T5 does its scale from its ties.
+    for _ in range(2):
+        _apply_changes(settings, type(config).from_pretrained(folder).to_dict(), config.to_dict())
+        _write_json(folder / CONFIG_FILE, settings)
     tokenizer = _write_tokenizer(folder, checkpoint, adapter)
     if model.can_generate():
         _write_generation_config(folder, model, tokenizer)
@@ -77,7 +79,7 @@ def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict
     for key, value in after.items():
         if key.endswith("config") and all(isinstance(d.get(key), dict) for d in (settings, before)):
             _apply_changes(settings[key], before[key], value)
-        elif value != before.get(key):
+        elif value != before.get(key) and not key.startswith("_"):
             settings[key] = value
     if "torch_dtype" in settings and "dtype" in settings:
         settings["torch_dtype"] = settings["dtype"]

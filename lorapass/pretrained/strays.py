@@ -26,19 +26,16 @@ _SEPARATE_PART = re.compile(r"head|vision|visual|audio|speech|projector")
 def stray_keys(model: Any, files: TensorFiles, keys: list[str]) -> list[str]:
     """Those among `keys`, which are the checkpoint's."""
     ignored = "|".join([*_NEVER_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())])
-    strays = {
-        key: name
+    strays = [
+        key
         for key, name in unplaced_names(model, keys).items()
         if not (re.search(ignored, key) or re.search(ignored, name))
         if not _is_left_out(model, name) and _is_weight(files.describe(key))
-    }
-    for other in _other_classes(model):
-        heads = dict(other.named_children()).keys() - {other.base_model_prefix}
-        heads -= dict(model.named_children()).keys()
-        strays = {key: name for key, name in strays.items() if name.split(".")[0] not in heads}
-        if not strays:
-            break
-    return list(strays)
+    ]
+    others = _other_classes(model)
+    while strays and (other := next(others, None)) is not None:
+        strays = list(unplaced_names(other, strays))
+    return strays
 
 
 def _is_weight(stored: Tensor) -> bool:
@@ -66,8 +63,7 @@ def _is_left_out(model: Any, name: str) -> bool:
 
 
 def _other_classes(model: Any) -> Iterator[Any]:
-    """The model itself, and then a skeleton of each other class for its config."""
-    yield model
+    """A skeleton of each other class for its config."""
     for kind in list(vars(sys.modules[type(model).__module__]).values()):
         is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
         if is_model and kind.config_class is type(model.config) and kind is not type(model):

@@ -92,7 +92,11 @@ def check_round_trip(family, folder):
     in_peft = auto.from_pretrained(adapter)
     assert type(in_peft.get_base_model()) is kind
     assert read_json(out / "config.json")["architectures"] == [kind.__name__]
-    assert tensors_in(out).keys() == tensors_in(base).keys()
+    is_untied = (
+        len({read_json(f / "config.json").get("tie_word_embeddings") for f in (base, out)}) > 1
+    )
+    had, has = (tensors_in(each).keys() for each in (base, out))
+    assert has > had if is_untied else has == had
     effect = relative_error(untrained, trained)
     assert effect > 1e-3
     limit = min(1e-4, effect / 100)

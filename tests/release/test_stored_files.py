@@ -41,7 +41,9 @@ def assert_close_adapters(found, released, tolerance):
     """By norm, as Adam magnifies the rounding of a single gradient that is near zero."""
     # The release left this part out of the keys of a model with a vision tower.
     found = {key.replace(".language_model.", "."): tensor for key, tensor in found.items()}
-    assert found.keys() == released.keys()
+    # A weight on which PEFT would apply no adapter is now also stored whole.
+    whole = {key.replace(".lora_A.", ".") for key in released if ".lora_A." in key}
+    assert found.keys() - whole == released.keys()
     for key, tensor in released.items():
         assert (found[key] - tensor).norm() <= tolerance * tensor.norm(), key
 

@@ -95,3 +95,11 @@ def test_tensors_that_no_forward_pass_needs_are_taken_and_merged(trained, tmp_pa
     edit_tensors(tmp_path / "base", lambda tensors: tensors | others)
     assert run_merge(tmp_path).exit_code == 0
     assert tensors_in(tmp_path / "out").keys() == tensors_in(tmp_path / "base").keys()
+
+
+def test_the_heads_of_another_class_are_no_strays(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    transformers.BertForPreTraining(config).save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=["BertForMaskedLM"])
+    assert type(lorapass.load(tmp_path)) is transformers.BertForMaskedLM

@@ -43,6 +43,10 @@ def test_the_text_part_of_a_multimodal_model(settings, tmp_path):
     for theirs in (peft.AutoPeftModel.from_pretrained(folder), merged(tmp_path)):
         assert type(getattr(theirs, "get_base_model", lambda theirs=theirs: theirs)()) is Whole
         assert_same(theirs, model)
+    with pytest.raises(ValueError, match=r"not found in the base|No modules were targeted"):
+        peft.PeftModel.from_pretrained(
+            transformers.AutoModelForCausalLM.from_pretrained(base), folder
+        )
     plan = Plan.from_peft(folder, precision="fp32")
     loaded = [lorapass.load(base, plan)]
     loaded += [] if settings else [lorapass.transform(Whole.from_pretrained(base), plan)]
@@ -91,6 +95,8 @@ def test_a_wrapper_without_weights_leaves_no_trace_in_the_keys(tmp_path):
     base, folder = save_distilbert(tmp_path / "base"), tmp_path / "adapter"
     model = adapted(Pooled(base), train_modules=["encoder.embeddings.LayerNorm"])
     lorapass.save_adapter(model, folder)
+    with pytest.raises(ValueError, match=r"not found in the base|No modules were targeted"):
+        peft.PeftModel.from_pretrained(Pooled(base), folder)
     theirs = Pooled(base)
     theirs.encoder = peft.AutoPeftModel.from_pretrained(folder)
     assert_same(theirs, model)

@@ -67,6 +67,27 @@ def test_a_model_inside_a_wrapper_saves_its_adapter(tmp_path):
         adapted(Pooled(base, True), targets=["q_lin", "out"]).encoder.save_pretrained(tmp_path)
 
 
+class SelfSaving(Pooled):
+    """Saves each of its parts in that part's own way, as a SentenceTransformer does."""
+
+    def save(self, folder):
+        self.encoder.save_pretrained(folder)
+        torch.save(self.out.state_dict(), folder / "out.pt")
+
+    def save_pretrained(self, folder):
+        self.save(folder)
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_wrapper_that_saves_its_parts(has_head, tmp_path):
+    plain = SelfSaving(save_distilbert(tmp_path / "base"), has_head)
+    model = adapted(plain, targets=["q_lin", "out"] if has_head else ["q_lin"])
+    model.save_pretrained(tmp_path / "saved")
+    again = Pooled(tmp_path / "saved", has_head)
+    again.out.load_state_dict(torch.load(tmp_path / "saved/out.pt"))
+    assert_same(again, model)
+
+
 @pytest.fixture
 def policy(tmp_path):
     base = save_checkpoint(tmp_path / "base", num_hidden_layers=1)
@@ -101,5 +122,7 @@ def test_the_remedies_that_the_refusal_names(policy, tmp_path):
         assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-4)
     assert any(t.any() for k, t in lorapass.adapter_state(policy).items() if "lora_B" in k)
     model = lorapass.load(tmp_path / "base", Plan(rank=2, precision="fp32"))
+    trainer = trl_trainer("DPO", copy.deepcopy(model), tmp_path, {"precompute_ref_log_probs": True})
+    assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-4)
     trl_trainer("GRPO", model, tmp_path, {"beta": 0, "max_completion_length": 4}).train()
     assert any(t.any() for k, t in lorapass.adapter_state(model).items() if "lora_B" in k)

@@ -1,5 +1,6 @@
 """What `lorapass merge` writes is its base's folder, with the training in it."""
 
+import json
 import os
 
 import pytest
@@ -11,11 +12,12 @@ from lorapass import Plan
 from lorapass.compiler.forward import compiled_of
 from lorapass.data.chat import ChatFormat
 from tests.checkpoints import BOS, END, save_checkpoint, tiny_tokenizer
-from tests.models import tiny_model
+from tests.models import VOCABULARY, tiny_model
 from tests.pretrained.checkpoints import edit_tensors
 from tests.reference import randomize_adapter
 from tests.saving.subjects import (
     EXACT,
+    IDS,
     assert_same,
     llama,
     merged,
@@ -113,3 +115,15 @@ def test_a_merge_into_dequantized_weights_is_not_rounded_back(way, tmp_path):
     assert compiled_of(again).decisions.plan.quant == "int8"
     tuning, kept = ((outputs(each) - untuned).flatten() for each in (model, again))
     assert kept @ tuning > 0.8 * tuning @ tuning
+
+
+def test_untying_the_head_changes_no_other_setting(tmp_path):
+    sizes = {"d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    settings = read_json(tmp_path / "base/config.json")
+    settings.pop("scale_decoder_outputs", None)  # As published checkpoints have it.
+    (tmp_path / "base/config.json").write_text(json.dumps(settings))
+    models = train(tmp_path, targets=["q", "lm_head"]), merged(tmp_path)
+    logits = (model.eval()(input_ids=IDS, labels=IDS).logits for model in models)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
