@@ -52,7 +52,7 @@ class Recipe:
     @functools.cached_property
     def value(self) -> Tensor:
         # A checkpoint must not count what this saves: its second run finds the value cached.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        with saving_unseen():
             return self.run(self.inputs)
 
     def run(self, inputs: Sequence[Any]) -> Tensor:
@@ -121,6 +121,11 @@ class LazyTensor(Tensor):
 def computed(tensor: Tensor) -> Tensor:
     """An ordinary tensor, whether `tensor` is lazy or not."""
     return tensor.computed() if isinstance(tensor, LazyTensor) else tensor
+
+
+def saving_unseen() -> contextlib.AbstractContextManager[None]:
+    """What autograd saves inside passes by the caller's hooks, which could not free it."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def is_within_a_function() -> bool:

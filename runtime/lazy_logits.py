@@ -21,7 +21,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.errors import StaleResultError
 from lorapass.runtime.first_order import once_differentiable
-from lorapass.runtime.lazy import METADATA_READS, LazyTensor, Recipe, is_within_a_function
+from lorapass.runtime.lazy import (
+    METADATA_READS,
+    LazyTensor,
+    Recipe,
+    is_within_a_function,
+    saving_unseen,
+)
 from lorapass.runtime.op import Op
 
 # A frozen head beyond this size would cost each call much of the memory that the fused loss saves.
@@ -56,7 +62,8 @@ class Deferred(Op):
         snapshot = [v.detach() if at in sums else _copied(v) for at, v in enumerate(inputs)]
         compute = functools.partial(self._logits, dtype, sums)
         recipe = Recipe(compute, tree_map_only(Tensor, Tensor.detach, snapshot), shape, dtype)
-        logits = _Head.apply(recipe, *snapshot)
+        with saving_unseen():
+            logits = _Head.apply(recipe, *snapshot)
         logits.loss_of = functools.partial(self._loss, list(map(_copied, loss_inputs)))
         return logits
 
@@ -77,7 +84,8 @@ class ThroughLogits(Op):
     """The fused `loss`, with a second way for its gradient: through the lazy `logits`."""
 
     def __call__(self, loss: Tensor, logits: "LazyLogits") -> Tensor:
-        return _EitherWay.apply(loss, logits) if logits.requires_grad else loss
+        with saving_unseen():
+            return _EitherWay.apply(loss, logits) if logits.requires_grad else loss
 
 
 def _copied(value: Any) -> Any:

@@ -42,8 +42,9 @@ class SkipDeadTokens:
             return
         loss, has_logits = losses[-1], any(isinstance(n.target, Deferred) for n in program.nodes)
         mask = _attention_mask(program) if has_logits else None
-        if has_logits and mask is None:
-            return  # No token is padding, and the logits of each may be read.
+        # Without a mask no token is padding, and a run without gradients is made for its logits.
+        if has_logits and (mask is None or not type_of(loss).requires_grad):
+            return
         _number_tokens_from_sizes(program)
         needs = Needs(program, loss)
         linears = [node for node in program.nodes if is_linear(node) and node in needs.of]
