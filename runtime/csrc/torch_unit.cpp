@@ -28,46 +28,47 @@ const uint16_t* unpaired(const TileProduct& product) {
 }
 
 // Small integers, whose products and sums are exact.
-struct Sample {
-  static constexpr int kRows = 32, kCols = 48, kWords = 32, kStride = 64;
+int left_at(int64_t row, int64_t step) { return (5 * row + 3 * step) % 17 - 8; }
+int right_at(int64_t step, int64_t col) { return (7 * step + 2 * col) % 13 - 6; }
 
-  static float left_at(int row, int step) { return (5 * row + 3 * step) % 17 - 8; }
-  static float right_at(int step, int col) { return (7 * step + 2 * col) % 13 - 6; }
+float word_of(float even, float odd) {
+  uint32_t low, high;
+  std::memcpy(&low, &even, 4);
+  std::memcpy(&high, &odd, 4);
+  const uint32_t bits = low >> 16 | high;
+  float word;
+  std::memcpy(&word, &bits, 4);
+  return word;
+}
 
-  static float word_of(float even, float odd) {
-    uint32_t low, high;
-    std::memcpy(&low, &even, 4);
-    std::memcpy(&high, &odd, 4);
-    const uint32_t bits = low >> 16 | high;
-    float word;
-    std::memcpy(&word, &bits, 4);
-    return word;
-  }
-
-  Sample() {
-    for (int word = 0; word < kWords; ++word) {
-      for (int row = 0; row < kRows; ++row) {
-        left[row][word] = word_of(left_at(row, 2 * word), left_at(row, 2 * word + 1));
-      }
-      for (int col = 0; col < kCols; ++col) {
-        right[word][col] = word_of(right_at(2 * word, col), right_at(2 * word + 1, col));
-      }
+// Writes a product over old values, then adds it to itself. No matrix is contiguous.
+bool multiplies_right(int64_t rows, int64_t cols, int64_t words) {
+  const int64_t left_stride = words + kTileSide, stride = cols + kTileSide;
+  std::vector<float> left(rows * left_stride), right(words * stride), sums(rows * stride, 1);
+  for (int64_t word = 0; word < words; ++word) {
+    for (int64_t row = 0; row < rows; ++row) {
+      left[row * left_stride + word] = word_of(left_at(row, 2 * word), left_at(row, 2 * word + 1));
+    }
+    for (int64_t col = 0; col < cols; ++col) {
+      right[word * stride + col] = word_of(right_at(2 * word, col), right_at(2 * word + 1, col));
     }
   }
-
-  bool has_product(int times) const {
-    for (int row = 0; row < kRows; ++row) {
-      for (int col = 0; col < kCols; ++col) {
-        float sum = 0;
-        for (int step = 0; step < 2 * kWords; ++step) sum += left_at(row, step) * right_at(step, col);
-        if (sums[row][col] != times * sum) return false;
-      }
-    }
-    return true;
+  TorchUnit::acquire();
+  for (const bool accumulate : {false, true}) {
+    TorchUnit::multiply({rows, cols, words, left.data(), left_stride, right.data(), stride,
+                         sums.data(), stride, accumulate});
   }
-
-  alignas(64) float left[kRows][kStride] = {}, right[kWords][kStride] = {}, sums[kRows][kStride] = {};
-};
+  TorchUnit::release();
+  if (has_torch_failed()) return false;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col) {
+      int sum = 0;
+      for (int64_t step = 0; step < 2 * words; ++step) sum += left_at(row, step) * right_at(step, col);
+      if (sums[row * stride + col] != 2 * sum) return false;
+    }
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -97,15 +98,10 @@ void connect_torch(const TorchFunctions& functions) { torch = functions; }
 bool is_torch_connected() { return torch.brgemm != nullptr; }
 
 TorchVerdict try_torch() {
-  Sample sample;
-  TorchUnit::acquire();
-  for (const bool accumulate : {false, false, true}) {
-    TorchUnit::multiply({Sample::kRows, Sample::kCols, Sample::kWords, sample.left[0],
-                         Sample::kStride, sample.right[0], Sample::kStride, sample.sums[0],
-                         Sample::kStride, accumulate});
-  }
-  TorchUnit::release();
-  if (has_torch_failed() || !sample.has_product(2)) return TorchVerdict::kWrong;
+  // The smallest block, one at a ragged edge, one of a linear and one of attention.
+  const bool is_right = multiplies_right(16, 16, 16) && multiplies_right(32, 48, 48) &&
+                        multiplies_right(32, 64, 304) && multiplies_right(96, 64, 32);
+  if (!is_right) return TorchVerdict::kWrong;
   return uses_tiles ? TorchVerdict::kOnTiles : TorchVerdict::kWithoutTiles;
 }
 

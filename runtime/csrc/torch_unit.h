@@ -15,7 +15,7 @@ struct TorchUnit {
 
 void connect_torch(const TorchFunctions& functions);
 bool is_torch_connected();
-// Checks one small product.
+// Checks a few small products.
 TorchVerdict try_torch();
 // Whether torch has thrown since this was last asked.
 bool has_torch_failed();

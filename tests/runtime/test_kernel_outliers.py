@@ -70,7 +70,7 @@ def dx_error(kernel, size, quant, allows_int8):
     grad = scaled(torch.randn(TOKENS, DEPTH), size)
     part, weight = stored(scaled(torch.randn(128, DEPTH), 1 / size).T.contiguous(), quant)
     dx, part = torch.empty(TOKENS, 128), part._replace(allows_int8=allows_int8)
-    kernel.backward(None, [part], [grad], [None], dx, kernel.fastest_arithmetic)
+    kernel.backward(None, [part], [grad], [None], dx, INT16)
     return error(dx, grad.double() @ weight)
 
 

@@ -90,9 +90,9 @@ def test_new_lengths_soon_need_no_new_shapes(on_tiles):
             Attention(kernel.operations, True, BF16)(*[x[None, None]] * 3)
         return set(on_tiles.shapes)
 
-    early = shapes_after(range(64, 257, 16))
+    early = shapes_after(range(64, 321, 16))
     assert len(early) < 60
-    assert shapes_after([70, 133, 201, 255]) == early
+    assert shapes_after([70, 133, 255, 600, 1001]) == early
 
 
 def test_the_trial_tells_tiles_from_none_and_finds_a_wrong_product(on_tiles):

@@ -16,7 +16,8 @@ struct Rooms {
   Rooms(Arena& arena, const AttentionCall& call)
       : key_rows(arena.take_by_rows(call.keys, call.key_width)),
         value_rows(arena.take_by_rows(call.keys, call.value_width)),
-        tokens(arena.take_by_columns(call.keys, most(call.key_width, call.value_width))),
+        tokens(arena.take_by_columns(round_up(call.keys, kBlockKeys),
+                                     most(call.key_width, call.value_width))),
         query_lanes(arena.take_by_columns(call.key_width, kBlockQueries)),
         query_tokens(arena.take_by_columns(kBlockQueries, call.key_width)),
         grad_lanes(arena.take_by_columns(call.value_width, kBlockQueries)),
@@ -53,7 +54,7 @@ struct AttentionScratch {
   void add_tokens(const BothWays& sums, const Factor& tokens, int64_t key, Source weights) const {
     weights.weights = tokens.from(key).steps;
     Math::multiply(sums.width, weights.cols,
-                   {sums.lanes, Math::features_from(tokens, key),
+                   {sums.lanes, Math::features_from(tokens, sums.width, key),
                     Math::by_columns(weights, rooms.score_lanes), weights.rows, true});
   }
 

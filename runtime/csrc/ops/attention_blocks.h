@@ -30,7 +30,7 @@ class Arena {
     return {take(round_up(rows, kLanes), round_up(cols, kLanes) / 2), take(1, rows).data};
   }
   Factor take_by_columns(int64_t rows, int64_t cols) {
-    return {take(round_up(ceil_div(rows, 2), kLanes) | kLanes, cols), take(1, most(rows, cols)).data};
+    return {take(round_up(ceil_div(rows, 2), kLanes), cols), take(1, most(rows, cols)).data};
   }
 
   int64_t used = 0;
@@ -116,10 +116,11 @@ class QueryBlock {
   // within a word, or within a matrix unit's tile.
   template <class Math, class Visit>
   void for_each_key_block(Visit visit) const {
-    static_assert(Math::kRows % 2 == 0);
     const int64_t first = any_.first / Math::kFirstKeyUnit * Math::kFirstKeyUnit;
-    const int64_t size = even_piece(any_.end - first, kBlockKeys, Math::kRows);
-    for (int64_t key = first; key < any_.end; key += size) visit(key, least(size, any_.end - key));
+    for (int64_t key = first, count; key < any_.end; key += count) {
+      count = least(Math::keys_in_block(key, any_.end - first), any_.end - key);
+      visit(key, count);
+    }
   }
 
   // Sets the scores outside each query's range to minus infinity.

@@ -37,8 +37,13 @@ struct VectorFactors {
   static Factor by_features(const Source& source, const Factor& room) {
     return Math::by_tokens(source, room);
   }
-  static Left features_from(const Factor& features, int64_t token) {
+  static Left features_from(const Factor& features, int64_t /* width */, int64_t token) {
     return transposed(features.words.from(token / kPerWord));
+  }
+  // The most in the block that starts at `key`, of `count` keys in all.
+  static int64_t keys_in_block(int64_t /* key */, int64_t count) {
+    static_assert(Math::kRows % 2 == 0);
+    return even_piece(count, kMaxSummedTokens, Math::kRows);
   }
   static void multiply(int64_t rows, int64_t cols, const SmallProduct& product) {
     multiply_small<Math>(rows, cols, product);

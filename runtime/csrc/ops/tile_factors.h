@@ -24,7 +24,8 @@ LORAPASS_INLINE void pair_at(const Source& source, int64_t word, int64_t col, Fl
 template <class Unit>
 struct TileFactors {
   using Acquired = matrix::Acquired<Unit>;
-  static constexpr int kRows = 2 * kTileSide, kFirstKeyUnit = kRows;
+  static constexpr int kFirstKeyUnit = 2 * kTileSide;
+  static_assert(kMaxSummedTokens % kFirstKeyUnit == 0);
 
   static Factor by_rows(const Source source, const Factor room) {
     for (int64_t row = 0; row < round_up(source.rows, kTileSide); ++row) {
@@ -51,30 +52,33 @@ struct TileFactors {
     return by_columns(source, room);
   }
 
-  // A unit reads a left operand only by rows, so the words are transposed in memory. An odd number
-  // of cache lines keeps the rows in different sets.
+  // A unit reads a left operand only by rows, so the words are transposed in memory, as one matrix
+  // for each block of tokens. Their stride is then the same at any length, and so is torch's code.
   static Factor by_features(const Source source, const Factor room) {
-    const Dense target{room.words.data, words_of(source.rows) | kTileSide};
-    for (int64_t first = 0; first < words_of(source.rows); first += kLanes) {
+    const Dense blocks{room.words.data, kMaxSummedTokens / 2};
+    for (int64_t token = 0; token < source.rows; token += 2 * kLanes) {
+      const Dense target = features_at(blocks, source.cols, token);
       for (int64_t col = 0; col < source.cols; col += 2 * kLanes) {
         Floats squares[2][kLanes], words[2];
         for (int i = 0; i < kLanes; ++i) {
-          pair_at(source, first + i, col, words);
+          pair_at(source, token / 2 + i, col, words);
           squares[0][i] = words[0], squares[1][i] = words[1];
         }
         for (int half = 0; half < 2 && col + half * kLanes < source.cols; ++half) {
           transpose_square(squares[half]);
-          for (int i = 0; i < kLanes; ++i) {
-            store(target.at(col + half * kLanes + i, first), squares[half][i]);
-          }
+          for (int i = 0; i < kLanes; ++i) store(target.at(col + half * kLanes + i), squares[half][i]);
         }
       }
     }
-    return {target, nullptr};
+    return {blocks, nullptr};
   }
 
-  static Left features_from(const Factor& features, int64_t token) {
-    return straight({features.words.from(0, token / 2), nullptr});
+  static Left features_from(const Factor& features, int64_t width, int64_t token) {
+    return straight({features_at(features.words, width, token), nullptr});
+  }
+
+  static int64_t keys_in_block(int64_t key, int64_t) {
+    return kMaxSummedTokens - key % kMaxSummedTokens;
   }
 
   // The result has room for whole tiles. A product that accumulates has no `factor`.
@@ -95,6 +99,11 @@ struct TileFactors {
   }
 
  private:
+  static Dense features_at(const Dense& blocks, int64_t width, int64_t token) {
+    return blocks.from(token / kMaxSummedTokens * round_up(width, kLanes),
+                       token % kMaxSummedTokens / 2);
+  }
+
   static int64_t words_of(int64_t steps) { return round_up(steps, 2 * kTileSide) / 2; }
 };
 

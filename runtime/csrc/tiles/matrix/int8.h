@@ -163,7 +163,9 @@ inline void compute_int8(const Product& product, const Region& whole, Desk& desk
                           region.col, region.cols};
       const Results results(product, rest, region, scratch.floats.partials);
       pack_padded(rest, shallow);
-      if (deep.words) integer::pack_rounded<Int8Format>(chunk.deep, deep, scratch.staged, scratch.means);
+      if (deep.words) {
+        integer::pack_rounded<Int8Format>(chunk.deep, deep, scratch.staged, scratch.means);
+      }
       share_live<Int8Scratch, kStripRows>(desk, product, region, [&](const Region& strip, auto& own) {
         if (!deep.words) return multiply_strip<TileUnit>(rest, shallow, strip, results, own.floats);
         multiply_int8_strip(chunk.deep, deep, scratch.means, rest, shallow, strip, results, own);
