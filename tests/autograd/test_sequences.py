@@ -33,8 +33,9 @@ class Pair:
 
     def __init__(self, precision, seed, folder):
         dtype, precision, self._tolerance = PRECISIONS[precision]
+        recompute = "full" if seed % 2 else "auto"
         self._model, self._reference = transformed_pair(
-            SmallLm().to(dtype), precision=precision, dropout=DROPOUT
+            SmallLm().to(dtype), precision=precision, dropout=DROPOUT, recompute=recompute
         )
         self._draw, self._folder, self._steps = random.Random(seed), folder, 0
         self._unread = []
