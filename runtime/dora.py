@@ -24,12 +24,19 @@ from lorapass.runtime.sites import Operands, Site
 
 @torch.library.custom_op("lorapass::adapted_norms", mutates_args=())
 def adapted_norms(stored: Tensor, a: Tensor, b: Tensor, base_norms: Tensor, site: str) -> Tensor:
-    """`|V|` for all rows. `base_norms` holds fp32 `|W|` as int32, which no cast can round."""
+    """`|V|` for all rows. `base_norms` holds fp32 `|W|` as int32, which no cast can round.
+
+    An unquantized weight may have been written to since, so its norms are taken anew.
+    """
     decoded, a, b = Site.decode(site), a.float(), b.float()
     with torch.autocast(a.device.type, enabled=False):
-        across = 2 * decoded.scale * _row_products(decoded, stored, a, b)
-        within = decoded.scale**2 * (b @ (a @ a.T) * b).sum(1)
-    return (base_norms.view(torch.float32).square() + across + within).clamp_min_(0).sqrt_()
+        own = 2 * decoded.scale * _row_products(decoded, stored, a, b)
+        squares = decoded.scale**2 * (b @ (a @ a.T) * b).sum(1)
+        if decoded.format.is_quantized:
+            squares += base_norms.view(torch.float32).square()
+        else:
+            own += decoded.matrix(stored).norm(dim=1, dtype=torch.float32).square()
+        return (squares + _summed_over_ranks(decoded, own)).clamp_min_(0).sqrt_()
 
 
 @adapted_norms.register_fake
@@ -38,20 +45,22 @@ def _(stored: Tensor, a: Any, b: Tensor, base_norms: Any, site: str) -> Tensor:
 
 
 def _row_products(site: Site, stored: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """The dot product of each row of `W` with that of `B A`."""
+    """The dot product of each row of `W` with that of `B A`, over this rank's part of them."""
     _, _, own_a, own_b, _ = site.own(Operands(stored, None, a, b))
     assert own_a is not None and own_b is not None
     through_a = a.new_empty(len(a), site.format.rows)
     part = Part(site.matrix(stored), site.format)
     kernel_for(a.device).forward(own_a.contiguous(), [part], [through_a], torch.float32)
-    products = (through_a.T * own_b).sum(1)
+    return (through_a.T * own_b).sum(1)
+
+
+def _summed_over_ranks(site: Site, own: Tensor) -> Tensor:
+    """A value for each row of the whole matrix, from those of each rank's part."""
     if (sharding := site.sharding) is None:
-        return products
+        return own
     if sharding.role == COLUMN:
-        products = sharding.spread(
-            products * constant_on(a.device, Sharding.is_first_holder, sharding), 0
-        )
-    return group_of(sharding.peers).all_reduce(products)
+        own = sharding.spread(own * constant_on(own.device, Sharding.is_first_holder, sharding), 0)
+    return group_of(sharding.peers).all_reduce(own)
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,13 @@ def test_a_write_to_a_computed_weight_is_refused_in_every_mode(write, mode):
             WRITES[write](layer)
 
 
+def test_dora_follows_a_write_to_an_unquantized_base():
+    model, _ = transformed_pair(SmallLm(), quant="none", dora=True)
+    dict(model.named_parameters())["up.weight"].mul_(3)
+    magnitudes = model.up.weight_lora_magnitude
+    torch.testing.assert_close(model.up.weight.norm(dim=1), magnitudes.abs())
+
+
 def test_a_quantized_weight_cannot_be_replaced_or_unfrozen():
     layer = lorapass.transform(SmallLm()).up
     with pytest.raises(lorapass.LorapassError, match="cannot be written to"):
