@@ -12,7 +12,7 @@ from lorapass.adapter_keys import PREFIX
 from lorapass.compiler.decisions import Decisions
 from lorapass.devices import choose_device
 from lorapass.distributed.mesh import join
-from lorapass.errors import PlanError
+from lorapass.errors import AdapterError, PlanError
 from lorapass.notices import notice
 from lorapass.origin import origin_of
 from lorapass.out_of_memory import explaining_out_of_memory
@@ -79,12 +79,15 @@ class Checkpoint:
                 buffer.copy_(self.weights.read(name))
         return decisions
 
-    def prepare_for(self, adapter: StoredAdapter, base: Plan) -> Decisions:
+    def prepare_for(self, adapter: StoredAdapter, base: Plan, any_task: bool = False) -> Decisions:
         """With the adapter's shape and vocabulary. One that does not fit is refused.
 
-        `model` is replaced if the adapter was trained on another class, such as a classifier.
+        `model` becomes the class that it was trained on: a language model, unless `any_task`.
         """
         self.model = skeleton_for(adapter, self.pretrained, self.model)
+        if not any_task and not self.model.can_generate():
+            kind = type(self.model).__name__
+            raise AdapterError(f"{adapter.folder} is for a {kind}, which writes no text")
         stacks = [path for path, p in self.model.named_parameters() if p.ndim == 3]
         adapter = adapter.for_model(self.model).naming(stacks)
         self._supplied = {key.removeprefix(PREFIX): t for key, t in adapter.tensors.items()}

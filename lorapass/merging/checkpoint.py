@@ -49,7 +49,7 @@ class _Merge:
     def __init__(
         self, checkpoint: Checkpoint, stored: StoredAdapter, plan: Plan, dtype: torch.dtype
     ) -> None:
-        self._decisions = decisions = checkpoint.prepare_for(stored, plan)
+        self._decisions = decisions = checkpoint.prepare_for(stored, plan, any_task=True)
         self._checkpoint, self._model, self._dtype = checkpoint, checkpoint.model, dtype
         self._stored, self._naming = stored.for_model(self._model), Naming.of(self._model, "")
         self._weights = MergedWeights(decisions, self._stored.tensors, self._base)

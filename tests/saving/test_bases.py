@@ -103,3 +103,10 @@ def test_the_heads_of_another_class_are_no_strays(tmp_path):
     transformers.BertForPreTraining(config).save_pretrained(tmp_path)
     edit_config(tmp_path, architectures=["BertForMaskedLM"])
     assert type(lorapass.load(tmp_path)) is transformers.BertForMaskedLM
+
+
+def test_files_in_a_dtype_that_we_cannot_run_are_refused_although_the_config_names_none(tmp_path):
+    llama().double().save_pretrained(tmp_path)
+    edit_config(tmp_path, dtype=None)
+    with pytest.raises(LorapassError, match="float64"):
+        lorapass.load(tmp_path)

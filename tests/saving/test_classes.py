@@ -4,10 +4,13 @@ import peft
 import pytest
 import safetensors.torch
 import transformers
+from click.testing import CliRunner
 
 import lorapass
 from lorapass import Plan
+from lorapass.cli import main
 from lorapass.compiler.forward import compiled_of
+from tests.checkpoints import save_checkpoint
 from tests.families.measuring import tiny_model_of
 from tests.reference import randomize_adapter
 from tests.saving.subjects import (
@@ -89,6 +92,17 @@ def test_pefts_classifier_merges(tmp_path):
     theirs = peft.get_peft_model(plain, config)
     theirs.save_pretrained(tmp_path / "adapter")
     assert_same(merged(tmp_path), theirs)
+
+
+def test_a_classifiers_adapter_does_not_generate(tmp_path):
+    base = save_checkpoint(tmp_path / "base", num_hidden_layers=1)
+    adapted(transformers.AutoModelForSequenceClassification.from_pretrained(base)).save_pretrained(
+        tmp_path
+    )
+    result = CliRunner().invoke(
+        main, ["generate", "--model", str(base), "--adapter", str(tmp_path), "Hi"]
+    )
+    assert (result.exit_code, "ForSequenceClassification, which" in result.output) == (2, True)
 
 
 def test_a_wrapper_without_weights_leaves_no_trace_in_the_keys(tmp_path):

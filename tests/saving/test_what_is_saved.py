@@ -10,7 +10,7 @@ from torch import nn
 
 import lorapass
 from lorapass import Plan
-from tests.models import ragged_batch, tiny_model
+from tests.models import VOCABULARY, ragged_batch, tiny_model
 from tests.parallel.ranks import run_ranks
 from tests.saving.subjects import (
     EXACT,
@@ -89,6 +89,19 @@ def test_edits_before_the_transform(tmp_path):
     model = adapted(plain, quant="int8")
     assert_restored(model, lambda: CausalLM.from_pretrained(tmp_path / "base"), tmp_path)
     assert_same(merged(tmp_path, "--no-original"), model)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_rows_of_added_tokens(is_tied, tmp_path):
+    llama(tie_word_embeddings=is_tied).save_pretrained(base := tmp_path / "base")
+
+    def resized(model):
+        model.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
+        return model
+
+    loaded = lorapass.load(base, Plan(**EXACT), vocab_size=VOCABULARY + 3)
+    for model in (loaded, resized(adapted(CausalLM.from_pretrained(base)))):
+        assert_restored(model, lambda: resized(CausalLM.from_pretrained(base)), tmp_path)
 
 
 def train_unfrozen(model, *names):
