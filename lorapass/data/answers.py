@@ -7,11 +7,12 @@ gets a text of its own.
 
 import contextlib
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from lorapass.data.conversations import Conversation, is_trained
+from lorapass.data.conversations import Conversation, Message, is_trained
 from lorapass.data.markers import Span
 from lorapass.data.reasoning import Reasoning
-from lorapass.data.template import ANSWER, Template, shared_length
+from lorapass.data.template import ANSWER, REQUEST, Template, shared_length
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
@@ -22,15 +23,33 @@ class Transcript:
     spans: list[Span] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     text: str  # of the conversation that ends with it
     start: int
     end: int
     lacking: str  # the end token, if the template does not write it
 
 
-def trained_texts(template: Template, reasoning: Reasoning, row: Conversation) -> list[Transcript]:
+class CallFrame(NamedTuple):
+    """What a turn of tool calls needs. DeepSeek's templates write it for only some turns."""
+
+    opening_tags: frozenset[str] = frozenset()
+    closing: str = ""  # if the template writes it only after a second call
+
+    @classmethod
+    def of(cls, template: Template, call: Message) -> "CallFrame":
+        calls, find = call["tool_calls"], template.marker.findall
+        name = calls[0]["function"]["name"]
+        one, two = (template.probe(REQUEST, call | {"tool_calls": calls * n}) for n in (1, 2))
+        opening = one.rpartition(REQUEST["content"])[2].partition(name)[0]
+        one, two = (text.rpartition(name)[2] for text in (one, two))
+        tags = frozenset(find(opening)).difference(find(template.as_last[0] + template.asking))
+        return cls(tags, two.removeprefix(one) if two.startswith(one) else "")
+
+
+def trained_texts(
+    template: Template, reasoning: Reasoning, frame: CallFrame, row: Conversation
+) -> list[Transcript]:
     history = [reasoning.handed(message, is_last=False)[0] for message in row.messages]
     is_unanswered = not is_trained(row.messages[-1])
     texts = [Transcript(template.write(row.with_messages(history)))] if is_unanswered else []
@@ -40,17 +59,23 @@ def trained_texts(template: Template, reasoning: Reasoning, row: Conversation) -
         is_open = message["role"] == "assistant" and not is_blank and not template.ending[0]
         if is_trained(message) or is_open:
             last, reasoned = reasoning.handed(message, is_last=True)
-            answer = read_answer(template, row.with_messages([*history[:turn], last]), reasoned)
+            answer = read_answer(
+                template, frame, row.with_messages([*history[:turn], last]), reasoned
+            )
             if answer.lacking and answer.lacking == template.eos:
                 notice(f"the chat template writes no end token, so {template.eos!r} is added")
-            is_placed = texts and _place(template, answer, texts[-1], is_trained(message))
+            # Later turns are asked for after the template's own text, in which a call stays open.
+            fits = texts and (not answer.lacking or answer.lacking != frame.closing)
+            is_placed = fits and _place(template, answer, texts[-1], is_trained(message))
             if is_trained(message) and not is_placed:
                 texts.append(Transcript(answer.text))
                 _place(template, answer, texts[-1], is_trained=True)
     return [text for text in reversed(texts) if text.spans]
 
 
-def read_answer(template: Template, row: Conversation, reasoned: str = "") -> Answer:
+def read_answer(
+    template: Template, frame: CallFrame, row: Conversation, reasoned: str = ""
+) -> Answer:
     """The last message of `row`. `reasoned` is reasoning that the template cannot write."""
     text, prompt = template.write(row), _prompt(template, row)
     start = len(prompt) if prompt and text.startswith(prompt) else _plain_start(template, row, text)
@@ -66,7 +91,15 @@ def read_answer(template: Template, row: Conversation, reasoned: str = "") -> An
         written = written.rstrip()
     if not written.removesuffix(stop).strip():
         raise DataError(f"the chat template leaves out message {len(row.messages)}, an answer")
-    if not stop:
+    ends_early = frame.closing and frame.closing in written.removesuffix(frame.closing)
+    if has_calls and (ends_early or not all(tag in text[start:] for tag in frame.opening_tags)):
+        raise DataError(
+            "the model's chat template garbles its tool calls: it does not open and close all of "
+            "them as it does the first ones. Give the model a template that does"
+        )
+    if has_calls and not written.endswith(frame.closing):
+        lacking = frame.closing
+    elif not stop:
         lacking = template.stop_before("tool" if has_calls else "user")
     else:  # A call may have an end token of its own.
         lacking = "" if written.endswith((stop, *template.specials)) else stop

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lorapass.data.answers import read_answer, trained_texts
+from lorapass.data.answers import CallFrame, read_answer, trained_texts
 from lorapass.data.conversations import Conversation, Message, Row
 from lorapass.data.fitting import Fitter
 from lorapass.data.markers import LITERAL, Encoder, Escaper, Span, refuse_reserved
@@ -111,7 +111,7 @@ class ChatFormat:
     def _render_conversation(self, row: Conversation, notes: tuple[str, ...]) -> list[Rendered]:
         variables = self._reasoning.variables(row.messages)
         row = dataclasses.replace(row, variables=variables | row.variables)
-        texts = trained_texts(self._template, self._reasoning, row)
+        texts = trained_texts(self._template, self._reasoning, self._call_frame, row)
         if variables:
             notes += ("trained in the chat template's thinking mode, as for generate --thinking",)
         if len(texts) > 1:
@@ -150,12 +150,19 @@ class ChatFormat:
         return Reasoning(self._template, self._fitter.sample_call)
 
     @functools.cached_property
+    def _call_frame(self) -> CallFrame:
+        call = self._fitter.sample_call
+        return CallFrame.of(self._template, call) if call else CallFrame()
+
+    @functools.cached_property
     def _sample_answers(self) -> list[str]:
         """What the model writes, up to its end token, for a plain answer and for a tool call."""
         samples = []
         for message in filter(None, (ANSWER, self._fitter.sample_call)):
             try:
-                answer = read_answer(self._template, Conversation([REQUEST, message]))
+                answer = read_answer(
+                    self._template, self._call_frame, Conversation([REQUEST, message])
+                )
             except LorapassError:
                 continue
             samples.append(answer.text[answer.start : answer.end] + answer.lacking)

@@ -11,7 +11,7 @@ from lorapass.data.chat import ChatFormat
 from lorapass.data.lengths import Example, Lengths
 from lorapass.data.limits import ModelLimits
 from lorapass.data.options import DataOptions
-from lorapass.data.places import Place, Places, Tally, count_of, within
+from lorapass.data.places import Place, Tally, count_of, within
 from lorapass.data.rows import read_rows
 from lorapass.data.sources import Sources, paths_of
 from lorapass.data.token_store import token_store
@@ -35,7 +35,7 @@ class Examples:
     overlong_rows: int  # left out, with all of their labels cut off
     unusable_rows: int  # left out for any other cause
     fingerprint: str  # a hash of every row's tokens and labels
-    places: Places
+    longest_place: Place  # where the longest row came from
     template_date: str | None  # if the chat template printed one
     end_token_ids: frozenset[int]  # those that the rows teach the model to stop at
 
@@ -46,10 +46,6 @@ class Examples:
         """The row's token ids, and which of them are labels."""
         span = slice(self.bounds[row], self.bounds[row + 1])
         return self.tokens[span], self.trained[span]
-
-    def place_of(self, row: int) -> Place:
-        """Where the row came from."""
-        return self.places[row]
 
     @property
     def skipped_rows(self) -> int:
@@ -92,7 +88,7 @@ def load_examples(
     limits, tally = ModelLimits.of(config), Tally()
     lengths = Lengths(limits, max_length, tally)
     chat = ChatFormat(tokenizer, config, generation_config, day=options.template_date)
-    places, end_token_ids = Places(), set()
+    longest, end_token_ids = (0, Place(source, 1)), set()
     is_excluded = _among(unlike)
     with token_store() as store:
         for row in tokenize_rows(read_rows(path, options, tally), chat, tally):
@@ -103,7 +99,7 @@ def load_examples(
                     tally.skip("it is also a training row, so it is not held out", row.place)
                 else:
                     store.append(ids, is_label)
-                    places.append(row.place)
+                    longest = max(longest, (len(ids), row.place), key=lambda each: each[0])
             ends = row.is_label & ~np.append(row.is_label[1:], False)
             end_token_ids.update(row.ids[ends].tolist())
         lengths.check_some_row_fits(source)
@@ -123,7 +119,7 @@ def load_examples(
             overlong_rows=lengths.skipped,
             unusable_rows=tally.skipped,
             fingerprint=store.fingerprint(),
-            places=places,
+            longest_place=longest[1],
             template_date=chat.printed_day(),
             end_token_ids=frozenset(end_token_ids),
         )
@@ -142,13 +138,10 @@ def _hash(ids: NDArray[np.int32]) -> int:
 
 def padding_id(tokenizer: Any, limits: ModelLimits) -> int:
     """Padding is masked by position, never by id, so any token that the model knows will do."""
-
-    def is_usable(token_id: int | None) -> bool:
-        return token_id is not None and token_id < (limits.vocabulary or token_id + 1)
-
-    if is_usable(tokenizer.pad_token_id):
-        return int(tokenizer.pad_token_id)
-    stand_in = int(tokenizer.eos_token_id) if is_usable(tokenizer.eos_token_id) else 0
+    ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    stand_in = next(int(i) for i in ids if i is not None and i < (limits.vocabulary or i + 1))
+    if stand_in == tokenizer.pad_token_id:
+        return stand_in
     name = tokenizer.convert_ids_to_tokens(stand_in)
     notice(f"the tokenizer has no pad token that the model knows; padding with {name!r}, masked")
     return stand_in

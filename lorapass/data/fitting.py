@@ -88,7 +88,7 @@ class Fitter:
             recipe = (rewrites.one_call_per_turn, *recipe)
         spoken = _CALL._replace(has_content=True)
         if not self._is_whole((_USER, spoken), recipe, with_speech=True):
-            return (rewrites.speech_apart, *recipe)
+            return (rewrites.refuse_speech, *recipe)
         if not self._is_whole((_USER, spoken._replace(has_reasoning=True)), recipe):
             return (rewrites.speech_as_reasoning, *recipe)
         return recipe
@@ -98,11 +98,11 @@ class Fitter:
     ) -> Recipe | None:
         as_text: Recipe = (rewrites.tool_list_as_text,)
         listings = [as_text] if lists_tools_as_text else [(), as_text] if has_tools else [()]
-        for_calls: list[Recipe] = [()]
+        for_calls: Recipe = ()
         if any(turn.calls or turn.role == "tool" for turn in turns):
-            own = [] if self._for_calls is None else [self._for_calls]
-            for_calls = [*own, (rewrites.tool_calls_as_text,)]
-        recipes = (sum(each, ()) for each in itertools.product(for_calls, listings, _FOR_TURNS))
+            own = self._for_calls
+            for_calls = (rewrites.tool_calls_as_text,) if own is None else own
+        recipes = (for_calls + a + b for a, b in itertools.product(listings, _FOR_TURNS))
         return next((each for each in recipes if self._is_whole(turns, each, has_tools)), None)
 
     def _is_whole(

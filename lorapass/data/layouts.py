@@ -1,15 +1,14 @@
 """Decides from a record's field names which field plays which part."""
 
 import dataclasses
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lorapass.data.choices import choice_fields
-from lorapass.data.fields import FileError, holds_list, listed, plain_name
-from lorapass.data.messages import ends_unanswered, opens_with_message
-from lorapass.data.options import DataOptions, flag_of
+from lorapass.data.messages import opens_with_message, read_messages
+from lorapass.data.options import DataOptions
 from lorapass.data.other_tasks import preference_error
+from lorapass.data.values import FileError, first_of, holds_list, list_of, listed, plain_name
 from lorapass.errors import DataError, did_you_mean
 
 MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents")
@@ -36,7 +35,6 @@ _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "s
 _TOOLS = ("tools", "functions")
 _NAMES = (*MESSAGES, *_USUAL_ANSWERS, *_ANSWERS, *_INPUTS, *_SYSTEM, *_TOOLS, "history", "text")
 OPTIONAL = (*_INPUTS, *_SYSTEM[:2], "history", "passage", "choices")
-_FLAG_HINT = "--prompt-column and --completion-column, --messages-column or --text-column"
 
 
 @dataclass(frozen=True)
@@ -81,49 +79,38 @@ def detect_layout(record: dict[str, Any], options: DataOptions, previous: Layout
     filled = {name for name, value in record.items() if value is not None}
     named = {part: plain_name(name) for part, name in options.columns().items()}
     free = filled.difference(named.values())
-    layout = _named_layout(named) or _chat_layout(record, free, named)
+    if "text_column" in named:
+        return Layout(text=named["text_column"])
+    layout = _chat_layout(record, free, named)
     if layout is None and previous and len(filled.intersection(previous.required)) == 1:
         # Half of the file's own layout is a broken row, even if it also has a `text` column.
         layout = previous if not _pairs(free, named) and previous.prompt else None
     layout = layout or _exchange_layout(record, free, named) or _last_resort(record, free, previous)
     if layout.text:
         return layout
+    unused, answer = free.difference(layout.used), record.get(layout.completion or "")
     return dataclasses.replace(
         layout,
-        system=named.get("system_column") or _first(_SYSTEM, free),
-        tools=_first(_TOOLS, free),
-        history=_first(["history"], free) if layout.prompt else None,
-        choices=choice_fields(record, free - set(layout.used)) if layout.prompt else (),
-        reasoning=_first(["reasoning_content"], free) if layout.completion else None,
+        system=named.get("system_column") or first_of(_SYSTEM, free),
+        tools=first_of(_TOOLS, free),
+        history=first_of(["history"], free) if layout.prompt else None,
+        choices=choice_fields(record, unused, answer) if layout.prompt else (),
+        reasoning=first_of(["reasoning_content"], free) if layout.completion else None,
     )
 
 
-def check_named_columns(names: Iterable[str], columns: dict[str, str]) -> None:
-    """Refuse a flag that names a column which is not among `names`, and say which is nearest."""
-    names = list(names)
-    for part, column in columns.items():
-        if plain_name(column) not in map(plain_name, names):
-            raise DataError(
-                f"{flag_of(part)} {column} names none of the fields {listed(names)}."
-                + did_you_mean(column, [name[:40] for name in names[:100]])
-            )
-
-
-def _named_layout(named: dict[str, str]) -> Layout | None:
-    if "text_column" in named:
-        return Layout(text=named["text_column"])
-    return Layout(messages=named["messages_column"]) if "messages_column" in named else None
-
-
 def _chat_layout(record: dict[str, Any], free: set[str], named: dict[str, str]) -> Layout | None:
+    if "messages_column" in named:
+        return Layout(messages=named["messages_column"])
     name = next((name for name in MESSAGES if name in free and holds_list(record[name])), None)
     if name is None or named.keys() & {"prompt_column", "input_column"}:
         return None
     if "completion_column" in named:
         has_request = not free.isdisjoint(_USUAL_ANSWERS)
         return None if has_request else Layout(prompt=name, completion=named["completion_column"])
-    answer = _first(("completion", "response", "answer", "output", "chosen"), free)
-    if answer and ends_unanswered(record[name], name):
+    answer = first_of(("completion", "response", "answer", "output", "chosen"), free)
+    last = read_messages(list_of(record[name], name)[-1:], name, lambda _: None) if answer else []
+    if last and last[-1]["role"] != "assistant":
         if answer == "chosen":
             raise preference_error()
         return Layout(prompt=name, completion=answer)
@@ -166,7 +153,7 @@ def _exchange_layout(
 
 def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None) -> Layout:
     """Plain text, or else the layout whose reading will say what the record lacks."""
-    half = _first((*_USUAL_ANSWERS, "input", *_ANSWERS), free - {"user", "target"})
+    half = first_of((*_USUAL_ANSWERS, "input", *_ANSWERS), free - {"user", "target"})
     if "text" in free and half:
         raise FileError(
             f"it is ambiguous whether 'text' stands alone or goes with {half!r}: give "
@@ -177,7 +164,7 @@ def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None
     if {"chosen", "rejected"} <= free:
         raise preference_error()
     chats = [name for name, value in record.items() if opens_with_message(value)]
-    if name := chats[0] if len(chats) == 1 and not half else _first(MESSAGES[:2], record):
+    if name := chats[0] if len(chats) == 1 and not half else first_of(MESSAGES[:2], record):
         return Layout(messages=name)
     if previous and any(name in record for name in previous.required):
         return previous
@@ -192,10 +179,7 @@ def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None
     hints = (did_you_mean(name[:40], common) for name in list(record)[:20] if name not in _NAMES)
     raise DataError(
         f"the fields {listed(record)} fit no layout, such as messages; instruction and output; "
-        f"question and answer; prompt and completion; or text. Name them with {_FLAG_HINT}. "
-        "A table needs a header row." + next(filter(None, hints), "")
+        f"question and answer; prompt and completion; or text. Name them with --prompt-column "
+        "and --completion-column, --messages-column or --text-column. A table needs a header row."
+        + next(filter(None, hints), "")
     )
-
-
-def _first(names: Iterable[str], present: Iterable[str]) -> str | None:
-    return next((name for name in names if name in present), None)

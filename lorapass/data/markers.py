@@ -45,20 +45,10 @@ def refuse_reserved(value: Any) -> None:
 
 
 class Encoder:
-    """Tokenizes rendered text, in which the special tokens stand already."""
+    """Tokenizes rendered text in which some markers are literal."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-
-    def encode(self, texts: list[str]) -> Iterable[tuple[list[int], list[Span]]]:
-        encoded = self._tokenizer(
-            texts,
-            add_special_tokens=False,
-            return_offsets_mapping=True,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        return zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
 
     def encode_escaped(self, text: str) -> tuple[list[int], list[Span]]:
         encoding = self._for_escaped.encode(text, add_special_tokens=False)

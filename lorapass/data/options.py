@@ -35,8 +35,10 @@ class DataOptions:
             if isinstance(value, str) and not value.strip():
                 raise DataError(f"{flag_of(name)} is empty")
         exchange = ("prompt_column", "input_column", "completion_column")
-        self._refuse_together("messages_column", *exchange)
-        self._refuse_together("text_column", "messages_column", "system_column", *exchange)
+        for name, others in (("messages_column", exchange), ("text_column", self.columns())):
+            other = next((each for each in others if each != name and getattr(self, each)), None)
+            if getattr(self, name) and other:
+                raise DataError(f"{flag_of(name)} and {flag_of(other)} cannot be used together")
         if self.text_rows not in (None, *TEXT_ROWS):
             raise DataError(f"--text-rows {self.text_rows} is not one of {', '.join(TEXT_ROWS)}")
         try:
@@ -56,11 +58,6 @@ class DataOptions:
     def for_evaluation(self) -> Self:
         """The options for `--eval-data`: the same columns, and a dataset's held-out split."""
         return dataclasses.replace(self, held_out=True)
-
-    def _refuse_together(self, name: str, *others: str) -> None:
-        for other in others:
-            if getattr(self, name) and getattr(self, other):
-                raise DataError(f"{flag_of(name)} and {flag_of(other)} cannot be used together")
 
 
 def flag_of(field: str) -> str:

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lorapass.data.fields import FileError
+from lorapass.data.values import FileError
 
 _MEDIA = {
     f"{kind}{ending}"
     for kind in ("image", "img", "audio", "video")
-    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_bytes", "_base64")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_1", "_bytes", "_base64")
 }
 _VERDICTS = ("label", "kto_tag", "is_correct", "is_desirable")
 _FALSE = ("false", "0", "0.0", "-1")
-CLASS_LABELS = ("label", "labels", "label_text", "class", "target", "sentiment")
+CLASS_LABELS = ("label", "labels", "label_text", "label_name", "class", "category", "sentiment")
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
@@ -20,13 +20,16 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
         if fields[name] and str(fields[name]).strip() not in ("", "[]"):
             raise FileError(
                 f"it has {name!r}, but only text is trained on: the model would learn to speak of "
-                "what it was not shown. If the text stands alone, remove that field"
+                "what it was not shown. If the text stands alone, remove that field, or give "
+                "--text-column"
             )
 
 
-def refuse_false_answer(fields: Mapping[str, Any]) -> None:
+def refuse_false_answer(fields: Mapping[str, Any], answer_is_class: bool = False) -> None:
+    """Where the answer is a class or one of several choices, a number in `label` is its index."""
     for name in _VERDICTS:
-        if str(fields.get(name)).strip().lower() in _FALSE:
+        falsehoods = _FALSE[:1] if answer_is_class and name == "label" else _FALSE
+        if str(fields.get(name)).strip().lower() in falsehoods:
             raise FileError(
                 f"its answer is labelled false ({name!r} is {fields[name]!r}), as in feedback data "
                 f"for KTO, but training imitates every answer. Remove such rows, or {name!r} if it "

@@ -1,18 +1,15 @@
 """Where a row is in its file, and counts of what happened to rows."""
 
-import bisect
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     file: str
     row: int
     line: int | None = None
@@ -22,24 +19,6 @@ class Place:
 
     def error(self, problem: object) -> DataError:
         return DataError(f"{self}: {problem}")
-
-
-class Places:
-    """A list of places that takes eight bytes for each."""
-
-    def __init__(self) -> None:
-        self._rows, self._lines = array("I"), array("I")
-        self._files: list[tuple[int, str]] = []  # each with the index of its first place
-
-    def append(self, place: Place) -> None:
-        if not self._files or self._files[-1][1] != place.file:
-            self._files.append((len(self._rows), place.file))
-        self._rows.append(place.row)
-        self._lines.append(place.line or 0)
-
-    def __getitem__(self, index: int) -> Place:
-        _, file = self._files[bisect.bisect(self._files, index, key=lambda each: each[0]) - 1]
-        return Place(file, self._rows[index], self._lines[index] or None)
 
 
 @contextmanager
@@ -57,18 +36,18 @@ class Tally:
     def __init__(self) -> None:
         self.skipped = 0
         self._rows: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
-        self._last: dict[str, Place] = {}
+        self._first: dict[str, object] = {}
+        self._last: dict[str, object] = {}
 
-    def note(self, what: str, place: Place) -> None:
+    def note(self, what: str, place: object, may_repeat: bool = False) -> None:
         """Count the row at `place`, once however many of its messages give cause."""
-        if self._last.get(what) != place:
-            self._count(what, place)
-            self._last[what] = place
+        self._rows[what] += may_repeat or self._last.get(what) != place
+        self._first.setdefault(what, place)
+        self._last[what] = place
 
     def skip(self, why: str, where: object) -> None:
         self.skipped += 1
-        self._count(f"skipped: {why}", where)
+        self.note(f"skipped: {why}", where, may_repeat=True)
 
     def report(self) -> None:
         for what, rows in self._rows.items():
@@ -76,10 +55,6 @@ class Tally:
 
     def causes(self) -> str:
         return "; ".join(f"{first}: {what}" for what, first in self._first.items())
-
-    def _count(self, what: str, where: object) -> None:
-        self._rows[what] += 1
-        self._first.setdefault(what, str(where))
 
 
 def count_of(number: int, noun: str) -> str:

@@ -1,39 +1,21 @@
 """Turns each record of a file into conversations or a text, by its layout."""
 
+import contextlib
 import difflib
 import math
 from decimal import Decimal
 from typing import Any
 
-from lorapass.data import other_tasks
+from lorapass.data import messages as chats
+from lorapass.data import other_tasks, values
 from lorapass.data.choices import choices_text
 from lorapass.data.conversations import Conversation, Message, Row
-from lorapass.data.fields import (
-    holds_list,
-    is_blank,
-    json_text,
-    list_of,
-    listed,
-    parse_cell,
-    plain_name,
-    string_of,
-)
-from lorapass.data.layouts import OPTIONAL, Layout, check_named_columns, detect_layout, known_fields
-from lorapass.data.messages import (
-    Note,
-    check_message_count,
-    holds_parts,
-    is_message,
-    is_weighted,
-    opens_with_message,
-    read_content,
-    read_messages,
-    read_tools,
-)
-from lorapass.data.options import DataOptions
+from lorapass.data.layouts import OPTIONAL, Layout, detect_layout, known_fields
+from lorapass.data.messages import Note, holds_parts, is_weighted, read_content, read_messages
+from lorapass.data.options import DataOptions, flag_of
 from lorapass.data.places import Place
-from lorapass.data.values import json_kind
-from lorapass.errors import DataError
+from lorapass.data.values import is_blank, json_kind, list_of, listed, plain_name, string_of
+from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice
 
 _WEIGHT, _VARIABLES = "loss_weight", "chat_template_kwargs"
@@ -51,21 +33,19 @@ class RecordReader:
         self._layout: Layout | None = None
         self._named = set(map(plain_name, options.columns().values()))
         self._first_kinds: dict[str, str] = {}  # of the fields that have had a value
-        self._seen: dict[str, None] = {}
+        self._first_names: list[str] = []
+        self._unmet = options.columns()  # the flags whose column no row has had
         self._unused: set[str] = set()
 
     def read(self, value: Any, place: Place, note: Note) -> list[Row]:
         record, is_first = self._record(value), self._layout is None
+        self._unmet = {k: name for k, name in self._unmet.items() if plain_name(name) not in record}
         if is_first:
-            # An input or a system prompt may first appear in any row.
-            columns = self._options.columns().items()
-            required = {k: v for k, v in columns if k not in ("input_column", "system_column")}
-            check_named_columns(value if isinstance(value, dict) else record, required)
+            self._first_names = [name[:40] for name in list(record)[:_MAX_LISTED_FIELDS]]
+            self.check_flags(may_come_later=("input_column", "system_column"))
         for name, each in record.items():
-            if is_first or name in self.fields or name in OPTIONAL:
-                self._seen[name] = None
-                if each is not None:
-                    self._first_kinds.setdefault(name, _kind(each))
+            if each is not None and (name in self.fields or name in OPTIONAL):
+                self._first_kinds.setdefault(name, _kind(each))
         layout = self._layout = detect_layout(record, self._options, self._layout)
         for name in layout.required:
             if name not in record:
@@ -78,14 +58,23 @@ class RecordReader:
             return [self._conversation(record, layout, note)]
         # Self-Instruct keeps an instruction once, with a list of inputs and outputs.
         layout = Layout(prompt=layout.prompt, inputs=("input",), completion="output")
-        instances = ({**record, "output": None, **each} for each in _instances(record))
-        return [self._conversation(each, layout, note) for each in instances]
+        parts = [
+            values.dict_of(each, "instances") for each in list_of(record["instances"], "instances")
+        ]
+        rows = ({**record, "output": None, **each} for each in parts or [{}])
+        return [self._conversation(each, layout, note) for each in rows]
 
-    def finish(self) -> None:
-        check_named_columns(self._seen, self._options.columns())
+    def check_flags(self, may_come_later: tuple[str, ...] = ()) -> None:
+        """Refuse a flag that names a column which no row has had, and say which is nearest."""
+        for field, name in self._unmet.items():
+            if field not in may_come_later:
+                raise DataError(
+                    f"{flag_of(field)} {name} names none of the fields {listed(self._first_names)}."
+                    + did_you_mean(name, self._first_names)
+                )
 
     def _record(self, value: Any) -> _Record:
-        if opens_with_message(value):
+        if chats.opens_with_message(value):
             return {"messages": value}
         if not isinstance(value, dict):
             raise DataError(f"the row must be an object with fields, but it is {json_kind(value)}")
@@ -107,7 +96,8 @@ class RecordReader:
         if not self._options.text_column:
             other_tasks.refuse_media(unused)
         if not layout.text:
-            other_tasks.refuse_false_answer(unused)
+            is_class = bool(layout.choices) or layout.completion in other_tasks.CLASS_LABELS
+            other_tasks.refuse_false_answer(unused, is_class)
         new = [name for name in unused if name not in self._unused]
         for name in () if is_first or layout.text else new:
             absent = [other for other in OPTIONAL if is_blank(record.get(other))]
@@ -117,14 +107,10 @@ class RecordReader:
                 raise DataError(f"no earlier row has {name!r}. Did you mean {meant[0]!r}?")
         if new and len(self._unused) < _MAX_LISTED_FIELDS:
             self._unused.update(new)
-            has_classes = layout.text and not set(new).isdisjoint(other_tasks.CLASS_LABELS)
-            notice(
-                f"{place.file if is_first else place}: {layout}; not used: {listed(new)}"
-                + (
-                    ". The model learns to write the text: no classifier is learnt"
-                    * bool(has_classes)
-                )
-            )
+            where = place.file if is_first else place
+            has_classes = layout.text and not {*other_tasks.CLASS_LABELS, "target"}.isdisjoint(new)
+            caveat = ". The model learns to write the text: no classifier is learnt"
+            notice(f"{where}: {layout}; not used: {listed(new)}{caveat if has_classes else ''}")
 
     def _conversation(self, record: _Record, layout: Layout, note: Note) -> Conversation:
         if layout.messages:
@@ -139,12 +125,12 @@ class RecordReader:
         system = self._optional_string(record, layout.system, note)
         if system and Message(role="system", content=system) not in messages[:1]:
             messages.insert(0, Message(role="system", content=system))
-        check_message_count(len(messages))
-        tools = record.get(layout.tools or "")
+        chats.check_message_count(messages)
+        tools, variables = record.get(layout.tools or ""), record.get(_VARIABLES)
         return Conversation(
             messages,
-            [] if is_blank(tools) else read_tools(tools, str(layout.tools)),
-            _variables(record.get(_VARIABLES)),
+            [] if is_blank(tools) else chats.read_tools(tools, str(layout.tools)),
+            {} if is_blank(variables) else values.dict_of(variables, _VARIABLES),
             may_be_rendered=len(messages) == 2 and isinstance(record.get(layout.prompt or ""), str),
         )
 
@@ -156,8 +142,7 @@ class RecordReader:
             answer = answer[len(request) :]
         parts = [self._optional_string(record, name, note) for name in layout.inputs]
         if layout.choices and answer:
-            choices = choices_text(record, layout.choices, answer[0]["content"])
-            parts.append(string_of(choices, layout.choices[0]))
+            parts.append(choices_text(record, layout.choices, answer[0]["content"]))
         if any(parts):
             parts = [request[-1]["content"], *parts]
             request[-1]["content"] = "\n\n".join(filter(str.strip, parts))
@@ -168,7 +153,7 @@ class RecordReader:
 
     def _turns(self, record: _Record, name: str, role: str, note: Note) -> list[Message]:
         value = record[name]
-        if is_message(value) and value.keys() & {"content", "value"}:
+        if chats.is_message(value) and value.keys() & {"content", "value"}:
             value = [value]
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
             return [Message(role=role, content=string_of(value[0], name))]
@@ -204,14 +189,12 @@ class RecordReader:
                 "text, name its column with a flag such as --completion-column"
             )
         note(f"with {kind} in {name!r}, read as text")
-        return str(value) if isinstance(value, Decimal) else json_text(value, name)
+        return str(value) if isinstance(value, Decimal) else values.as_text(value, name)
 
 
 def _apply_weights(messages: list[Message], weights: Any) -> None:
     """One weight for all the answers, or a list with one for each answer or each message."""
-    if isinstance(weights, str) and weights.lstrip().startswith("["):
-        weights = list_of(weights, _WEIGHT)
-    if is_blank(weights):
+    if is_blank(weights := values.parsed(weights, _WEIGHT)):
         return
     if not isinstance(weights, list):
         weights = [weights] * len(messages)
@@ -224,33 +207,13 @@ def _apply_weights(messages: list[Message], weights: Any) -> None:
             message["is_context"] = True
 
 
-def _variables(value: Any) -> dict[str, Any]:
-    if isinstance(value, str) and value.strip():
-        value = parse_cell(value, _VARIABLES)
-    if not (is_blank(value) or isinstance(value, dict)):
-        raise DataError(f"{_VARIABLES!r} must be an object, but it is {json_kind(value)}")
-    return {} if is_blank(value) else value
-
-
-def _instances(record: _Record) -> list[_Record]:
-    instances = list_of(record["instances"], "instances")
-    if not instances or not all(isinstance(each, dict) for each in instances):
-        raise DataError("'instances' must hold objects with input and output")
-    return instances
-
-
 def _holds_messages(value: Any, name: str) -> bool:
-    if not holds_list(value):
-        return False
-    try:
-        entries = list_of(value, name)
-    except DataError:
-        return False  # an answer that only begins like a list
-    if isinstance(value, list):
-        return opens_with_message(entries)
-    # A string is an answer in JSON unless it spells out nothing but messages.
-    keys = ({"role", "content"}, {"from", "value"})
-    return bool(entries) and all(isinstance(e, dict) and set(e) in keys for e in entries)
+    """A string is an answer in JSON, or begins like one, unless it spells out only messages."""
+    if isinstance(value, str) and values.holds_list(value):
+        with contextlib.suppress(DataError):
+            keys = [set(e) if isinstance(e, dict) else set() for e in list_of(value, name)]
+            return bool(keys) and all(k in ({"role", "content"}, {"from", "value"}) for k in keys)
+    return chats.opens_with_message(value)
 
 
 def _kind(value: Any) -> str:

@@ -2,22 +2,22 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
-import json
 from collections.abc import Callable
-from typing import Any
 
 from lorapass.data.conversations import Conversation, Message, is_trained
+from lorapass.data.values import as_text
+from lorapass.errors import DataError
 
 Rewrite = Callable[[Conversation], Conversation]
-
-_TOOLS_INTRODUCTION = "You can call these tools:"
 
 
 def tool_list_as_text(row: Conversation) -> Conversation:
     if not row.tools:
         return row
-    listing = "\n".join([_TOOLS_INTRODUCTION, "<tools>", *map(_json, row.tools), "</tools>"])
+    tools = _tagged("tools", "\n".join(as_text(tool, "tools") for tool in row.tools))
+    listing = f"You can call these tools:\n{tools}"
     messages = [Message(role="system", content=listing), *row.messages]
     if row.messages[0]["role"] == "system":
         messages[:2] = [_joined(messages[1], messages[0])]
@@ -35,7 +35,7 @@ def tool_calls_as_text(row: Conversation) -> Conversation:
         else:
             plain = message.copy()
             for call in plain.pop("tool_calls", []):
-                text = _tagged("tool_call", _json(call["function"]))
+                text = _tagged("tool_call", as_text(call["function"], "function"))
                 plain = _joined(plain, Message(role="assistant", content=text), "\n")
             messages.append(plain)
         follows_result = message["role"] == "tool"
@@ -47,7 +47,7 @@ def arguments_as_strings(row: Conversation) -> Conversation:
     messages = copy.deepcopy(row.messages)
     for message in messages:
         for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = _as_string(call["function"]["arguments"])
+            call["function"]["arguments"] = as_text(call["function"]["arguments"], "arguments")
     return row.with_messages(messages)
 
 
@@ -88,21 +88,20 @@ def one_call_per_turn(row: Conversation) -> Conversation:
             messages += [message | {"tool_calls": [call]}, *(named or results)[:1]]
             if results:
                 results.remove(messages[-1])
-            message = _without_words(message)
+            message = message | {"content": ""}
+            message.pop("reasoning_content", None)
         messages += results
     return row.with_messages(messages)
 
 
-def speech_apart(row: Conversation) -> Conversation:
-    """What the assistant says beside a call becomes a turn before it."""
-    messages = []
-    for message in row.messages:
-        if "tool_calls" in message and message["content"].strip():
-            messages += [message.copy(), _without_words(message)]
-            del messages[-2]["tool_calls"]
-        else:
-            messages.append(message)
-    return row.with_messages(messages)
+def refuse_speech(row: Conversation) -> Conversation:
+    """As a turn of its own, text beside a call would teach the model to stop before calling."""
+    if any("tool_calls" in message and message["content"].strip() for message in row.messages):
+        raise DataError(
+            "it has text beside a tool call, and the model's chat template has no place for that. "
+            "Remove the text, or make it the message's reasoning"
+        )
+    return row
 
 
 def speech_as_reasoning(row: Conversation) -> Conversation:
@@ -130,8 +129,7 @@ def system_as_user(row: Conversation, keep: int = 0) -> Conversation:
     return row.with_messages(messages)
 
 
-def later_system_as_user(row: Conversation) -> Conversation:
-    return system_as_user(row, keep=1)
+later_system_as_user = functools.partial(system_as_user, keep=1)
 
 
 def alternate(row: Conversation) -> Conversation:
@@ -152,7 +150,6 @@ NOTES: dict[Rewrite, str] = {
     tool_list_as_text: "with tool definitions written into the system prompt as text",
     tool_calls_as_text: "with tool calls or results rendered as text",
     one_call_per_turn: "with parallel tool calls made one after another",
-    speech_apart: "with the text beside a tool call made a turn of its own",
     speech_as_reasoning: "with the text beside a tool call joined to its reasoning",
     system_as_user: "with the system prompt moved into a user turn",
     later_system_as_user: "with a later system message moved into a user turn",
@@ -165,12 +162,6 @@ def _can_join(first: Message, second: Message) -> bool:
     return is_alike and not ({"tool_calls"} & {*first, *second} or "reasoning_content" in second)
 
 
-def _without_words(message: Message) -> Message:
-    silent = message | {"content": ""}
-    silent.pop("reasoning_content", None)
-    return silent
-
-
 def _joined(first: Message, second: Message, separator: str = "\n\n") -> Message:
     content = separator.join(filter(str.strip, (first["content"], second["content"])))
     return {**first, **second, "content": content}
@@ -178,11 +169,3 @@ def _joined(first: Message, second: Message, separator: str = "\n\n") -> Message
 
 def _tagged(tag: str, text: str) -> str:
     return f"<{tag}>\n{text}\n</{tag}>"
-
-
-def _as_string(value: Any) -> str:
-    return value if isinstance(value, str) else _json(value)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lorapass.data.conversations import Conversation, Message, Row, is_trained
-from lorapass.data.fields import FileError
 from lorapass.data.formats import read_records
 from lorapass.data.messages import Note
 from lorapass.data.options import DataOptions
 from lorapass.data.places import Place, Tally, within
 from lorapass.data.records import RecordReader
 from lorapass.data.sources import Sources, data_files, is_pipe, paths_of
+from lorapass.data.values import FileError, check_value
 from lorapass.errors import DataError
 
 
@@ -33,6 +33,8 @@ def _source_rows(path: Path, options: DataOptions, tally: Tally) -> Iterator[tup
     reader, is_empty, skipped_before = RecordReader(options), True, tally.skipped
     for file in data_files(path, options):
         for place, value in read_records(file, options, reader.fields, tally):
+            with within(place):
+                check_value(value)
             note = functools.partial(tally.note, place=place)
             try:
                 rows = reader.read(value, place, note)
@@ -54,7 +56,7 @@ def _source_rows(path: Path, options: DataOptions, tally: Tally) -> Iterator[tup
     if is_empty:
         raise DataError(f"{path} is empty: it has no rows")
     with within(path):
-        reader.finish()
+        reader.check_flags()
 
 
 def _lack(row: Row) -> str | None:

@@ -1,6 +1,8 @@
 """Which files a name stands for: itself, those of a dataset folder, or those on the hub."""
 
 import dataclasses
+import functools
+import glob
 import os
 import re
 import stat
@@ -27,20 +29,18 @@ def paths_of(sources: Sources) -> list[Path]:
 def data_files(path: Path, options: DataOptions) -> list[Path]:
     try:
         is_folder = stat.S_ISDIR(path.stat().st_mode)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         if name := _hub_name(path):
-            from lorapass.data.hub import download_split
-
             return download_split(name, dataclasses.replace(options, template_date=None))
-        cause = getattr(error, "strerror", error)
-        raise DataError(f"cannot read the data file {path}: {cause}.{_nearest(path)}") from None
-    if not is_folder:
-        for field in ("eval_split",) if options.held_out else ("split", "subset"):
-            if getattr(options, field) not in (None, "train"):
-                notice(f"{path} is one file, so {flag_of(field)} does not apply to it")
-        return [path]
-    names = choose_files(str(path), _names_in(path), path.joinpath, options)
-    return [path / name for name in names]
+        nearest = did_you_mean(path.name, glob.glob("*", root_dir=path.parent))  # noqa: PTH207
+        raise DataError(f"cannot read the data file {path}: {error.strerror}.{nearest}") from None
+    if is_folder:
+        names = choose_files(str(path), _names_in(path), path.joinpath, options)
+        return [path / name for name in names]
+    for field in ("eval_split",) if options.held_out else ("split", "subset"):
+        if getattr(options, field) not in (None, "train"):
+            notice(f"{path} is one file, so {flag_of(field)} does not apply to it")
+    return [path]
 
 
 def is_pipe(path: Path) -> bool:
@@ -48,6 +48,29 @@ def is_pipe(path: Path) -> bool:
         return path.is_fifo() or path.is_char_device()
     except OSError:
         return False
+
+
+# Cached, so that checking and tokenizing read the same revision.
+@functools.cache
+def download_split(name: str, options: DataOptions) -> list[Path]:
+    """The data files of one split of a hub dataset. No code from the hub is run."""
+    from huggingface_hub import dataset_info, hf_hub_download
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(name, file, repo_type="dataset", revision=info.sha))
+
+    try:
+        info = dataset_info(name, timeout=5)
+        names = [file.rfilename for file in info.siblings or ()]
+        return [fetch(file) for file in choose_files(name, names, fetch, options)]
+    except DataError:
+        raise
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        raise DataError(
+            f"{name}: no such file or folder, and the hub did not deliver a dataset of that name "
+            f"({' '.join(str(error).split())}). For a private or gated one, run `hf auth login`. "
+            f"Offline, give the folder of `hf download {name} --repo-type dataset --local-dir DIR`"
+        ) from None
 
 
 def _hub_name(path: Path) -> str | None:
@@ -59,13 +82,6 @@ def _hub_name(path: Path) -> str | None:
     is_file_name = suffix in DATA_SUFFIXES or _FILE_SUFFIX.fullmatch(suffix)
     is_name = _HUB_NAME.fullmatch(text) and not is_file_name and not os.path.lexists(path.parent)
     return text if is_name else None
-
-
-def _nearest(path: Path) -> str:
-    try:
-        return did_you_mean(path.name, (each.name for each in path.parent.iterdir()))
-    except (OSError, ValueError):
-        return ""
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -8,17 +8,15 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from lorapass.data import formats
-from lorapass.data.fields import listed
+from lorapass.data.formats import COLUMNAR_SUFFIXES, LINED_SUFFIXES, TEXT_SUFFIXES
 from lorapass.data.formats.streams import format_suffix
 from lorapass.data.options import DataOptions
 from lorapass.data.places import count_of
+from lorapass.data.values import first_of, listed
 from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice
 
-_ROW_SUFFIXES = formats.JSON_SUFFIXES + formats.TABLE_SUFFIXES + formats.COLUMNAR_SUFFIXES
-DATA_SUFFIXES = _ROW_SUFFIXES + formats.TEXT_SUFFIXES
-
+DATA_SUFFIXES = LINED_SUFFIXES + COLUMNAR_SUFFIXES + TEXT_SUFFIXES
 _NOT_DATA = re.compile(
     r"/.*|(.*/)?(\..*|(readme|licen[cs]e|requirements|changelog)(\.\w+)?"
     r"|(dataset_(infos?|dict)|config|metadata|manifest|stats)\.json)",
@@ -27,7 +25,6 @@ _NOT_DATA = re.compile(
 _TRAIN_FILE = re.compile(r"(?:([^/]+)/)?(?:.*/)?train[-._/\d].*")
 _HELD_OUT = ("validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation")
 _PLAINLY_HELD_OUT = re.compile(r"(^|/)(test|validation|valid|val)([-_]?\d[^/]*)?[./]", re.I)
-_UNNAMED = ""
 
 Fetch = Callable[[str], Path]
 Splits = dict[str, list[str]]
@@ -35,21 +32,22 @@ Splits = dict[str, list[str]]
 
 def choose_files(source: str, names: list[str], fetch: Fetch, options: DataOptions) -> list[str]:
     """Some of `names`, the dataset's relative paths. `fetch` gives a file that must be read."""
-    data = sorted(n for n in names if format_suffix(n) in DATA_SUFFIXES)
-    data = [name for name in data if not _NOT_DATA.fullmatch(name)]
+    data = [n for n in names if format_suffix(n) in DATA_SUFFIXES and not _NOT_DATA.fullmatch(n)]
     try:
         splits = _saved_splits(names, fetch)
         if not splits and "README.md" in names:
             splits = _card_splits(source, data, fetch("README.md"), options)
-        if not splits and not data:
-            script = ". Its loading script is never run" * any(n.endswith(".py") for n in names)
-            raise DataError(f"{source} has no data files, such as .jsonl, .csv or .parquet{script}")
         splits = splits or _named_splits(source, _subset_files(source, data, options), options)
     except DataError:
         raise
     except Exception as error:  # Metadata can be wrong in any way.
         raise DataError(f"{source}: the dataset's metadata cannot be read: {error!r}") from None
-    split = _choose_split(source, splits, options)
+    if not splits:
+        raise DataError(f"{source} has no files such as .jsonl, and a loading script is never run")
+    usual = first_of(_HELD_OUT if options.held_out else ["train"], splits)
+    flag = "--eval-split" if options.held_out else "--split"
+    asked = options.eval_split if options.held_out else options.split
+    split = _choose(source, flag, splits, asked or usual)
     if not (files := splits[split]):
         raise DataError(f"{source}: the files of the split {split!r} are missing")
     _refuse_copies(source, files)
@@ -103,45 +101,36 @@ def _subset_files(source: str, names: list[str], options: DataOptions) -> list[s
 
 def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits:
     """As words in the paths say. Whatever is not held out by its name is for training."""
-    splits: Splits = {}
-    while names:  # `datasets` stops at the first kind of name that it finds, so it is asked again.
-        found = _resolve({name.lower(): name for name in names}, None) or {_UNNAMED: names}
-        for split, files in reversed(found.items()):
-            splits.setdefault(split, []).extend(sorted(set(files).intersection(names)))
-            names = sorted(set(names).difference(files))
-    unnamed, training = splits.pop(_UNNAMED, []), splits.pop("train", [])
-    if any(_TRAIN_FILE.fullmatch(n) and format_suffix(n) in _ROW_SUFFIXES for n in training):
-        # Documents beside train.jsonl are notes on it.
-        unnamed = [name for name in unnamed if format_suffix(name) in _ROW_SUFFIXES]
-    for files in splits.values():
-        for name in [name for name in files if not _is_held_out(name, training, unnamed)]:
-            if format_suffix(name) in formats.TEXT_SUFFIXES:  # a document, as drug_testing.txt
-                files.remove(name)
-                unnamed.append(name)
-            elif unnamed and not (options.split or options.held_out):
+    split_of: dict[str, str] = {}
+    # `datasets` stops at the first kind of name that it finds, so it is asked again.
+    while found := _resolve({n.lower(): n for n in names if n not in split_of}, None):
+        split_of |= {name: split for split, files in found.items() for name in files}
+    documents = {name for name in names if format_suffix(name) in TEXT_SUFFIXES}
+    training = [name for name, split in split_of.items() if split == "train"]
+    # Documents beside train.jsonl are notes on it.
+    has_notes = any(_TRAIN_FILE.fullmatch(name) for name in set(training) - documents)
+    unnamed = [n for n in names if n not in split_of and not (has_notes and n in documents)]
+    twins = [name for name in training if "train" in _words(name)]
+    for name in sorted(set(split_of).difference(training)):
+        if name in documents and not _is_held_out(name, twins):
+            split_of[name] = "train"  # such as drug_testing.txt
+        elif name not in documents and unnamed and not (options.split or options.held_out):
+            is_alone = not set(_HELD_OUT).isdisjoint(re.split(r"[/.]", name.lower()))
+            if not (is_alone or _is_held_out(name, training + unnamed)):
                 raise DataError(
                     f"{source}: it is ambiguous whether {name!r} is held out. If so, give "
                     "--split train; if not, rename it, or give each file as --data"
                 )
-    training = training if options.split and training else sorted(training + unnamed)
-    return {split: files for split, files in {"train": training, **splits}.items() if files}
+    if not (options.split and training):
+        split_of |= dict.fromkeys(unnamed, "train")
+    splits = sorted(set(split_of.values()))
+    return {split: sorted(n for n in split_of if split_of[n] == split) for split in splits}
 
 
-def _is_held_out(name: str, training: list[str], unnamed: list[str]) -> bool:
-    """Whether a word such as `test` in its path surely names a split.
-
-    It does where it stands alone, or where a training file has the same name otherwise.
-    """
-    if _PLAINLY_HELD_OUT.search(name):
-        return True
-    if format_suffix(name) in formats.TEXT_SUFFIXES:
-        twins = [other for other in training if "train" in _words(other)]
-    elif not set(_HELD_OUT).isdisjoint(re.split(r"[/.]", name.lower())):
-        return True
-    else:
-        twins = training + unnamed
-    topic = _words(name).difference(_HELD_OUT)
-    return any(_words(other) - {"train", "training"} == topic for other in twins)
+def _is_held_out(name: str, twins: list[str]) -> bool:
+    """Whether `test` or the like opens its name, or is all that tells it from one of `twins`."""
+    topics = [_words(twin) - {"train", "training"} for twin in twins]
+    return bool(_PLAINLY_HELD_OUT.search(name)) or _words(name).difference(_HELD_OUT) in topics
 
 
 def _words(name: str) -> set[str]:
@@ -166,7 +155,8 @@ def _resolve(names: dict[str, str], stated: Any) -> Splits:
         for name in names:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).touch()
-        patterns = data_files.sanitize_patterns(stated or data_files.get_data_patterns(folder))
+        found = stated or (data_files.get_data_patterns(folder) if names else ["**"])
+        patterns = data_files.sanitize_patterns(found)
         if not stated and patterns == {"train": ["**"]}:
             return {}
         return {
@@ -178,20 +168,12 @@ def _resolve(names: dict[str, str], stated: Any) -> Splits:
 def _refuse_copies(source: str, files: list[str]) -> None:
     suffixes = set(map(format_suffix, files))
     stems = {name.lower().rpartition(format_suffix(name))[0] for name in files}
-    kinds = (formats.JSON_SUFFIXES + formats.TABLE_SUFFIXES, formats.TEXT_SUFFIXES)
-    are_akin = any(suffixes.issubset(kind) for kind in kinds)
+    are_akin = suffixes.issubset(LINED_SUFFIXES) or suffixes.issubset(TEXT_SUFFIXES)
     if len(suffixes) > 1 and (len(stems) < len(files) or not are_akin):
         raise DataError(
             f"{source} is ambiguous: {listed(files)} are in several formats, and may hold the same "
             "rows or notes on them. Give each file that is meant as --data"
         )
-
-
-def _choose_split(source: str, splits: Splits, options: DataOptions) -> str:
-    usual = next((s for s in (_HELD_OUT if options.held_out else ["train"]) if s in splits), None)
-    if options.held_out:
-        return _choose(source, "--eval-split", splits, options.eval_split or usual)
-    return _choose(source, "--split", splits, options.split or usual)
 
 
 def _choose(source: str, flag: str, valid: Collection[str], name: str | None) -> str:

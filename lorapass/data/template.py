@@ -33,6 +33,12 @@ _FIXED_DATE = (
     "{% set result.text = result.text | replace(code, part) %}"
     "{% endfor %}{{ result.text }}{% endmacro %}\n"
 )
+# Gives calls the null content that transformers drops from a message.
+_NULL_CONTENT = (
+    "{% set given = namespace(all=[]) %}{% for m in messages %}"
+    "{% set given.all = given.all + [dict(m, content=none) if m.has_null_content else m] %}"
+    "{% endfor %}{% set messages = given.all %}\n"
+)
 _DATE_CODES = (*(f"%{c}" for c in "aAbBcCdDeFhHIjmMprRSTuUVwWxXyYzZ"), *(f"%-{c}" for c in "dmHIj"))
 _LOOKS_LIKE_A_TAG = re.compile(r"[^\w\s].*[^\w\s]")
 
@@ -78,16 +84,16 @@ class Template:
             )
         messages: list[Any] = [dict(message) for message in row.messages]
         for message in messages:
-            if message.pop("has_null_content", False):
-                message["content"] = None
-            elif as_parts and isinstance(message["content"], str):
+            if as_parts and isinstance(message["content"], str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
+        has_null = any("has_null_content" in message for message in messages)
+        preface = _FIXED_DATE * bool(self.day) + _NULL_CONTENT * has_null
         try:
             source = self.default or self._tokenizer.get_chat_template(tools=row.tools or None)
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=row.tools or None,
-                chat_template=_FIXED_DATE + source if self.day else source,
+                chat_template=preface + source,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **row.variables | ({"lorapass_date": self._date_parts} if self.day else {}),

@@ -48,8 +48,10 @@ def tokenize_rows(
             "find the answers: the model needs a tokenizer.json"
         )
     for chunk in _rendered_chunks(rows, chat, tally):
-        encoded = chat.encoder.encode([rendered.text for *_, rendered in chunk])
-        for (place, is_text, rendered), (id_list, offsets) in zip(chunk, encoded, strict=True):
+        texts = [rendered.text for *_, rendered in chunk]
+        encodings = chat.tokenizer(texts, add_special_tokens=False, verbose=False).encodings
+        for (place, is_text, rendered), encoding in zip(chunk, encodings, strict=True):
+            id_list, offsets = encoding.ids, encoding.offsets
             if rendered.escaped:
                 with within(place):
                     id_list, offsets = chat.encoder.encode_escaped(rendered.escaped)

@@ -1,37 +1,47 @@
-"""The limits on a row, which are the same in every format, and the JSON decoder that keeps them."""
+"""Decodes and checks the values in a row, and words what is wrong with them.
 
+The limits on a row are the same in every format.
+"""
+
+import ast
+import functools
 import json
 import re
+import reprlib
+import unicodedata
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 from lorapass.errors import DataError
 
 MAX_ROW_CHARACTERS = 2_000_000
 MAX_NESTING = 32
-
 TOO_LONG = f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 _KINDS = {str: "a string", list: "a list", dict: "an object", int: "a number", float: "a number"}
+_OPENS_AS_LIST = re.compile(r"\s*\[\s*(\{\s*[\"']|\[\s*[\"']|\]\s*$)")
+_NAMES = reprlib.Repr()
+_NAMES.maxlist, _NAMES.maxstring = 12, 40
+
+
+class FileError(DataError):
+    """A fault of the whole file that shows in one row, which is therefore never skipped."""
 
 
 def check_value(value: Any) -> None:
     """Hold a value to the limits. A number counts as a character."""
     level, characters = [value], 0
-    for depth in range(MAX_NESTING + 1):
-        inner: list[Any] = []
-        for each in level:
-            if not isinstance(each, dict | list | tuple):
-                characters += len(each) if isinstance(each, str | bytes) else 1
-            elif depth == MAX_NESTING:
-                raise DataError(TOO_DEEP)
-            else:
-                inner += each.values() if isinstance(each, dict) else each
+    for _ in range(MAX_NESTING + 1):
+        nests = [each for each in level if isinstance(each, dict | list | tuple)]
+        characters += sum(len(e) if isinstance(e, str | bytes) else 1 for e in level) - len(nests)
         if characters > MAX_ROW_CHARACTERS:
             raise DataError(TOO_LONG)
-        if not (level := inner):
+        if not nests:
             return
+        level = [e for nest in nests for e in (nest.values() if isinstance(nest, dict) else nest)]
+    raise DataError(TOO_DEEP)
 
 
 def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -43,6 +53,95 @@ def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 DECODER = json.JSONDecoder(object_pairs_hook=object_of)
+
+
+def decode_json(text: str, start: int) -> tuple[Any, int]:
+    """The value that begins at `start`, and its end. Any allowed row fits in the rest of `text`."""
+    try:
+        return DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise DataError(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        reached = len(text) if error.msg.startswith("Unterminated") else error.pos
+        if reached - start > MAX_ROW_CHARACTERS:
+            raise DataError(TOO_LONG) from None
+        where = (
+            repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the file"
+        )
+        raise DataError(f"not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
+    except ValueError as error:  # also a number with too many digits
+        raise DataError(str(error).partition(";")[0]) from None
+
+
+def parsed(value: Any, name: str) -> Any:
+    """A structure, also if a string spells it out: as JSON, or in Python's way, as pandas does."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        value = DECODER.decode(value)
+    except RecursionError:
+        raise DataError(f"{name!r}: {TOO_DEEP}") from None
+    except ValueError as error:
+        try:
+            value = ast.literal_eval(value.strip())
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise DataError(f"{name!r}: not valid JSON: {error}") from None
+    check_value(value)
+    return value
+
+
+def list_of(value: Any, name: str) -> list[Any]:
+    if not isinstance(value := parsed(value, name), list):
+        raise DataError(f"{name!r} must be a list, but it is {json_kind(value)}")
+    return value
+
+
+def dict_of(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value := parsed(value, name), dict):
+        raise DataError(f"{name!r} must hold objects, but holds {json_kind(value)}")
+    return value
+
+
+def string_of(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise DataError(f"{name!r} must be a string, but it is {json_kind(value)}")
+    if half := LONE_SURROGATE.search(value):
+        raise DataError(f"{name!r} holds {half.group()!a}, a lone half of a surrogate pair")
+    return value
+
+
+def as_text(value: Any, name: str) -> str:
+    """A string as it is, and any other value as JSON."""
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        raise DataError(f"{name!r} holds a value that JSON does not have") from None
+    return string_of(text, name)
+
+
+def holds_list(value: Any) -> bool:
+    """Whether `value` is a list, or a cell that spells one out."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_OPENS_AS_LIST.match(value)))
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+@functools.lru_cache(maxsize=256)
+def plain_name(name: str) -> str:
+    """`system_prompt` for ` System Prompt `: case, width and punctuation do not count."""
+    words = re.split(r"[\s_.:*\ufeff-]+", unicodedata.normalize("NFKC", name).lower())
+    return "_".join(filter(None, words))
+
+
+def first_of(names: Iterable[str], present: Container[str]) -> str | None:
+    return next((name for name in names if name in present), None)
+
+
+def listed(names: Collection[Any]) -> str:
+    """Names from a file, short enough for a message."""
+    return _NAMES.repr(list(names))
 
 
 def json_kind(value: Any) -> str:

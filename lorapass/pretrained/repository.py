@@ -15,7 +15,6 @@ from lorapass.json_object import read_object
 from lorapass.pretrained.messages import one_line
 
 CONFIG_FILE = "config.json"
-_HUB_ANSWER_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -88,10 +87,6 @@ def _download(name: str, filename: str, revision: str | None) -> Path | None:
     if revision and cached is huggingface_hub._CACHED_NO_EXIST:
         return None
     try:
-        if revision is None and cached is None and not offline:
-            # One question first: a download would retry a dead network for half a minute.
-            url = huggingface_hub.hf_hub_url(name, filename)
-            huggingface_hub.get_hf_file_metadata(url, timeout=_HUB_ANSWER_SECONDS)
         return Path(
             huggingface_hub.hf_hub_download(
                 name, filename, revision=revision, local_files_only=offline

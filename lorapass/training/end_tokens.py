@@ -10,9 +10,9 @@ import torch
 
 from lorapass.compiler.targets import matches
 from lorapass.errors import RunError
-from lorapass.notices import notice
 from lorapass.plan import ALL_LINEAR, Plan
 from lorapass.pretrained import Pretrained
+from lorapass.runtime.quantization import dequantize
 from lorapass.training.inputs import Inputs
 
 # A row this near to another, or to zero, counts as untrained. In parts of the usual distance.
@@ -29,10 +29,11 @@ def check_end_tokens_learnable(inputs: Inputs, plan: Plan) -> None:
     if path is None or _is_trained(path, plan):
         return
     weights = pretrained.weights(model)
-    if f"{path}.weight" in weights.packed_formats:
-        notice("the head arrives quantized, so it is not checked that the end token can be learnt")
-        return
-    rows = weights.read(f"{path}.weight")
+    if (name := f"{path}.weight") in weights.packed_formats:
+        format, stored = weights.read_packed(name)
+        rows = dequantize(stored, format)
+    else:
+        rows = weights.read(name)
     for token_id in sorted(inputs.examples.end_token_ids):
         if token_id < len(rows) and (cause := _why_untrained(rows, token_id)):
             token = inputs.tokenizer.convert_ids_to_tokens(token_id)

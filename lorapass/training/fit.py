@@ -55,9 +55,8 @@ def check_memory(
 
 
 def _longest_batch(examples: Examples, batch_size: int) -> tuple[Place, tuple[int, int]]:
-    lengths = np.diff(examples.bounds)
-    row = int(lengths.argmax())
-    return examples.place_of(row), (min(batch_size, len(examples)), int(lengths[row]))
+    length = int(np.diff(examples.bounds).max())
+    return examples.longest_place, (min(batch_size, len(examples)), length)
 
 
 class _Room:

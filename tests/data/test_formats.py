@@ -141,12 +141,17 @@ def test_any_text_survives_any_format(tmp_path_factory, pairs, separator):
             assert separator == "\t" and "ambiguous" in str(error)
 
 
-@pytest.mark.parametrize("size", [1, 2, 7])
+@pytest.mark.parametrize("size", [90, 91, 97])
 def test_rows_do_not_depend_on_where_reads_end(saved, monkeypatch, size):
-    monkeypatch.setattr(streams, "_BLOCK", size)
-    monkeypatch.setattr(streams.Text.ahead, "__defaults__", (60,))
-    for name in ("wrapped.json", "not-a-number.json", "objects.jsonl", "table.csv.xz"):
-        assert rows_of(saved(name, FILES[name])) == ROWS
+    monkeypatch.setattr(streams, "_AHEAD", size)
+    many = RECORDS * 40
+    files = {
+        "a.json": json.dumps({"data": many}),
+        "a.jsonl": as_lines(many),
+        "a.csv": as_table(many),
+    }
+    for name, content in files.items():
+        assert rows_of(saved(name, content)) == ROWS * 40
 
 
 def test_tab_separated_text_may_have_bare_quotes(saved):

@@ -82,6 +82,12 @@ LAYOUTS = {
         {"question": "Q", "choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answer": "A"},
         WITH_CHOICES,
     ),
+    "the index of a choice": (
+        {"question": "Q", "choices": ["x", "y"], "answer": "A", "label": 0},
+        WITH_CHOICES,
+    ),
+    "letters that are no choices": ({"question": "Q", "i": 1, "j": 2, "answer": "A"}, PLAIN),
+    "other answers": ({"question": "Q", "answer": "A", "answer_1": "x", "answer_2": "y"}, PLAIN),
     "choices by number": (
         {"question": "Q", "choices": ["x", "y"], "answer": 1},
         [user("Q\n\nx\ny"), assistant("1")],
@@ -186,7 +192,9 @@ def test_an_unclear_layout_names_the_flag_that_settles_it(read, record, options,
         ({"messages": PLAIN, "label": False}, "labelled false"),
         ({"prompt": "Q", "completion": "A", "label": "False"}, "labelled false"),
         ({"conversations": SHAREGPT, "kto_tag": 0}, "labelled false"),
+        ({"messages": [USER, assistant("A", label=False)]}, "labelled false"),
         ({"messages": PLAIN, "images": ["a.png"]}, "'images'"),
+        ({"question": "Q", "answer": "A", "image_1": "a.png"}, "'image_1'"),
         ({"text": "A cat.", "image": {"path": "a.png"}}, "'image'"),
         ({"messages": [{**USER, "images": ["a.png"]}, ASSISTANT]}, "'images'"),
         ({"messages": [user([{"type": "image"}, {"text": "Q"}]), ASSISTANT]}, "'image'"),
@@ -201,6 +209,8 @@ def test_data_for_another_task_is_refused_and_never_skipped(read, record, cause)
 def test_text_with_a_class_trains_as_text_and_says_so(read, caplog):
     assert read({"text": "Dull.", "label": 0}) == ["Dull."]
     assert "no classifier is learnt" in caplog.text
+    named = {"prompt_column": "text", "completion_column": "label_text"}
+    assert read({"text": "Q", "label": 0, "label_text": "A"}, **named) == [Conversation(PLAIN)]
 
 
 def test_a_field_that_first_appears_in_a_later_row_is_used_named_or_refused(read, caplog):
@@ -234,7 +244,7 @@ def test_a_damaged_record_is_read_or_refused_by_row(tmp_path_factory, record, ke
     path = tmp_path_factory.getbasetemp() / "damaged.jsonl"
     for changed in (key, *record):
         try:
-            assert rows_of(write_rows(path, [{**record, changed: value}]))
+            assert rows_of(write_rows(path, [{**record, changed: value}] * 2))
         except DataError as error:
             assert "row 1" in str(error)
 

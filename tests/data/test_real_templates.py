@@ -6,6 +6,7 @@ import pytest
 
 from lorapass.data.chat import ChatFormat
 from lorapass.data.conversations import Conversation
+from lorapass.errors import DataError
 from tests.data.real_templates import EOS, TEMPLATES, model_of
 from tests.data.samples import assistant, call, system, user
 
@@ -15,6 +16,8 @@ pytestmark = pytest.mark.parametrize(
     [pytest.param(n, marks=() if n in _QUICK else pytest.mark.slow) for n in TEMPLATES],
 )
 
+_SILENT_CALLS = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3", "llama3_1")
+_SILENT_CALLS += ("llama3_2", "muse_glimmer", "muse_glimmer_v2")
 _PORT = {"port": {"type": "string", "description": "Where."}}
 _PARAMETERS = {"type": "object", "properties": _PORT, "required": ["port"]}
 TOOLS = [
@@ -110,6 +113,8 @@ def check_tools(model):
     messages = [FIRST, calling, result, assistant("T_answer_")]
     rendered = model.render(messages, TOOLS)
     own = model.apply(messages, tools=TOOLS) or ""
+    if model.name.startswith("deepseek"):
+        assert "<tool_call>" not in rendered[0].text
     if all(word in own for word in ("T_Brest_", "U_high_", '"H"')) and "'port': " not in own:
         model.assert_as_applied(rendered[-1], messages, tools=TOOLS)
         (alone,) = model.render(messages[:2], TOOLS)
@@ -124,9 +129,29 @@ def check_an_agent_that_reasons_speaks_and_calls_twice(model):
     results = [{"role": "tool", "content": content} for content in ("U_high_", "U_low_")]
     answer = assistant("T_one_", reasoning_content="T_so_")
     later = [*results, answer, SECOND, assistant("T_two_")]
-    rendered = model.render([FIRST, busy, *later], TOOLS)
     inline = assistant("<think>\nT_why_\n</think>\n\nT_says_", tool_calls=calls)
+    if model.name.removesuffix("_training") in _SILENT_CALLS:
+        with pytest.raises(DataError, match="text beside a tool call"):
+            model.render([FIRST, busy, *later], TOOLS)
+        busy["content"], inline["content"] = "", inline["content"].removesuffix("T_says_")
+    rendered = model.render([FIRST, busy, *later], TOOLS)
     assert model.render([FIRST, inline, *later], TOOLS)[0].trained == rendered[0].trained
+
+
+def check_later_calls_are_written_like_the_first(model):
+    def calling(*ports):
+        calls = [call("tide", {"port": port}) for port in ports]
+        return [assistant("", tool_calls=calls), *[{"role": "tool", "content": "x"}] * len(ports)]
+
+    for later in (calling("T_a_") + calling("T_b_"), calling("T_a_", "T_b_", "T_c_")):
+        try:
+            rendered = model.render([FIRST, *later], TOOLS)
+        except DataError as error:
+            assert model.name.startswith("deepseek") and "garbles" in str(error)
+            continue
+        for span in (span for each in rendered for span in each.trained):
+            assert span.count("calls\u2581begin") == span.count("calls\u2581end")
+            assert span.count("calls\u2581begin") == ("call\u2581begin" in span)
 
 
 def check_spelled_markers(model):
@@ -148,4 +173,5 @@ def test_rows_are_trained_as_the_template_writes_them(name):
     check_reasoning(model)
     check_tools(model)
     check_an_agent_that_reasons_speaks_and_calls_twice(model)
+    check_later_calls_are_written_like_the_first(model)
     check_spelled_markers(model)

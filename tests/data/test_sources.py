@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import _http
 
-from lorapass.data.hub import download_split
+from lorapass.data.sources import download_split
 from lorapass.errors import DataError
 from tests.data.samples import USER, assistant, call, rows_of
 
@@ -141,7 +141,7 @@ def test_a_name_fetches_only_the_card_and_its_split(requests, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("someone/absent", "no such dataset"), ("someone/down", "no route")]
+    ("name", "cause"), [("someone/absent", "Repository Not Found"), ("someone/down", "no route")]
 )
 def test_a_name_that_fails_is_asked_for_once(requests, name, cause):
     with pytest.raises(DataError, match=f"no such file or folder.*{cause}"):

@@ -118,6 +118,10 @@ def _messages(kinds):
 def test_any_order_of_turns_is_written_whole_and_trains_only_the_assistant(style, kinds):
     messages = list(_messages(kinds))
     assume({"answer", "call", "calls", "spoken call"}.intersection(kinds))
+    if "spoken call" in kinds and style in ("Llama 3", "Mistral", "DeepSeek"):
+        with pytest.raises(DataError, match="text beside a tool call"):
+            render(STYLES[style].source, Conversation(messages))
+        return
     rendered = render(STYLES[style].source, Conversation(messages))
     words = re.findall(r"[TU]\d+x", str(messages))
     last = max(index for index, word in enumerate(words) if word[0] == "T")

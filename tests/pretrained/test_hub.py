@@ -104,11 +104,11 @@ def test_says_why_the_hub_gives_no_model(hub, name, message):
         open_pretrained(name)
 
 
-def test_a_dead_network_is_not_retried(hub):
+def test_a_dead_network_is_named(hub, monkeypatch):
+    monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)  # between the client's tries
     hub.is_down = True
     with pytest.raises(ModelError, match="no route"):
         open_pretrained(NAME)
-    assert len(hub.requests) == 1
 
 
 def test_names_offline_mode(hub, monkeypatch):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from lorapass import Plan
@@ -36,6 +37,21 @@ def test_held_out_rows_are_none_of_the_training_rows(base, folder):
     inputs = read_inputs(TrainingSettings(str(base), folder, eval_data=folder))
     assert (len(inputs.examples), len(inputs.held_out)) == (6, len(SUMS) - 6)
     assert not inputs.record["eval_is_training_data"]
+
+
+@pytest.mark.slow
+def test_a_head_that_arrives_quantized_is_checked_too(base, folder):
+    pytest.importorskip("bitsandbytes")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.lm_head.weight.data[tiny_tokenizer().eos_token_id] = 0
+    model.save_pretrained(base)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=[])
+    transformers.AutoModelForCausalLM.from_pretrained(
+        base, quantization_config=config, device_map="cpu"
+    ).save_pretrained(base)
+    assert "lm_head.weight.absmax" in load_file(base / "model.safetensors")
+    with pytest.raises(RunError, match="never learn to stop"):
+        check_end_tokens_learnable(read_inputs(TrainingSettings(str(base), folder)), Plan())
 
 
 @pytest.mark.parametrize("cause", ["the same", "zero"])

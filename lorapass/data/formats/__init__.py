@@ -1,6 +1,6 @@
 """Tells a file's format by its first bytes, its suffix and its first lines, and reads it."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from lorapass.errors import DataError
 from lorapass.notices import notice
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+LINED_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab")  # text with rows and fields
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 
@@ -23,14 +23,13 @@ _UNREAD_OPENINGS = {
     b"PK\x03\x04": "a zip archive or an Office file: unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file: save it as CSV",
     b"%PDF-": "a PDF: save its text",
-    b"SQLite format": "a database: export it as CSV",
     b"version https://git-lfs": "a Git LFS pointer, whose file was not fetched: run `git lfs pull`",
 }
 
-Records = Iterator[tuple[Place, Any]]
 
-
-def read_records(path: Path, options: DataOptions, fields: Set[str], tally: Tally) -> Records:
+def read_records(
+    path: Path, options: DataOptions, fields: Set[str], tally: Tally
+) -> Iterator[tuple[Place, Any]]:
     """Each row of one file as it is stored. `fields` are the names that a row may have."""
     suffix = format_suffix(path.name)
     with open_bytes(path) as file:
@@ -42,32 +41,32 @@ def read_records(path: Path, options: DataOptions, fields: Set[str], tally: Tall
             from lorapass.data.formats.columnar import read_columnar
 
             yield from read_columnar(str(path), file)
-        elif head:
+        else:
             text = Text(str(path), file, options.encoding)
-            yield from _text_records(text, suffix, options, fields, tally)
+            try:
+                for value in _text_values(text, suffix, options, fields, tally):
+                    yield text.place, value
+            except DataError as error:
+                raise text.place.error(error) from None
 
 
-def _text_records(
+def _text_values(
     text: Text, suffix: str, options: DataOptions, fields: Set[str], tally: Tally
-) -> Records:
-    is_structured, head = suffix in JSON_SUFFIXES + TABLE_SUFFIXES, text.ahead()
-    if options.text_rows and not is_structured:
-        return read_plain_text(text, options.text_rows)
-    if options.text_rows:
+) -> Iterable[Any]:
+    has_fields, head = suffix in LINED_SUFFIXES, text.ahead()
+    if options.text_rows and has_fields:
         notice(f"{text.name} is not plain text, so --text-rows does not apply to it")
+    elif options.text_rows or not text.buffer.strip():
+        return read_plain_text(text, options.text_rows or "line")
     if suffix in JSON_SUFFIXES or OPENS_AS_JSON.match(head):
-        return iter(JsonFile(text, fields, options.held_out))
+        return JsonFile(text, fields, options.held_out)
     header = find_header(head, suffix, fields)
-    if header is None and not head.strip():
-        return read_plain_text(text, "line")
     # Excel gives its tab-separated files the suffix .txt.
-    if header and (is_structured or (header.known_names > 1 and suffix != ".md")):
+    if has_fields or (header.known_names > 1 and suffix != ".md"):
         return read_table(text, header, fields, tally)
-    if is_structured:
-        raise DataError(f"{text.name}, row 1 (line 1): no header names the columns")
     if suffix in (*TEXT_SUFFIXES, "") and not head.lstrip().startswith(("[[", "{")):
         return read_plain_text(text, None)
     raise DataError(
-        f"the format of {text.name} is unclear: it is not JSON rows, Parquet, Arrow or a table "
-        "with known columns. To train on it as plain text, give --text-rows"
+        "the format is unclear: it is not JSON rows, Parquet, Arrow or a table with known "
+        "columns. To train on it as plain text, give --text-rows"
     )

@@ -1,6 +1,5 @@
 """Reads Parquet and Arrow a few rows at a time. Importing this module imports pyarrow."""
 
-import contextlib
 import io
 import shutil
 import tempfile
@@ -11,52 +10,54 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from lorapass.data.places import Place, within
-from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, check_value
-from lorapass.errors import DataError
+from lorapass.data.places import Place
+from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG
 
-_ROWS_AT_ONCE = 64
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # A row with more bytes is over the limit whatever it holds, and is refused before it is copied.
 _MAX_ROW_BYTES = 16 * MAX_ROW_CHARACTERS
 
 
-def read_columnar(name: str, file: io.BufferedReader) -> Iterator[tuple[Place, dict[str, Any]]]:
-    row = 1
+def read_columnar(name: str, file: Any) -> Iterator[tuple[Place, dict[str, Any]]]:
+    place = Place(name, 1)
     try:
         for batch in _batches(file):
             # Times are never trained on, and Python cannot represent all of them.
             kept = [i for i, f in enumerate(batch.schema) if not pyarrow.types.is_temporal(f.type)]
-            readable = batch.select(kept)
-            is_small = readable.nbytes <= _MAX_ROW_BYTES
-            for index in range(len(readable)):
-                place = Place(name, row)
-                with within(place):
-                    record = _record(readable.slice(index, 1), is_small)
-                yield place, record
-                row += 1
+            readable, is_large = batch.select(kept), batch.nbytes > _MAX_ROW_BYTES
+            for row in (readable.slice(index, 1) for index in range(len(readable))):
+                if is_large and row.nbytes > _MAX_ROW_BYTES:
+                    raise place.error(TOO_LONG)
+                (record,) = row.to_pylist(maps_as_pydicts="strict")
+                yield place, {key: _without_nulls(value) for key, value in record.items()}
+                place = Place(name, place.row + 1)
     except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
         cause = str(error).partition("\n")[0]
-        raise Place(name, row).error(f"damaged, or not Parquet or Arrow: {cause}") from None
+        raise place.error(f"damaged, or not Parquet or Arrow: {cause}") from None
 
 
-def _batches(file: io.BufferedReader) -> Iterator[Any]:
+def _batches(file: Any) -> Iterator[Any]:
     head = file.peek(8)
-    with _seekable(file) as source:
-        if head.startswith(b"PAR1"):
-            _refuse_joined(source, b"\0PAR1PAR1\x15")
-            parquet = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            yield from parquet.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-        elif head.startswith(b"ARROW1"):
-            _refuse_joined(source, b"\0ARROW1ARROW1\0")
-            arrow = pyarrow.ipc.open_file(source)
-            yield from map(arrow.get_batch, range(arrow.num_record_batches))
-        else:
-            while source.peek(1):
-                yield from pyarrow.ipc.open_stream(source)
-                source.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
-                if source.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
-                    raise OSError("the stream was cut short or never finished")
+    if not (isinstance(getattr(file, "raw", None), io.FileIO) and file.seekable()):
+        # A pipe or a compressed file is copied, as these formats are not read in order.
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield from _batches(copy)
+    elif head.startswith(b"PAR1"):
+        _refuse_joined(file, b"\0PAR1PAR1\x15")
+        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        yield from parquet.iter_batches(batch_size=64, use_threads=False)
+    elif head.startswith(b"ARROW1"):
+        _refuse_joined(file, b"\0ARROW1ARROW1\0")
+        arrow = pyarrow.ipc.open_file(file)
+        yield from map(arrow.get_batch, range(arrow.num_record_batches))
+    else:
+        while file.peek(1):
+            yield from pyarrow.ipc.open_stream(file)
+            file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
+            if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+                raise OSError("the stream was cut short or never finished")
 
 
 def _refuse_joined(file: Any, seam: bytes) -> None:
@@ -66,26 +67,6 @@ def _refuse_joined(file: Any, seam: bytes) -> None:
         if seam in tail + block:
             raise OSError("several files were joined into one. Give each as --data")
         tail = block[-len(seam) :]
-
-
-@contextlib.contextmanager
-def _seekable(file: io.BufferedReader) -> Iterator[Any]:
-    """A pipe or a compressed file is copied, as these formats are not read in order."""
-    if file.seekable():
-        yield file
-        return
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy)
-        copy.seek(0)
-        yield copy
-
-
-def _record(row: Any, is_small: bool) -> dict[str, Any]:
-    if not is_small and row.nbytes > _MAX_ROW_BYTES:
-        raise DataError(TOO_LONG)
-    (record,) = row.to_pylist(maps_as_pydicts="strict")
-    check_value(record)
-    return {name: _without_nulls(value) for name, value in record.items()}
 
 
 def _without_nulls(value: Any) -> Any:

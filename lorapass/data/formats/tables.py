@@ -6,16 +6,13 @@ import re
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from lorapass.data.fields import listed, plain_name
 from lorapass.data.formats.streams import LINE_END, Text
-from lorapass.data.places import Place, Tally, count_of, within
-from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, object_of
+from lorapass.data.places import Tally, count_of
+from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, listed, object_of, plain_name
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
-_SEPARATORS = ",\t;|"
 _HEADER_LINES = 30
-_SAMPLE = 1 << 16
 _DOUBLED_QUOTE = re.compile(r'(?:^|[\t\n])"[^"\t\n]*+""')
 _QUOTED_TSV = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\r\n]*+)[\t\r\n])*+')
 
@@ -27,65 +24,55 @@ class Header(NamedTuple):
     known_names: int
 
 
-def find_header(head: str, suffix: str, fields: Set[str]) -> Header | None:
+def find_header(head: str, suffix: str, fields: Set[str]) -> Header:
     """The earliest line with two names from `fields`, or else one, or else with several cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    separators = "\t" + _SEPARATORS if suffix in (".tsv", ".tab") else _SEPARATORS
-    lines = LINE_END.split(head, _HEADER_LINES)[:_HEADER_LINES]
+    lines = enumerate(LINE_END.split(head)[:_HEADER_LINES], 1)
+    separators = "\t,;|" if suffix in (".tsv", ".tab") else ",\t;|"
     found = []
-    for (number, line), separator in itertools.product(enumerate(lines, 1), separators):
-        if line.strip():
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            known = len(fields & set(map(plain_name, cells)))
-            found.append(Header(number, separator, [cell.strip() for cell in cells], known))
-    if any(header.known_names for header in found):
-        return max(found, key=lambda h: (min(h.known_names, 2), len(h.names) > 1, -h.line))
-    return max(found, key=lambda h: (len(h.names) > 1, -h.line, len(h.names)), default=None)
+    for (number, line), separator in itertools.product(lines, separators):
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        known = len(fields & set(map(plain_name, cells)))
+        found.append(Header(number, separator, [cell.strip() for cell in cells], known))
+    return max(found, key=lambda h: (min(h.known_names, 2), min(len(h.names), 2), -h.line))
 
 
 def read_table(
     text: Text, header: Header, fields: Set[str], tally: Tally
-) -> Iterator[tuple[Place, dict[str, str]]]:
+) -> Iterator[dict[str, str]]:
     """Each row by column name. Rows are numbered as a spreadsheet numbers them."""
-    with within(Place(text.name, header.line, header.line)):
-        *above, heading = (text.readline() for _ in range(header.line))
+    *above, heading = (text.readline() for _ in range(header.line))
     if "".join(above).strip():
         notice(f"{text.name}: the header is line {header.line}; the lines above it are not read")
-    names, separator = header.names, header.separator
     # Many programs write TSV with no quoting, which shows only from the first quote on.
-    quoting = None if separator == "\t" and '"' not in heading else "quoted"
+    quoting = None if header.separator == "\t" and '"' not in heading else "quoted"
+    is_spaced = f"{header.separator} " in heading
     for row in itertools.count(header.line + 1):
-        with within(place := Place(text.name, row, text.line)):
-            # Files joined with `cat` have byte-order marks in the middle.
-            if not (line := text.readline().lstrip("\ufeff")):
-                return
-            if quoting is None and '"' in line:
-                quoting = _quoting(line, text, len(names))
-            if quoting == "bare":
-                cells = [cell.strip(" ") for cell in line.rstrip("\r\n").split("\t")]
-            else:
-                is_spaced = f"{separator} " in heading
-                cells = _cells(line, text, separator, is_spaced, len(names), quoting == "unclear")
-            if _is_header(cells, names, fields):
-                tally.skip("a repeat of the header", place)
-                names = cells
-                continue
-            if not "".join(cells).strip() or (above and line.strip() == "```"):
-                continue
-            record = _record(cells, names, header)
+        text.begin_row(row)
+        # Files joined with `cat` have byte-order marks in the middle.
+        if not (line := text.readline().lstrip("\ufeff")):
+            return
+        if quoting is None and '"' in line:
+            quoting = _quoting(line + text.ahead(), len(header.names))
+        if quoting == "bare":
+            cells = [cell.strip(" ") for cell in line.rstrip("\r\n").split("\t")]
+        else:
+            cells = _cells(line, text, header, is_spaced, quoting == "unclear")
         if quoting == "bare" and '"' in line:
-            tally.note("with bare quotes, kept as text", place)
-        yield place, record
+            tally.note("with bare quotes, kept as text", text.place)
+        if _is_header(cells, header.names, fields):
+            tally.skip("a repeat of the header", text.place)
+            header = header._replace(names=cells)
+        elif "".join(cells).strip() and not (above and line.strip() == "```"):
+            yield _record(cells, header)
 
 
-def _quoting(line: str, text: Text, width: int) -> str:
-    """Whether the quotes of tab-separated text are bare, quoted or unclear, from `line` on."""
-    following = text.ahead(_SAMPLE)
-    lines = LINE_END.split(line + following)
-    if len(following) == _SAMPLE:
+def _quoting(sample: str, width: int) -> str:
+    """Whether the quotes of tab-separated text are bare, quoted or unclear."""
+    lines = LINE_END.split(sample)
+    if len(sample) > 1 << 16 and len(lines) > 1:
         lines.pop()  # The sample may have cut it short.
-    sample = "\n".join(lines) + "\n"
-    if _DOUBLED_QUOTE.search(sample):
+    if _DOUBLED_QUOTE.search(sample := "\n".join(lines) + "\n"):
         return "quoted"
     return "bare" if _are_rows(lines, width) and not _QUOTED_TSV.fullmatch(sample) else "unclear"
 
@@ -95,25 +82,22 @@ def _are_rows(lines: list[str], width: int) -> bool:
     return all(len(each.lstrip("\t").split("\t")) >= width for each in lines if each.strip())
 
 
-def _cells(
-    first: str, text: Text, separator: str, is_spaced: bool, width: int, is_unclear: bool
-) -> list[str]:
-    taken = [first]
+def _cells(first: str, text: Text, header: Header, is_spaced: bool, is_unclear: bool) -> list[str]:
+    taken, begin, width = [first], text.taken - len(first), len(header.names)
 
     def lines() -> Iterator[str]:
-        characters = 0
-        while line := taken[-1]:
-            if (characters := characters + len(line)) > MAX_ROW_CHARACTERS + len("\r\n"):
+        while taken[-1]:
+            if text.taken - begin > MAX_ROW_CHARACTERS + len("\r\n"):
                 raise DataError(f"{TOO_LONG}. Is a quote left open?")
-            yield line
+            yield taken[-1]
             taken.append(text.readline())
 
-    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    rows = csv.reader(lines(), delimiter=header.separator, skipinitialspace=is_spaced, strict=True)
     try:
-        cells = next(reader)
+        cells = next(rows)
     except csv.Error as error:
         raise DataError(
-            f"a quote is left open, or one inside a quoted cell is not doubled ({error})"
+            f"a quote is left open, or one in a cell is not doubled ({error})"
         ) from None
     if width == len(taken) == 1 and "".join(cells[1:]).strip():
         return [first.strip(" \r\n")]
@@ -140,12 +124,12 @@ def _is_header(cells: list[str], names: list[str], fields: Set[str]) -> bool:
     return False
 
 
-def _record(cells: list[str], names: list[str], header: Header) -> dict[str, str]:
+def _record(cells: list[str], header: Header) -> dict[str, str]:
     # An unnamed column at the end is what a trailing separator leaves; text in it is a spill.
-    named = max((index for index, name in enumerate(names, 1) if name), default=0)
+    named = max((index for index, name in enumerate(header.names, 1) if name), default=0)
     if len(cells) < named or "".join(cells[named:]).strip():
         raise DataError(
             f"it has {count_of(len(cells), 'cell')}, but the header in line {header.line} names "
             f"{named}. A cell that holds {header.separator!r} or a line break must be in quotes"
         )
-    return object_of([(name, cell) for name, cell in zip(names, cells, strict=False) if name])
+    return object_of([pair for pair in zip(header.names, cells, strict=False) if pair[0]])
