@@ -62,7 +62,8 @@ def forward(
     ]
     with _decoded(parts, height, width, ranks, x, arithmetic) as buffer:
         if ranks:
-            left, jobs = _new_left(x, width + ranks, arithmetic), []
+            left = _new_left(x, width + ranks, arithmetic)
+            jobs: list[Projection] = []
             for each, h in zip(placed, projections, strict=True):
                 if each.part.a is not None:
                     copy_at = None if jobs or not height else 0

@@ -128,7 +128,7 @@ class _Products(NamedTuple):
 
 
 def _dense(factors: Tensor) -> Part:
-    return Part(factors, WeightFormat("none", *factors.shape[1:]))  # type: ignore[arg-type]
+    return Part(factors, WeightFormat("none", *factors.shape[1:]))
 
 
 def _new_fp32(like: Tensor, *shape: Any) -> Tensor:

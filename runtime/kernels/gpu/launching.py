@@ -35,7 +35,7 @@ def launch(
         program[grid](*arguments, **named)
 
 
-def rows_of(matrix: Tensor | None) -> tuple[Tensor | None, int]:
+def rows_of(matrix: Tensor | None) -> tuple[Any, int]:
     """A matrix whose rows are contiguous, as a program takes it."""
     if matrix is None:
         return None, 0
