@@ -62,10 +62,9 @@ def carried_tensors(compiled: CompiledModel, modules: Iterable[str] = ()) -> dic
         path: held[path].detach().to("cpu", copy=True) for path in (paths - divided) & held.keys()
     }
     everyone = _from_each_rank(decisions, (paths & divided, changed, own))
-    carried = {p: t for _, _, theirs in reversed(everyone) for p, t in theirs.items()}
-    carried |= {
-        p: t for _, moved, theirs in everyone[::-1] for p, t in theirs.items() if p in moved
-    }
+    carried: dict[str, Tensor] = {}
+    for _, moved, theirs in reversed(everyone):
+        carried |= {path: t for path, t in theirs.items() if path in moved or path not in carried}
     for path in sorted(set().union(*(theirs for theirs, _, _ in everyone))):
         dtype = stored_weight(*owner_of(model, path)).dtype
         values = origin.originals.get(path)

@@ -106,19 +106,27 @@ def _save_for_trainer(
     folder = Path(output_dir or trainer.args.output_dir)
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     save_adapter(model, folder)
-    if holds_a_model(folder):
-        raise AdapterError(
-            f"{folder} holds a model's weights, which the Trainer would replace: only the adapter "
-            "was saved there"
-        )
+    _require_room_to_resume(folder)
     save(str(folder), state_dict=resume_state(model))
 
 
-def _save_pretrained(model: nn.Module, save_directory: str | os.PathLike[str], **_: Any) -> None:
+def _save_pretrained(
+    model: nn.Module, save_directory: str | os.PathLike[str], **options: Any
+) -> None:
     save_adapter(model, save_directory)
     folder, decisions = Path(save_directory), compiled_of(model).decisions
     if _CHECKPOINT.search(folder.name):
         content = safetensors.torch.save(resume_state(model), {"format": "pt"})
         with failing_together(decisions.plan.world_size > 1):
+            if "state_dict" in options:  # As a Trainer calls it.
+                _require_room_to_resume(folder)
             if not any(decisions.place) and not holds_a_model(folder):
                 write_files(folder, {RESUME_FILE: content})
+
+
+def _require_room_to_resume(folder: Path) -> None:
+    if holds_a_model(folder):
+        raise AdapterError(
+            f"{folder} holds a model's weights, where a Trainer keeps what it resumes from: only "
+            "the adapter was saved there. Choose another folder"
+        )

@@ -23,7 +23,11 @@ def test_saving_into_a_bases_folder_only_adds_the_adapter(shard_size, tmp_path):
     folder = tmp_path / "checkpoint-7"
     llama().save_pretrained(folder, max_shard_size=shard_size)
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    lorapass.load(folder).save_pretrained(folder)
+    model = lorapass.load(folder)
+    model.save_pretrained(folder)
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **QUIET))
+    with pytest.raises(LorapassError, match="holds a model's weights"):
+        trainer.save_model(folder)
     after = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert after.keys() - before.keys() == {"adapter_config.json", "adapter_model.safetensors"}
     assert all(after[name] == before[name] for name in before)
