@@ -6,6 +6,7 @@ gets a text of its own.
 """
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from lorapass.data.reasoning import Reasoning
 from lorapass.data.template import ANSWER, REQUEST, Template, shared_length
 from lorapass.errors import DataError
 from lorapass.notices import notice
+
+_TAG = re.compile(r"<[^<>\s]+>")  # A distilled model's tokenizer has no tokens for these.
 
 
 @dataclass
@@ -38,7 +41,7 @@ class CallFrame(NamedTuple):
 
     @classmethod
     def of(cls, template: Template, call: Message) -> "CallFrame":
-        calls, find = call["tool_calls"], template.marker.findall
+        calls, find = call["tool_calls"], _TAG.findall
         name = calls[0]["function"]["name"]
         one, two = (template.probe(REQUEST, call | {"tool_calls": calls * n}) for n in (1, 2))
         opening = one.rpartition(REQUEST["content"])[2].partition(name)[0]
@@ -59,9 +62,8 @@ def trained_texts(
         is_open = message["role"] == "assistant" and not is_blank and not template.ending[0]
         if is_trained(message) or is_open:
             last, reasoned = reasoning.handed(message, is_last=True)
-            answer = read_answer(
-                template, frame, row.with_messages([*history[:turn], last]), reasoned
-            )
+            so_far = row.with_messages([*history[:turn], last])
+            answer = read_answer(template, frame, so_far, reasoned)
             if answer.lacking and answer.lacking == template.eos:
                 notice(f"the chat template writes no end token, so {template.eos!r} is added")
             # Later turns are asked for after the template's own text, in which a call stays open.

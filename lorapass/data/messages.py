@@ -108,7 +108,7 @@ def _message(role: str, fields: dict[str, Any], note: Note) -> Message:
     if fields.get("name"):
         message["name"] = string_of(fields["name"], "name")
     if role == "assistant":
-        refuse_false_answer(fields)
+        refuse_false_answer(fields, label_is_index=True)
         texts = [read_content(each, "reasoning", role).strip() for each in thoughts if each]
         if any(texts):
             message["reasoning_content"] = next(filter(None, texts))

@@ -25,10 +25,10 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
             )
 
 
-def refuse_false_answer(fields: Mapping[str, Any], answer_is_class: bool = False) -> None:
-    """Where the answer is a class or one of several choices, a number in `label` is its index."""
+def refuse_false_answer(fields: Mapping[str, Any], label_is_index: bool) -> None:
+    """A number in `label` may be the index of a class or a choice, and is then no verdict."""
     for name in _VERDICTS:
-        falsehoods = _FALSE[:1] if answer_is_class and name == "label" else _FALSE
+        falsehoods = _FALSE[:1] if label_is_index and name == "label" else _FALSE
         if str(fields.get(name)).strip().lower() in falsehoods:
             raise FileError(
                 f"its answer is labelled false ({name!r} is {fields[name]!r}), as in feedback data "

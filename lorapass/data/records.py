@@ -58,10 +58,8 @@ class RecordReader:
             return [self._conversation(record, layout, note)]
         # Self-Instruct keeps an instruction once, with a list of inputs and outputs.
         layout = Layout(prompt=layout.prompt, inputs=("input",), completion="output")
-        parts = [
-            values.dict_of(each, "instances") for each in list_of(record["instances"], "instances")
-        ]
-        rows = ({**record, "output": None, **each} for each in parts or [{}])
+        instances = list_of(record["instances"], "instances") or [{}]
+        rows = (record | {"output": None} | values.dict_of(e, "instances") for e in instances)
         return [self._conversation(each, layout, note) for each in rows]
 
     def check_flags(self, may_come_later: tuple[str, ...] = ()) -> None:

@@ -1,5 +1,6 @@
 """Chooses the files of one subset and split of a dataset. `datasets` says which is in which."""
 
+import contextlib
 import json
 import posixpath
 import re
@@ -103,8 +104,9 @@ def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits
     """As words in the paths say. Whatever is not held out by its name is for training."""
     split_of: dict[str, str] = {}
     # `datasets` stops at the first kind of name that it finds, so it is asked again.
-    while found := _resolve({n.lower(): n for n in names if n not in split_of}, None):
-        split_of |= {name: split for split, files in found.items() for name in files}
+    with contextlib.suppress(FileNotFoundError):  # No file is left.
+        while found := _resolve({n.lower(): n for n in names if n not in split_of}, None):
+            split_of |= {name: split for split, files in found.items() for name in files}
     documents = {name for name in names if format_suffix(name) in TEXT_SUFFIXES}
     training = [name for name, split in split_of.items() if split == "train"]
     # Documents beside train.jsonl are notes on it.
@@ -155,8 +157,7 @@ def _resolve(names: dict[str, str], stated: Any) -> Splits:
         for name in names:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).touch()
-        found = stated or (data_files.get_data_patterns(folder) if names else ["**"])
-        patterns = data_files.sanitize_patterns(found)
+        patterns = data_files.sanitize_patterns(stated or data_files.get_data_patterns(folder))
         if not stated and patterns == {"train": ["**"]}:
             return {}
         return {
