@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from lorapass.adapter_files import adapted_modules
+from lorapass.adapter_files import CONFIG_FILE, adapted_modules
 from lorapass.adapter_keys import PREFIX
 from lorapass.errors import AdapterError
 from lorapass.origin import declared_classes
@@ -25,7 +25,7 @@ _HEADS = {name for names in TASK_HEADS.values() for name in names}
 
 def skeleton_for(adapter: StoredAdapter, pretrained: Pretrained, usual: Any) -> Any:
     """`usual` is the skeleton that the checkpoint gives by itself, which may be the right one."""
-    kind = _stated_class(adapter, pretrained.config) or _needed_class(adapter, usual)
+    kind = _stated_class(adapter, pretrained.config) or _needed_class(adapter, pretrained, usual)
     if kind.config_class is not type(pretrained.config):
         return usual
     settings = {} if kind.can_generate() else _head_settings(adapter)
@@ -37,22 +37,49 @@ def _stated_class(adapter: StoredAdapter, config: Any) -> Any:
     stated = mapping.get("base_model_class") if isinstance(mapping, Mapping) else None
     if kind := class_named(adapter.record.model.get("class", stated)):
         return kind
-    classes = _MAPPING_OF_TASK.get(str(adapter.config.get("task_type")))
+    return _class_of_task(str(adapter.config.get("task_type")), config)
+
+
+def _class_of_task(task: str, config: Any) -> Any:
+    classes = _MAPPING_OF_TASK.get(task)
     kind = getattr(transformers, classes).get(type(config), None) if classes else None
     return kind[0] if isinstance(kind, tuple) else kind
 
 
-def _needed_class(adapter: StoredAdapter, usual: Any) -> Any:
+def _needed_class(adapter: StoredAdapter, pretrained: Pretrained, usual: Any) -> Any:
     """For an adapter that names none."""
     modules = dict(usual.named_modules())
-    if heads := sorted({path.split(".")[0] for path in _head_weights(adapter)} - modules.keys()):
-        raise AdapterError(
-            f"{adapter.folder} has a {heads[0]}, which {type(usual).__name__} lacks, and names no "
-            "class: transform the model that it was trained on, load it, and use lorapass.merge"
-        )
+    if {path.split(".")[0] for path in _head_weights(adapter)} - modules.keys():
+        return _class_with_head(adapter, pretrained)
     declared = declared_classes(usual).get("")
     unknown = adapted_modules(adapter.for_model(usual).tensors) - modules.keys()
     return declared.kind if declared and unknown & set(declared.modules) else type(usual)
+
+
+def _class_with_head(adapter: StoredAdapter, pretrained: Pretrained) -> Any:
+    """That of the only task which fits. A sequence's and a token's classifier can look alike."""
+    kinds = {task: _class_of_task(task, pretrained.config) for task in TASK_HEADS}
+    tasks = [
+        task for task, kind in kinds.items() if kind and _fits(adapter, pretrained.skeleton(kind))
+    ]
+    if len(tasks) == 1:
+        return kinds[tasks[0]]
+    remedy = (
+        f"set task_type to {' or '.join(tasks)} in its {CONFIG_FILE}"
+        if tasks
+        else "transform the model that it was trained on, load it, and use lorapass.merge"
+    )
+    raise AdapterError(f"{adapter.folder} has a new head, and names no class for it: {remedy}")
+
+
+def _fits(adapter: StoredAdapter, model: Any) -> bool:
+    """Whether the model has all adapted modules, and each stored head with just those tensors."""
+    paths = {key.removeprefix(PREFIX) for key in adapter.tensors if ".lora_" not in key}
+    heads = {path.split(".")[0] for path in _head_weights(adapter)}
+    ours, theirs = (
+        {p for p in each if p.split(".")[0] in heads} for each in (model.state_dict(), paths)
+    )
+    return ours == theirs and adapted_modules(adapter.tensors) <= dict(model.named_modules()).keys()
 
 
 def _head_weights(adapter: StoredAdapter) -> list[str]:

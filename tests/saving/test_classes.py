@@ -1,5 +1,7 @@
 """An adapter's keys and targets are those that PEFT applies to the checkpoint's own class."""
 
+import json
+
 import peft
 import pytest
 import safetensors.torch
@@ -15,10 +17,13 @@ from tests.families.measuring import tiny_model_of
 from tests.reference import randomize_adapter
 from tests.saving.subjects import (
     EXACT,
+    IDS,
     Pooled,
     adapted,
     assert_same,
     merged,
+    read_json,
+    run_merge,
     save_distilbert,
     save_multimodal,
     tensors_in,
@@ -92,6 +97,33 @@ def test_pefts_classifier_merges(tmp_path):
     theirs = peft.get_peft_model(plain, config)
     theirs.save_pretrained(tmp_path / "adapter")
     assert_same(merged(tmp_path), theirs)
+
+
+def forget_the_class(folder):
+    """As in an adapter that release 0.1.0 wrote."""
+    safetensors.torch.save_file(tensors_in(folder), folder / "adapter_model.safetensors")
+    config = read_json(folder / "adapter_config.json")
+    del config["auto_mapping"]
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification"])
+def test_a_heads_tensors_tell_its_class(task, tmp_path):
+    base = save_checkpoint(tmp_path / "base", num_hidden_layers=1)
+    plain = getattr(transformers, f"AutoModelFor{task}").from_pretrained(base, num_labels=3)
+    model = adapted(plain, train_modules=["score"])
+    model.save_pretrained(tmp_path / "adapter")
+    forget_the_class(tmp_path / "adapter")
+    assert_same(merged(tmp_path), model, IDS[:1])
+
+
+def test_a_head_that_fits_two_tasks_needs_its_task_type(tmp_path):
+    base = save_distilbert(tmp_path / "base")
+    plain = transformers.AutoModelForTokenClassification.from_pretrained(base)
+    adapted(plain, train_modules=["classifier"]).save_pretrained(tmp_path / "adapter")
+    forget_the_class(tmp_path / "adapter")
+    result = run_merge(tmp_path)
+    assert (result.exit_code, "task_type to SEQ_CLS or TOKEN_CLS" in result.output) == (2, True)
 
 
 def test_a_classifiers_adapter_does_not_generate(tmp_path):
