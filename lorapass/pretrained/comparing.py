@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.errors import ModelError
+from lorapass.notices import notice
 from lorapass.pretrained.conversion import find_conversions
+from lorapass.pretrained.messages import one_line
+from lorapass.pretrained.pickled_files import PickledFiles
 from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
-from lorapass.pretrained.tensor_files import TensorFiles
+from lorapass.pretrained.tensor_files import INDEX_FILE, SINGLE_FILE, TensorFiles
 from lorapass.runtime.formats import HALF_DTYPES
 from lorapass.runtime.packed import Packed
 
@@ -36,15 +39,21 @@ def same_as_checkpoint(
     """The names among `tensors` that loading the checkpoint again would restore."""
     if not model.name_or_path:
         return set()
-    repository = local_repository(model)
+    repository, was_loaded = local_repository(model), any(map(_is_marked, tensors.values()))
+    verdicts, obstacle = dict[str, bool](), "its weights are not on this machine"
     try:
-        verdicts = (
-            _compare(model, TensorFiles(repository), tensors, values_of) if repository else {}
-        )
-    except (ModelError, RuntimeError, ValueError):  # Pickles, or a format that we cannot decode.
-        verdicts = {}
+        if repository is not None:
+            verdicts = _compare(model, _files_of(repository, was_loaded), tensors, values_of)
+    except Exception as error:  # Each format and conversion fails in its own way.
+        obstacle = one_line(error)
     if not verdicts:
-        return _marked_as_loaded(tensors) - _resized(model, repository)
+        if was_loaded:
+            notice(
+                f"the model cannot be compared with {model.name_or_path} ({obstacle}), so its "
+                "adapter will lack any edit that was made to a weight before transform"
+            )
+        new = _unmarked(tensors) if was_loaded else set()
+        return tensors.keys() - new - _resized(model, repository)
     same = {id(tensors[name]) for name, is_same in verdicts.items() if is_same}
     return {
         name
@@ -54,9 +63,15 @@ def same_as_checkpoint(
     }
 
 
+def _files_of(repository: Repository, was_loaded: bool) -> TensorFiles | PickledFiles:
+    """A pickle is opened only for a model that transformers has loaded, where nothing else is."""
+    is_pickled = was_loaded and not any(map(repository.holds, (SINGLE_FILE, INDEX_FILE)))
+    return PickledFiles(repository) if is_pickled else TensorFiles(repository)
+
+
 def _compare(
     model: Any,
-    files: TensorFiles,
+    files: TensorFiles | PickledFiles,
     tensors: Mapping[str, Tensor],
     values_of: Callable[[str], Tensor | Packed],
 ) -> dict[str, bool]:
@@ -86,17 +101,18 @@ def _is_same(stored: Tensor, held: Tensor | Packed) -> bool:
     return any(torch.equal(stored.to(dtype).to(held.dtype), held) for dtype in detours)
 
 
-def _marked_as_loaded(tensors: Mapping[str, Tensor]) -> set[str]:
+def _is_marked(tensor: Tensor) -> bool:
     """`from_pretrained` marks each parameter that it reads. A copy of the model has no marks."""
-    new = {
+    return isinstance(tensor, nn.Parameter) and getattr(tensor, "_is_hf_initialized", False)
+
+
+def _unmarked(tensors: Mapping[str, Tensor]) -> set[str]:
+    """But for the stubs in bitsandbytes' layers, which have lost their marks."""
+    return {
         name
         for name, tensor in tensors.items()
-        if isinstance(tensor, nn.Parameter) and not getattr(tensor, "_is_hf_initialized", False)
+        if isinstance(tensor, nn.Parameter) and not _is_marked(tensor) and any(tensor.stride())
     }
-    is_marked = any(isinstance(tensors[name], nn.Parameter) for name in tensors.keys() - new)
-    # bitsandbytes' layers have lost theirs.
-    new = {name for name in new if any(tensors[name].stride())}
-    return tensors.keys() - new if is_marked else set(tensors)
 
 
 def _resized(model: Any, repository: Repository | None) -> set[str]:

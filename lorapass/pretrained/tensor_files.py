@@ -15,7 +15,8 @@ from lorapass.pretrained.repository import Repository, read_json_object
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+PICKLE_FILE = "pytorch_model.bin"
+PICKLE_INDEX_FILE = "pytorch_model.bin.index.json"
 
 _DTYPES = {
     "F64": torch.float64,
@@ -40,7 +41,7 @@ class TensorFiles:
         if repository.fetch(SINGLE_FILE):
             self._file_of = dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)
         elif index := repository.fetch(INDEX_FILE):
-            self._file_of = _read_index(index)
+            self._file_of = read_index(index)
         else:
             raise ModelError(_why_no_weights(repository))
 
@@ -91,7 +92,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ModelError(f"{path} cannot be read: {error}") from None
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     file_of = read_json_object(path).get("weight_map")
     if not isinstance(file_of, dict):
         raise ModelError(f"{path} is corrupt: it has no weight_map object")
@@ -110,7 +111,7 @@ def _stays_inside(path: PurePosixPath) -> bool:
 
 def _why_no_weights(repository: Repository) -> str:
     name = repository.name
-    if any(repository.holds(filename) for filename in _PICKLE_FILES):
+    if any(map(repository.holds, (PICKLE_FILE, PICKLE_INDEX_FILE))):
         return (
             f"model {name!r} has only pickled weights (pytorch_model.bin), which lorapass does not "
             "read. Convert them to safetensors, then name the new folder: "

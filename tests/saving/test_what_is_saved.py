@@ -72,13 +72,32 @@ def test_a_new_head(settings, tmp_path):
         assert_same(auto.from_pretrained(tmp_path / "adapter", num_labels=3), model)
 
 
-def test_a_new_head_on_a_base_that_we_cannot_read(tmp_path):
+def test_a_new_head_on_a_base_that_has_moved(tmp_path, caplog):
+    plain = Classifier.from_pretrained(save_distilbert(tmp_path / "base"))
+    base = (tmp_path / "base").rename(tmp_path / "moved")
+    model = adapted(plain)
+    assert "cannot be compared with" in caplog.text
+    assert_restored(model, lambda: Classifier.from_pretrained(base), tmp_path)
+    assert not any("embeddings" in key for key in tensors_in(tmp_path / "adapter"))
+
+
+def test_a_new_head_and_an_edit_on_a_pickled_base(tmp_path):
     base = save_distilbert(tmp_path / "base")
     torch.save(tensors_in(base), base / "pytorch_model.bin")
     (base / "model.safetensors").unlink()
-    model = adapted(Classifier.from_pretrained(base))
-    assert_restored(model, lambda: Classifier.from_pretrained(base), tmp_path)
-    assert not any("embeddings" in key for key in tensors_in(tmp_path / "adapter"))
+    plain = Classifier.from_pretrained(base)
+    plain.distilbert.embeddings.word_embeddings.weight.data[IDS[0, 0], :8] = 0.5
+    assert_restored(adapted(plain), lambda: Classifier.from_pretrained(base), tmp_path)
+    assert not any("position_embeddings" in key for key in tensors_in(tmp_path / "adapter"))
+
+
+def test_no_pickle_is_opened_for_a_model_that_was_not_loaded(tmp_path, monkeypatch):
+    llama().config.save_pretrained(tmp_path)
+    torch.save(llama().state_dict(), tmp_path / "pytorch_model.bin")
+    opened = []
+    monkeypatch.setattr(torch, "load", lambda path, **options: opened.append(path))
+    adapted(CausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path)))
+    assert not opened
 
 
 def test_edits_before_the_transform(tmp_path):
