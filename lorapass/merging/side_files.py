@@ -20,10 +20,13 @@ from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_ob
 from lorapass.training.run_folder import SETTINGS_FILE
 
 _WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|npz|onnx\w*|tflite|mlmodel)(\.index\.json)?"
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|keras|msgpack|nemo|ot|npz|onnx\w*|tflite|mlmodel)"
+    r"(\.index\.json)?"
 )
 # They describe what the base's folder was, and would mislead a loader or a Trainer.
 _STALE = (ADAPTER_CONFIG_FILE, "trainer_state.json")
+# transformers no longer writes these, but lets them overrule the tokenizer that it has written.
+_OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 _PROCESSING = re.compile(r"template|tokenizer|processor")
 _MODULES_FILE = "modules.json"  # A sentence encoder's list of its subfolders.
 
@@ -98,6 +101,8 @@ def _write_tokenizer(folder: Path, checkpoint: Checkpoint, adapter: Path) -> Any
     lacks_format = not tokenizer.chat_template and (adapter / SETTINGS_FILE).is_file()
     if lacks_format:
         tokenizer.chat_template = ChatFormat(tokenizer).own_template()
+    for name in _OLD_TOKEN_FILES if has_tokenizer(adapter) else ():
+        (folder / name).unlink(missing_ok=True)
     if lacks_format or has_tokenizer(adapter) or not has_tokenizer(folder):
         tokenizer.save_pretrained(folder)
     return tokenizer

@@ -85,6 +85,15 @@ def test_it_stops_at_the_token_that_ends_a_turn(tmp_path):
     assert merged(tmp_path).generation_config.eos_token_id == ends
 
 
+def test_the_bases_special_tokens_do_not_overrule_the_adapters(tmp_path):
+    save_checkpoint(tmp_path / "base", "llama", tiny_tokenizer(eos_token=BOS), num_hidden_layers=1)
+    (tmp_path / "base/special_tokens_map.json").write_text(json.dumps({"eos_token": BOS}))
+    train(tmp_path)
+    tiny_tokenizer(eos_token=END).save_pretrained(tmp_path / "adapter")
+    merged(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == END
+
+
 def test_the_chat_format_of_a_run_is_saved_with_the_tokenizer(tmp_path):
     tokenizer = tiny_tokenizer(chat_template=None, adds_bos=True)
     save_checkpoint(tmp_path / "base", tokenizer=tokenizer, num_hidden_layers=1)
