@@ -11,6 +11,8 @@ from lorapass.runtime.packed import Packed
 _SAMPLED_VALUES = 16
 # One step of bf16, and of fp16 near zero: what loading in another dtype can change.
 _RELATIVE, _ABSOLUTE = 2**-7, 2**-23
+# Quantizing from another dtype changes about one byte of codes in a hundred.
+_OTHER_CODE_BYTES = 4
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -32,10 +34,10 @@ def differ(first: str, second: str) -> bool:
     (kind, _, ours), (other_kind, _, theirs) = first.partition(":"), second.partition(":")
     if kind != other_kind or ours == theirs:
         return False
-    return not all(
-        math.isclose(one, other, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
-        for one, other in zip(_values(ours), _values(theirs), strict=False)
-    )
+    pairs = zip(_values(ours), _values(theirs), strict=False)
+    apart = sum(not math.isclose(*pair, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE) for pair in pairs)
+    are_codes = "/" in kind
+    return apart > (_OTHER_CODE_BYTES if are_codes else 0)
 
 
 def _values(digits: str) -> list[float]:

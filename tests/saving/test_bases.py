@@ -39,6 +39,21 @@ def test_the_same_base_in_another_dtype_is_taken(dtype, trained, tmp_path):
     torch.testing.assert_close(*map(lorapass.adapter_state, (model, trained)))
 
 
+def test_codes_from_another_dtype_are_the_same_base_and_others_are_not(tmp_path):
+    def in_4bit(plain, dtype):
+        plain.save_pretrained(tmp_path / "base")
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        loaded = plain.from_pretrained(tmp_path / "base", dtype=dtype, quantization_config=config)
+        return adapted(loaded, quant="nf4")
+
+    plain = llama(hidden_size=192, intermediate_size=64, num_hidden_layers=3)
+    lorapass.save_adapter(in_4bit(plain, torch.float16), tmp_path / "adapter")
+    lorapass.load_adapter(in_4bit(plain, torch.bfloat16), tmp_path / "adapter")
+    plain.model.layers[0].mlp.up_proj.weight.data.neg_()
+    with pytest.raises(LorapassError, match=r"another base.*up_proj"):
+        lorapass.load_adapter(in_4bit(plain, torch.float16), tmp_path / "adapter")
+
+
 def test_the_adapters_record_wins_over_a_plan_file(trained, tmp_path):
     (tmp_path / "adapter" / "plan.toml").write_text('quant = "fp4"\n')
     assert_same(merged(tmp_path, "--no-original"), trained)
