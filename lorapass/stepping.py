@@ -1,5 +1,6 @@
 """One training step, evaluation, and clipping, under any layout."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from lorapass.compiler.forward import CompiledModel, compiled_of
 from lorapass.conventions import IGNORED_LABEL
-from lorapass.distributed.division import refusing_changed_losses
+from lorapass.distributed.hook_effects import refusing_changed_calls
 from lorapass.distributed.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.distributed.replicas import drop_gradients, own_gradients, sum_gradients
 from lorapass.errors import DataError, PlanError
@@ -92,13 +93,18 @@ def _attempt(model: nn.Module, compiled: CompiledModel, batch: Batch, scale: flo
     if not plan.divides_batches:
         with compiled.randomness():
             return _run(model, _on_device(batch, device), 1, scale)
-    division = compiled.divisions.of(compiled.model, batch, lambda: plain_twin(compiled.model))
+    division = compiled.divisions.of(
+        compiled.model,
+        batch,
+        lambda: plain_twin(compiled.model),
+        lambda few: compiled.run_untraced(_on_device(few, device)),
+    )
     microbatches = [
         dataclasses.replace(each, batch=_on_device(each.batch, device))
         for each in microbatches_of(batch, plan, mesh.place.dp, division)
     ]
     run = _run_stages if plan.pp > 1 else _run_in_turn
-    with refusing_changed_losses(compiled.model, division):
+    with refusing_changed_calls(compiled.model) if division else contextlib.nullcontext():
         losses = run(model, compiled, microbatches, scale) if microbatches else []
     loss = sum(losses, torch.zeros((), device=device))
     for group in filter(None, (mesh.pp, mesh.dp)):

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from lorapass.passes.ir import Program, call, erase_unused, is_tensor, item, replace, type_of
+from lorapass.passes.ir import (
+    Program,
+    call,
+    erase_unused,
+    has_result_between,
+    is_tensor,
+    item,
+    replace,
+    type_of,
+)
 from lorapass.passes.vocabulary import CASTS, MODE_SWITCHES, op_name
 from lorapass.runtime.linear import LoraLinears
 
@@ -86,7 +95,9 @@ def _is_bare(linear: Any) -> bool:
 def _fits(base: Any, adapter: _LowRank, total: fx.Node) -> bool:
     format, x = base.target.sites[0].format, _before_casts(base.args[0], sole=False)
     is_whole = type_of(adapter.b).shape[0] == format.rows == type_of(total).shape[-1]
-    return x is adapter.x and is_whole and not type_of(x).mutated
+    if x is not adapter.x or not is_whole or type_of(x).mutated:
+        return False
+    return not has_result_between([x, *base.args[1][0], adapter.a, adapter.b], total)
 
 
 def _absorb(base: Any, adapter: _LowRank, total: fx.Node) -> None:

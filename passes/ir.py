@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx, nn
 
-from lorapass.passes.vocabulary import PURE, op_name, write_targets
+from lorapass.passes.vocabulary import LAYOUT, PURE, op_name, write_targets
 
 # A dynamic size is an expression, so comparing two of them adds no guard to the trace.
 Shape = tuple[Any, ...]
@@ -198,6 +198,43 @@ def after(node: fx.Node) -> fx.Node:
     while following.op == "placeholder":
         following = following.next
     return following
+
+
+def may_alias(node: fx.Node) -> bool:
+    """Whether its result may share memory with its first input."""
+    return op_name(node) in LAYOUT or op_name(node).endswith("_")
+
+
+def writes_to(value: fx.Node) -> list[fx.Node]:
+    """The later ops that write to it, also by way of the ops that may give a view of it."""
+    if not is_tensor(value) or not type_of(value).mutated:
+        return []
+    found = [user for user in value.users if value in write_targets(user)]
+    return found + [write for user in value.users if may_alias(user) for write in writes_to(user)]
+
+
+def is_inserted_copy(node: fx.Node) -> bool:
+    """Whether it converts or gathers a value that the traced graph had whole and in one form."""
+    is_cast = op_name(node) == "to" and "example_value" not in node.meta
+    return is_cast or op_name(node) in ("gather_tokens", "gather_features")
+
+
+def is_returned(node: fx.Node) -> bool:
+    users = node.users
+    return any(u.op == "output" or (is_inserted_copy(u) and is_returned(u)) for u in users)
+
+
+def has_result_between(inputs: Sequence[Any], last: fx.Node) -> bool:
+    """Whether a returned value would lose its gradient if one op on `inputs` replaced `last`."""
+    seen, waiting = set(inputs), [last]
+    while waiting:
+        for source in waiting.pop().all_input_nodes:
+            if source not in seen and any(kind.requires_grad for kind in types_in(source)):
+                if is_returned(source):
+                    return True
+                seen.add(source)
+                waiting.append(source)
+    return False
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:

@@ -12,6 +12,7 @@ from lorapass.passes.ir import (
     argument,
     call,
     erase_unused,
+    is_returned,
     is_tensor,
     replace,
     type_of,
@@ -108,7 +109,8 @@ def _lift(node: fx.Node, product: _Product) -> None:
     if unflatten and op_name(x) in ("view", "reshape") and not type_of(x).mutated:
         before, after = type_of(x.args[0]), type_of(unflatten)
         same_dtype = before.dtype == type_of(x).dtype and after.dtype == type_of(node).dtype
-        if same_dtype and before.shape == (*after.shape[:-1], type_of(x).shape[-1]):
+        only_flattens = before.shape == (*after.shape[:-1], type_of(x).shape[-1])
+        if same_dtype and only_flattens and not is_returned(x):
             x = x.args[0]
             absorbed.append(unflatten)
     result = type_of(absorbed[-1])

@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir import Program, argument, call, cast, erase_unused, replace, type_of
+from lorapass.passes.ir import (
+    Program,
+    argument,
+    call,
+    cast,
+    erase_unused,
+    has_result_between,
+    replace,
+    type_of,
+)
 from lorapass.passes.mask_terms import terms_of
 from lorapass.passes.native import has_gpu_forms, is_plain, operations_of, relax_views
 from lorapass.passes.vocabulary import RESHAPES, op_name
@@ -42,8 +51,10 @@ class LowerAttention:
                 program.skip("attention", self, f"torch's runs, {instead}: {reason}")
                 continue
             query, key, value = _operands(node)
-            if type_of(_unrepeated(key)).shape[1] == type_of(_unrepeated(value)).shape[1]:
-                key, value = _unrepeated(key), _unrepeated(value)
+            few_keys, few_values = _unrepeated(key), _unrepeated(value)
+            has_result = has_result_between([query, mask, few_keys, few_values], node)
+            if type_of(few_keys).shape[1] == type_of(few_values).shape[1] and not has_result:
+                key, value = few_keys, few_values
             op = (
                 Attention(operations, is_causal, self.arithmetic)
                 if operations

@@ -13,6 +13,7 @@ from lorapass.passes.ir import (
     call,
     cast,
     erase_unused,
+    has_result_between,
     is_tensor,
     replace,
     type_of,
@@ -28,6 +29,9 @@ from lorapass.passes.native import (
 from lorapass.passes.vocabulary import CASTS, op_name
 from lorapass.runtime.kernels import PointwiseOperations
 from lorapass.runtime.pointwise import FrozenRmsNorm, GatedActivation, Rotary
+
+# The op that replaces a node, and its arguments.
+_Fusion = tuple[Any, tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,17 @@ class FusePointwise:
             if _kind_of_device(node, kind) != kind:
                 continue
             for fuse in (_fuse_norm, _absorb_norm_weight, _fuse_gate, _fuse_rotary):
-                if is_plain(node) and (fused := fuse(node, operations)) is not None:
-                    replace(node, fused)
-                    has_fused = True
-                    break
+                if not is_plain(node) or (fusion := fuse(node, operations)) is None:
+                    continue
+                op, arguments = fusion
+                if has_result_between(arguments, node):
+                    program.skip(op.__name__, self, "it runs op by op, as one of them is returned")
+                    continue
+                if isinstance(op, Rotary):
+                    arguments = cast(node, arguments[0], type_of(node).dtype), *arguments[1:]
+                replace(node, call(node, op, arguments, type_of(node)))
+                has_fused = True
+                break
         if has_fused:
             erase_unused(program, lambda node: op_name(node) in ("mean", "frozen_rms_norm"))
             relax_views(program)
@@ -106,12 +117,11 @@ class _Norm(NamedTuple):
     weight: fx.Node | None = None
 
 
-def _fuse_norm(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
+def _fuse_norm(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
     norm = _torch_norm(node) if op_name(node) == "rms_norm" else _spelt_out_norm(node)
     if norm is None:
         return None
-    op = FrozenRmsNorm(operations, norm.epsilon)
-    return call(node, op, (norm.x, norm.weight, type_of(node).dtype), type_of(node))
+    return FrozenRmsNorm(operations, norm.epsilon), (norm.x, norm.weight, type_of(node).dtype)
 
 
 def _torch_norm(node: fx.Node) -> _Norm | None:
@@ -155,14 +165,13 @@ def _is_mean_square(node: Any, x: fx.Node) -> bool:
     )
 
 
-def _absorb_norm_weight(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
+def _absorb_norm_weight(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
     for norm, weight in _either_order(node, "mul"):
         x, own_weight, _ = _operands(norm, "frozen_rms_norm", 3)
         if x is None or own_weight is not None or len(norm.users) > 1 or not _is_frozen(weight):
             continue
         if type_of(weight).shape == type_of(x).shape[-1:] and _pass_gradients(x, norm):
-            arguments = x, _before_widening(weight), type_of(node).dtype
-            return call(node, norm.target, arguments, type_of(node))
+            return norm.target, (x, _before_widening(weight), type_of(node).dtype)
     return None
 
 
@@ -172,7 +181,7 @@ def _before_widening(weight: fx.Node) -> fx.Node:
     return source if dtype == torch.float32 and is_plain(source) else weight
 
 
-def _fuse_gate(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
+def _fuse_gate(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
     for activated, up in _either_order(node, "mul"):
         activation = _activation_of(activated)
         if activation is None or len(activated.users) > 1:
@@ -182,7 +191,7 @@ def _fuse_gate(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None
             is_plain(each) and type_of(each).shape == shape for each in (gate, activated, up)
         )
         if fits and shape and _pass_gradients(gate, activated):
-            return call(node, GatedActivation(operations, activation), (gate, up), type_of(node))
+            return GatedActivation(operations, activation), (gate, up)
     return None
 
 
@@ -192,7 +201,7 @@ def _activation_of(node: Any) -> str | None:
     return "silu" if op_name(node) == "silu" else None
 
 
-def _fuse_rotary(node: fx.Node, operations: PointwiseOperations) -> fx.Node | None:
+def _fuse_rotary(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
     matches = (
         (x, cos, sin)
         for direct, crossed in _either_order(node, "add")
@@ -207,8 +216,7 @@ def _fuse_rotary(node: fx.Node, operations: PointwiseOperations) -> fx.Node | No
             for t in (cos, sin)
         )
         if all(fit) and len(shape) == 4 and shape == type_of(node).shape:
-            arguments = (cast(node, x, type_of(node).dtype), cos, sin)
-            return call(node, Rotary(operations), arguments, type_of(node))
+            return Rotary(operations), (x, cos, sin)
     return None
 
 

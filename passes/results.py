@@ -5,10 +5,19 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir import Program, after, call, is_tensor, replace, type_of
+from lorapass.passes.ir import (
+    Program,
+    after,
+    call,
+    is_inserted_copy,
+    is_tensor,
+    replace,
+    type_of,
+    writes_to,
+)
 from lorapass.passes.loss import HEAD
 from lorapass.passes.parallel.lowering import entered
-from lorapass.passes.vocabulary import LAYOUT, op_name, write_targets
+from lorapass.passes.vocabulary import op_name
 from lorapass.runtime.lazy_logits import Deferred, ThroughLogits
 from lorapass.runtime.loss import HeadLoss
 from lorapass.runtime.parallel.collectives import SplitTokens, TakeShard
@@ -43,29 +52,15 @@ def _rejoin_loss(program: Program, logits: fx.Node) -> None:
 
 def _copies_up_to(result: Any) -> list[Any]:
     """The conversions that passes have put between a value and its return, first to last."""
-    is_ours = "example_value" not in result.meta
-    is_gather = op_name(result) in ("gather_tokens", "gather_features")
-    if is_gather or (is_ours and op_name(result) == "to"):
+    if is_inserted_copy(result):
         return [*_copies_up_to(result.args[0]), result]
     return []
-
-
-def _writes_to(value: fx.Node) -> list[fx.Node]:
-    """The later ops that write to it, also by way of the ops that may give a view of it."""
-    if not is_tensor(value) or not type_of(value).mutated:
-        return []
-    found = [user for user in value.users if value in write_targets(user)]
-    return found + [write for user in value.users if _may_alias(user) for write in _writes_to(user)]
-
-
-def _may_alias(node: fx.Node) -> bool:
-    return op_name(node) in LAYOUT or op_name(node).endswith("_")
 
 
 def _rejoin(program: Program, copy: Any) -> None:
     """Let the later readers of the value that was copied take it from the `copy`."""
     value = copy.args[0]
-    writes = _writes_to(value)
+    writes = writes_to(value)
     # An op in place returns the tensor that it was given.
     names = [value, *(each for each in writes if each.args[0] is value and is_tensor(each))]
     readers = {user for name in names for user in name.users} - {copy, program.output}

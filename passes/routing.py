@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir import Program, argument, call, erase_unused, is_tensor, replace, type_of
+from lorapass.passes.ir import (
+    Program,
+    argument,
+    call,
+    erase_unused,
+    is_returned,
+    is_tensor,
+    replace,
+    type_of,
+)
 from lorapass.passes.vocabulary import MODE_SWITCHES, op_name
 from lorapass.runtime.experts import Routing
 
@@ -32,7 +41,7 @@ def _routing(node: Any) -> Routing:
 def _absorb_gather(node: Any) -> None:
     """`matrix[indices]`."""
     gather = node.args[0]
-    if op_name(gather) != "getitem" or not all(map(is_tensor, gather.args)):
+    if op_name(gather) != "getitem" or not all(map(is_tensor, gather.args)) or is_returned(gather):
         return
     kinds = result, matrix, indices = type_of(gather), *map(type_of, gather.args)
     fits = (matrix.ndim, indices.ndim, indices.dtype) == (2, 1, torch.int64)
@@ -43,7 +52,11 @@ def _absorb_gather(node: Any) -> None:
     node.update_arg(2, tuple(_routing(node)._replace(sources=sources)))
     # Where tokens are split, the router then shares the experts' all-gather.
     for user in list(x.users):
-        if op_name(user) in ("view", "reshape") and type_of(user) == type_of(x):
+        if (
+            op_name(user) in ("view", "reshape")
+            and type_of(user) == type_of(x)
+            and not is_returned(user)
+        ):
             replace(user, x)
 
 

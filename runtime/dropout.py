@@ -26,6 +26,10 @@ class Rows(NamedTuple):
     first: int = 0
     size: int = 1
 
+    def first_token(self, tokens: int) -> int:
+        """Where its `tokens` begin among the whole batch's, if all rows have as many."""
+        return self.first * tokens // self.size
+
 
 _PASSES: dict[int, tuple[int, Rows]] = {}
 
@@ -79,4 +83,4 @@ def current_mask(probability: float, salt: int, tokens: int) -> Mask:
     known = _PASSES.get(torch.initial_seed())
     # A submodule that is called by itself draws a fresh mask, as torch's dropout would.
     key, rows = known or (draw_seed(), Rows())
-    return Mask(probability, stable_hash(key, salt), rows.first * tokens // rows.size)
+    return Mask(probability, stable_hash(key, salt), rows.first_token(tokens))

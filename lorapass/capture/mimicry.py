@@ -22,7 +22,6 @@ _RANDOM_OPS = {"rand", "rand_like", "randn", "randn_like", "uniform_", "normal_"
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _LONGEST_CHUNK = 16
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 class Mimic:
@@ -37,7 +36,8 @@ class Mimic:
                 parameter.data = _made_up(parameter, generator)
         for module in twin.modules():
             _vary_constants(module, generator)
-            _drop_users_hooks(module)
+            for hooks, key in users_hooks(module):  # They must not see made-up values.
+                del hooks[key]
             settings = vars(module)
             if type(settings.get("dropout")) is float:  # torch's own fused modules.
                 settings["dropout"] = 0.0
@@ -81,12 +81,14 @@ def _vary_constants(module: nn.Module, generator: torch.Generator) -> None:
                 )
 
 
-def _drop_users_hooks(module: nn.Module) -> None:
-    """They must not see made-up values. Those of torch and transformers compute results."""
-    for hooks in (getattr(module, name) for name in _HOOKS):
-        for key, hook in list(hooks.items()):
-            if not str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers.")):
-                del hooks[key]
+def users_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """Each forward hook's table and key, but for those of torch and transformers."""
+    return [
+        (hooks, key)
+        for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in hooks.items()
+        if not str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers."))
+    ]
 
 
 class _Mimicking(TorchFunctionMode):

@@ -35,6 +35,7 @@ from lorapass.runtime.allocator import keep_freed_pages
 from lorapass.runtime.buffers import release_idle_pages
 from lorapass.runtime.dropout import Rows, StepNumbering, draw_seed, dropout_step, is_replaying
 from lorapass.runtime.flash_attention import avoiding_cudnn
+from lorapass.runtime.generators import keeping_random_states
 from lorapass.runtime.gradient_scale import loss_is_scaled
 from lorapass.runtime.sites import arithmetic_for
 from lorapass.runtime.transports.group import Group
@@ -176,6 +177,16 @@ class CompiledModel:
             avoiding_cudnn(),
         ):
             return self.original(path, "generate")(*args, **kwargs)
+
+    def run_untraced(self, batch: Mapping[str, Any]) -> None:
+        """A forward pass past the root's hooks, which leaves no gradient and draws nothing."""
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            keeping_random_states(),
+            self._runs_eagerly.entered(),
+        ):
+            self.forward("", **{**batch, **huggingface.training_defaults(self.model, batch)})
 
     def in_eval_mode(self) -> contextlib.AbstractContextManager[None]:
         return self._eval_mode.entered(self.model)

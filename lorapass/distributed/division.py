@@ -8,9 +8,10 @@ sample of the batch, whole and in parts, and a division is used only if it gives
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -28,14 +29,11 @@ from lorapass.distributed.batch_samples import (
     samples_of,
     with_values,
 )
-from lorapass.distributed.microbatches import (
-    Batch,
-    Division,
-    microbatches_of,
-    row_count,
-)
-from lorapass.errors import ModelError, PlanError
-from lorapass.loss_output import find_loss, loss_in
+from lorapass.distributed.hook_effects import changing_hooks, hooks_of_submodules
+from lorapass.distributed.mask_places import InputRecorder, misplaced_site
+from lorapass.distributed.microbatches import Batch, Division, microbatches_of, row_count, rows_of
+from lorapass.errors import ModelError
+from lorapass.loss_output import loss_in
 from lorapass.notices import notice
 from lorapass.passes.roles import Labelling
 from lorapass.runtime.host import is_index_like
@@ -49,14 +47,19 @@ class UndividedError(Exception):
 
 
 class Divisions:
-    """What has been found for one model, for each kind of batch."""
+    """What has been found for one model, for each kind of batch and each hook."""
 
     def __init__(self, decisions: Decisions) -> None:
         self._decisions = decisions
-        self._found: dict[Hashable, Division | None] = {}
+        self._found: dict[Hashable, Division | str] = {}
+        self._changes_values: dict[int, bool] = {}
 
     def of(
-        self, model: nn.Module, batch: Batch, make_twin: Callable[[], nn.Module]
+        self,
+        model: nn.Module,
+        batch: Batch,
+        make_twin: Callable[[], nn.Module],
+        run_untraced: Callable[[Batch], Any],
     ) -> Division | None:
         """None if the batch must stay whole. A collective call."""
         plan = self._decisions.plan
@@ -67,61 +70,69 @@ class Divisions:
             found: Division | str
             try:
                 as_called = {**batch, **training_defaults(model, batch)}
-                found = self._find(Mimic(make_twin()), as_called, labellings)
+                found = self._find(make_twin(), as_called, labellings)
             except (UndividedError, ModelError) as error:
                 found = str(error)
-            found = from_everyone(found)[0] if plan.world_size > 1 else found
-            if isinstance(found, str):
-                notice(
-                    f"the batch runs whole, in spite of dp={plan.dp} and "
-                    f"microbatches={plan.microbatches}: {found}"
-                )
-            self._found[kind] = None if isinstance(found, str) else found
-        return self._found[kind]
+            self._found[kind] = from_everyone(found)[0] if plan.world_size > 1 else found
+        found = self._found[kind]
+        if isinstance(found, Division):
+            found = self._obstacle_in_hooks(model, batch, run_untraced) or found
+        if isinstance(found, Division):
+            return found
+        notice(
+            f"the batch runs whole, in spite of dp={plan.dp} and "
+            f"microbatches={plan.microbatches}: {found}"
+        )
+        return None
 
-    def _find(self, mimic: Mimic, batch: Batch, labellings: list[Labelling]) -> Division:
+    def _find(self, twin: nn.Module, batch: Batch, labellings: list[Labelling]) -> Division:
         if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(dict(batch))):
             raise UndividedError("it holds objects that have no rows")
-        sample, output = _first_that_runs(mimic, batch, labellings[0] if labellings else None)
+        if twin.training and self._decisions.drops_for_experts:
+            raise UndividedError("parts would change the masks of the experts' adapter dropout")
+        plan = dataclasses.replace(self._decisions.plan, dp=1, microbatches=PARTS)
+        dropping = [s for s in self._decisions.sites if s.rank and plan.dropout and twin.training]
+        mimic, recorder = Mimic(twin), InputRecorder(twin, dropping)
+        sample = _first_that_runs(mimic, batch, labellings[0] if labellings else None)
+        output, inputs = mimic(sample), recorder.latest
         if isinstance(getattr(output, "aux_loss", None), Tensor):
             raise UndividedError("the routers' balancing loss depends on all its rows together")
         whole = float(loss_in(output, batch))
-        plan = dataclasses.replace(self._decisions.plan, dp=1, microbatches=PARTS)
         for labelling in (*labellings, None):
+            losses, misplaced = [], None
             try:
                 parts = microbatches_of(sample, plan, 0, Division(labelling))
-                losses = [float(loss_in(mimic(part.batch), batch)) for part in parts]
+                for part in parts:
+                    losses.append(float(loss_in(mimic(part.batch), batch)))
+                    misplaced = misplaced or misplaced_site(inputs, recorder.latest, part.rows)
             except Exception:  # The model does not take such parts.
                 continue
             mean = sum(part.weight * loss for part, loss in zip(parts, losses, strict=True))
             for total, is_sum in ((mean, False), (sum(losses), True)):
-                if math.isclose(total, whole, rel_tol=_TOLERANCE):
-                    return Division(labelling, is_sum)
+                if not math.isclose(total, whole, rel_tol=_TOLERANCE):
+                    continue
+                if misplaced:
+                    raise UndividedError(f"parts would change the dropout masks of {misplaced}")
+                return Division(labelling, is_sum)
         raise UndividedError(
             "its loss is no plain mean or sum over labels or rows, so parts would change it"
         )
 
-
-@contextlib.contextmanager
-def refusing_changed_losses(model: nn.Module, division: Division | None) -> Iterator[None]:
-    """A mimic runs without the user's hooks, so a `division` holds for the model's own loss."""
-    if division is None or not model._forward_hooks:
-        yield
-        return
-    losses: list[Tensor | None] = []
-
-    def compare(module: nn.Module, inputs: Any, output: Any) -> None:
-        if find_loss(output) is not losses.pop():
-            raise PlanError(
-                "a forward hook replaces the model's loss, and dp and microbatches might change "
-                "the result: leave them at 1, or compute the loss in the model's forward"
-            )
-
-    def note(module: nn.Module, inputs: Any, output: Any) -> None:
-        losses.append(find_loss(output))
-
-    with model.register_forward_hook(note, prepend=True), model.register_forward_hook(compare):
-        yield
+    def _obstacle_in_hooks(
+        self, model: nn.Module, batch: Batch, run_untraced: Callable[[Batch], Any]
+    ) -> str | None:
+        """A mimic runs without the user's hooks. So each new one is watched once, on a real row."""
+        plan, hooks = self._decisions.plan, hooks_of_submodules(model)
+        new = [hook for hook in hooks if hook.key not in self._changes_values]
+        # Ranks that share a model run together, though a hook may be on one alone.
+        if any(from_everyone(bool(new)) if plan.tp * plan.pp > 1 else new):
+            if plan.pp > 1:
+                return "a hook on a submodule might mix its rows, and a pipeline cannot try that"
+            row = {key: rows_of(v, torch.arange(1), row_count(batch)) for key, v in batch.items()}
+            changing = changing_hooks(new, lambda: run_untraced(row))
+            self._changes_values.update((hook.key, hook.key in changing) for hook in new)
+        path = next((hook.path for hook in hooks if self._changes_values[hook.key]), None)
+        return path and f"a hook on {path} changes values, and might mix its rows"
 
 
 def _labellings(batch: Batch, known: Labelling | None) -> list[Labelling]:
@@ -153,12 +164,12 @@ def _kind_of(model: nn.Module, batch: Batch, labellings: list[Labelling]) -> Has
     )
 
 
-def _first_that_runs(mimic: Mimic, batch: Batch, labelling: Labelling | None) -> tuple[Batch, Any]:
-    """A sample, and the mimic's output for it. It has each value that the model singles out."""
+def _first_that_runs(mimic: Mimic, batch: Batch, labelling: Labelling | None) -> Batch:
+    """A sample that has each value that the model singles out."""
     reason = ""
     for sample in samples_of(batch, labelling):
         try:
-            output = mimic(sample)
+            mimic(sample)
         except Exception as error:
             reason = reason or first_line(error)
             continue
@@ -166,6 +177,7 @@ def _first_that_runs(mimic: Mimic, batch: Batch, labelling: Labelling | None) ->
             if (marked := with_values(sample, key, values)) is not None:
                 # What the model refuses, such as an image's token without it, no batch will hold.
                 with contextlib.suppress(Exception):
-                    sample, output = marked, mimic(marked)
-        return sample, output
+                    mimic(marked)
+                    sample = marked
+        return sample
     raise UndividedError(f"a dry run on some of its rows fails ({reason})")

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass.compiler.forward import compiled_of
+from lorapass.passes.widen import WidenActivations
 from lorapass.runtime.linear import LoraLinears
-from tests.autograd.networks import SmallLm
+from tests.autograd.networks import SmallLm, next_token_loss
 from tests.models import ragged_batch, tiny_model
 from tests.reference import assert_same_grads, masks_of_step, transformed_pair
 
@@ -185,6 +186,31 @@ def test_fp16_gradients_are_right_at_any_scale_of_the_loss(stance):
         grads = {k: v / factor for k, v in lorapass.adapter_state(model, grads=True).items()}
         assert_same_grads(grads, reference.grads, 5e-3)
         model.zero_grad()
+
+
+class AddsInPlace(SmallLm):
+    """To a stream in fp32, and also through a view of it."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.down(self.up(self.embedding(input_ids)).tanh()).float().sin() * 2
+        hidden += self.down(self.up(hidden.half()).tanh())
+        hidden[:, 1:].add_(self.out(self.qkv(hidden.half())[:, :-1, :16]))
+        return {"loss": next_token_loss(self.lm_head(hidden.half()), labels)}
+
+
+@pytest.mark.parametrize("widens", [False, True])
+def test_fp16_gradients_are_right_where_a_block_works_in_place(widens, monkeypatch):
+    if not widens:
+        monkeypatch.setattr(WidenActivations, "apply", lambda self, program: None)
+    plain = AddsInPlace().half()
+    model, _ = transformed_pair(plain, precision="fp16", quant="none")
+    with torch.compiler.set_stance("force_eager"):
+        lorapass.step(model, BATCH)
+    expected = lorapass.adapter_state(model, grads=True)
+    model.zero_grad()
+    (model(**BATCH)["loss"] * 1e-7).backward()
+    grads = {k: v * 1e7 for k, v in lorapass.adapter_state(model, grads=True).items()}
+    assert_same_grads(grads, expected, 1e-2)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

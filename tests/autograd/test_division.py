@@ -153,14 +153,101 @@ def test_a_models_own_dropout_does_not_keep_its_batch_whole(notices):
     assert not any("runs whole" in each for each in notices())
 
 
-def test_a_hook_that_replaces_the_loss_is_refused():
+def flips_the_rows(module, args, kwargs):
+    return args, kwargs | {"input_ids": kwargs["input_ids"].flip(0)}
+
+
+def roots_the_loss_in_place(module, inputs, output):
+    output["loss"].sqrt_()
+
+
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda model: model.register_forward_hook(lambda *call: call[-1]["loss"].sqrt()),
+        lambda model: model.register_forward_hook(roots_the_loss_in_place),
+        lambda model: model.register_forward_pre_hook(flips_the_rows, with_kwargs=True),
+    ],
+)
+def test_a_hook_that_replaces_the_loss_or_the_inputs_is_refused(add_hook):
     model = lorapass.transform(SmallLm(), lorapass.Plan(microbatches=2))
     model.register_forward_hook(lambda module, inputs, output: None)
     with torch.compiler.set_stance("force_eager"):
         lorapass.step(model, ragged_batch())
-        model.register_forward_hook(lambda module, inputs, output: output["loss"].sqrt())
-        with pytest.raises(lorapass.LorapassError, match="replaces the model's loss"):
+        add_hook(model)
+        with pytest.raises(lorapass.LorapassError, match="replaces the model's"):
             lorapass.step(model, ragged_batch())
+
+
+def centres_in_place(module, inputs, output):
+    output.sub_(output.mean(0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook", "is_divided"),
+    [
+        ("forward_hook", lambda module, inputs, output: None, True),
+        ("forward_hook", lambda module, inputs, output: output, True),
+        ("forward_pre_hook", lambda module, inputs: inputs, True),
+        ("forward_hook", lambda module, inputs, output: output - output.mean(0), False),
+        ("forward_hook", centres_in_place, False),
+        ("forward_pre_hook", lambda module, inputs: inputs[0].roll(1, 0), False),
+    ],
+)
+def test_a_submodules_hook_keeps_the_batch_whole_if_it_changes_values(kind, hook, is_divided):
+    plain, batch = Tagger(DIVIDED["a sum"]), next(batches())
+    model, reference = transformed_pair(plain, microbatches=2, **BODY_ALONE)
+    with torch.compiler.set_stance("force_eager"):
+        assert calls_in_a_step(model, reference, batch) == 2
+        with (
+            getattr(model.body, f"register_{kind}")(hook),
+            getattr(reference.model.body, f"register_{kind}")(hook),
+        ):
+            assert calls_in_a_step(model, reference, batch) == (2 if is_divided else 1)
+        assert calls_in_a_step(model, reference, batch) == 2
+
+
+class Rearranged(Tagger):
+    """Its `body` gets the tokens in another order."""
+
+    def __init__(self, through):
+        super().__init__(DIVIDED["a sum"])
+        self.through = through
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.through(self.body, self.embedding(input_ids % CLASSES))
+        return entropy(self.lm_head(hidden.tanh()), labels.where(labels < 0, labels % CLASSES))
+
+
+def time_first(body, x):
+    return body(x.transpose(0, 1)).transpose(0, 1)
+
+
+def on_chosen_tokens(body, x):
+    chosen = x[..., 0] > 0
+    return x.new_zeros(*chosen.shape, 18).index_put((chosen,), body(x[chosen]))
+
+
+@pytest.mark.parametrize(
+    ("build", "settings", "is_divided"),
+    [
+        (lambda: tiny_model("gpt2", **WIDE), {}, True),
+        (lambda: tiny_model("mixtral", **WIDE), {"targets": ["q_proj"]}, True),
+        (lambda: tiny_model("mixtral", **WIDE), {}, False),
+        (lambda: Rearranged(time_first), BODY_ALONE, False),
+        (lambda: Rearranged(on_chosen_tokens), BODY_ALONE, False),
+    ],
+)
+def test_adapter_dropout_is_that_of_the_whole_batch(build, settings, is_divided):
+    grads, calls = [], []
+    for microbatches in (1, 3):
+        model, _ = transformed_pair(build(), dropout=0.3, microbatches=microbatches, **settings)
+        model.register_forward_pre_hook(lambda *_: calls.append(1))
+        with torch.compiler.set_stance("force_eager"):
+            lorapass.step(model, ragged_batch())
+        grads.append(lorapass.adapter_state(model, grads=True))
+    assert_same_grads(*grads)
+    assert len(calls) == 1 + (3 if is_divided else 1)
 
 
 def check_replicas():

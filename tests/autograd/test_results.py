@@ -6,11 +6,12 @@ import weakref
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass.runtime import lazy_logits
-from tests.autograd.networks import SmallLm, Squared
+from tests.autograd.networks import SmallLm, Squared, next_token_loss
 from tests.models import ragged_batch, tiny_model
 from tests.parallel.ranks import run_ranks
 from tests.reference import assert_same_grads, relative_error, transformed_pair
@@ -192,6 +193,46 @@ def test_a_hook_on_a_rounded_result_that_the_model_has_edited():
         output["hidden"].register_hook(lambda grad: grad.flip(1))
         output["loss"].backward()
     assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 3e-2)
+
+
+class ShowsItsWorkings(SmallLm):
+    """Returns one step from within each run of ops that a pass would fuse."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        x = self.down(self.up(self.embedding(input_ids)))
+        variance = x.float().pow(2).mean(-1, keepdim=True)
+        x = (x.float() * torch.rsqrt(variance + 1e-6)).to(x.dtype)
+        flat = x.view(-1, x.shape[-1])
+        heads = self.qkv(flat).view(*input_ids.shape, -1).unflatten(-1, (6, 8)).transpose(1, 2)
+        query, key, value = heads[:, :2], heads[:, 2:3], heads[:, 3:4]
+        angles = torch.arange(input_ids.shape[1])[:, None] * torch.linspace(0.1, 1, 8)
+        turned = torch.cat((-query[..., 4:], query[..., :4]), -1)
+        query = query * angles.cos().to(x.dtype) + turned * angles.sin().to(x.dtype)
+        key, value = key.repeat_interleave(2, 1), value.repeat_interleave(2, 1)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        logits = self.lm_head(self.out(mixed.transpose(1, 2).flatten(2)))
+        return next_token_loss(logits, labels), variance, flat, turned, key
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "tolerance"),
+    [
+        (torch.float32, "fp32", 1e-3),
+        pytest.param(torch.bfloat16, "auto", 5e-2, marks=pytest.mark.slow),
+    ],
+)
+def test_no_fusion_passes_a_result_by(dtype, precision, tolerance):
+    model, reference = transformed_pair(ShowsItsWorkings().to(dtype), precision=precision)
+    found = []
+    for each in (model, reference.model):
+        loss, *results = each(**BATCH)
+        for result in results:
+            result.retain_grad()
+            result.register_hook(lambda grad: grad * 2)
+        loss.backward()
+        found.append([result.grad.float() for result in results])
+    assert max(map(relative_error, *found)) < tolerance
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, tolerance)
 
 
 def check_every_result(family, dtype, tolerance, **settings):
