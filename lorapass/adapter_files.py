@@ -142,7 +142,7 @@ def read_weights(folder: Path) -> tuple[dict[str, Tensor], Record]:
     path = folder / WEIGHTS_FILE
     if not path.is_file():
         is_pickled = (folder / "adapter_model.bin").exists()
-        hint = " (lorapass reads no pickles: save it again with PEFT)" if is_pickled else ""
+        hint = " (lorapass loads no pickles: save it again with PEFT)" if is_pickled else ""
         raise AdapterError(f"{path} does not exist{hint}")
     try:
         with safetensors.safe_open(path, "pt") as file:

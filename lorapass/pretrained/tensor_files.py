@@ -114,7 +114,7 @@ def _why_no_weights(repository: Repository) -> str:
     if any(map(repository.holds, (PICKLE_FILE, PICKLE_INDEX_FILE))):
         return (
             f"model {name!r} has only pickled weights (pytorch_model.bin), which lorapass does not "
-            "read. Convert them to safetensors, then name the new folder: "
+            "load. Convert them to safetensors, then name the new folder: "
             f"transformers.AutoModelForCausalLM.from_pretrained({name!r}).save_pretrained(FOLDER)"
         )
     return (
