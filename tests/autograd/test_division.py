@@ -279,3 +279,16 @@ def check_stages():
 @pytest.mark.slow
 def test_a_pipeline_pads_only_the_losses_that_padding_leaves_alone():
     run_ranks(2, check_stages)
+
+
+def check_a_hook_on_one_rank():
+    torch.compiler.set_stance("force_eager")
+    model, reference = transformed_pair(SmallLm(), tp=2, microbatches=2)
+    if os.environ["RANK"] == "0":
+        model.down.register_forward_hook(lambda *_: None)
+    assert calls_in_a_step(model, reference, ragged_batch()) == 2
+
+
+@pytest.mark.slow
+def test_shards_try_a_hook_together_that_only_one_has():
+    run_ranks(2, check_a_hook_on_one_rank)
