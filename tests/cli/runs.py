@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -141,6 +142,7 @@ def _run_forked(work, arguments, log, environment):
     import torch
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     os.environ.clear()
     os.environ.update(environment)
     with log.open("a") as file:
