@@ -33,7 +33,9 @@ def outcome(name, **settings):
     assert abs(loss - expected) < 1e-4, name
     grads = {k: torch.zeros_like(v) if v.grad is None else v.grad for k, v in state.items()}
     assert_same_grads(lorapass.adapter_state(model, grads=True), grads)
-    assert all("_lora_" in path for path, each in model.named_parameters() if each.requires_grad)
+    # A stage without an adapter has an empty parameter, for its optimizer.
+    trained = [path for path, p in model.named_parameters() if p.requires_grad and p.numel()]
+    assert all("_lora_" in path for path in trained)
     return RIGHT
 
 
