@@ -90,11 +90,18 @@ def _ranges(terms: Terms, batch: int, queries: int, keys: int) -> tuple[Tensor, 
             is_kept = is_kept & flags.expand(batch, 1, 1, keys)[:, 0, 0]
         else:
             stops = stops * flags.expand(batch, 1, queries, 1)[:, 0, :, 0]
-    for key, relation, query in terms.comparisons:
+    examples = None
+    for key, relation, query in sorted(terms.comparisons, key=lambda each: each[1] != "eq"):
         key = key.expand(batch, 1, 1, keys)[:, 0, 0].long().contiguous()
         query = query.expand(batch, 1, queries, 1)[:, 0, :, 0].long().contiguous()
-        if (key.diff() < 0).any():
+        if examples is not None and _falls(key):
+            # Positions start anew in each packed example, and only its own are compared.
+            span = key.max() - key.min() + 1
+            key, query = key + span * examples[0], query + span * examples[1]
+        if _falls(key):
             return None
+        if relation == "eq":
+            examples = key, query
         if relation in ("lt", "le", "eq"):
             stops = stops.minimum(torch.searchsorted(key, query, right=relation != "lt"))
         if relation in ("gt", "ge", "eq"):
@@ -103,6 +110,10 @@ def _ranges(terms: Terms, batch: int, queries: int, keys: int) -> tuple[Tensor, 
     rows = torch.arange(batch, device="cpu")[:, None] * keys
     starts, stops = (kept_before[(ends + rows).flatten()] for ends in (starts, stops))
     return is_kept.flatten().nonzero()[:, 0], starts, stops
+
+
+def _falls(rows: Tensor) -> bool:
+    return bool((rows.diff() < 0).any())
 
 
 def _links(starts: Tensor, stops: Tensor, window: int) -> Tensor:

@@ -58,7 +58,7 @@ def test_random_masks_become_exactly_their_sequences():
         flags = [torch.rand(s, generator=generator) < 0.85 for s in shapes if rng.random() < 0.4]
         comparisons = [
             (
-                torch.arange(keys) // step,
+                torch.arange(keys) // step if rng.random() < 0.9 else torch.arange(keys) % 3,
                 rng.choice(["lt", "le", "le", "gt", "ge", "eq"]),
                 torch.arange(queries)[:, None] // step + rng.randint(-2, 2),
             )
@@ -74,7 +74,16 @@ def test_random_masks_become_exactly_their_sequences():
     assert found > 200
 
 
+def restarting_positions(window=None):
+    """Packed examples of 15 tokens, as transformers 5.27 spells them."""
+    key, query = torch.arange(40).view(1, 1, 1, -1), torch.arange(40).view(1, 1, -1, 1)
+    comparisons = [(key % 15, "le", query % 15), (key // 15, "eq", query // 15)]
+    return Terms([], comparisons + ([(key % 15, "gt", query % 15 - window)] if window else []))
+
+
 CASES = {
+    "restarting": restarting_positions(),
+    "restarting-window": restarting_positions(window=7),
     "whole": terms_of([40, 40], 40),
     "right": terms_of([40, 1, 23], 40),
     "one-pad": terms_of([40, 39], 40),
