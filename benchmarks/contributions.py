@@ -17,9 +17,9 @@ from benchmarks.harness import ours, report, workloads
 from benchmarks.harness.learner import Learner
 from benchmarks.harness.measurement import Contender, measure
 from lorapass import Plan
-from lorapass.compiler import rewriter
-from lorapass.runtime import buffers
-from lorapass.runtime.linear import LoraLinears
+from lorapass.compiler import compile as rewriter
+from lorapass.runtime.memory import heap
+from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
 _VARIABLE = "LEFT_OUT"
 _QUICK_BACKWARD, _HEAP = "the quick backward", "the heap of activations"
@@ -37,7 +37,7 @@ def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:
     if left_out == _QUICK_BACKWARD:
         LoraLinears.__call__ = _with_adapters_in_autograd
     if left_out == _HEAP:
-        buffers._heap = functools.cache(lambda: None)
+        heap._heap = functools.cache(lambda: None)
     return ours.learner(model_name, adapter, plan)
 
 

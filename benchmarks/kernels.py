@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.kernels import Part, kernel_for
-from lorapass.runtime.kernels.native import NativeKernel
-from lorapass.runtime.masks import Mask
-from lorapass.runtime.native_attention import Attention
-from lorapass.runtime.quantization import dequantize, quantize
-from lorapass.runtime.sites import activation_dtype
+from lorapass.runtime.kernels.cpu.kernel import NativeKernel
+from lorapass.runtime.ops.attention.native import Attention
+from lorapass.runtime.ops.linear.site import activation_dtype
+from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.random.dropout_hash import Mask
 
 ARITHMETICS = {"bf16": torch.bfloat16, "int16": torch.int16, "fp32": torch.float32}
 SPIN_OPERATIONS = 10**9

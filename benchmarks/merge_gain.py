@@ -11,7 +11,7 @@ import lorapass
 from benchmarks.harness import ours, report
 from benchmarks.harness.learner import train
 from benchmarks.harness.texts import real_text
-from lorapass.merging import merge_checkpoint
+from lorapass.export.merged_checkpoint import merge_checkpoint
 from lorapass.pretrained import open_pretrained
 
 

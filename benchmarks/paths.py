@@ -11,7 +11,7 @@ from benchmarks.harness import report, workloads
 from benchmarks.harness.measurement import LORAPASS, Contender, measure
 from lorapass import Plan
 from lorapass.runtime.kernels import kernel_for
-from lorapass.runtime.kernels.choice import VARIABLE, native_kernels
+from lorapass.runtime.kernels.select import VARIABLE, native_kernels
 
 # Smaller differences are noise.
 _MARGIN = 1.05

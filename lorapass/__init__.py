@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError
-from lorapass.plan import Plan
 
 if TYPE_CHECKING:
-    from lorapass.adapter_saving import save_adapter
-    from lorapass.adapters import adapter_state, load_adapter, parameter_groups
-    from lorapass.costs.devices import Hardware
-    from lorapass.inspection import inspect
-    from lorapass.loading import load
-    from lorapass.merging import merge
-    from lorapass.planning import find_plan, settings_that_fit
-    from lorapass.stepping import clip_grad_norm_, evaluate, step
-    from lorapass.transforming import backend, transform
+    from lorapass.adapters.saving import save_adapter
+    from lorapass.adapters.state import adapter_state, load_adapter, parameter_groups
+    from lorapass.analysis.find_plan import find_plan, settings_that_fit
+    from lorapass.analysis.inspect import inspect
+    from lorapass.api.load import load
+    from lorapass.api.step import clip_grad_norm_, evaluate, step
+    from lorapass.api.transform import backend, transform
+    from lorapass.costs.hardware import Hardware
+    from lorapass.merging.model import merge
     from lorapass.verifying import verify
 
 __all__ = [
@@ -41,15 +41,15 @@ __all__ = [
 
 # Imported on first use, so that the command line refuses bad input before torch loads.
 _MODULE_OF = {
-    **dict.fromkeys(("adapter_state", "load_adapter", "parameter_groups"), "adapters"),
-    **dict.fromkeys(("clip_grad_norm_", "evaluate", "step"), "stepping"),
-    **dict.fromkeys(("backend", "transform"), "transforming"),
-    **dict.fromkeys(("find_plan", "settings_that_fit"), "planning"),
-    "Hardware": "costs.devices",
-    "inspect": "inspection",
-    "load": "loading",
-    "merge": "merging",
-    "save_adapter": "adapter_saving",
+    **dict.fromkeys(("adapter_state", "load_adapter", "parameter_groups"), "adapters.state"),
+    **dict.fromkeys(("clip_grad_norm_", "evaluate", "step"), "api.step"),
+    **dict.fromkeys(("backend", "transform"), "api.transform"),
+    **dict.fromkeys(("find_plan", "settings_that_fit"), "analysis.find_plan"),
+    "Hardware": "costs.hardware",
+    "inspect": "analysis.inspect",
+    "load": "api.load",
+    "merge": "merging.model",
+    "save_adapter": "adapters.saving",
     "verify": "verifying",
 }
 

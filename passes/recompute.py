@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from lorapass.passes.ir import (
+from lorapass.passes.analysis.residual_blocks import segments
+from lorapass.passes.ir.ops import CASTS, RESHAPES, is_linear, op_name
+from lorapass.passes.ir.program import (
     Program,
     call,
     extract,
@@ -18,12 +20,10 @@ from lorapass.passes.ir import (
     types_in,
     value_of,
 )
-from lorapass.passes.segments import segments
-from lorapass.passes.vocabulary import CASTS, RESHAPES, is_linear, op_name
-from lorapass.runtime.experts import LoraExperts
-from lorapass.runtime.linear import LoraLinears
-from lorapass.runtime.live_tokens import LiveTokens
-from lorapass.runtime.recompute import Recomputed
+from lorapass.runtime.ops.linear.lora_experts import LoraExperts
+from lorapass.runtime.ops.linear.lora_linears import LoraLinears
+from lorapass.runtime.ops.live_tokens import LiveTokens
+from lorapass.runtime.ops.recompute import Recomputed
 
 _SAVE_NO_VALUES = CASTS | RESHAPES | {"getitem", "add", "sub", "contiguous", "dropout"}
 

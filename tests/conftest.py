@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lorapass.notices import logger, notice
-from tests.tracing_speed import shorten_traces
+from tests.support.tracing_speed import shorten_traces
 
 # pytest's log capture would switch on Dynamo's structured logs, which slow each trace.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None

@@ -51,7 +51,7 @@ def test_no_import_runs_against_the_layers(layer):
     [
         ("runtime", "from torch import fx"),
         ("runtime", "import torch\ntorch.fx.Node"),
-        ("runtime", "from lorapass.passes.ir import Program"),
+        ("runtime", "from lorapass.passes.ir.program import Program"),
         ("runtime", "from ..plan import Plan"),
         ("passes", "import lorapass"),
         ("passes", "def f():\n    from lorapass.training import loop"),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.gpu.setting import ALPHA, RANK
-from lorapass.runtime.codes import code_table, encode
+from lorapass.runtime.quant.codes import code_table, encode
 
 _BLOCK_SIZE = 64
 

@@ -17,10 +17,10 @@ import lorapass
 from benchmarks.gpu import baselines
 from benchmarks.gpu.profiling import print_profile
 from benchmarks.gpu.setting import ALPHA, RANK, SHAPES, Setting
+from lorapass.api.transform import describe
 from lorapass.conventions import IGNORED_LABEL
-from lorapass.devices import choose_device
+from lorapass.distributed.devices import choose_device
 from lorapass.runtime.kernels.products import has_bf16
-from lorapass.transforming import describe
 
 _UNTIMED_STEPS = 3
 Backward = Callable[[dict[str, Tensor]], Tensor]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.harness.learner import Learner
 from lorapass import Plan, adapter_state, clip_grad_norm_, load, load_adapter, save_adapter, step
-from lorapass.transforming import describe
+from lorapass.api.transform import describe
 
 
 def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:

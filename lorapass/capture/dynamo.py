@@ -17,11 +17,11 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from lorapass.errors import LorapassError
-from lorapass.passes.ir import Program, annotate
-from lorapass.runtime.lazy import LazyTensor
-from lorapass.runtime.lazy_logits import LazyLogits
-from lorapass.runtime.stacks import LazyStack
-from lorapass.runtime.weights import LazyWeight
+from lorapass.passes.ir.program import Program, annotate
+from lorapass.runtime.core.lazy_tensor import LazyTensor
+from lorapass.runtime.eager.lazy_experts import LazyStack
+from lorapass.runtime.eager.lazy_weight import LazyWeight
+from lorapass.runtime.ops.loss.lazy_logits import LazyLogits
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 

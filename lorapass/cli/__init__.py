@@ -4,16 +4,16 @@ from typing import Any
 
 import click
 
+from lorapass.cli.commands.generate import generate
+from lorapass.cli.commands.inspect import inspect
+from lorapass.cli.commands.merge import merge
+from lorapass.cli.commands.plan import plan
+from lorapass.cli.commands.preview import preview
+from lorapass.cli.commands.train import train
+from lorapass.cli.commands.verify import verify
 from lorapass.cli.foreign_text import escaping_foreign_text
-from lorapass.cli.generate import generate
-from lorapass.cli.inspect import inspect
 from lorapass.cli.memory_errors import reporting_memory_errors
-from lorapass.cli.merge import merge
-from lorapass.cli.plan import plan
-from lorapass.cli.preview import preview
 from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, printable, say, showing_notices
-from lorapass.cli.train import train
-from lorapass.cli.verify import verify
 from lorapass.errors import LorapassError
 from lorapass.version import version
 

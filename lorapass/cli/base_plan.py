@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from lorapass.config.plan import QUANTIZATION, Plan
+from lorapass.config.plan_file import read_plan
 from lorapass.errors import AdapterError
 from lorapass.notices import notice
-from lorapass.plan import QUANTIZATION, Plan
-from lorapass.plan_file import read_plan
 from lorapass.training.run_folder import PLAN_FILE
 
 # The settings that outlive training. The adapter's own config gives its shape.
@@ -26,7 +26,7 @@ def base_plan(adapter: Path | None, flags: dict[str, Any]) -> Plan:
         raise AdapterError(f"--adapter {adapter} is not a folder")
     saved: dict[str, Any] = {"quant": "none"}
     if adapter is not None:
-        from lorapass.adapter_files import read_header
+        from lorapass.peft_format.files import read_header
 
         recorded, has_plan = read_header(adapter)[1].plan_settings, (adapter / PLAN_FILE).exists()
         if has_plan:

@@ -5,9 +5,9 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
+from lorapass.analysis.evaluator import Study
+from lorapass.config.plan import Plan
 from lorapass.errors import PlanError
-from lorapass.plan import Plan
-from lorapass.study import Study
 
 
 def check_plan(model: str, plan: Plan) -> None:

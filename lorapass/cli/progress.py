@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from lorapass.cli.terminal import say, write_result
-from lorapass.training.observer import Observer, Outcome
+from lorapass.training.reporting.observer import Observer, Outcome
 
 _MAX_PLAIN_LINES = 200
 _STEPS_IN_ESTIMATE = 50

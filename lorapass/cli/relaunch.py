@@ -4,8 +4,8 @@ import tempfile
 
 import click
 
-from lorapass.plan import Plan
-from lorapass.plan_file import plan_to_toml
+from lorapass.config.plan import Plan
+from lorapass.config.plan_file import plan_to_toml
 
 _ARGUMENTS = "lorapass.arguments"
 

@@ -1,1 +1,1 @@
-"""Decide what becomes of each linear, bind the model to that, and rewrite what Dynamo traces."""
+"""From a traced graph to a function: run the passes, and execute their result."""

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from lorapass.passes.ir import Program, is_tensor, type_of
-from lorapass.passes.vocabulary import is_linear, op_name
-from lorapass.runtime.buffers import new_buffer
-from lorapass.runtime.recompute import Recomputed
+from lorapass.passes.ir.ops import is_linear, op_name
+from lorapass.passes.ir.program import Program, is_tensor, type_of
+from lorapass.runtime.memory.heap import new_buffer
+from lorapass.runtime.ops.recompute import Recomputed
 
 _is_imitating = contextvars.ContextVar("is_imitating", default=False)
 

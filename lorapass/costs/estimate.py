@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from lorapass.compiler.decisions import Decisions
-from lorapass.costs.blocks import Block, Exchange
-from lorapass.costs.devices import Device
-from lorapass.costs.holdings import Held
+from lorapass.config.plan import Plan
+from lorapass.costs.hardware import Device
+from lorapass.costs.liveness import Block, Exchange
 from lorapass.costs.memory import (
     RankLoad,
     Spot,
@@ -19,8 +18,10 @@ from lorapass.costs.memory import (
 )
 from lorapass.costs.ops import Work, total
 from lorapass.costs.schedule import Action, Slot, order_of, timeline_of
-from lorapass.distributed.place import Place
-from lorapass.passes.parallel.traffic import (
+from lorapass.costs.weight_bytes import Held
+from lorapass.decide.decisions import Decisions
+from lorapass.distributed.coordinate import Place
+from lorapass.passes.tensor_parallel.traffic import (
     ALL_REDUCE,
     BACKWARD,
     FORWARD,
@@ -29,7 +30,6 @@ from lorapass.passes.parallel.traffic import (
     STEP,
     Collective,
 )
-from lorapass.plan import Plan
 from lorapass.runtime.transports.interface import even_spans, length
 
 _LOADER_BYTES = 42 * 2**20

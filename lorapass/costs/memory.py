@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lorapass.costs.blocks import Block
+from lorapass.config.plan import Plan
+from lorapass.costs.liveness import Block
 from lorapass.costs.schedule import Action
-from lorapass.passes.parallel.traffic import FORWARD
-from lorapass.plan import Plan
+from lorapass.passes.tensor_parallel.traffic import FORWARD
 
 # AdamW's two moments.
 OPTIMIZER_COPIES = 2

@@ -14,9 +14,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from lorapass.costs.values import Values, item_index, needs_gradient, share_of
-from lorapass.passes.ir import argument, is_tensor, tensor_inputs, type_of, types_in, value_of
-from lorapass.passes.parallel.traffic import labelled_tokens
-from lorapass.passes.vocabulary import (
+from lorapass.passes.ir.ops import (
     ACTIVATIONS,
     CASTS,
     MATMUL_OPS,
@@ -25,11 +23,20 @@ from lorapass.passes.vocabulary import (
     RESHAPES,
     op_name,
 )
-from lorapass.runtime.experts import Routing
-from lorapass.runtime.op import Op
-from lorapass.runtime.parallel.linear import ShardedLinears
-from lorapass.runtime.sharding import ROW
-from lorapass.runtime.sites import activation_dtype
+from lorapass.passes.ir.program import (
+    argument,
+    is_tensor,
+    tensor_inputs,
+    type_of,
+    types_in,
+    value_of,
+)
+from lorapass.passes.tensor_parallel.traffic import labelled_tokens
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.sharding import ROW
+from lorapass.runtime.ops.linear.lora_experts import Routing
+from lorapass.runtime.ops.linear.site import activation_dtype
+from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 _FP32 = 4
 _LOGITS_IN_A_CHUNK, _LEAST_CHUNK_WIDTH = 2**20, 512

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir import TensorType, tensor_inputs, types_in, value_of
-from lorapass.passes.sizes import SizeValues
-from lorapass.passes.vocabulary import op_name
-from lorapass.runtime.experts import LoraExperts
-from lorapass.runtime.parallel.collectives import GatherFeatures
-from lorapass.runtime.parallel.linear import ShardedLinears
-from lorapass.runtime.sites import Site
+from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.program import TensorType, tensor_inputs, types_in, value_of
+from lorapass.passes.ir.sizes import SizeValues
+from lorapass.runtime.ops.collectives import GatherFeatures
+from lorapass.runtime.ops.linear.lora_experts import LoraExperts
+from lorapass.runtime.ops.linear.site import Site
+from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 
 def share_of(site: Site, place: int) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lorapass.data.chat import ChatFormat
+from lorapass.chat.chat_format import ChatFormat
 from lorapass.data.lengths import Example, Lengths
 from lorapass.data.limits import ModelLimits
 from lorapass.data.options import DataOptions

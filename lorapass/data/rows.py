@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from lorapass.data.conversations import Conversation, Message, Row, is_trained
-from lorapass.data.formats import read_records
-from lorapass.data.messages import Note
+from lorapass.chat.conversations import Conversation, Message, Row, is_trained
+from lorapass.data.layouts.messages import Note
+from lorapass.data.layouts.records import RecordReader
 from lorapass.data.options import DataOptions
 from lorapass.data.places import Place, Tally, within
-from lorapass.data.records import RecordReader
+from lorapass.data.readers import read_records
 from lorapass.data.sources import Sources, data_files, is_pipe, paths_of
 from lorapass.data.values import FileError, check_value
 from lorapass.errors import DataError

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lorapass.data.chat import ChatFormat, Rendered
-from lorapass.data.conversations import Row
-from lorapass.data.markers import LITERAL, Span
+from lorapass.chat.chat_format import ChatFormat, Rendered
+from lorapass.chat.conversations import Row
+from lorapass.chat.markers import LITERAL, Span
 from lorapass.data.places import Place, Tally, within
 from lorapass.errors import ModelError
 

@@ -12,9 +12,9 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from lorapass.distributed.backends import host_group
 from lorapass.errors import DataError, LorapassError
-from lorapass.runtime.dropout import stable_hash
-from lorapass.runtime.generators import random_states, set_random_states
-from lorapass.runtime.host import on_host
+from lorapass.runtime.memory.host_copies import on_host
+from lorapass.runtime.random.dropout_keys import stable_hash
+from lorapass.runtime.random.generators import random_states, set_random_states
 from lorapass.runtime.transports.failures import reporting_peers
 
 

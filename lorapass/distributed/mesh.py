@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lorapass.config.plan import Plan
 from lorapass.distributed.agreement import require_same
-from lorapass.distributed.attempts import start_process_group
 from lorapass.distributed.backends import own_group, timeout
-from lorapass.distributed.place import Place
+from lorapass.distributed.coordinate import Place
+from lorapass.distributed.process_group import start_process_group
 from lorapass.errors import PlanError
-from lorapass.plan import Plan
 from lorapass.runtime.transports.failures import reporting_peers
 from lorapass.runtime.transports.group import Group, open_group
 

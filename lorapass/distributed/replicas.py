@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.runtime.parallel.collectives import sum_together
+from lorapass.runtime.ops.collectives import sum_together
 from lorapass.runtime.transports.group import Group
 
 

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.adapters import adapter_state
-from lorapass.compiler.bind import owner_of
-from lorapass.compiler.forward import compiled_of
-from lorapass.compiler.merge_marks import mark
-from lorapass.frozen import whole_frozen
-from lorapass.merging.weights import MergedWeights, checked_cast, describe_merged
-from lorapass.origin import ATTRIBUTE
-from lorapass.runtime.buffers import release_idle_pages
-from lorapass.runtime.formats import HALF_DTYPES
-from lorapass.transforming import plain_twin
-from lorapass.wrappers import is_within, pretrained_parts
+from lorapass.adapters.base_weights import whole_frozen
+from lorapass.adapters.state import adapter_state
+from lorapass.api.transform import plain_twin
+from lorapass.bind.bind import owner_of
+from lorapass.bind.origin import ATTRIBUTE
+from lorapass.decide.merge_marks import mark
+from lorapass.execution.compiled_model import compiled_of
+from lorapass.merging.merged_weights import MergedWeights, checked_cast, describe_merged
+from lorapass.runtime.memory.heap import release_idle_pages
+from lorapass.runtime.quant.format import HALF_DTYPES
+from lorapass.utils.wrapped_models import is_within, pretrained_parts
 
 
 @torch.no_grad()

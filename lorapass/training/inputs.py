@@ -28,7 +28,7 @@ class Inputs:
     @functools.cached_property
     def full_record(self) -> dict[str, Any]:
         """What training.json holds. This fetches the weights, so it waits until they are needed."""
-        from lorapass.training.model_fingerprint import model_fingerprint
+        from lorapass.training.checkpoint.model_fingerprint import model_fingerprint
 
         return {**self.record, "model_fingerprint": model_fingerprint(self.repository)}
 
@@ -43,7 +43,7 @@ def check_data(settings: TrainingSettings, readers: int) -> None:
 
 
 def read_inputs(settings: TrainingSettings) -> Inputs:
-    from lorapass.loading import has_tokenizer, tokenizer_of
+    from lorapass.api.load import has_tokenizer, tokenizer_of
     from lorapass.pretrained import Pretrained
     from lorapass.pretrained.config import read_generation_config
     from lorapass.pretrained.repository import find_repository

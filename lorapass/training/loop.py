@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 import lorapass
-from lorapass.compiler.forward import compiled_of, is_transformed
 from lorapass.data.batches import Batch, evaluation_batches, label_count, training_batches
 from lorapass.data.examples import Examples
 from lorapass.errors import RunError
-from lorapass.runtime.generators import seed_generators
+from lorapass.execution.compiled_model import compiled_of, is_transformed
+from lorapass.runtime.random.generators import seed_generators
 from lorapass.training.interruption import Interruption
 from lorapass.training.run_folder import Metrics
 from lorapass.training.settings import TrainingSettings

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
+from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError
 from lorapass.notices import logger, notice
-from lorapass.plan import Plan
 
 Value = TypeVar("Value")
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lorapass.data.sources import is_pipe
-from lorapass.training.checkpoints import MANIFEST_FILE, Checkpoint
-from lorapass.training.differences import is_from_first_release
+from lorapass.training.checkpoint.checkpoints import MANIFEST_FILE, Checkpoint
+from lorapass.training.checkpoint.differences import is_from_first_release
 from lorapass.training.inputs import read_inputs
 from lorapass.training.run_folder import SETTINGS_FILE
 from lorapass.training.settings import TrainingSettings

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import lorapass
+from lorapass.config.plan import Plan
 from lorapass.notices import notice
-from lorapass.plan import Plan
-from lorapass.training.checkpoints import Checkpoint
-from lorapass.training.differences import check_ranks_agree, check_resumable, settings_of
+from lorapass.training.checkpoint.checkpoints import Checkpoint
+from lorapass.training.checkpoint.differences import check_ranks_agree, check_resumable, settings_of
 from lorapass.training.inputs import Inputs, check_data, read_inputs
 from lorapass.training.interruption import Interruption
-from lorapass.training.observer import Observer, Outcome
 from lorapass.training.ranks import Ranks
+from lorapass.training.reporting.observer import Observer, Outcome
+from lorapass.training.reporting.tensorboard_log import require_tensorboard
 from lorapass.training.resuming import reading_of
 from lorapass.training.run_folder import RunFolder
 from lorapass.training.schedule import warmup_steps
 from lorapass.training.settings import TrainingSettings
-from lorapass.training.tensorboard_log import require_tensorboard
 
 
 def check_before_launch(settings: TrainingSettings, out: Path, ranks: int) -> None:
@@ -40,7 +40,7 @@ def train(
         if ranks.count == 1:
             check_data(settings, ranks.count)
 
-        from lorapass.devices import choose_device
+        from lorapass.distributed.devices import choose_device
 
         device = choose_device(settings.device, ranks.count, "--device ")
         checkpoint = ranks.on_first(lambda: _newest(folder)) if settings.resume else None
@@ -52,12 +52,12 @@ def train(
             now = settings_of(plan, inputs.full_record)
             ranks.on_first(functools.partial(check_resumable, checkpoint, now))
 
-        from lorapass.training.end_tokens import check_end_tokens_learnable
-        from lorapass.training.fit import check_memory
+        from lorapass.api.transform import describe
+        from lorapass.training.checkpoint.optimizer_state import restore_adapter
+        from lorapass.training.checks.end_tokens import check_end_tokens_learnable
+        from lorapass.training.checks.memory import check_memory
         from lorapass.training.loop import Loop
-        from lorapass.training.optimizer_state import restore_adapter
         from lorapass.training.session import Session
-        from lorapass.transforming import describe
 
         ranks.on_first(lambda: check_memory(inputs, settings, plan, device))
         model = _load_model(settings, plan, device, observer)

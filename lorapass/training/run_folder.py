@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from lorapass.config.plan import Plan
+from lorapass.config.plan_file import plan_to_toml
 from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import RunError
-from lorapass.plan import Plan
-from lorapass.plan_file import plan_to_toml
-from lorapass.training.checkpoints import Checkpoints
-from lorapass.training.durable import append_line, rename_folder, replace_file
+from lorapass.training.checkpoint.checkpoints import Checkpoints
 from lorapass.training.folder_lock import locked
-from lorapass.training.tensorboard_log import remove_event_files
+from lorapass.training.reporting.tensorboard_log import remove_event_files
+from lorapass.utils.files import append_line, rename_folder, replace_file
 
 # Of training.json and of the lines of metrics.jsonl. Version 1 had paths where 2 has names.
 FORMAT_VERSION = 2

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lorapass.data.template import Template
-from lorapass.loading import has_tokenizer
+from lorapass.api.load import has_tokenizer
+from lorapass.chat.template import Template
 from lorapass.notices import notice
-from lorapass.training.durable import replace_file
+from lorapass.utils.files import replace_file
 
 # The checksum of each file that a run has written, by its name.
 _LISTING = ".lorapass-tokenizer"

@@ -6,21 +6,26 @@ import time
 from typing import Any
 
 import lorapass
-from lorapass.adapter_files import CONFIG_FILE, read_config
-from lorapass.compiler.forward import compiled_of
+from lorapass.api.transform import resolved_choices
+from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError, PeerError, RunError
-from lorapass.plan import Plan
-from lorapass.training.card_snippet import usage_snippet
-from lorapass.training.checkpoints import Checkpoint
-from lorapass.training.differences import report_new_choices, settings_of
-from lorapass.training.durable import replace_file
+from lorapass.execution.compiled_model import compiled_of
+from lorapass.peft_format.files import CONFIG_FILE, read_config
+from lorapass.training.checkpoint.checkpoints import Checkpoint
+from lorapass.training.checkpoint.differences import report_new_choices, settings_of
+from lorapass.training.checkpoint.optimizer_state import (
+    OPTIMIZER_FILE,
+    gather_optimizer_file,
+    restore_tensors,
+)
 from lorapass.training.inputs import Inputs
-from lorapass.training.local_paths import without_local_paths
 from lorapass.training.loop import Loop
-from lorapass.training.model_card import write_model_card
-from lorapass.training.observer import Observer
-from lorapass.training.optimizer_state import OPTIMIZER_FILE, gather_optimizer_file, restore_tensors
 from lorapass.training.ranks import Ranks
+from lorapass.training.reporting.card_snippet import usage_snippet
+from lorapass.training.reporting.local_paths import without_local_paths
+from lorapass.training.reporting.model_card import write_model_card
+from lorapass.training.reporting.observer import Observer
+from lorapass.training.reporting.tensorboard_log import TensorBoardLog
 from lorapass.training.run_folder import (
     METRICS_FILE,
     PLOT_FILE,
@@ -32,8 +37,7 @@ from lorapass.training.run_folder import (
 )
 from lorapass.training.saved_tokenizer import save_tokenizer, tokenizer_to_save
 from lorapass.training.settings import CHECKPOINT_MINUTES, TrainingSettings
-from lorapass.training.tensorboard_log import TensorBoardLog
-from lorapass.transforming import resolved_choices
+from lorapass.utils.files import replace_file
 
 
 class Session:
@@ -142,7 +146,7 @@ class Session:
             save_tokenizer(self._folder.path, tokenizer)
 
         # matplotlib would add to the peak memory of every rank.
-        from lorapass.training.loss_plot import loss_plot_png
+        from lorapass.training.reporting.loss_plot import loss_plot_png
 
         folder, model = self._folder.path, self._loop.model
         # A base that comes quantized keeps its own format.

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from lorapass.adapter_files import CONFIG_FILE, WEIGHTS_FILE, read_header
-from lorapass.adapters import load_stored
+from lorapass.adapters.state import load_stored
+from lorapass.adapters.stored import StoredAdapter
+from lorapass.api.load import Checkpoint
+from lorapass.config.plan import Plan
+from lorapass.config.plan_file import read_plan
 from lorapass.distributed.agreement import failing_together
 from lorapass.errors import AdapterError, PlanError
-from lorapass.loading import Checkpoint
-from lorapass.plan import Plan
-from lorapass.plan_file import read_plan
-from lorapass.stored_adapter import StoredAdapter
+from lorapass.peft_format.files import CONFIG_FILE, WEIGHTS_FILE, read_header
 from lorapass.training.run_folder import PLAN_FILE
 from lorapass.training.settings import TrainingSettings
 

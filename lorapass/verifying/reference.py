@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lorapass.adapter_keys import MAGNITUDE, PREFIX, A, B, entries_of
-from lorapass.compiler.bind import owner_of
-from lorapass.compiler.decisions import Decisions, SiteDecision
-from lorapass.compiler.layers import Slots
-from lorapass.loss_output import loss_in
+from lorapass.adapters.keys import MAGNITUDE, PREFIX, A, B, entries_of
+from lorapass.bind.bind import owner_of
+from lorapass.bind.weight_property import Slots
+from lorapass.config.plan import Plan
+from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.notices import notice
-from lorapass.plan import Plan
-from lorapass.runtime.dropout import current_mask, dropout_step, stable_hash
-from lorapass.runtime.formats import WeightFormat
-from lorapass.runtime.quantization import dequantize, quantize
+from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.random.dropout_keys import current_mask, dropout_step, stable_hash
+from lorapass.utils.loss_output import loss_in
 
 
 class Step(NamedTuple):

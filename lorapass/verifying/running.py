@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lorapass.adapters import adapter_state
-from lorapass.compiler.forward import compiled_of
-from lorapass.devices import choose_device
+from lorapass.adapters.state import adapter_state
+from lorapass.api.step import step
+from lorapass.api.transform import checked_plan
+from lorapass.config.plan import Plan
 from lorapass.distributed.agreement import failing_together, from_everyone
+from lorapass.distributed.devices import choose_device
 from lorapass.distributed.mesh import join
 from lorapass.errors import DataError, ModelError, PassError, PlanError
+from lorapass.execution.compiled_model import compiled_of
 from lorapass.notices import notice
-from lorapass.plan import Plan
 from lorapass.pretrained.messages import one_line
-from lorapass.stepping import step
-from lorapass.transforming import checked_plan
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
 from lorapass.verifying.reference import Reference, Step
 from lorapass.verifying.samples import nudged, ragged_batch, randomize_adapter, silence_randomness

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.compiler.forward import compiled_of
-from lorapass.compiler.huggingface import training_defaults
-from lorapass.compiler.layers import Slots
+from lorapass.api.step import IGNORED_LABEL
+from lorapass.bind.weight_property import Slots
+from lorapass.capture.transformers_calls import training_defaults
+from lorapass.config.plan import Plan
 from lorapass.errors import DataError
-from lorapass.plan import Plan
-from lorapass.runtime.dropout import stable_hash
-from lorapass.stepping import IGNORED_LABEL
+from lorapass.execution.compiled_model import compiled_of
+from lorapass.runtime.random.dropout_keys import stable_hash
 
 TOKENS = 11
 _MOST_ROWS = 33

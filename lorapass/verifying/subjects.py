@@ -10,21 +10,21 @@ import torch
 import transformers
 from torch import nn
 
-from lorapass.capture.twin import call_state
-from lorapass.compiler.bitsandbytes import packed_weights
-from lorapass.compiler.huggingface import drop_hub_kernels
-from lorapass.compiler.staging import INTERLEAVED_STAGES_PER_RANK
-from lorapass.costs.room import format_size, free_memory, stated_memory
+from lorapass.api.load import load
+from lorapass.api.transform import check_model, transform
+from lorapass.bind.bitsandbytes import packed_weights
+from lorapass.capture.transformers_calls import drop_hub_kernels
+from lorapass.capture.weightless import call_state
+from lorapass.config.plan import Plan
+from lorapass.costs.free_memory import format_size, free_memory, stated_memory
+from lorapass.decide.pipeline_parallel import INTERLEAVED_STAGES_PER_RANK
 from lorapass.distributed.agreement import from_everyone
 from lorapass.errors import DataError, ModelError
-from lorapass.loading import load
-from lorapass.loss_output import loss_in
-from lorapass.plan import Plan
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.skeleton import build_skeleton
-from lorapass.runtime.quantization import dequantize
-from lorapass.transforming import check_model, transform
+from lorapass.runtime.quant.quantization import dequantize
+from lorapass.utils.loss_output import loss_in
 from lorapass.verifying.samples import ragged_batch, randomize_weights, silence_randomness
 from lorapass.verifying.shrinking import shrunken_configs
 

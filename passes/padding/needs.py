@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from lorapass.passes.ir import (
+from lorapass.passes.ir.ops import PURE, op_name
+from lorapass.passes.ir.program import (
     Program,
     TensorType,
     argument,
@@ -16,8 +17,7 @@ from lorapass.passes.ir import (
     value_of,
 )
 from lorapass.passes.padding.token_dims import Dims, dims_in_source, leading_dims, token_count
-from lorapass.passes.vocabulary import PURE, op_name
-from lorapass.runtime.linear import LoraLinears
+from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
 # Each includes the one before: tokens with a label, those that they attend to at any depth, all.
 LABELLED, SEEN, ALL = range(3)

@@ -8,11 +8,22 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir import Shape, TensorType, argument, is_tensor, tensor_inputs, type_of
-from lorapass.passes.parallel.indexing import spelt_out
-from lorapass.passes.parallel.rules import ELEMENTWISE, dims_worked_along, permutation_of
-from lorapass.passes.sizes import shard_of
-from lorapass.passes.vocabulary import ALONG_DIMS, PERMUTES, RESHAPES, op_name
+from lorapass.passes.ir.ops import ALONG_DIMS, PERMUTES, RESHAPES, op_name
+from lorapass.passes.ir.program import (
+    Shape,
+    TensorType,
+    argument,
+    is_tensor,
+    tensor_inputs,
+    type_of,
+)
+from lorapass.passes.ir.sizes import shard_of
+from lorapass.passes.tensor_parallel.propagation.rules import (
+    ELEMENTWISE,
+    dims_worked_along,
+    permutation_of,
+)
+from lorapass.passes.tensor_parallel.spell_slices import spelt_out
 
 # The dims whose indices, in this order, number the tokens. Those of size 1 are left out.
 Dims = tuple[int, ...]

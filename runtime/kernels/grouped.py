@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.kernels.interface import AdapterGrads, Part
-from lorapass.runtime.masks import Mask
+from lorapass.runtime.random.dropout_hash import Mask
 
 # Odd, so that no two experts of a stack share the key of their dropout masks.
 EXPERT_KEY_STRIDE = 0x1E3779B97F4A7C15

@@ -23,8 +23,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lorapass.runtime.formats import WeightFormat
-from lorapass.runtime.masks import Mask
+from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.random.dropout_hash import Mask
 
 
 class Live(NamedTuple):

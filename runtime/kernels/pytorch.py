@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lorapass.runtime.kernels.interface import AdapterGrads, Part
 from lorapass.runtime.kernels.products import float_arithmetic, multiply, plain_arithmetic
-from lorapass.runtime.quantization import dequantize
+from lorapass.runtime.quant.quantization import dequantize
 
 
 class PyTorchKernel:

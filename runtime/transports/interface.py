@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lorapass.runtime.buffers import new_buffer
+from lorapass.runtime.memory.heap import new_buffer
 
 # Takes some rows, valid only during the call, and their place in the whole matrix.
 Consume = Callable[[Tensor, slice], None]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lorapass.errors import RunError
-from lorapass.runtime.formats import ceil_div
+from lorapass.runtime.quant.format import ceil_div
 from lorapass.runtime.transports.interface import (
     Consume,
     Produce,

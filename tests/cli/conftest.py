@@ -6,8 +6,8 @@ from click.testing import CliRunner
 import lorapass
 from lorapass.cli import main
 from lorapass.notices import notice
-from tests.checkpoints import save_checkpoint, write_rows
 from tests.cli.runs import curve_of
+from tests.support.checkpoints import save_checkpoint, write_rows
 
 
 @pytest.fixture(scope="session")

@@ -9,13 +9,13 @@ import transformers
 
 import lorapass
 from lorapass import Plan
-from lorapass.compiler.forward import compiled_of
+from lorapass.config.plan_file import read_plan
 from lorapass.data.batches import training_batches
 from lorapass.data.examples import load_examples
-from lorapass.plan_file import read_plan
+from lorapass.execution.compiled_model import compiled_of
 from lorapass.training.schedule import learning_rate
-from tests.checkpoints import SUMS, save_checkpoint, tiny_tokenizer, write_rows
 from tests.cli.runs import contents, metrics_of
+from tests.support.checkpoints import SUMS, save_checkpoint, tiny_tokenizer, write_rows
 
 STEPS = 60
 
@@ -113,7 +113,7 @@ def test_generate_quantizes_as_the_adapters_plan_says(
 ):
     plans = []
     monkeypatch.setattr(
-        "lorapass.transforming.describe",
+        "lorapass.api.transform.describe",
         lambda model: plans.append(compiled_of(model).decisions.plan) or "",
     )
     alone, pefts = (

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 import lorapass
-from tests.checkpoints import save_checkpoint
 from tests.cli.runs import adapter_of, curve_of
-from tests.models import ragged_batch
+from tests.support.checkpoints import save_checkpoint
+from tests.support.models import ragged_batch
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from lorapass.cli.plan_flags import parse_targets
+from lorapass.cli.flags.plan import parse_targets
 from tests.cli.runs import with_flags
 
 pytestmark = pytest.mark.usefixtures("without_weights")

@@ -5,12 +5,12 @@ import importlib
 import torch
 
 import lorapass
-from tests.models import ragged_batch, tiny_model
+from tests.support.models import ragged_batch, tiny_model
 
 for name in (
     *("lorapass.cli.launcher", "lorapass.cli.progress", "lorapass.pretrained"),
-    *("lorapass.training.loss_plot", "lorapass.training.session", "tests.cli.runs"),
-    "tests.checkpoints",
+    *("lorapass.training.reporting.loss_plot", "lorapass.training.session", "tests.cli.runs"),
+    "tests.support.checkpoints",
 ):
     importlib.import_module(name)
 

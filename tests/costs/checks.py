@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.models import ragged_batch
+from tests.support.models import ragged_batch
 
 
 def full_batch(rows, tokens):

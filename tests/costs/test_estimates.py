@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass import Hardware, Plan
-from lorapass.costs import room
+from lorapass.costs import free_memory
 from lorapass.costs.schedule import order_of, timeline_of
 from lorapass.errors import PlanError
-from tests.models import quick_and_slow, tiny_model
+from tests.support.models import quick_and_slow, tiny_model
 
 
 class Layer(nn.Module):
@@ -148,10 +148,10 @@ def test_a_senseless_batch_is_refused(shape):
 
 def test_sizes_are_read_as_people_write_them():
     sizes = {"24GiB": 24 << 30, "24g": 24 << 30, "80 GB": 80 * 10**9, "1.5MiB": 3 << 19, "7": 7}
-    assert {text: room.parse_size(text) for text in sizes} == sizes
+    assert {text: free_memory.parse_size(text) for text in sizes} == sizes
     for bad in ("", "GiB", "-1G", "0", "1e9", "nan", "9" * 400, "2 GiB free", True, None, 0.5):
         with pytest.raises(PlanError, match="such as 24GiB"):
-            room.parse_size(bad)
+            free_memory.parse_size(bad)
 
 
 def test_the_tightest_cgroup_counts_and_cached_files_do_not(tmp_path):
@@ -161,4 +161,4 @@ def test_the_tightest_cgroup_counts_and_cached_files_do_not(tmp_path):
         (tmp_path / path / "memory.max").write_text(f"{limit}\n")
         (tmp_path / path / "memory.current").write_text(f"{used}\n")
     (tmp_path / "job/memory.stat").write_text("anon 500\ninactive_file 150\nactive_file 50\n")
-    assert sorted(room._free_in_cgroups(tmp_path, "0::/job/task\n")) == [500, 4400]
+    assert sorted(free_memory._free_in_cgroups(tmp_path, "0::/job/task\n")) == [500, 4400]

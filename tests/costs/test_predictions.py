@@ -6,10 +6,10 @@ import torch.distributed as dist
 import lorapass
 from benchmarks.harness.memory import MIB, counting_saved, frozen_mib
 from benchmarks.harness.traffic import counting_traffic, predicted_traffic
-from lorapass.study import Study
+from lorapass.analysis.evaluator import Study
 from tests.costs.checks import LiveBytes, full_batch
-from tests.models import quick_and_slow, tiny_model
-from tests.parallel.ranks import run_ranks
+from tests.support.models import quick_and_slow, tiny_model
+from tests.support.ranks import run_ranks
 
 SHAPE = (6, 65)
 DROPOUT = {"resid_pdrop": 0.1, "attn_pdrop": 0.1, "embd_pdrop": 0.1}

@@ -1,6 +1,6 @@
 """Rows and helpers that the data tests share. All data here is model-written."""
 
-from lorapass.data.conversations import Conversation
+from lorapass.chat.conversations import Conversation
 from lorapass.data.options import DataOptions
 from lorapass.data.rows import read_rows
 

@@ -6,7 +6,7 @@ import transformers
 
 from lorapass.data.batches import collate, evaluation_batches, rows_of_step, training_batches
 from lorapass.data.examples import load_examples
-from tests.checkpoints import tiny_tokenizer, write_rows
+from tests.support.checkpoints import tiny_tokenizer, write_rows
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ import pytest
 import tokenizers
 import transformers
 
-from lorapass.data.chat import ChatFormat
+from lorapass.chat.chat_format import ChatFormat
 from lorapass.data.examples import load_examples
 from lorapass.data.options import DataOptions
 from lorapass.errors import DataError, ModelError
-from tests.checkpoints import BOS, CHAT_TEMPLATE, END, TURN, tiny_tokenizer, write_rows
+from tests.support.checkpoints import BOS, CHAT_TEMPLATE, END, TURN, tiny_tokenizer, write_rows
 
 ROTARY = transformers.LlamaConfig(max_position_embeddings=2048)
 LEARNED = transformers.GPT2Config(n_positions=32)

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorapass.data.conversations import Conversation
-from lorapass.data.layouts import known_fields
+from lorapass.chat.conversations import Conversation
+from lorapass.data.layouts.detect import known_fields
 from lorapass.data.options import DataOptions
 from lorapass.errors import DataError
-from tests.checkpoints import write_rows
 from tests.data.samples import ASSISTANT, TOOL, USER, assistant, call, rows_of, system, user
+from tests.support.checkpoints import write_rows
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "layouts"
 SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "GPT", "value": "A"}]

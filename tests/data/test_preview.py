@@ -4,11 +4,11 @@ import pytest
 import transformers
 from click.testing import CliRunner
 
-from lorapass.cli.preview import preview
+from lorapass.cli.commands.preview import preview
 from lorapass.data.examples import load_examples
 from lorapass.errors import DataError
-from tests.checkpoints import END, tiny_tokenizer, write_rows
 from tests.data.samples import USER, assistant, call
+from tests.support.checkpoints import END, tiny_tokenizer, write_rows
 
 ROWS = [
     {"question": "Q", "answer": "first " * 9},

@@ -5,14 +5,14 @@ import tracemalloc
 
 import pytest
 
-from lorapass.data.messages import MAX_MESSAGES
+from lorapass.data.layouts.messages import MAX_MESSAGES
 from lorapass.data.options import DataOptions
 from lorapass.data.places import Tally
 from lorapass.data.rows import check_rows, read_rows
 from lorapass.data.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.errors import DataError
-from tests.checkpoints import write_rows
 from tests.data.samples import ASSISTANT, EXCHANGE, USER, rows_of
+from tests.support.checkpoints import write_rows
 
 GOOD = b'{"text": "fine"}\n'
 

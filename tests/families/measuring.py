@@ -15,14 +15,14 @@ import transformers
 from torch import nn
 
 import lorapass
-from lorapass.compiler.bind import weight_names
-from lorapass.compiler.forward import compiled_of
+from lorapass.bind.bind import weight_names
 from lorapass.distributed.agreement import from_everyone
 from lorapass.distributed.mesh import join
 from lorapass.errors import PassError, PeerError
+from lorapass.execution.compiled_model import compiled_of
 from lorapass.notices import logger, notice
 from lorapass.pretrained.messages import one_line
-from lorapass.runtime import weights
+from lorapass.runtime.eager import lazy_weight
 from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.samples import ragged_batch
 from lorapass.verifying.subjects import in_memory, shrunken_model
@@ -160,13 +160,13 @@ def _shares(model, linears, decoded):
 @contextlib.contextmanager
 def _watching_decodes():
     """The ids of the stored weights whose whole matrix is formed."""
-    decoded, decode = set(), weights.decoded_base
+    decoded, decode = set(), lazy_weight.decoded_base
 
     def watched(site, stored):
         decoded.add(id(stored))
         return decode(site, stored)
 
-    with mock.patch.object(weights, "decoded_base", watched):
+    with mock.patch.object(lazy_weight, "decoded_base", watched):
         yield decoded
 
 

@@ -9,14 +9,14 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import lorapass
-from lorapass.merging import merge_checkpoint
+from lorapass.export.merged_checkpoint import merge_checkpoint
 from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.skeleton import build_skeleton
 from lorapass.verifying.samples import ragged_batch, randomize_adapter, randomize_weights
 from lorapass.verifying.shrinking import shrunken_configs
+from tests.adapters.subjects import read_json, tensors_in
 from tests.families.configs import default_config
-from tests.reference import relative_error
-from tests.saving.subjects import read_json, tensors_in
+from tests.support.reference import relative_error
 
 # A multimodal checkpoint declares the class with the towers.
 DECLARED = {**MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}

@@ -11,7 +11,7 @@ import transformers
 from tests.families.configs import FAMILIES
 from tests.families.measuring import LAYOUTS, measure_within_limits, plan_of
 from tests.families.results import append_result, read_results, shortfall
-from tests.parallel.ranks import preload, run_ranks
+from tests.support.ranks import preload, run_ranks
 
 # A process that hangs uses no CPU, and one on a busy machine waits for it.
 _WALL_SECONDS_PER_CPU_SECOND = 10

@@ -6,8 +6,8 @@ from tests.families.configs import FAMILIES
 from tests.families.measuring import linear_weights, measure, plan_of
 from tests.families.page import page
 from tests.families.results import append_result, read_results, shortfall
-from tests.models import quick_and_slow, ragged_batch, tiny_model
-from tests.parallel.ranks import run_ranks
+from tests.support.models import quick_and_slow, ragged_batch, tiny_model
+from tests.support.ranks import run_ranks
 
 _QUICK = [
     ("ctrl", "one"),  # It breaks its graph.

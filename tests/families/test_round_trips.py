@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.families.round_trip import DECLARED, NothingToCompare, check_round_trip
-from tests.models import quick_and_slow
+from tests.support.models import quick_and_slow
 
 # Each of them has a tiny model, so these are never skipped.
 _QUICK = ["falcon_h1", "jamba", "llava", "qwen3_5_moe"]

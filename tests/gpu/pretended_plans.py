@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 import lorapass
-import lorapass.loading
+import lorapass.api.load
+from lorapass.api.transform import describe
 from lorapass.notices import logger, notice
-from lorapass.runtime.kernels import choice
-from lorapass.transforming import describe
+from lorapass.runtime.kernels import select
 from tests.gpu.pretending import GPU, pretending
-from tests.models import ragged_batch, tiny_model
+from tests.support.models import ragged_batch, tiny_model
 
 CASES = {
     "qlora": ("llama", {}),
@@ -94,7 +94,7 @@ def _be_one_rank_of(ranks, rank):
     dist.all_reduce = dist.reduce_scatter = dist.send = dist.recv = collective
     dist.all_gather, dist.all_gather_object = all_gather, all_gather_object
     dist.batch_isend_irecv = lambda ops: [collective([op.tensor for op in ops])]
-    lorapass.transforming.identity_of = lambda device: None
+    lorapass.api.transform.identity_of = lambda device: None
 
 
 class Done:
@@ -103,10 +103,10 @@ class Done:
 
 
 def main(cases):
-    lorapass.loading.choose_device = lambda *_: GPU
+    lorapass.api.load.choose_device = lambda *_: GPU
     logger.addHandler(notices := logging.handlers.BufferingHandler(10_000))
     for case in cases:
-        for cached in (notice, choice._choose, choice.has_bf16):
+        for cached in (notice, select._choose, select.has_bf16):
             cached.cache_clear()
         notices.flush()
         with tempfile.TemporaryDirectory() as folder:

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lorapass.runtime import flash_attention
+from lorapass.runtime.ops.attention import flash
 
 GPU = torch.device("cuda", 0)
 aten = torch.ops.aten
@@ -119,7 +119,7 @@ def pretending(capability=(9, 0)):
     torch.Tensor.pin_memory = lambda tensor: tensor
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
     torch.autograd.backward = _backward
-    flash_attention.has_flash = lambda query, *_: query.itemsize == 2 and capability >= (8, 0)
+    flash.has_flash = lambda query, *_: query.itemsize == 2 and capability >= (8, 0)
     _record_launches(mode)
     with mode:
         yield mode

@@ -7,13 +7,13 @@ import torch.distributed as dist
 
 import lorapass
 from lorapass.cli.launcher import launch
-from lorapass.compiler.forward import compiled_of
-from lorapass.devices import choose_device
 from lorapass.distributed.agreement import from_everyone
+from lorapass.distributed.devices import choose_device
 from lorapass.distributed.mesh import join
+from lorapass.execution.compiled_model import compiled_of
 from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.subjects import in_memory
-from tests.models import ragged_batch, tiny_model
+from tests.support.models import ragged_batch, tiny_model
 
 LAYOUTS = {
     "mc2": {"tp": 2, "mc2": "on", "precision": "fp32"},

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lorapass.runtime.flash_attention import FlashAttention, Layout, has_flash
-from lorapass.runtime.sequences import Terms, sequences_of
+from lorapass.runtime.ops.attention.flash import FlashAttention, Layout, has_flash
+from lorapass.runtime.ops.attention.varlen import Terms, sequences_of
 from tests.gpu.conftest import HAS_GPU, needs_gpu
-from tests.runtime.gradients import TOLERANCE, assert_matches
+from tests.support.gradients import TOLERANCE, assert_matches
 
 CPU = torch.device("cpu")
 

@@ -14,13 +14,13 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import lorapass
-from lorapass.compiler import rewriter
-from lorapass.compiler.forward import CompiledModel, compiled_of
-from lorapass.devices import choose_device
+from lorapass.compiler import compile as rewriter
+from lorapass.distributed.devices import choose_device
 from lorapass.errors import PlanError
+from lorapass.execution.compiled_model import CompiledModel, compiled_of
 from lorapass.version import version
 from tests.gpu.conftest import HAS_GPU
-from tests.models import ragged_batch, tiny_model
+from tests.support.models import ragged_batch, tiny_model
 
 
 def run(*arguments, **variables):
@@ -130,7 +130,7 @@ def test_out_of_memory_names_settings_that_fit(monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
-    monkeypatch.setattr("lorapass.stepping._attempt", fail)
+    monkeypatch.setattr("lorapass.api.step._attempt", fail)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**36))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2**35)
     with pytest.raises(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.models import quick_and_slow
+from tests.support.models import quick_and_slow
 
 ROOT = Path(__file__).parents[2]
 # What the smallest GPU from each capability on allows a program.

@@ -5,14 +5,14 @@ import random
 import pytest
 import torch
 
-from lorapass.runtime.formats import WeightFormat
 from lorapass.runtime.kernels import Part
 from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
-from lorapass.runtime.masks import Mask
-from lorapass.runtime.quantization import dequantize, quantize
+from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.random.dropout_hash import Mask
 from tests.gpu.conftest import HAS_GPU
 from tests.gpu.test_linear import FP16, moved
-from tests.runtime.test_kernels import BF16, FP32, QUANTIZED
+from tests.runtime.kernels.test_linears import BF16, FP32, QUANTIZED
 
 TOLERANCE = {FP32: 1e-5, BF16: 2e-2, FP16: 3e-3}
 

@@ -7,12 +7,19 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from lorapass.runtime.formats import WeightFormat, Window
 from lorapass.runtime.kernels import Part, products
-from lorapass.runtime.masks import Mask
-from lorapass.runtime.parallel.pieces import Pieces
-from lorapass.runtime.quantization import dequantize, quantize, shard_format, take_shard
-from tests.runtime.test_kernels import BF16, FP32, QUANTIZED, TOLERANCE, Case, quantized_part
+from lorapass.runtime.ops.sharded.chunked_kernel import Pieces
+from lorapass.runtime.quant.format import WeightFormat, Window
+from lorapass.runtime.quant.quantization import dequantize, quantize, shard_format, take_shard
+from lorapass.runtime.random.dropout_hash import Mask
+from tests.runtime.kernels.test_linears import (
+    BF16,
+    FP32,
+    QUANTIZED,
+    TOLERANCE,
+    Case,
+    quantized_part,
+)
 
 FP16 = torch.float16
 # Either side of the choice between the fused product and the buffer.
@@ -186,7 +193,7 @@ def test_the_device_quantizes_to_the_bytes_of_the_host(device, monkeypatch, quan
     weight = (torch.randn(301, 77) * torch.randn(301, 1).exp()).bfloat16()
     weight[5:8] = 0
     format = WeightFormat(quant, *weight.shape, 64, double_quant)
-    monkeypatch.setattr("lorapass.runtime.codes._VALUES_AT_ONCE", 4096)
+    monkeypatch.setattr("lorapass.runtime.quant.codes._VALUES_AT_ONCE", 4096)
     stored = quantize(weight.to(device), format)
     decoded = dequantize(stored, format)
     monkeypatch.undo()

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import lorapass
-from lorapass.compiler import rewriter
-from lorapass.passes.padding.skipping import PADDING_ON_A_GPU
+from lorapass.compiler import compile as rewriter
+from lorapass.passes.padding.skip_dead_tokens import PADDING_ON_A_GPU
 from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.subjects import in_memory
 from tests.gpu.conftest import HAS_GPU, needs_gpu
-from tests.models import quick_and_slow, ragged_batch, tiny_model
+from tests.support.models import quick_and_slow, ragged_batch, tiny_model
 
 
 def packed_batch():

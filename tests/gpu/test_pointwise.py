@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorapass.runtime.pointwise import FrozenRmsNorm, GatedActivation, Rotary
-from lorapass.runtime.scan import scan_logits
-from tests.runtime.gradients import TOLERANCE, assert_matches
+from lorapass.runtime.ops.loss.online_softmax import scan_logits
+from lorapass.runtime.ops.pointwise import FrozenRmsNorm, GatedActivation, Rotary
+from tests.support.gradients import TOLERANCE, assert_matches
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 

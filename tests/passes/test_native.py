@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import fx
 
 from lorapass.capture.dynamo import Traced, as_program
-from lorapass.passes.ir import type_of
-from lorapass.passes.narrow import NarrowInteriors
-from lorapass.passes.native_attention import LowerAttention
-from lorapass.passes.pipeline import run_passes
-from lorapass.passes.pointwise import FusePointwise
-from lorapass.passes.simplify import Simplify
-from lorapass.passes.vocabulary import op_name
-from lorapass.runtime.op import Op
+from lorapass.passes.canonicalize.simplify import Simplify
+from lorapass.passes.fuse.fuse_pointwise import FusePointwise
+from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.program import type_of
+from lorapass.passes.lower.lower_attention import LowerAttention
+from lorapass.passes.manager import run_passes
+from lorapass.passes.precision.narrow_interiors import NarrowInteriors
+from lorapass.runtime.core.op import Op
 
 PASSES = (Simplify(), FusePointwise(), LowerAttention(torch.float32))
 

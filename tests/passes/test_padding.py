@@ -5,10 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import lorapass
-from lorapass.runtime.kernels.native import NativeKernel
-from tests.models import quick_and_slow, ragged_batch, tiny_model
-from tests.reference import assert_same_grads, assert_same_step, masks_of_step, transformed_pair
-from tests.test_modules import Network, batch_of, gated
+from lorapass.runtime.kernels.cpu.kernel import NativeKernel
+from tests.end_to_end.test_modules import Network, batch_of, gated
+from tests.support.models import quick_and_slow, ragged_batch, tiny_model
+from tests.support.reference import (
+    assert_same_grads,
+    assert_same_step,
+    masks_of_step,
+    transformed_pair,
+)
 
 LENGTHS = (30, 9, 17)
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import lorapass
-from lorapass.compiler import rewriter
+from lorapass.compiler import compile as rewriter
 from lorapass.errors import PassError
-from lorapass.passes.ir import type_of
-from lorapass.passes.vocabulary import op_name
+from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.program import type_of
 
 
 class Block(nn.Module):

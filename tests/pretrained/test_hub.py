@@ -11,8 +11,8 @@ from huggingface_hub.utils import _http
 
 from lorapass.errors import ModelError
 from lorapass.pretrained import open_pretrained
-from tests.models import tiny_model
 from tests.pretrained.checkpoints import opened, save
+from tests.support.models import tiny_model
 
 httpx2 = pytest.importorskip("httpx2")
 NAME = "someone/tiny"

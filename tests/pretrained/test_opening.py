@@ -7,8 +7,8 @@ import transformers
 
 from lorapass.errors import ModelError
 from lorapass.pretrained import open_pretrained
-from tests.models import FAMILIES, ragged_batch, tiny_model
 from tests.pretrained.checkpoints import edit_config, opened, save
+from tests.support.models import FAMILIES, ragged_batch, tiny_model
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "data" / "configs"
 

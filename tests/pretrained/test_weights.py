@@ -8,7 +8,6 @@ import transformers
 
 from lorapass.errors import ModelError
 from lorapass.notices import notice
-from tests.models import FAMILIES, randomized, tiny_model
 from tests.pretrained.checkpoints import (
     assert_loads_as_transformers_does,
     edit_config,
@@ -16,6 +15,7 @@ from tests.pretrained.checkpoints import (
     opened,
     save,
 )
+from tests.support.models import FAMILIES, randomized, tiny_model
 
 CAUSAL = transformers.AutoModelForCausalLM
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

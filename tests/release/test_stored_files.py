@@ -18,10 +18,10 @@ from safetensors.torch import load_file
 
 import lorapass
 from lorapass import Plan
-from lorapass.plan_file import read_plan
+from lorapass.config.plan_file import read_plan
 from tests.cli.runs import metrics_of
-from tests.models import quick_and_slow, ragged_batch
 from tests.release.write_files import TRAIN, TRAINER, TRAINER_PLAN, command, trainer_rows
+from tests.support.models import quick_and_slow, ragged_batch
 
 pytestmark = pytest.mark.usefixtures("stored")
 

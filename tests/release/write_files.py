@@ -17,8 +17,14 @@ from click.testing import CliRunner
 
 import lorapass
 from lorapass.cli import main
-from tests.checkpoints import CHAT_TEMPLATE, SUMS, save_checkpoint, tiny_tokenizer, write_rows
-from tests.models import ragged_batch, randomized, tiny_model
+from tests.support.checkpoints import (
+    CHAT_TEMPLATE,
+    SUMS,
+    save_checkpoint,
+    tiny_tokenizer,
+    write_rows,
+)
+from tests.support.models import ragged_batch, randomized, tiny_model
 
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4}
 SIZES |= {"num_hidden_layers": 1}

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorapass.plan import Plan
-from lorapass.runtime.formats import WeightFormat, Window
-from lorapass.runtime.quantization import dequantize, quantize, shard_format, take_shard
+from lorapass.config.plan import Plan
+from lorapass.runtime.quant.format import WeightFormat, Window
+from lorapass.runtime.quant.quantization import dequantize, quantize, shard_format, take_shard
 
 bnb = pytest.importorskip("bitsandbytes.functional")
 

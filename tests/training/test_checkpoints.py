@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lorapass.errors import RunError
-from lorapass.training.checkpoints import MANIFEST_FILE, Checkpoints
+from lorapass.training.checkpoint.checkpoints import MANIFEST_FILE, Checkpoints
 from tests.training.crashes import crash_states
 
 

@@ -6,10 +6,10 @@ from safetensors.torch import load_file, save_file
 from lorapass import Plan
 from lorapass.data.options import DataOptions
 from lorapass.errors import DataError, RunError
-from lorapass.training.end_tokens import check_end_tokens_learnable
+from lorapass.training.checks.end_tokens import check_end_tokens_learnable
 from lorapass.training.inputs import check_data, read_inputs
 from lorapass.training.settings import TrainingSettings
-from tests.checkpoints import END, SUMS, save_checkpoint, tiny_tokenizer, write_rows
+from tests.support.checkpoints import END, SUMS, save_checkpoint, tiny_tokenizer, write_rows
 
 
 @pytest.fixture

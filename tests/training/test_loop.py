@@ -13,8 +13,8 @@ from lorapass.training.interruption import Interruption
 from lorapass.training.loop import Loop, mean_loss
 from lorapass.training.ranks import Ranks
 from lorapass.training.settings import TrainingSettings
-from tests.checkpoints import tiny_tokenizer, write_rows
-from tests.models import tiny_model
+from tests.support.checkpoints import tiny_tokenizer, write_rows
+from tests.support.models import tiny_model
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from lorapass import Plan
-from lorapass.training.loss_plot import loss_figure, loss_plot_png
-from lorapass.training.model_card import write_model_card
+from lorapass.training.reporting.loss_plot import loss_figure, loss_plot_png
+from lorapass.training.reporting.model_card import write_model_card
 
 HISTORY = [{"step": 1, "loss": 2.5}, {"step": 2, "loss": 1.25, "eval_loss": 1.5}]
 RECORD = {

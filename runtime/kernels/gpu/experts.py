@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorapass.runtime.formats import WeightFormat, ceil_div
 from lorapass.runtime.kernels.gpu.adapters import Gradients, rank_step
 from lorapass.runtime.kernels.gpu.launching import (
     TRITON_DTYPES,
@@ -23,7 +22,8 @@ from lorapass.runtime.kernels.gpu.weights import stored
 from lorapass.runtime.kernels.grouped import SortedRows
 from lorapass.runtime.kernels.interface import AdapterGrads, Part
 from lorapass.runtime.kernels.products import float_arithmetic
-from lorapass.runtime.masks import Mask
+from lorapass.runtime.quant.format import WeightFormat, ceil_div
+from lorapass.runtime.random.dropout_hash import Mask
 
 # Of the weight.
 _PRODUCT = Tiling(128, 64, warps=8, stages=3)

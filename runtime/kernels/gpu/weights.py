@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorapass.runtime.codes import code_table, scale_table
-from lorapass.runtime.formats import WeightFormat, ceil_div, row_starts
-from lorapass.runtime.host import constant_on
 from lorapass.runtime.kernels.gpu.launching import (
     TRITON_DTYPES,
     Tiling,
@@ -20,6 +17,9 @@ from lorapass.runtime.kernels.gpu.launching import (
 from lorapass.runtime.kernels.gpu.programs import weights
 from lorapass.runtime.kernels.gpu.programs.weights import Decoding, Layout, Stored
 from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.memory.host_copies import constant_on
+from lorapass.runtime.quant.codes import code_table, scale_table
+from lorapass.runtime.quant.format import WeightFormat, ceil_div, row_starts
 
 # The smallest block. Where it divides all rows, this many columns share a scale and whole bytes.
 _RUN = 32

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lorapass.runtime.kernels.grouped import EXPERT_KEY_STRIDE
-from lorapass.runtime.masks import FEATURE_STRIDE, Mask
+from lorapass.runtime.random.dropout_hash import FEATURE_STRIDE, Mask
 
 _FEATURE_STRIDE, _EXPERT_KEY_STRIDE = tl.constexpr(FEATURE_STRIDE), tl.constexpr(EXPERT_KEY_STRIDE)
 

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorapass.runtime.formats import BLOCKS_PER_NESTED_SCALE
 from lorapass.runtime.kernels.gpu.programs.elements import (
     look_up,
     read,
@@ -16,6 +15,7 @@ from lorapass.runtime.kernels.gpu.programs.elements import (
     span,
     write,
 )
+from lorapass.runtime.quant.format import BLOCKS_PER_NESTED_SCALE
 
 ABSENT, DENSE, FOUR_BIT, INT8 = map(tl.constexpr, range(4))
 _NESTED = tl.constexpr(BLOCKS_PER_NESTED_SCALE)

@@ -1,0 +1,1 @@
+"""Adapters in PEFT's format: their keys, their files, saving and loading."""

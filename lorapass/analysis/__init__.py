@@ -1,0 +1,1 @@
+"""Compile without weights, to report on a plan or to choose one."""

@@ -1,0 +1,308 @@
+"""Trace a bound twin and run the passes, as a first step would, but compute nothing."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from lorapass.bind.bind import weight_names
+from lorapass.capture.dynamo import Traced, first_line, own_size_history, placeholder_results
+from lorapass.capture.repeated_layers import Stack, leaving_out
+from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_router_outputs
+from lorapass.compiler.compile import rewrite
+from lorapass.compiler.stage_runner import scalar_result, stages_of
+from lorapass.costs.liveness import Block, Outline
+from lorapass.costs.values import Values, share_of
+from lorapass.decide.decisions import Decisions
+from lorapass.errors import PassError, PlanError
+from lorapass.passes.fuse.fuse_siblings import FuseSiblings, sibling_groups
+from lorapass.passes.ir.program import Program, Skip
+from lorapass.passes.ir.sizes import SizeValues, known_sizes
+from lorapass.passes.ir.snapshots import Graphs
+from lorapass.passes.recompute import Recompute, copy_of
+from lorapass.utils.loss_output import loss_or_output
+
+# No other size of a model is likely to be one of these, or to follow from them by chance.
+_ODD_ROWS, _ODD_TOKENS = (5, 13), (11, 17)
+
+
+class _Call(NamedTuple):
+    """One run of a graph. `sizes` has what its symbols were, in a batch of `shape`."""
+
+    outline: Outline
+    names: Mapping[fx.Node, str]
+    sizes: Mapping[Any, int]
+    shape: tuple[int, int]
+    number: int
+
+
+class Rehearsal:
+    """What the passes do to a model. `repeats` has what stands for each layer left out."""
+
+    def __init__(self, twin: nn.Module, decisions: Decisions, stack: Stack) -> None:
+        self._twin, self._decisions, self._stack = twin, decisions, stack
+        self._names = weight_names(twin, decisions)
+        self._blocks: dict[Hashable, list[Block]] = {}
+        sites = {each.site for each in (*decisions.tables, *decisions.sites)}
+        self._shares = [tuple(share_of(s, at) for s in sites) for at in range(decisions.plan.tp)]
+        self.fused: list[list[str]] = []
+        self.repeats = _repeats(twin, decisions, stack)
+        has_ended = self._trace()
+        if self.repeats and not (has_ended and self._has_separate_layers()):
+            self.repeats = {}
+            self._trace()
+        self.fused = self._with_repeats(self.fused, lambda group: group[0], _renamed_all)
+        self.skipped += (
+            dataclasses.replace(skip, name=_renamed(skip.name, first, layer))
+            for skip in list(self.skipped)
+            for layer, first in self.repeats.items()
+            if stack.layer_of(skip.name) == first
+        )
+
+    @property
+    def is_one_graph(self) -> bool:
+        return len(self._calls) == 1
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why the estimates may be too low."""
+        return [
+            skip.reason
+            for skip in self.skipped
+            if skip.by == "trace" and skip.name in ("model", "example")
+        ]
+
+    def blocks(self, rows: int, tokens: int, place: int, on_gpu: bool) -> list[Block]:
+        """Of the whole model, for a micro-batch of that shape on one tensor-parallel rank."""
+        plan = self._decisions.plan
+        has_more_tokens = plan.sp and place < rows * tokens % plan.tp
+        key = rows, tokens, self._shares[place], has_more_tokens, on_gpu
+        if key not in self._blocks:
+            blocks: list[Block] = []
+            for number, call in enumerate(self._calls):
+                values = Values(self._sizes(call, rows, tokens, place), rows * tokens, on_gpu)
+                blocks += call.outline.blocks(values, call.names, number)
+            self._blocks[key] = self._with_repeats(blocks, _last_weight, _renamed_block)
+        return self._blocks[key]
+
+    def record_sizes(self, rows: int, tokens: int) -> None:
+        for call in self._shown_calls:
+            self.graphs.sizes[call.number] = self._sizes(call, rows, tokens, 0)
+
+    def _sizes(self, call: _Call, rows: int, tokens: int, place: int) -> SizeValues:
+        """A dynamic size that followed from the example's shape follows from the batch's."""
+
+        def derived(rows: int, tokens: int) -> list[int]:
+            return [rows * (tokens - 1), tokens + 1, tokens - 1, rows * tokens, tokens, rows]
+
+        asked = dict(zip(derived(*call.shape), derived(rows, tokens), strict=True))
+        known = {symbol: asked.get(size, size) for symbol, size in call.sizes.items()}
+        return SizeValues(known, self._decisions.plan.tp, place)
+
+    def _with_repeats(
+        self, items: list[Any], name_of: Callable[[Any], str], renamed: Callable[..., Any]
+    ) -> list[Any]:
+        """With the items of each layer that was left out, in their place."""
+        if not self.repeats:
+            return items
+        layers = [self._stack.layer_of(name_of(item)) for item in items]
+        own = defaultdict(list)
+        for layer, item in zip(layers, items, strict=True):
+            own[layer].append(item)
+        following: dict[str, list[Any]] = defaultdict(list)
+        previous = ""
+        for layer in self._stack.layers:
+            if (first := self.repeats.get(layer)) is not None:
+                following[previous] += (renamed(item, first, layer) for item in own[first])
+            elif own[layer]:
+                previous = layer
+        found = []
+        for layer, item in zip(layers, items, strict=True):
+            found.append(item)
+            if layer is not None and item is own[layer][-1]:
+                found += following[layer]
+        return found
+
+    def _has_separate_layers(self) -> bool:
+        """Whether the blocks of the layers that stand for others hold nothing else."""
+        repeats, self.repeats = self.repeats, {}
+        blocks = self.blocks(2, 2, 0, on_gpu=False)
+        self.repeats = repeats
+        self._blocks.clear()
+        owners = [{self._stack.layer_of(name) for name in block.weights} for block in blocks]
+        firsts = set(repeats.values())
+        mixed = any(len(layers) > 1 and layers & firsts for layers in owners)
+        return not mixed and firsts <= set().union(*owners)
+
+    def _trace(self) -> bool:
+        """Whether it has reached the end."""
+        self.graphs = Graphs()
+        self.skipped: list[Skip] = []
+        self.fused = []
+        self._calls: list[_Call] = []
+        self._shown_calls: list[_Call] = []
+        self._compiled = 0
+        if (example := self._decisions.example) is None:
+            reason = "no input is known, so the estimates lack activations and FLOPs; pass example="
+            self.skipped.append(Skip("model", "trace", reason))
+            return True
+        self._twin.train()
+        adopt_checkpointing(self._twin)
+        prepare_router_outputs(self._twin, {})
+        traced = Traced(
+            self._twin.forward, self._backend, self._decisions.plan.pp > 1, loss_or_output
+        )
+        try:
+            with (
+                torch.random.fork_rng(devices=[]),
+                torch.enable_grad(),
+                own_size_history(),
+                leaving_out(self._twin, self._stack, self.repeats),
+            ):
+                self._run(traced, _telling(example))
+                if len(self._calls) > 1:
+                    self._run_again(traced, example)
+        except (PassError, PlanError):
+            raise
+        except Exception as error:
+            reason = f"it stopped early, and the estimates lack the rest: {first_line(error)}"
+            self.skipped.append(Skip("model", "trace", reason))
+            return False
+        return True
+
+    def _run(self, traced: Traced, example: Mapping[str, Any]) -> None:
+        self._calls, self._shape = [], _shape_of(example)
+        self._shown_calls = self._shown_calls or self._calls
+        traced(**example)
+
+    def _run_again(self, traced: Traced, example: Mapping[str, Any]) -> None:
+        """After a graph break, Dynamo makes a size dynamic only once it has seen it change."""
+        shown = self.graphs, self.fused, self.skipped
+        self.graphs, self.fused, self.skipped = Graphs(), [], []
+        try:
+            self._run(traced, _resized(example, _ODD_ROWS[1], _ODD_TOKENS[1]))
+        except (PassError, PlanError):
+            raise
+        except Exception:
+            self._calls = self._shown_calls
+            reason = "it takes no other shape, so what follows a graph break is costed at this one"
+            shown[2].append(Skip("example", "trace", reason))
+        self.graphs, self.fused, self.skipped = shown
+
+    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        stand_in, decisions = placeholder_results(module), self._decisions
+        outlines: list[Outline] = []
+
+        def observe(step: str, program: Program) -> None:
+            self.graphs.record(step, program)
+            if step == FuseSiblings.name:
+                self.fused += sibling_groups(program)
+
+        program = rewrite(
+            module,
+            inputs,
+            decisions.plan,
+            self._names,
+            observe,
+            holders=decisions.holders_by_name,
+            before_recompute=lambda program: outlines.append(Outline(copy_of(program))),
+        )
+        if decisions.plan.pp > 1:
+            recompute = Recompute(everything=decisions.plan.recompute == "full")
+            stages = stages_of(program, decisions, scalar_result(program), recompute)
+            self.graphs.record_stages([stage.program for stage in stages])
+        self.skipped += program.skipped
+        (outline,), number = outlines, self._compiled
+        self._compiled += 1
+
+        def run(*values: Any) -> Any:
+            # After a graph break, one graph may serve every layer.
+            places = zip(outline.program.graph.find_nodes(op="placeholder"), values, strict=True)
+            names = {node: self._names[id(v)] for node, v in places if id(v) in self._names}
+            sizes = known_sizes(outline.program, values)
+            self._calls.append(_Call(outline, names, sizes, self._shape, number))
+            return stand_in(*values)
+
+        return run
+
+
+def _repeats(twin: nn.Module, decisions: Decisions, stack: Stack) -> dict[str, str]:
+    treatments: dict[str | None, list[Hashable]] = defaultdict(list)
+    for each in decisions.sites:
+        treatments[stack.layer_of(each.name)].append((each.site, each.rank))
+    trained = {stack.layer_of(path) for path, p in twin.named_parameters() if p.requires_grad}
+    for path in decisions.trained:
+        if (layer := stack.layer_of(path)) is not None:
+            treatments[layer].append(path.removeprefix(layer))
+    # Before the first trained weight, nothing has a backward pass.
+    first = next((layer for layer in stack.layers if layer in trained), None)
+    before = {*itertools.takewhile(lambda layer: layer != first, stack.layers), first}
+    # Each stage needs a weight of its own for the graph to be cut.
+    starts = {decisions.stage_of(site): site.name for site in reversed(decisions.sites)}
+
+    def treatment(layer: str) -> Hashable:
+        is_checkpointed = getattr(twin.get_submodule(layer), "gradient_checkpointing", False)
+        return *treatments[layer], layer in before, bool(is_checkpointed)
+
+    return stack.repeats(treatment, {stack.layer_of(name) or "" for name in starts.values()})
+
+
+def _last_weight(block: Block) -> str:
+    """An embedding may come before a layer's weights, and nothing comes after them."""
+    return block.weights[-1] if block.weights else ""
+
+
+def _renamed(name: str, old: str, new: str) -> str:
+    return name.replace(f"{old}.", f"{new}.")
+
+
+def _renamed_all(names: Sequence[str], old: str, new: str) -> list[str]:
+    return [_renamed(name, old, new) for name in names]
+
+
+def _renamed_block(block: Block, old: str, new: str) -> Block:
+    exchanges = tuple(
+        each._replace(
+            collective=each.collective._replace(name=_renamed(each.collective.name, old, new))
+        )
+        for each in block.exchanges
+    )
+    weights = tuple(_renamed_all(block.weights, old, new))
+    mark = block.mark and (block.mark, new)
+    return dataclasses.replace(block, weights=weights, exchanges=exchanges, mark=mark)
+
+
+def _tensors(example: Mapping[str, Any]) -> Iterator[Tensor]:
+    return (value for value in example.values() if isinstance(value, Tensor) and value.ndim)
+
+
+def _shape_of(example: Mapping[str, Any]) -> tuple[int, int]:
+    """Rows and tokens, as `Traced` makes them dynamic. 0 for what the example lacks."""
+    main = next(_tensors(example), torch.empty(0))
+    return len(main), main.shape[1] if main.ndim > 1 + main.is_floating_point() else 0
+
+
+def _telling(example: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An example whose rows and tokens can be told apart. Dynamo takes a size of 1 as fixed."""
+    rows, tokens = _shape_of(example)
+    tokens = _ODD_TOKENS[0] if tokens == 1 else tokens
+    if rows == 1 or rows == tokens:
+        rows = next(odd for odd in _ODD_ROWS if odd != tokens)
+    return example if (rows, tokens) == _shape_of(example) else _resized(example, rows, tokens)
+
+
+def _resized(example: Mapping[str, Any], rows: int, tokens: int) -> dict[str, Any]:
+    """With its rows and tokens repeated or cut."""
+    old = _shape_of(example)
+
+    def resize(value: Any) -> Any:
+        for dim, size in enumerate((rows, tokens) if isinstance(value, Tensor) else ()):
+            if old[dim] and value.shape[dim : dim + 1] == (old[dim],):
+                value = value.index_select(dim, torch.arange(size) % old[dim])
+        return value
+
+    return {name: resize(value) for name, value in example.items()}

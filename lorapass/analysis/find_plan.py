@@ -1,0 +1,274 @@
+"""`find_plan`: the quickest layout that fits, by the cost model. And what would make a plan fit."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, Study, checked_shape
+from lorapass.config.plan import MAX_COUNT, Plan, check_setting_names
+from lorapass.config.plan_file import plan_to_toml
+from lorapass.costs.estimate import Estimate, RankCost
+from lorapass.costs.free_memory import format_size, free_memory, parse_size, stated_memory
+from lorapass.costs.hardware import GPUS_PER_HOST, Hardware
+from lorapass.errors import ModelError, PlanError
+from lorapass.notices import notice
+from lorapass.runtime.quant.format import ceil_div
+
+Model = nn.Module | str | os.PathLike[str]
+
+SEARCHED = ("tp", "sp", "pp", "dp", "microbatches", "schedule", "recompute")
+_RUNNERS_UP = 5
+_MOST_MICROBATCHES = 256
+_LEAST_LENGTH = 16
+# Of plans this close in speed, the one that needs less memory wins.
+_TIE = 1.01
+
+
+class Candidate(NamedTuple):
+    plan: Plan
+    estimate: Estimate
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.estimate.fullest.peak_bytes
+
+    def __str__(self) -> str:
+        seconds, peak = self.estimate.step_seconds, format_size(self.peak_bytes)
+        return f"{_layout(self.plan)}: {seconds:.3g} s a step, {peak} at the peak"
+
+
+@dataclass(frozen=True, repr=False)
+class PlanChoice:
+    """It prints as a plan file. `fitting` has the plans that fit, the best first."""
+
+    fitting: Sequence[Candidate]
+    tried: int
+    batch_shape: tuple[int, int]
+    memory: int
+
+    @property
+    def plan(self) -> Plan:
+        return self.fitting[0].plan
+
+    @property
+    def runners_up(self) -> list[Candidate]:
+        """The best of each other way to divide the ranks, then the rest."""
+        best: dict[tuple[Any, ...], Candidate] = {}
+        for each in self.fitting:
+            best.setdefault((each.plan.tp, each.plan.sp, each.plan.pp), each)
+        plans = {each.plan for each in best.values()}
+        others = [*best.values(), *(each for each in self.fitting if each.plan not in plans)]
+        return sorted(others[1 : 1 + _RUNNERS_UP], key=lambda each: each.estimate.step_seconds)
+
+    def __str__(self) -> str:
+        (rows, tokens), best = self.batch_shape, self.fitting[0]
+        comments = [
+            f"Estimates for {rows} x {tokens} tokens on {best.estimate.device}.",
+            f"{len(self.fitting)} of {self.tried} plans fit {format_size(self.memory)} a rank.",
+            f"Best: {best}",
+            *(f"Runner-up: {each}" for each in self.runners_up),
+        ]
+        return "".join(f"# {line}\n" for line in comments) + plan_to_toml(self.plan)
+
+    __repr__ = __str__
+
+
+def find_plan(
+    model_or_name: Model,
+    plan: Plan | None = None,
+    *,
+    ranks: int,
+    memory: int | str | None = None,
+    batch_shape: tuple[int, int] = DEFAULT_BATCH_SHAPE,
+    hardware: Hardware | None = None,
+    fixed: Collection[str] = (),
+    example: Mapping[str, Any] | None = None,
+) -> PlanChoice:
+    """The quickest plan for exactly `ranks` ranks, each with `memory`. Raises if none fits.
+
+    It varies the settings in `SEARCHED`, but for those that are `fixed`, and keeps the rest of
+    `plan`. `memory` defaults to a named GPU's, or to a share of what is free here.
+    """
+    if type(ranks) is not int or not 1 <= ranks <= MAX_COUNT:
+        raise PlanError(f"ranks={ranks!r} is invalid: it must be from 1 to {MAX_COUNT}")
+    check_setting_names(fixed)
+    batch_shape, limit = checked_shape(batch_shape), None if memory is None else parse_size(memory)
+    study = Study(model_or_name, plan, example, hardware)
+    limit = limit or study.hardware.device(study.plan).memory or stated_memory()
+    if (limit := limit or free_memory(ranks)) is None:
+        raise PlanError("this machine does not tell its free memory: state the memory of a rank")
+    tried = _Search(study, ranks, batch_shape, limit, fixed).candidates()
+    fitting = [each for each in tried if each.peak_bytes <= limit]
+    if not fitting:
+        raise PlanError(_shortage(min(tried, key=lambda each: each.peak_bytes), limit, ranks))
+    quickest = min(each.estimate.step_seconds for each in fitting)
+    fitting.sort(key=lambda c: (max(c.estimate.step_seconds, _TIE * quickest), c.peak_bytes))
+    for gap in study.rehearsal(fitting[0].plan).gaps:
+        notice(f"this plan may not fit, as the model's trace is incomplete: {gap}")
+    return PlanChoice(fitting, len(tried), batch_shape, limit)
+
+
+class _Search:
+    def __init__(
+        self,
+        study: Study,
+        ranks: int,
+        batch_shape: tuple[int, int],
+        memory: int,
+        fixed: Collection[str],
+    ) -> None:
+        self._study, self._ranks, self._shape, self._memory = study, ranks, batch_shape, memory
+        self._fixed = {*fixed, *(("pp", "schedule") if study.plan.cuts else ())}
+
+    def candidates(self) -> list[Candidate]:
+        """Idle replicas, and tensor parallelism across hosts, are tried only if nothing fits."""
+        layouts, (rows, _) = list(self._layouts()), self._shape
+        if not layouts:
+            given = (f"{n}={getattr(self._study.plan, n)}" for n in SEARCHED if n in self._fixed)
+            raise PlanError(f"tp x pp x dp must be {self._ranks}, which {', '.join(given)} forbids")
+        found: list[Candidate] = []
+        refusals: list[Exception] = []
+        for is_odd in (False, True):
+            for plan in layouts:
+                if is_odd != (plan.tp > GPUS_PER_HOST or plan.dp > rows):
+                    continue
+                try:
+                    found += self._variants(plan)
+                except (PlanError, ModelError) as error:
+                    refusals.append(error)
+            if any(each.peak_bytes <= self._memory for each in found):
+                break
+        if not found:
+            raise refusals[0]
+        return found
+
+    def _options(self, name: str, values: Sequence[Any]) -> Sequence[Any]:
+        return [getattr(self._study.plan, name)] if name in self._fixed else values
+
+    def _layouts(self) -> Iterator[Plan]:
+        divisors = [n for n in range(1, self._ranks + 1) if self._ranks % n == 0]
+        narrow = [n for n in divisors if n <= 2 * GPUS_PER_HOST]
+        for tp, pp in itertools.product(self._options("tp", narrow), self._options("pp", divisors)):
+            dp, rest = divmod(self._ranks, tp * pp)
+            if rest or dp not in self._options("dp", [dp]):
+                continue
+            splits = self._options("sp", [False, True] if tp > 1 else [False])
+            schedules = self._options("schedule", ["1f1b", "interleaved"] if pp > 1 else ["1f1b"])
+            for sp, schedule in itertools.product(splits, schedules):
+                layout = {"tp": tp, "sp": sp, "pp": pp, "dp": dp, "schedule": schedule}
+                yield dataclasses.replace(self._study.plan, **layout)
+
+    def _variants(self, layout: Plan) -> Iterator[Candidate]:
+        """Recomputing is slower, so it is tried only where nothing less fits."""
+        plain = dataclasses.replace(layout, pp=1, dp=1, microbatches=1, cuts=())
+        if not self._study.rehearsal(plain).is_one_graph and layout.pp > 1:
+            raise PlanError("pp needs the model as one graph")
+        own_rows = ceil_div(self._shape[0], layout.dp)
+        for count in self._options("microbatches", _microbatch_counts(own_rows)):
+            for recompute in self._options("recompute", ["none", "full"]):
+                plan = dataclasses.replace(layout, microbatches=count, recompute=recompute)
+                found = Candidate(plan, self._study.estimate(plan, self._shape, self._memory))
+                yield found
+                if found.peak_bytes <= self._memory:
+                    break
+
+
+def _microbatch_counts(rows: int) -> list[int]:
+    """The fewest for each size of micro-batch, where a size is about half of the one before."""
+    sizes = {ceil_div(rows, 2**halvings) for halvings in range(rows.bit_length() + 1)}
+    sizes |= {size for size in (2, 3, 4) if rows % size == 0}
+    counts = {min(ceil_div(rows, size), _MOST_MICROBATCHES) for size in sizes}
+    return sorted(counts)
+
+
+def _layout(plan: Plan) -> str:
+    shown = (n for n in SEARCHED if (n != "sp" or plan.tp > 1) and (n != "schedule" or plan.pp > 1))
+    return " ".join(f"{name}={str(getattr(plan, name)).lower()}" for name in shown)
+
+
+def _shortage(least: Candidate, memory: int, ranks: int) -> str:
+    rank = least.estimate.fullest
+    is_fixed = rank.peak_bytes - rank.activation_bytes > memory
+    return (
+        f"no plan fits {format_size(memory)} on each of {ranks} rank{'s' * (ranks > 1)}: memory is "
+        f"short by {format_size(rank.peak_bytes - memory)}. The smallest, {_layout(least.plan)}, "
+        f"needs {breakdown(rank)}. Use more memory or more ranks"
+        + (", or quantize the weights" if least.plan.quant == "none" else "")
+        + ("." if is_fixed else ", or shorter rows.")
+    )
+
+
+def breakdown(rank: RankCost) -> str:
+    trained = rank.adapter_bytes + rank.gradient_bytes + rank.optimizer_bytes
+    parts = {
+        "weights": rank.weight_bytes,
+        "adapter with gradients and optimizer": trained,
+        "activations": rank.activation_bytes,
+        "the rest": rank.buffer_bytes + rank.overhead_bytes,
+    }
+    listed = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items())
+    return f"{format_size(rank.peak_bytes)} on rank {rank.rank} ({listed})"
+
+
+def settings_that_fit(
+    model_or_name: Model,
+    plan: Plan | None,
+    batch_shape: tuple[int, int],
+    memory: int | str,
+    hardware: Hardware | None = None,
+) -> list[dict[str, Any]]:
+    """Changes, each enough by itself, that bring every rank within `memory`, on the same ranks.
+
+    Keys are settings of the plan, or `max_length`. Those that leave the results alone come first.
+    """
+    study = Study(model_or_name, plan, hardware=hardware)
+    return remedies(study, checked_shape(batch_shape), parse_size(memory))
+
+
+def remedies(study: Study, batch_shape: tuple[int, int], memory: int) -> list[dict[str, Any]]:
+    plan, (rows, tokens) = study.plan, batch_shape
+
+    def fits(changes: Mapping[str, Any], study: Study = study) -> bool:
+        settings = {name: value for name, value in changes.items() if name != "max_length"}
+        shape = rows, changes.get("max_length", tokens)
+        estimate = study.estimate(dataclasses.replace(plan, **settings), shape, memory)
+        return estimate.fullest.peak_bytes <= memory
+
+    counts = [n for n in _microbatch_counts(ceil_div(rows, plan.dp)) if n > plan.microbatches]
+    smaller = [{"microbatches": count} for count in counts]
+    full = {} if plan.recompute == "full" else {"recompute": "full"}
+    split = {"sp": True} if plan.tp > 1 and not plan.sp else {}
+    ways: list[list[dict[str, Any]]] = [smaller, [split], [full]]
+    found = [first for way in ways if (first := next((c for c in way if c and fits(c)), None))]
+    steps = [{**split, **full, **each} for each in ({}, *smaller)]
+    found = found or [changes for changes in steps if changes and fits(changes)][:1]
+    if found:
+        return found
+    if plan.quant in ("none", "int8"):
+        with contextlib.suppress(PlanError, ModelError):
+            packed = Study(
+                study.twin, dataclasses.replace(plan, quant="nf4"), hardware=study.hardware
+            )
+            ways = [[{**each, "quant": "nf4"} for each in ({}, *steps)]]
+            found += [changes for changes in ways[0] if fits(changes, packed)][:1]
+    lengths = (2**power for power in range((tokens - 1).bit_length() - 1, 0, -1))
+    shorter = ({**steps[-1], "max_length": n} for n in lengths if n >= _LEAST_LENGTH)
+    return found + list(itertools.islice(filter(fits, shorter), 1))
+
+
+def as_advice(changes: Sequence[Mapping[str, Any]]) -> str:
+    """A sentence for the command line."""
+
+    def flag(name: str, value: Any) -> str:
+        return f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+
+    if not changes:
+        return "No setting would fit it on these ranks: `lorapass plan` tries other layouts."
+    ways = (" ".join(itertools.starmap(flag, each.items())) for each in changes)
+    return f"It should fit with {', or with '.join(ways)}."

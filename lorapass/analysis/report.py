@@ -1,0 +1,202 @@
+"""What `inspect` returns."""
+
+import dataclasses
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lorapass.adapters.keys import entries_of
+from lorapass.analysis.views.dot import dot_text
+from lorapass.analysis.views.page import page_html
+from lorapass.analysis.views.text import diff_text, graph_text, printable
+from lorapass.costs.estimate import Estimate
+from lorapass.costs.free_memory import format_size
+from lorapass.decide.decisions import Decisions, SiteDecision
+from lorapass.decide.pipeline_parallel import idle_share
+from lorapass.passes.ir.program import Skip
+from lorapass.passes.ir.snapshots import Graphs
+from lorapass.passes.tensor_parallel.traffic import STEP, Collective
+from lorapass.runtime.core.sharding import ranges_of
+from lorapass.runtime.quant.format import ceil_div
+
+FORMAT_VERSION = 1
+_MEMORY_COLUMNS = {
+    "weights": "weight_bytes",
+    "adapter": "adapter_bytes",
+    "optimizer": "optimizer_bytes",
+    "activations": "activation_bytes",
+    "peak": "peak_bytes",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`graphs` has the text of the graph as traced (`"trace"`) and after each pass.
+
+    They lack the layers in `repeats`, which names the layer that stands for each.
+    """
+
+    model: str
+    kernel: str
+    decisions: Decisions
+    skipped: Sequence[Skip]
+    fused: Sequence[Sequence[str]]
+    graphs: Graphs
+    batch_shape: tuple[int, int]
+    collectives: Sequence[Collective]
+    estimate: Estimate
+    repeats: Mapping[str, str]
+
+    @property
+    def pass_names(self) -> tuple[str, ...]:
+        return tuple(self.graphs)[1:]
+
+    def graph_text(self, name: str | None = None) -> str:
+        """The graph before and after one pass or, by default, as traced and after each."""
+        return graph_text(self.graphs, name)
+
+    def graph_diff(self, name: str | None = None) -> str:
+        """What one pass or, by default, each changed in the graph, as a unified diff."""
+        return diff_text(self.graphs, name)
+
+    def to_dot(self, name: str | None = None, *, fold: bool = True) -> str:
+        """The graph after one pass, or the last. `fold` keeps one layer of each kind open."""
+        return dot_text(self.to_dict(), self.graphs, name, fold)
+
+    def to_html(self) -> str:
+        """One page that needs no network."""
+        return page_html(self.to_dict(), self.graphs)
+
+    def to_dict(self) -> dict[str, Any]:
+        plan = dataclasses.asdict(self.decisions.plan)
+        return {
+            "format_version": FORMAT_VERSION,
+            "model": self.model,
+            "plan": {k: list(v) if isinstance(v, tuple) else v for k, v in plan.items()},
+            "kernel": self.kernel,
+            "sites": [_site_dict(site, self.decisions) for site in self.decisions.sites],
+            "batch_shape": list(self.batch_shape),
+            "collectives": self._collective_dicts(),
+            "stages": [
+                {"stage": stage, "pp_rank": stage % self.decisions.plan.pp, "cost": cost}
+                for stage, cost in enumerate(self.decisions.pipeline.costs)
+            ],
+            "idle_share": idle_share(self.decisions.pipeline.costs, self.decisions.plan),
+            "fused": [list(group) for group in self.fused],
+            "skipped": [{"name": s.name, "pass": s.by, "reason": s.reason} for s in self.skipped],
+            "passes": [{"name": name, "ops": self.graphs.op_count(name)} for name in self.graphs],
+            "repeats": dict(self.repeats),
+            **self.estimate.to_dict(),
+        }
+
+    def _collective_dicts(self) -> list[dict[str, Any]]:
+        plan, (rows, length) = self.decisions.plan, self.batch_shape
+        tokens = ceil_div(rows, plan.dp * plan.microbatches) * length
+        return [
+            {
+                "name": each.name,
+                "kind": each.kind,
+                "phase": each.phase,
+                "group": each.group,
+                "stage": each.stage,
+                "bytes": each.bytes,
+                "calls": 1 if each.phase == STEP else self.estimate.microbatches,
+                "mc2": tokens >= each.fused_from[0],
+                "mc2_across_hosts": tokens >= each.fused_from[1],
+            }
+            for each in self.collectives
+        ]
+
+    def __str__(self) -> str:
+        data, plan = self.to_dict(), self.decisions.plan
+        columns = [
+            "shape",
+            "format",
+            "rank",
+            *["shard"] * (plan.tp > 1),
+            *["stage"] * (plan.pp > 1),
+        ]
+        sites = ((site["name"], *(_cell(site[c]) for c in columns)) for site in data["sites"])
+        fields = ("kind", "phase", "bytes", "mc2", "mc2_across_hosts")
+        collectives = ((c["name"], *(_cell(c[f]) for f in fields)) for c in data["collectives"])
+        stages = ((f"{s['stage']}:", str(s["pp_rank"]), f"{s['cost']:.1%}") for s in data["stages"])
+        title = f"collective, for a batch of {_cell(data['batch_shape'])}"
+        trained = sum(math.prod(entry.shape) for entry in entries_of(self.decisions))
+        sections = [
+            f"{printable(self.model)}: {len(data['sites'])} linears, "
+            f"{trained:,} adapter parameters",
+            self.kernel,
+            _table(("site", *columns), sites),
+            _table(("run as one op",), ((" + ".join(group),) for group in self.fused)),
+            _table((title, *(field.replace("_", " ") for field in fields)), collectives),
+            _table(("stage", "pp rank", "cost"), stages if plan.pp > 1 else ()),
+            f"expected idle share: {data['idle_share']:.1%}" if plan.pp > 1 else "",
+            _table(("skipped", "by", "reason"), map(dataclasses.astuple, self.skipped)),
+            _table(("pass", "ops after"), ((p["name"], str(p["ops"])) for p in data["passes"])),
+            f"the graphs leave out {len(self.repeats)} layers that repeat another"
+            * bool(self.repeats),
+            self._costs(),
+        ]
+        return "\n".join(section for section in sections if section)
+
+    def _costs(self) -> str:
+        """Ranks with the same figures share a line."""
+        estimate, alike = self.estimate, defaultdict(list)
+        for each in estimate.ranks:
+            sizes = (format_size(getattr(each, field)) for field in _MEMORY_COLUMNS.values())
+            alike[*sizes, f"{each.flops / 1e9:,.1f}", str(each.recomputed_blocks)].append(each.rank)
+        header = ("rank, estimated", *_MEMORY_COLUMNS, "GFLOP", "blocks recomputed")
+        lines = [_table(header, ((_listed(ranks), *row) for row, ranks in alike.items()))]
+        speed = math.prod(self.batch_shape) / estimate.step_seconds
+        lines.append(
+            f"estimated step of {_cell(list(self.batch_shape))} tokens: "
+            f"{estimate.step_seconds:,.{1 if estimate.step_seconds > 10 else 3}f} s, "
+            f"{speed:,.{0 if speed > 10 else 2}f} tokens/s, on {estimate.device}"
+        )
+        if estimate.memory and (lack := estimate.fullest.peak_bytes - estimate.memory) > 0:
+            lines.append(
+                f"it does not fit: rank {estimate.fullest.rank} needs {format_size(lack)} more "
+                f"than {format_size(estimate.memory)}"
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _site_dict(decision: SiteDecision, decisions: Decisions) -> dict[str, Any]:
+    format, sharding = decision.site.whole_format, decision.site.sharding
+    return {
+        "name": decision.name,
+        "format": format.quant,
+        "rank": decision.rank,
+        "shard": sharding.role if sharding is not None and sharding.divides else None,
+        "stage": decisions.stage_of(decision),
+        "shape": [*decision.site.leading, format.rows, format.cols],
+    }
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    runs = [f"{a}" if a + 1 == b else f"{a}-{b - 1}" for a, b in ranges_of(numbers)]
+    return ",".join(runs) if len(runs) < 5 else f"{','.join(runs[:3])},... ({len(numbers)} ranks)"
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return " x ".join(map(str, value))
+    if isinstance(value, bool):
+        return "fused" if value else "-"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else value
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Rows that differ only in a layer's number are folded into one, with their count."""
+    rows = [tuple(map(printable, row)) for row in rows]
+    folded = [(re.sub(r"(?<![^. ])\d+(?![^. ])", "*", row[0]), *row[1:]) for row in rows]
+    counts, first = Counter(folded), dict(zip(reversed(folded), reversed(rows), strict=True))
+    body = [(f"{row[0]} (x{n})", *row[1:]) if n > 1 else first[row] for row, n in counts.items()]
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *body])
+    return "\n" + "\n".join(lines) if body else ""

@@ -1,0 +1,168 @@
+"""The snapshots after one pass as a flat list of operations, without the IR's bookkeeping.
+
+Weights become attributes of the ops that read them. Sizes, items of tuples and the wrappers of
+recomputed regions disappear, and stages are joined where one receives what the other sends.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lorapass.passes.ir.printer import input_label
+from lorapass.passes.ir.program import TensorType
+from lorapass.passes.ir.sizes import shard_of
+from lorapass.passes.ir.snapshots import CUT_STAGES, Graphs, Snapshot, Step
+from lorapass.runtime.core.sharding import COLUMN
+
+WHOLE, LOCAL, TOKENS, COLLECTIVE = "whole", "local", "tokens", "collective"
+COLLECTIVES = {
+    "enter": "all-reduce in backward",
+    "gather_features": "all-gather",
+    "split_tokens": "all-gather in backward",
+    "gather_tokens": "all-gather",
+}
+
+
+class Weight(NamedTuple):
+    """`site` is None for an adapter, a bias or a norm's scale."""
+
+    label: str
+    site: str | None
+    kind: TensorType
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`id` stays the same from pass to pass. `stage` is None if several stages compute it.
+
+    `shard` is a linear's role, or else how the ranks divide the result.
+    """
+
+    id: str
+    step: Step
+    sources: tuple[str, ...]
+    weights: tuple[Weight, ...]
+    shard: str
+    types: tuple[str, ...]
+    stage: int | None
+    is_recomputed: bool
+
+    @property
+    def sites(self) -> list[str]:
+        return [weight.site for weight in self.weights if weight.site is not None]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each rank gets only some of the result's features."""
+        is_column = self.step.role == COLUMN and self.shard == COLUMN
+        return self.shard == LOCAL or (is_column and self.step.op != "embedding")
+
+
+# What a name stands for: an op's id, a weight, a region's results, or nothing worth drawing.
+_Meaning = str | Weight | list[Any] | None
+
+
+class Dataflow:
+    """`shards` has the role of each sharded site."""
+
+    def __init__(self, graphs: Graphs, shards: Mapping[str, str | None]) -> None:
+        self._graphs, self._shards = graphs, shards
+        staged = self._read(CUT_STAGES) if CUT_STAGES in graphs else []
+        self._stages = {operation.id: operation.stage for operation in staged}
+
+    def after(self, name: str) -> list[Operation]:
+        """An op that is gone before stages are cut gets the stage of the next one that is not."""
+        operations, stage = self._read(name), None
+        for index, operation in reversed(list(enumerate(operations)) if self._stages else []):
+            own = self._stages.get(operation.id, stage)
+            operations[index] = dataclasses.replace(operation, stage=own)
+            stage = stage if own is None else own
+        return operations
+
+    def _read(self, name: str) -> list[Operation]:
+        reader = _Reader(self._graphs, self._shards)
+        sent: list[_Meaning] = []
+        for snapshot in self._graphs.snapshots[name]:
+            sent = reader.read(snapshot, snapshot, sent if snapshot.stage else [])
+        return list(reader.operations.values())
+
+
+class _Reader:
+    def __init__(self, graphs: Graphs, shards: Mapping[str, str | None]) -> None:
+        self._graphs, self._shards = graphs, shards
+        self._types: dict[tuple[int, TensorType], str] = {}
+        self.operations: dict[str, Operation] = {}
+
+    def read(self, snapshot: Snapshot, outer: Snapshot, given: Sequence[_Meaning]) -> list[Any]:
+        """The results of a graph, or of a region in `outer`, whose last inputs are `given`."""
+        inputs = [step.name for step in snapshot.steps if step.kind == "placeholder"]
+        meanings = dict(zip(reversed(inputs), reversed(given), strict=False))
+        values = {step.name: step.value for step in snapshot.steps}
+        for step in snapshot.steps:
+            if step.name in meanings:
+                continue
+            read = [meanings[name] for name in step.inputs]
+            if step.kind == "output":
+                return read
+            if step.body is not None:
+                meanings[step.name] = self.read(step.body, outer, read)
+            elif step.index is not None and isinstance(values[step.inputs[0]], tuple):
+                meanings[step.name] = read[0][step.index] if isinstance(read[0], list) else read[0]
+            elif step.kind == "placeholder" and _is_held(step):
+                meanings[step.name] = Weight(input_label(step.name), step.weight, step.value)
+            elif _tensors(step.value) or (step.value is None and step.inputs):
+                meanings[step.name] = self._add(step, read, outer, snapshot is not outer)
+            else:
+                meanings[step.name] = None
+        return []
+
+    def _add(self, step: Step, read: list[_Meaning], where: Snapshot, is_recomputed: bool) -> str:
+        id = f"{step.name}, graph {where.graph + 1}" if where.graph else step.name
+        if (earlier := self.operations.get(id)) is not None:
+            if earlier.step.text == step.text:
+                self.operations[id] = dataclasses.replace(earlier, stage=None)
+                return id
+            id = f"{id}, stage {where.stage}"
+        sources = tuple(dict.fromkeys(each for each in read if isinstance(each, str)))
+        weights = tuple(each for each in read if isinstance(each, Weight))
+        types = tuple(self._type(kind, where.graph) for kind in _tensors(step.value))
+        shard = self._shard(step, sources, weights)
+        self.operations[id] = Operation(
+            id, step, sources, weights, shard, types, where.stage, is_recomputed
+        )
+        return id
+
+    def _shard(self, step: Step, sources: Sequence[str], weights: Sequence[Weight]) -> str:
+        if step.op in COLLECTIVES:
+            return COLLECTIVE
+        roles = (self._shards.get(weight.site or "") for weight in weights)
+        if role := step.role or next(filter(None, roles), None):
+            return role
+        if step.op == "take_shard" or any(self.operations[id].is_local for id in sources):
+            return LOCAL
+        sizes = (size for kind in _tensors(step.value) for size in kind.shape)
+        return TOKENS if any(getattr(size, "func", None) == shard_of for size in sizes) else WHOLE
+
+    def _type(self, kind: TensorType, graph: int) -> str:
+        """With the sizes of one micro-batch, unless they depend on data."""
+        if (graph, kind) not in self._types:
+            shape = kind.shape
+            with contextlib.suppress(KeyError, TypeError):
+                shape = self._graphs.sizes[graph].of(shape)
+            dtype = str(kind.dtype).removeprefix("torch.")
+            dtype = dtype.replace("bfloat", "bf").replace("float", "f")
+            self._types[graph, kind] = f"{dtype}[{','.join(map(str, shape))}]"
+        return self._types[graph, kind]
+
+
+def _is_held(step: Step) -> bool:
+    """An input that is the model's own, and no part of a batch."""
+    kind = step.value
+    return isinstance(kind, TensorType) and bool(step.weight or kind.is_parameter or not kind.ndim)
+
+
+def _tensors(value: Any) -> list[TensorType]:
+    items = value if isinstance(value, tuple) else (value,)
+    return [item for item in items if isinstance(item, TensorType)]

@@ -1,0 +1,1 @@
+"""The public functions that transform, load, train and sample a model."""

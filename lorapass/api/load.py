@@ -1,0 +1,144 @@
+"""`load`: a transformed model straight from a checkpoint, one tensor at a time."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.adapters.keys import PREFIX
+from lorapass.adapters.model_class import skeleton_for
+from lorapass.adapters.stored import StoredAdapter
+from lorapass.api.transform import checked_plan, compile_model, decide_together
+from lorapass.bind.origin import origin_of
+from lorapass.config.plan import Plan
+from lorapass.decide.decisions import Decisions
+from lorapass.distributed.devices import choose_device
+from lorapass.distributed.mesh import join
+from lorapass.errors import AdapterError, PlanError
+from lorapass.execution.out_of_memory import explaining_out_of_memory
+from lorapass.notices import notice
+from lorapass.pretrained import Pretrained, open_pretrained
+from lorapass.runtime.quant.bitsandbytes import Packed
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    plan: Plan | None = None,
+    *,
+    vocab_size: int | None = None,
+    device: str | torch.device | None = None,
+) -> Any:
+    """A transformed Hugging Face model, in training mode.
+
+    `vocab_size` resizes the embedding and the head for added tokens, whose rows start as the mean.
+    `device` is "cpu", "cuda", "cuda:N" or "auto". Each weight is quantized there as it arrives.
+    """
+    plan = checked_plan(plan)
+    if device is None and torch.cuda.is_available():
+        notice('the model loads on the CPU, although there is a GPU: pass device="cuda" to use it')
+    chosen = choose_device("cpu" if device is None else device, plan.world_size)
+    join(plan)
+    checkpoint = Checkpoint(name_or_folder, chosen)
+    checkpoint.compile(checkpoint.prepare(plan, vocab_size))
+    return checkpoint.model.train()
+
+
+class Checkpoint:
+    """A model without weights, and the way to read them."""
+
+    def __init__(
+        self, name_or_folder: str | os.PathLike[str], device: torch.device | None = None
+    ) -> None:
+        self.device = device or torch.device("cpu")
+        self.pretrained = open_pretrained(name_or_folder)
+        self.model: Any = self.pretrained.skeleton()
+        self._supplied: dict[str, Tensor] = {}
+        self._resized: set[str] = set()
+
+    def prepare(self, plan: Plan, vocab_size: int | None) -> Decisions:
+        model = self.model
+        if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
+            raise PlanError(f"vocab_size={vocab_size!r} is invalid: it must be a number from 1")
+        # A plan that does not fit is refused before any weight is fetched.
+        decisions = decide_together(model, plan, device=self.device)
+        tensors, before = len(list(model.parameters())), decisions.parameters
+        self.weights = self.pretrained.weights(model, self._supplied.keys())
+        if vocab_size is not None:
+            with torch.random.fork_rng(devices=[]):
+                model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        is_untied = len(list(model.parameters())) != tensors
+        is_amended = is_untied or self.pretrained.config.dtype is None
+        if is_amended or vocab_size is not None or self.weights.packed_formats:
+            decisions = decide_together(model, plan, None, self.weights.packed_formats, self.device)
+        after = decisions.parameters
+        self._resized = {path for path in after if after[path].shape != before[path].shape}
+        for name, buffer in model.named_buffers():
+            if name in self.weights.names:
+                buffer.copy_(self.weights.read(name))
+        return decisions
+
+    def prepare_for(self, adapter: StoredAdapter, base: Plan, any_task: bool = False) -> Decisions:
+        """With the adapter's shape and vocabulary. One that does not fit is refused.
+
+        `model` becomes the class that it was trained on: a language model, unless `any_task`.
+        """
+        self.model = skeleton_for(adapter, self.pretrained, self.model)
+        if not any_task and not self.model.can_generate():
+            kind = type(self.model).__name__
+            raise AdapterError(f"{adapter.folder} is for a {kind}, which writes no text")
+        stacks = [path for path, p in self.model.named_parameters() if p.ndim == 3]
+        adapter = adapter.for_model(self.model).naming(stacks)
+        self._supplied = {key.removeprefix(PREFIX): t for key, t in adapter.tensors.items()}
+        decisions = self.prepare(adapter.plan_on(base, self.model), _vocabulary_of(self, adapter))
+        adapter.check(self.model, decisions)
+        if self.weights.packed_formats:
+            adapter.check_codes(decisions.plan.quant)
+        return decisions
+
+    def compile(self, decisions: Decisions) -> None:
+        with explaining_out_of_memory(self.pretrained.name, decisions.plan, self.device, None):
+            compile_model(self.model, decisions, self.read, device=self.device)
+        origin_of(self.model).foreign |= self._resized
+
+    def read(self, path: str) -> Tensor | Packed:
+        """A parameter's values on the device, until the model is bound."""
+        if path in self.weights.packed_formats:
+            packed = self.weights.read_packed(path)
+            return packed._replace(stored=packed.stored.to(self.device))
+        parameter = self.model.get_parameter(path)
+        values = self._supplied[path].clone() if path in self._supplied else self.weights.read(path)
+        values = values.to(self.device, parameter.dtype)
+        if values.shape == parameter.shape:
+            return values
+        mean = values.mean(0, keepdim=True, dtype=torch.float32).to(values.dtype)
+        added = mean.expand(max(len(parameter) - len(values), 0), *values.shape[1:])
+        return torch.cat([values[: len(parameter)], added])
+
+
+def _vocabulary_of(checkpoint: Checkpoint, adapter: StoredAdapter) -> int | None:
+    """The size to which the adapter's embedding or head was resized, if it was."""
+    model = checkpoint.model
+    if model.main_input_name != "input_ids" and not model.can_generate():
+        return None
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    for path, module in model.named_modules():
+        rows = adapter.rows_of(f"{path}.weight") if module in ends else None
+        if rows is not None and rows != len(module.weight):
+            return rows
+    if has_tokenizer(adapter.folder):
+        size = len(checkpoint.pretrained.tokenizer(adapter.folder))
+        if (added := size - len(ends[0].weight)) > 0:
+            notice(f"the adapter stores no rows for {added} added tokens: they get the mean row")
+            return size
+    return None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").is_file()
+
+
+def tokenizer_of(pretrained: Pretrained, adapter: Path | None) -> Any:
+    """The one saved beside the adapter, which may have added tokens, or else the model's."""
+    return pretrained.tokenizer(adapter if adapter and has_tokenizer(adapter) else None)

@@ -1,0 +1,1 @@
+"""Change a model once, as its decisions say: quantize, shard and add adapters."""

@@ -1,0 +1,44 @@
+"""Learn from dry runs which of a batch's labels the model's loss counts."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorapass.capture.dry_run import Targets, loss_targets
+from lorapass.capture.example_inputs import LABELS, guess_examples
+from lorapass.passes.analysis.weight_usage import Labelling
+
+
+def find_labelling(twin: nn.Module, known: Mapping[str, Any] | None) -> Labelling | None:
+    """None if the loss is no cross-entropy on labels. `known` is an input that runs."""
+    for example in itertools.chain([known] if known else [], guess_examples(twin)):
+        key = next((key for key in LABELS if isinstance(example.get(key), Tensor)), None)
+        if key is None or not example[key].ndim or example[key].is_floating_point():
+            continue
+        # With every label and every mask set, what is missing from the loss is the model's doing.
+        shape = example[key].shape
+        masks = [k for k, v in example.items() if "mask" in k and getattr(v, "shape", 0) == shape]
+        full = {**example, **{name: torch.ones_like(example[name]) for name in (key, *masks)}}
+        if (targets := loss_targets(twin, full)) is not None:
+            return _labelling(twin, full, key, masks, targets)
+    return None
+
+
+def _labelling(
+    twin: nn.Module, full: Mapping[str, Any], key: str, masks: list[str], targets: Targets
+) -> Labelling | None:
+    shift, rest = divmod(full[key].numel() - targets.count, len(full[key]))
+    if rest or shift not in (0, 1):
+        return None
+
+    def drops_labels(mask: str) -> bool:
+        shorter = full[mask].clone()
+        shorter[..., -1] = 0
+        masked = loss_targets(twin, {**full, mask: shorter})
+        return masked is not None and masked.count < targets.count
+
+    mask = next(filter(drops_labels, masks), None)
+    return Labelling(key, shift, targets.ignore_index, mask)

@@ -1,0 +1,110 @@
+"""`lorapass inspect`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+import lorapass
+from lorapass.cli.flags.costs import with_cost_flags
+from lorapass.cli.flags.plan import with_plan
+from lorapass.cli.terminal import printable, say, write_result
+from lorapass.config.plan import Plan
+from lorapass.errors import LorapassError
+
+_NO_PASS_NAMED = "all"
+
+
+def _pass_option(flag: str, help: str) -> Any:
+    return click.option(flag, is_flag=False, flag_value=_NO_PASS_NAMED, metavar="[PASS]", help=help)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@_pass_option("--graph", "Print the graph before and after one pass, or each. Put it after MODEL.")
+@_pass_option("--diff", "Print what one pass, or each, changes in the graph.")
+@_pass_option("--dot", "Print the graph after one pass, or the last, for Graphviz.")
+@click.option("--unfolded", is_flag=True, help="With --dot: every layer, not one of each kind.")
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
+    help="Also write the report as one page that needs no network.",
+)
+@click.option("--every-layer", is_flag=True, help="Trace the layers that repeat another too.")
+@with_plan
+@with_cost_flags
+def inspect(
+    model: str,
+    as_json: bool,
+    graph: str | None,
+    diff: str | None,
+    dot: str | None,
+    unfolded: bool,
+    html: Path | None,
+    every_layer: bool,
+    costs: dict[str, Any],
+    plan: Plan,
+) -> None:
+    """Show what a plan does to MODEL, without loading weights.
+
+    MODEL is a Hugging Face name, a checkpoint folder, or a folder with only config.json.
+    """
+    if graph is not None and diff == _NO_PASS_NAMED:
+        graph, diff = None, graph
+    outputs = {"--json": as_json or None, "--graph": graph, "--diff": diff, "--dot": dot}
+    if len(asked := [flag for flag, value in outputs.items() if value is not None]) > 1:
+        raise click.UsageError(f"{asked[0]} and {asked[1]} cannot be used together.")
+    if unfolded and dot is None:
+        raise click.UsageError("--unfolded needs --dot.")
+    if html is not None:
+        _check_destination(html)
+    name = next((each for each in (graph, diff, dot) if each not in (None, _NO_PASS_NAMED)), None)
+    if name is not None:
+        _check_pass(name, plan)
+
+    report = lorapass.inspect(model, plan, every_layer=every_layer or unfolded, **costs)
+    if as_json:
+        text = json.dumps(report.to_dict(), indent=2)
+    elif graph is not None:
+        text = report.graph_text(name)
+    elif diff is not None:
+        text = report.graph_diff(name)
+    elif dot is not None:
+        text = report.to_dot(name, fold=not unfolded)
+    else:
+        text = str(report)
+    if report.repeats and (graph is not None or diff is not None):
+        say(f"{len(report.repeats)} layers that repeat another are left out: see --every-layer")
+    if html is not None:
+        _write_page(html, report.to_html())
+    write_result(printable(text).rstrip("\n") + "\n")
+
+
+def _check_pass(name: str, plan: Plan) -> None:
+    """Now, rather than after a large model's trace."""
+    import torch
+
+    from lorapass.analysis.views.text import pass_before
+    from lorapass.compiler.compile import passes_for
+    from lorapass.passes.ir.snapshots import CUT_STAGES, TRACE
+
+    passes = (each.name for each in passes_for(plan, torch.device("cpu"), is_foreign=False))
+    pass_before([TRACE, *passes, *[CUT_STAGES] * (plan.pp > 1)], name)
+
+
+def _check_destination(path: Path) -> None:
+    if not path.name:
+        raise LorapassError("--html needs the name of a file")
+    if not os.path.isdir(path.parent):  # noqa: PTH112 (Path's raises on a name that is too long)
+        raise LorapassError(f"--html {path}: there is no folder {path.parent}")
+
+
+def _write_page(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise LorapassError(f"--html {path} cannot be written: {error.strerror}") from None
+    say(f"wrote {path}")

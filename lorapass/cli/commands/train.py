@@ -1,0 +1,165 @@
+"""`lorapass train`."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lorapass.cli.base_plan import with_other_base_flag
+from lorapass.cli.flags.data import with_data_options
+from lorapass.cli.flags.device import FLAG, with_device
+from lorapass.cli.flags.plan import with_plan_sources
+from lorapass.cli.relaunch import RemembersArguments, relaunch
+from lorapass.cli.terminal import exit_status_of_signal
+from lorapass.config.plan import Plan
+from lorapass.config.plan_file import read_plan
+from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
+from lorapass.notices import notice
+from lorapass.training.schedule import DECAYS
+from lorapass.training.settings import CHECKPOINT_MINUTES, TrainingSettings
+
+_PATH = click.Path(path_type=Path, readable=False)
+_MAX_TIMEOUT = 10**6
+
+
+def _setting(flag: str, kind: Any, help: str, metavar: str | None = None) -> Any:
+    default = getattr(TrainingSettings, flag[2:].replace("-", "_"))
+    return click.option(
+        flag, type=kind, default=default, show_default=True, help=help, metavar=metavar
+    )
+
+
+def _named_folder(ctx: click.Context, parameter: click.Parameter, text: str | None) -> Path | None:
+    # An unset shell variable would otherwise mean the current folder.
+    if text == "":
+        raise click.BadParameter("it is empty")
+    return None if text is None else Path(text)
+
+
+def _one_or_several(
+    ctx: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]
+) -> Path | tuple[Path, ...] | None:
+    return paths[0] if len(paths) == 1 else paths or None
+
+
+@click.command(cls=RemembersArguments)
+@click.option("--model", required=True, metavar="NAME", help="A Hugging Face name or a folder.")
+@click.option(
+    "--data",
+    required=True,
+    multiple=True,
+    type=_PATH,
+    callback=_one_or_several,
+    metavar="FILE",
+    help="The rows to train on. Repeat it to train on several.",
+)
+@click.option(
+    "--out",
+    required=True,
+    callback=_named_folder,
+    metavar="DIR",
+    help="Gets the adapter, the plan and the metrics.",
+)
+@click.option(
+    "--adapter",
+    callback=_named_folder,
+    metavar="DIR",
+    help="Start from this adapter's values and settings.",
+)
+@with_other_base_flag
+@click.option("--overwrite", is_flag=True, help="Replace an earlier run in DIR.")
+@_setting("--steps", int, "Optimizer steps.  [default: one epoch]")
+@_setting("--epochs", float, "Passes over the data. With --steps, the shorter ends the run.")
+@_setting("--batch-size", int, "Rows in each optimizer step.")
+@_setting("--max-length", int, "Cut each row to so many tokens.  [default: rows stay whole]")
+@_setting("--lr", float, "Peak learning rate of AdamW.")
+@_setting("--loraplus-ratio", float, "LoRA+: each B learns so many times faster.")
+@_setting("--lr-schedule", str, "Decay after the warm-up.", f"[{'|'.join(DECAYS)}]")
+@_setting("--warmup", float, "Steps of warm-up or, below 1, a fraction of the run.")
+@_setting("--weight-decay", float, "Weight decay of AdamW.")
+@_setting("--max-grad-norm", float, "Clip gradients to this norm; 0 does not clip.")
+@_setting("--eval-data", _PATH, "Rows to measure the loss on, after the last step.", "FILE")
+@_setting("--eval-every", int, "Also evaluate after every so many steps.")
+@_setting(
+    "--save-every",
+    int,
+    "Write a checkpoint after every so many steps, and the last.  "
+    f"[default: every {CHECKPOINT_MINUTES} minutes]",
+)
+@_setting("--keep-checkpoints", int, "How many of the newest checkpoints stay.")
+@click.option("--resume", is_flag=True, help="Continue from DIR's newest checkpoint, if any.")
+@click.option("--retune", is_flag=True, help="With --resume, accept other optimizer settings.")
+@click.option("--tensorboard", is_flag=True, help="Also log the metrics to DIR/tensorboard.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, _MAX_TIMEOUT),
+    metavar="SECONDS",
+    help="How long a rank waits for another before it takes it to hang.",
+)
+@with_device
+@with_data_options
+@with_plan_sources
+def train(
+    plan_file: Path | None, plan_flags: dict[str, Any], out: Path, timeout: int | None, **flags: Any
+) -> None:
+    """Train an adapter. Ctrl-C, a hangup and SIGTERM stop and save it.
+
+    A plan with several ranks starts them on this host, or joins those of torchrun.
+    """
+    settings = TrainingSettings(**flags)
+    plan = _plan_of(settings, plan_file, plan_flags)
+    if timeout is not None:
+        os.environ["LORAPASS_TIMEOUT"] = str(timeout)
+
+    from lorapass.cli.rank_process import acting_as_a_rank
+    from lorapass.training.ranks import is_launched
+
+    if is_launched():
+        with acting_as_a_rank():
+            status = _train_here(settings, plan, out)
+    elif plan.world_size > 1:
+        status = _launch_ranks(settings, plan, out)
+    else:
+        status = _train_here(settings, plan, out)
+    raise click.exceptions.Exit(status)
+
+
+def _plan_of(settings: TrainingSettings, file: Path | None, flags: dict[str, Any]) -> Plan:
+    from lorapass.training.ranks import is_first_rank
+
+    if settings.adapter is not None:
+        from lorapass.training.starting_adapter import plan_from_adapter
+
+        return plan_from_adapter(settings.adapter, file, flags)
+    plan = read_plan(file, flags)
+    if file is not None and is_first_rank():
+        folder = file.parent if file.name == ADAPTER_CONFIG_FILE else file
+        if (folder / ADAPTER_WEIGHTS_FILE).is_file():
+            notice(
+                f"--plan {file} gives only that adapter's settings, and none of its values. To "
+                f"train it further, pass --adapter {folder}"
+            )
+    return plan
+
+
+def _train_here(settings: TrainingSettings, plan: Plan, out: Path) -> int:
+    from lorapass.cli.progress import showing_progress
+    from lorapass.training import run
+    from lorapass.training.ranks import is_first_rank
+
+    with showing_progress(out) if is_first_rank() else contextlib.nullcontext() as observer:
+        outcome = run.train(settings, plan, out, observer)
+    return exit_status_of_signal(outcome.signal) if outcome.signal else 0
+
+
+def _launch_ranks(settings: TrainingSettings, plan: Plan, out: Path) -> int:
+    from lorapass.training.run import check_before_launch
+
+    check_before_launch(settings, out, plan.world_size)
+
+    from lorapass.distributed.devices import checked_device
+
+    checked_device(settings.device, plan.world_size, FLAG)
+    return relaunch(settings.model, plan)

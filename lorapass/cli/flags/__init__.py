@@ -1,0 +1,1 @@
+"""The groups of flags that several commands share."""

@@ -1,0 +1,146 @@
+"""`recompute="auto"`: before each larger batch, choose as few blocks to recompute as will fit."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.capture.dynamo import first_line
+from lorapass.capture.weightless import is_stub
+from lorapass.config.plan import Plan
+from lorapass.costs.free_memory import (
+    format_size,
+    free_memory,
+    ranks_on_this_host,
+    resident_memory,
+    stated_memory,
+)
+from lorapass.costs.liveness import Outline
+from lorapass.costs.memory import RankLoad, stages_of_blocks, standing_bytes
+from lorapass.costs.schedule import order_of
+from lorapass.costs.values import Values, needs_gradient
+from lorapass.decide.decisions import Decisions
+from lorapass.distributed.agreement import from_everyone
+from lorapass.distributed.mesh import mesh_of
+from lorapass.notices import notice
+from lorapass.passes.ir.program import Program, is_tensor, type_of
+from lorapass.passes.ir.sizes import SizeValues, known_sizes
+from lorapass.passes.recompute import Recompute
+from lorapass.runtime.ops.recompute import Recomputed
+
+
+class Room:
+    """What a step may add to the memory that the model held before its first."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._first: tuple[float, int] | None = None
+
+    def on(self, device: torch.device) -> float:
+        """What earlier steps have taken, the allocator keeps for the next."""
+        if device.type == "cuda":
+            used = torch.cuda.memory_allocated(device)
+            free: Any = (
+                torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
+            )
+        else:
+            used, free = resident_memory(), free_memory(ranks_on_this_host(self._plan.world_size))
+        if free is None:
+            return math.inf
+        self._first = self._first or (free, used)
+        return min(self._first[0], free + max(used - self._first[1], 0))
+
+
+class RecomputeChoice:
+    """For one graph. A model that checkpoints its own layers is left to do so."""
+
+    def __init__(self, program: Program, decisions: Decisions, room: Room) -> None:
+        self._program, self._decisions, self._room = program, decisions, room
+        nodes = program.nodes
+        has_own = any("recompute" in n.meta or isinstance(n.target, Recomputed) for n in nodes)
+        trains = any(map(needs_gradient, program.output.all_input_nodes))
+        self._is_open = decisions.plan.recompute == "auto" and trains and not has_own
+        inputs = program.graph.find_nodes(op="placeholder")
+        self._dynamic = [
+            index
+            for index, node in enumerate(inputs)
+            if is_tensor(node) and not all(isinstance(size, int) for size in type_of(node).shape)
+        ]
+        self._chosen: set[str] = set()
+        self._choices: dict[tuple[int, ...], frozenset[str]] = {}
+        self._fitting: list[tuple[int, ...]] = []
+        self._most_reported = 0
+
+    def as_pass(self, is_short: bool) -> Recompute:
+        """For a graph that follows each later choice, or for one that needs none."""
+        if is_short:
+            return Recompute(everything=True, chosen=self._chosen)
+        return Recompute(everything=self._decisions.plan.recompute == "full")
+
+    def make(self, inputs: Sequence[Any], microbatches: int) -> bool:
+        """Choose for this call, and tell whether memory is short. A collective call under tp."""
+        if not self._is_open:
+            return False
+        key = (microbatches, *(size for index in self._dynamic for size in inputs[index].shape))
+        if any(all(map(int.__le__, key, larger)) for larger in reversed(self._fitting)):
+            return False
+        if key not in self._choices:
+            self._choices[key] = self._choose(inputs, microbatches)
+            self._fitting += [] if self._choices[key] else [key]
+        self._chosen.clear()
+        self._chosen.update(self._choices[key])
+        return bool(self._chosen)
+
+    @functools.cached_property
+    def _outline(self) -> Outline:
+        return Outline(self._program)
+
+    def _choose(self, inputs: Sequence[Any], microbatches: int) -> frozenset[str]:
+        stated, count, failure = stated_memory(), 0, ""
+        try:
+            load, room = self._load(inputs, microbatches, stated)
+            count = load.least_to_recompute(room)
+        except Exception as error:  # An op that the estimate misreads must not stop training.
+            failure = first_line(error)
+        # Recomputing repeats a block's collectives, which every peer must join.
+        if (peers := mesh_of(self._decisions.plan).tp) is not None:
+            counts, failures = zip(
+                *from_everyone((count, failure), peers.process_group), strict=True
+            )
+            count, failure = max(counts), max(failures)
+        if failure:
+            notice(f"recompute='auto' recomputes nothing, for want of an estimate: {failure}")
+            self._is_open = False
+            return frozenset()
+        spots = load.candidates()
+        if count > self._most_reported:
+            self._most_reported, lack = count, sum(load.memory(set(spots[:count]))) - room
+            notice(
+                f"recompute='auto' recomputes {count} of {len(spots)} blocks, as the step would "
+                f"take {format_size(sum(load.memory(())))} and {format_size(max(room, 0))} is free"
+                + (f"; it may still be short of {format_size(lack)}" if lack > 0 else "")
+            )
+        return frozenset(name for s, n in spots[:count] for name in load.stages[s][n].weights)
+
+    def _load(
+        self, inputs: Sequence[Any], microbatches: int, stated: int | None
+    ) -> tuple[RankLoad, float]:
+        decisions, plan = self._decisions, self._decisions.plan
+        tensors = [value for value in inputs if isinstance(value, Tensor) and not is_stub(value)]
+        device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+        on_gpu = device.type != "cpu"
+        sizes = SizeValues(known_sizes(self._program, inputs), plan.tp, decisions.place.tp)
+        tokens = max((math.prod(inputs[index].shape[:2]) for index in self._dynamic), default=1)
+        blocks = self._outline.blocks(Values(sizes, tokens, on_gpu))
+        count = len(decisions.pipeline.costs)
+        stages = stages_of_blocks(blocks, decisions.holders_by_name, count)
+        order = order_of(plan.schedule, decisions.place.pp, plan.pp, count, microbatches)
+        trained = sum(block.trained for stage in decisions.own_stages for block in stages[stage])
+        room = self._room.on(device)
+        if stated is not None:
+            standing = standing_bytes(plan, sum(block.ops for block in blocks), on_gpu)
+            room = min(room, stated - sum(tensor.nbytes for tensor in tensors) - sum(standing))
+        return RankLoad(stages, order, trained, plan.dp > 1, on_gpu), room

@@ -1,0 +1,185 @@
+"""Decides from a record's field names which field plays which part."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from lorapass.data.layouts.choices import choice_fields
+from lorapass.data.layouts.messages import opens_with_message, read_messages
+from lorapass.data.layouts.other_tasks import preference_error
+from lorapass.data.options import DataOptions
+from lorapass.data.values import FileError, first_of, holds_list, list_of, listed, plain_name
+from lorapass.errors import DataError, did_you_mean
+
+MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents")
+# Each name for a request, with the names for an answer that usually go with it.
+_USUAL_ANSWERS = {
+    "instruction": ("output", "response", "answer", "completion", "instances"),
+    "question": ("answer", "response", "solution"),
+    "prompt": ("completion", "response", "answer"),
+    "query": ("response", "answer"),
+    "problem": ("solution",),
+    "user": ("assistant", "bot"),
+    "human": ("assistant", "gpt", "bot"),
+    "instructions": ("output", "response"),
+    "questions": ("answers",),
+    "request": ("response", "reply"),
+    "inputs": ("targets", "outputs"),
+    "input_text": ("output_text", "target_text"),
+    "q": ("a",),
+}
+_ANSWERS = (*dict.fromkeys(name for names in _USUAL_ANSWERS.values() for name in names), "target")
+_INPUTS = ("input", "context")  # appended to the request, or the request if there is no other
+_PASSAGES = ("passage", "passages", "contexts", "paragraph", "paragraphs", "article", "story")
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+_TOOLS = ("tools", "functions")
+_NAMES = (*MESSAGES, *_USUAL_ANSWERS, *_ANSWERS, *_INPUTS, *_SYSTEM, *_TOOLS, "history", "text")
+OPTIONAL = (*_INPUTS, *_SYSTEM[:2], "history", "passage", "choices")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Field names, as `plain_name` spells them or as a flag gave them."""
+
+    messages: str | None = None
+    prompt: str | None = None
+    inputs: tuple[str, ...] = ()
+    completion: str | None = None
+    text: str | None = None
+    system: str | None = None
+    history: str | None = None
+    tools: str | None = None
+    choices: tuple[str, ...] = ()
+    reasoning: str | None = None
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name in (self.messages, self.prompt, self.completion, self.text) if name]
+
+    @property
+    def used(self) -> list[str]:
+        optional = (*self.inputs, *self.choices, self.system, self.history, self.tools)
+        optional += (self.reasoning,)
+        return self.required + [name for name in optional if name]
+
+    def __str__(self) -> str:
+        if self.prompt is None:
+            return f"the {'messages are' if self.messages else 'text is'} {self.required[0]!r}"
+        request = " + ".join(map(repr, (self.prompt, *self.inputs, *self.choices)))
+        return f"the request is {request} and the answer {self.completion!r}"
+
+
+def known_fields(options: DataOptions) -> frozenset[str]:
+    """Every name that a layout may use."""
+    return frozenset((*_NAMES, *map(plain_name, options.columns().values())))
+
+
+def detect_layout(record: dict[str, Any], options: DataOptions, previous: Layout | None) -> Layout:
+    """The layout of a record whose keys are plain names. That of the row before breaks ties."""
+    filled = {name for name, value in record.items() if value is not None}
+    named = {part: plain_name(name) for part, name in options.columns().items()}
+    free = filled.difference(named.values())
+    if "text_column" in named:
+        return Layout(text=named["text_column"])
+    layout = _chat_layout(record, free, named)
+    if layout is None and previous and len(filled.intersection(previous.required)) == 1:
+        # Half of the file's own layout is a broken row, even if it also has a `text` column.
+        layout = previous if not _pairs(free, named) and previous.prompt else None
+    layout = layout or _exchange_layout(record, free, named) or _last_resort(record, free, previous)
+    if layout.text:
+        return layout
+    unused, answer = free.difference(layout.used), record.get(layout.completion or "")
+    return dataclasses.replace(
+        layout,
+        system=named.get("system_column") or first_of(_SYSTEM, free),
+        tools=first_of(_TOOLS, free),
+        history=first_of(["history"], free) if layout.prompt else None,
+        choices=choice_fields(record, unused, answer) if layout.prompt else (),
+        reasoning=first_of(["reasoning_content"], free) if layout.completion else None,
+    )
+
+
+def _chat_layout(record: dict[str, Any], free: set[str], named: dict[str, str]) -> Layout | None:
+    if "messages_column" in named:
+        return Layout(messages=named["messages_column"])
+    name = next((name for name in MESSAGES if name in free and holds_list(record[name])), None)
+    if name is None or named.keys() & {"prompt_column", "input_column"}:
+        return None
+    if "completion_column" in named:
+        has_request = not free.isdisjoint(_USUAL_ANSWERS)
+        return None if has_request else Layout(prompt=name, completion=named["completion_column"])
+    answer = first_of(("completion", "response", "answer", "output", "chosen"), free)
+    last = read_messages(list_of(record[name], name)[-1:], name, lambda _: None) if answer else []
+    if last and last[-1]["role"] != "assistant":
+        if answer == "chosen":
+            raise preference_error()
+        return Layout(prompt=name, completion=answer)
+    return Layout(messages=name)
+
+
+def _pairs(free: set[str], named: dict[str, str]) -> list[tuple[str, str]]:
+    """The requests and answers that could go together: the usual pairs, if there are any."""
+    requests = [name for name in _USUAL_ANSWERS if name in free]
+    requests = requests or [name for name in _INPUTS if name in free][:1]
+    answers = [name for name in _ANSWERS if name in free]
+    requests = [named["prompt_column"]] if "prompt_column" in named else requests
+    answers = [named["completion_column"]] if "completion_column" in named else answers
+    pairs = [(request, answer) for request in requests for answer in answers]
+    return [pair for pair in pairs if pair[1] in _USUAL_ANSWERS.get(pair[0], ())] or pairs
+
+
+def _exchange_layout(
+    record: dict[str, Any], free: set[str], named: dict[str, str]
+) -> Layout | None:
+    pairs = _pairs(free, named)
+    if not pairs:
+        if named.keys() - {"system_column"}:
+            raise DataError(
+                f"the fields {listed(record)} have no usual name for the other half of the "
+                "exchange: give both --prompt-column and --completion-column"
+            )
+        return None
+    request, answer = pairs[0]
+    for other in pairs[1:]:
+        if [record.get(name) for name in other] != [record.get(name) for name in pairs[0]]:
+            raise FileError(
+                f"it is ambiguous whether to train on {request!r} and {answer!r} or on "
+                f"{other[0]!r} and {other[1]!r}: give --prompt-column and --completion-column"
+            )
+    inputs = [name for name in _INPUTS + _PASSAGES if name in free and name != request]
+    inputs = [named["input_column"]] if "input_column" in named else inputs
+    return Layout(prompt=request, inputs=tuple(inputs), completion=answer)
+
+
+def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None) -> Layout:
+    """Plain text, or else the layout whose reading will say what the record lacks."""
+    half = first_of((*_USUAL_ANSWERS, "input", *_ANSWERS), free - {"user", "target"})
+    if "text" in free and half:
+        raise FileError(
+            f"it is ambiguous whether 'text' stands alone or goes with {half!r}: give "
+            "--text-column, or --prompt-column and --completion-column"
+        )
+    if "text" in free or ("text" in record and not half):
+        return Layout(text="text")
+    if {"chosen", "rejected"} <= free:
+        raise preference_error()
+    chats = [name for name, value in record.items() if opens_with_message(value)]
+    if name := chats[0] if len(chats) == 1 and not half else first_of(MESSAGES[:2], record):
+        return Layout(messages=name)
+    if previous and any(name in record for name in previous.required):
+        return previous
+    if pairs := _pairs(set(record), {}):
+        return Layout(prompt=pairs[0][0], completion=pairs[0][1])
+    if half in _USUAL_ANSWERS:
+        raise DataError(
+            f"{_USUAL_ANSWERS[half][0]!r} is missing; the fields are {listed(record)}. "
+            "If the answer has another name, give it as --completion-column"
+        )
+    common = ["messages", "conversations", "instruction", "question", "prompt", "text"]
+    hints = (did_you_mean(name[:40], common) for name in list(record)[:20] if name not in _NAMES)
+    raise DataError(
+        f"the fields {listed(record)} fit no layout, such as messages; instruction and output; "
+        f"question and answer; prompt and completion; or text. Name them with --prompt-column "
+        "and --completion-column, --messages-column or --text-column. A table needs a header row."
+        + next(filter(None, hints), "")
+    )

@@ -1,0 +1,72 @@
+"""Tells a file's format by its first bytes, its suffix and its first lines, and reads it."""
+
+from collections.abc import Iterable, Iterator, Set
+from pathlib import Path
+from typing import Any
+
+from lorapass.data.options import DataOptions
+from lorapass.data.places import Place, Tally
+from lorapass.data.readers.json_files import OPENS_AS_JSON, JsonFile
+from lorapass.data.readers.plain_text import read_plain_text
+from lorapass.data.readers.streams import Text, format_suffix, open_bytes
+from lorapass.data.readers.tables import find_header, read_table
+from lorapass.errors import DataError
+from lorapass.notices import notice
+
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+LINED_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab")  # text with rows and fields
+COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+
+_COLUMNAR_OPENINGS = (b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")
+_UNREAD_OPENINGS = {
+    b"PK\x03\x04": "a zip archive or an Office file: unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file: save it as CSV",
+    b"%PDF-": "a PDF: save its text",
+    b"version https://git-lfs": "a Git LFS pointer, whose file was not fetched: run `git lfs pull`",
+}
+
+
+def read_records(
+    path: Path, options: DataOptions, fields: Set[str], tally: Tally
+) -> Iterator[tuple[Place, Any]]:
+    """Each row of one file as it is stored. `fields` are the names that a row may have."""
+    suffix = format_suffix(path.name)
+    with open_bytes(path) as file:
+        head = file.peek(32)
+        for opening, meaning in _UNREAD_OPENINGS.items():
+            if head.startswith(opening):
+                raise DataError(f"{path} is {meaning}")
+        if head.startswith(_COLUMNAR_OPENINGS) or (head and suffix in COLUMNAR_SUFFIXES):
+            from lorapass.data.readers.columnar import read_columnar
+
+            yield from read_columnar(str(path), file)
+        else:
+            text = Text(str(path), file, options.encoding)
+            try:
+                for value in _text_values(text, suffix, options, fields, tally):
+                    yield text.place, value
+            except DataError as error:
+                raise text.place.error(error) from None
+
+
+def _text_values(
+    text: Text, suffix: str, options: DataOptions, fields: Set[str], tally: Tally
+) -> Iterable[Any]:
+    has_fields, head = suffix in LINED_SUFFIXES, text.ahead()
+    if options.text_rows and has_fields:
+        notice(f"{text.name} is not plain text, so --text-rows does not apply to it")
+    elif options.text_rows or not text.buffer.strip():
+        return read_plain_text(text, options.text_rows or "line")
+    if suffix in JSON_SUFFIXES or OPENS_AS_JSON.match(head):
+        return JsonFile(text, fields, options.held_out)
+    header = find_header(head, suffix, fields)
+    # Excel gives its tab-separated files the suffix .txt.
+    if has_fields or (header.known_names > 1 and suffix != ".md"):
+        return read_table(text, header, fields, tally)
+    if suffix in (*TEXT_SUFFIXES, "") and not head.lstrip().startswith(("[[", "{")):
+        return read_plain_text(text, None)
+    raise DataError(
+        "the format is unclear: it is not JSON rows, Parquet, Arrow or a table with known "
+        "columns. To train on it as plain text, give --text-rows"
+    )

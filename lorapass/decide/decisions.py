@@ -1,0 +1,109 @@
+"""What becomes of a model under a plan, as plain data. `inspect` prints it and `bind` obeys it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lorapass.config.plan import Plan
+from lorapass.distributed.coordinate import Place
+from lorapass.passes.analysis.weight_usage import Labelling
+from lorapass.passes.ir.program import Skip
+from lorapass.runtime.ops.linear.site import Site
+
+
+class Parameter(NamedTuple):
+    """As the plain model has it. `shared_as` is its first path, which differs if it is tied."""
+
+    shared_as: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class SiteDecision:
+    """One linear. `shared_as` is its weight's first path. A `rank` of 0 means no adapter.
+
+    `is_declared_transposed` is what a stack's module says of its layout, which PEFT goes by.
+    `peft_obstacle` says why PEFT would not apply an adapter here.
+    """
+
+    name: str
+    parameter: str
+    shared_as: str
+    site: Site
+    rank: int
+    is_declared_transposed: bool = False
+    is_router: bool = False
+    peft_obstacle: str | None = None
+
+    @property
+    def adapter_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those of `A` and `B`, as the model holds them."""
+        leading, format = self.site.leading, self.site.whole_format
+        return (*leading, self.rank, format.cols), (*leading, format.rows, self.rank)
+
+    @property
+    def changes_layer(self) -> bool:
+        return self.rank > 0 or self.site.format.is_quantized or self.site.sharding is not None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """`holders` has the stages that use each matrix, by its first path.
+
+    Frozen vectors are everywhere. Stage `s` runs on the pipeline's rank `s % pp`.
+    `costs` are shares of the whole.
+    """
+
+    costs: tuple[float, ...] = (1.0,)
+    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """For the rank at `place`. `example` is an input that the model accepts, if one is known.
+
+    `tables` are the embeddings that are divided by vocabulary. `parameters` has every path of the
+    plain model, and `trained` those that are trained whole.
+    """
+
+    plan: Plan
+    place: Place
+    sites: tuple[SiteDecision, ...]
+    tables: tuple[SiteDecision, ...]
+    pipeline: Pipeline
+    skipped: tuple[Skip, ...]
+    example: Mapping[str, Any] | None
+    labelling: Labelling | None
+    parameters: Mapping[str, Parameter]
+    trained: tuple[str, ...]
+
+    @property
+    def own_stages(self) -> range:
+        return range(self.place.pp, len(self.pipeline.costs), self.plan.pp)
+
+    @property
+    def drops_for_experts(self) -> bool:
+        return self.plan.dropout > 0 and any(site.rank and site.site.experts for site in self.sites)
+
+    def holds(self, parameter: str) -> bool:
+        """Whether this rank keeps the parameter of that first path."""
+        stages = self.pipeline.holders.get(parameter)
+        return stages is None or any(stage in self.own_stages for stage in stages)
+
+    def stage_of(self, site: SiteDecision) -> int:
+        """A head that is tied to the embedding runs in the last stage that has its weight."""
+        return self.pipeline.holders.get(site.shared_as, (0,))[-1]
+
+    def runs(self, site: SiteDecision) -> bool:
+        """Whether this rank has the site's adapter."""
+        return self.stage_of(site) in self.own_stages
+
+    @property
+    def holders_by_name(self) -> dict[str, tuple[int, ...]]:
+        """Also under the names of sites, as programs know their weights."""
+        holders = self.pipeline.holders
+        sites = (site for site in (*self.tables, *self.sites) if site.shared_as in holders)
+        return {**holders, **{site.name: holders[site.shared_as] for site in sites}}

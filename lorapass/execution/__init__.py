@@ -1,0 +1,1 @@
+"""What happens in a call of a transformed model."""

@@ -1,0 +1,133 @@
+"""Merge from checkpoint to checkpoint, one tensor at a time, under the checkpoint's own keys."""
+
+import copy
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.adapters.keys import PREFIX
+from lorapass.adapters.stored import HEAD_SETTINGS, StoredAdapter
+from lorapass.api.load import Checkpoint
+from lorapass.bind.bind import quantized
+from lorapass.config.plan import Plan
+from lorapass.decide.checkpoint_names import Naming
+from lorapass.export.safetensors_shards import new_folder, write_shards
+from lorapass.export.side_files import write_side_files
+from lorapass.merging.merged_weights import MergedWeights, checked_cast, describe_merged
+from lorapass.runtime.eager.lazy_weight import decoded_base
+from lorapass.runtime.quant.format import HALF_DTYPES
+from lorapass.utils.fingerprints import sample
+
+
+def merge_checkpoint(
+    name_or_folder: str | os.PathLike[str],
+    adapter: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    plan: Plan,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+    allow_other_base: bool = False,
+) -> None:
+    """Write a checkpoint that transformers loads. `out` must be new or empty.
+
+    `plan` says how the base was quantized in training; with `quant="none"` the adapter goes into
+    the original weights.
+    """
+    with new_folder(Path(out)) as folder:
+        stored = StoredAdapter.read(Path(adapter), allow_other_base)
+        checkpoint = Checkpoint(name_or_folder, device)
+        merge = _Merge(checkpoint, stored, plan, dtype)
+        write_shards(folder, merge.tensors())
+        write_side_files(folder, checkpoint, merge.config(), Path(adapter))
+
+
+class _Merge:
+    def __init__(
+        self, checkpoint: Checkpoint, stored: StoredAdapter, plan: Plan, dtype: torch.dtype
+    ) -> None:
+        self._decisions = decisions = checkpoint.prepare_for(stored, plan, any_task=True)
+        self._checkpoint, self._model, self._dtype = checkpoint, checkpoint.model, dtype
+        self._stored, self._naming = stored.for_model(self._model), Naming.of(self._model, "")
+        self._weights = MergedWeights(decisions, self._stored.tensors, self._base)
+        self._is_untied = self._weights.unties(self._model, "")
+        self._is_original = plan.quant == "none"
+        self._sites = {site.parameter: site.site for site in decisions.sites}
+        holds = checkpoint.weights.holds
+        lacking = [paths for paths in self._weights.groups if not any(map(holds, paths))]
+        # The config has one switch for all ties, so without it each path needs its own tensor.
+        needed = decisions.parameters if self._is_untied else (paths[0] for paths in lacking)
+        self._new_paths = [path for path in needed if not holds(path)]
+        self._new_paths += [
+            path
+            for path, _ in self._model.named_buffers()
+            if PREFIX + path in self._stored.tensors and not holds(path)
+        ]
+        declared = checkpoint.pretrained.config.architectures or ()
+        has_own_head = not self._model.can_generate() and self._model.base_model is not self._model
+        is_declared = self._naming.kind.__name__ in declared
+        self._is_new_class = not is_declared and (has_own_head or bool(lacking))
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Under a new class, the head of the old one is left out."""
+        weights = self._checkpoint.weights
+        changed = set(filter(self._weights.is_changed, self._decisions.parameters))
+        for key, values in weights.restored(self._values, changed):
+            yield key, self._cast(key, values)
+        for path in self._new_paths:
+            yield (
+                self._naming.in_file(path),
+                checked_cast(path, self._values(path), self._dtype).clone(),
+            )
+        for key in () if self._is_new_class else weights.unplaced_keys:
+            yield key, self._cast(key, weights.read_unplaced(key))
+
+    def config(self) -> Any:
+        config, own = copy.deepcopy(self._checkpoint.pretrained.config), self._model.config
+        if self._is_new_class or not config.architectures:
+            config.architectures = [self._naming.kind.__name__]
+        if not self._model.can_generate():
+            config.update(
+                {n: getattr(own, n) for n in (*HEAD_SETTINGS, "label2id") if hasattr(own, n)}
+            )
+        if size := getattr(own.get_text_config(), "vocab_size", None):
+            config.get_text_config().vocab_size = size
+        packed = self._checkpoint.weights.packed_formats
+        quants = {
+            site.site.format.quant
+            for site in self._decisions.sites
+            if site.rank and (site.shared_as in packed or not self._is_original)
+        }
+        describe_merged(config, self._dtype, self._is_untied, quants - {"none"})
+        return config
+
+    def _cast(self, key: str, values: Tensor) -> Tensor:
+        """What a half-precision checkpoint keeps in fp32 stays so."""
+        stored = self._checkpoint.weights.files.describe(key).dtype
+        is_kept = stored == torch.float32 and self._model.config.dtype in HALF_DTYPES
+        return checked_cast(key, values, stored if is_kept else self._dtype, may_be_mask=True)
+
+    def _values(self, path: str) -> Tensor:
+        if path in self._decisions.parameters:
+            values = self._weights.values(path)
+            return checked_cast(path, values, values.dtype).cpu()
+        if PREFIX + path in self._stored.tensors:
+            return self._stored.tensors[PREFIX + path]
+        return self._checkpoint.weights.read(path)
+
+    def _base(self, path: str) -> Tensor:
+        values, site = self._checkpoint.read(path), self._sites.get(path)
+        if self._stored.differs(path, sample(values)):
+            self._stored.refuse_base(f"its {path} had other values")
+        if isinstance(values, Tensor):
+            if site is None or self._is_original or not site.format.is_quantized:
+                return values
+            codes = quantized(site, checked_cast(path, values, values.dtype))
+        else:
+            codes = values.stored
+        assert site is not None
+        decoded = decoded_base(site, codes)
+        return decoded.mT if site.transposed else decoded

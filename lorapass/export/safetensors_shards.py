@@ -1,0 +1,65 @@
+"""Write a stream of tensors as a safetensors checkpoint that appears whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from lorapass.errors import RunError
+from lorapass.pretrained.tensors.safetensors_files import INDEX_FILE, SINGLE_FILE
+
+# One shard is all that is held in memory.
+SHARD_BYTES = 2**29
+
+
+@contextlib.contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A draft, which becomes `out` if the block succeeds."""
+    target = out.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise RunError(f"{out} already exists and is not empty: choose a new folder")
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            draft.replace(target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    shard: dict[str, Tensor] = {}
+    keys: list[list[str]] = []
+    total = 0
+
+    def flush() -> None:
+        path = folder / str(len(keys))
+        path.touch()
+        usual_mode = path.stat().st_mode  # safetensors makes its files private.
+        safetensors.torch.save_file(shard, path, {"format": "pt"})
+        path.chmod(usual_mode)
+        keys.append(list(shard))
+        shard.clear()
+
+    for key, tensor in tensors:
+        if shard and tensor.nbytes + sum(each.nbytes for each in shard.values()) > SHARD_BYTES:
+            flush()
+        shard[key] = tensor.contiguous()
+        total += tensor.nbytes
+    flush()
+    names = [f"model-{n:05}-of-{len(keys):05}.safetensors" for n in range(1, len(keys) + 1)]
+    for number, name in enumerate(names if len(names) > 1 else [SINGLE_FILE]):
+        (folder / str(number)).rename(folder / name)
+    if len(names) > 1:
+        weight_map = {key: name for name, own in zip(names, keys, strict=True) for key in own}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")

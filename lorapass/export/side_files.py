@@ -1,0 +1,136 @@
+"""All of a merged checkpoint but its tensors: the base's own files, changed where they must be."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from lorapass.api.load import Checkpoint, has_tokenizer, tokenizer_of
+from lorapass.chat.chat_format import ChatFormat
+from lorapass.conventions import ADAPTER_CONFIG_FILE
+from lorapass.errors import DataError, ModelError
+from lorapass.notices import notice
+from lorapass.pretrained.config import GENERATION_FILE
+from lorapass.pretrained.messages import one_line
+from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
+from lorapass.training.run_folder import SETTINGS_FILE
+
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|keras|msgpack|nemo|ot|npz|onnx\w*|tflite|mlmodel)"
+    r"(\.index\.json)?"
+)
+# They describe what the base's folder was, and would mislead a loader or a Trainer.
+_STALE = (ADAPTER_CONFIG_FILE, "trainer_state.json")
+# transformers no longer writes these, but lets them overrule the tokenizer that it has written.
+_OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
+_PROCESSING = re.compile(r"template|tokenizer|processor")
+_MODULES_FILE = "modules.json"  # A sentence encoder's list of its subfolders.
+
+
+def write_side_files(folder: Path, checkpoint: Checkpoint, config: Any, adapter: Path) -> None:
+    """`config` is the base's, as the merge has changed it."""
+    pretrained, model = checkpoint.pretrained, checkpoint.model
+    for name in _side_files(pretrained.repository):
+        if source := pretrained.repository.fetch(name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, folder / name)
+    settings = read_json_object(folder / CONFIG_FILE)
+    # Twice, as a config may derive one setting from another, as T5 does its scale from its ties.
+    for _ in range(2):
+        _apply_changes(settings, type(config).from_pretrained(folder).to_dict(), config.to_dict())
+        _write_json(folder / CONFIG_FILE, settings)
+    tokenizer = _write_tokenizer(folder, checkpoint, adapter)
+    if model.can_generate():
+        _write_generation_config(folder, model, tokenizer)
+
+
+def _side_files(repository: Repository) -> Iterator[str]:
+    """Of the subfolders, only those that are a part of the model."""
+    names = _listing(repository)
+    listed = repository.fetch(_MODULES_FILE) if _MODULES_FILE in names else None
+    modules = listed.read_text(errors="replace") if listed else ""
+    for name in names:
+        first, is_nested, _ = name.partition("/")
+        if is_nested:
+            is_kept = json.dumps(first) in modules or bool(_PROCESSING.search(first))
+        else:
+            is_kept = not _WEIGHTS.fullmatch(name) and name not in _STALE
+        if is_kept and not first.startswith("."):
+            yield name
+
+
+def _listing(repository: Repository) -> list[str]:
+    if repository.revision and not huggingface_hub.is_offline_mode():
+        try:
+            return huggingface_hub.list_repo_files(repository.name, revision=repository.revision)
+        except Exception as error:  # The hub client lets its HTTP library's errors through.
+            notice(
+                f"only the cached side files are copied, as the hub lists none: {one_line(error)}"
+            )
+    files = (path for path in repository.folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(repository.folder).as_posix() for path in files)
+
+
+def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
+    """To a config file's content, which otherwise stays as the libraries that read it know it."""
+    for key in before.keys() - after.keys():
+        settings.pop(key, None)
+    for key, value in after.items():
+        if key.endswith("config") and all(isinstance(d.get(key), dict) for d in (settings, before)):
+            _apply_changes(settings[key], before[key], value)
+        elif value != before.get(key) and not key.startswith("_"):
+            settings[key] = value
+    if "torch_dtype" in settings and "dtype" in settings:
+        settings["torch_dtype"] = settings["dtype"]
+
+
+def _write_tokenizer(folder: Path, checkpoint: Checkpoint, adapter: Path) -> Any:
+    """The one that was trained with, or None. A run uses our chat format where it has none."""
+    try:
+        tokenizer = tokenizer_of(checkpoint.pretrained, adapter)
+    except ModelError as error:
+        if has_tokenizer(adapter):
+            raise
+        if checkpoint.model.main_input_name == "input_ids":
+            notice(f"the merged checkpoint has no tokenizer: {error}")
+        return None
+    lacks_format = not tokenizer.chat_template and (adapter / SETTINGS_FILE).is_file()
+    if lacks_format:
+        tokenizer.chat_template = ChatFormat(tokenizer).own_template()
+    for name in _OLD_TOKEN_FILES if has_tokenizer(adapter) else ():
+        (folder / name).unlink(missing_ok=True)
+    if lacks_format or has_tokenizer(adapter) or not has_tokenizer(folder):
+        tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def _write_generation_config(folder: Path, model: Any, tokenizer: Any) -> None:
+    """It also stops at the tokens with which the chat format ends an answer."""
+    path, generation = folder / GENERATION_FILE, model.generation_config
+    # Its own `save_pretrained` refuses settings that many published checkpoints have.
+    settings = read_json_object(path) if path.is_file() else json.loads(generation.to_json_string())
+    # With this set, transformers would take the end token from config.json again.
+    settings.pop("_from_model_config", None)
+    stated = generation.eos_token_id
+    stated = [stated] if isinstance(stated, int) else list(stated or ())
+    if added := [token for token in _trained_ends(model, tokenizer) if token not in stated]:
+        settings["eos_token_id"] = stated + added
+    _write_json(path, settings)
+
+
+def _trained_ends(model: Any, tokenizer: Any) -> list[int]:
+    if tokenizer is None or not tokenizer.chat_template:
+        return []
+    try:
+        return ChatFormat(tokenizer, model.config, model.generation_config).end_token_ids()
+    except DataError as error:
+        notice(f"the merged checkpoint keeps its end tokens, as no answer can be written: {error}")
+        return []
+
+
+def _write_json(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(settings, indent=2) + "\n")

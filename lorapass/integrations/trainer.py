@@ -1,0 +1,137 @@
+"""What transformers' `Trainer`, and TRL's on top of it, ask of a model."""
+
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import safetensors.torch
+from torch import nn
+
+from lorapass.adapters.saving import save_adapter
+from lorapass.config.plan import Plan
+from lorapass.distributed.agreement import failing_together
+from lorapass.errors import AdapterError, ModelError, PlanError
+from lorapass.execution.compiled_model import compiled_of
+from lorapass.integrations.state_dicts import state_dict_attributes
+from lorapass.integrations.trainer_checkpoints import (
+    RESUME_FILE,
+    holds_a_model,
+    load_state_dict,
+    resume_state,
+)
+from lorapass.integrations.wrapper_saving import inner_attributes, saves_its_parts
+from lorapass.peft_format.files import write_files
+from lorapass.utils.wrapped_models import is_pretrained
+
+_CHECKPOINT = re.compile(r"checkpoint-\d+$")
+_WITH_A_REFERENCE = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
+
+
+def trainer_attributes(model: nn.Module, plan: Plan) -> dict[str, Any]:
+    """Attributes for the instances, by path. Partial functions, unlike closures, follow a copy."""
+    attributes: dict[str, Any] = {
+        **state_dict_attributes(model),
+        **inner_attributes(model),
+        "load_state_dict": functools.partial(load_state_dict, model),
+        "is_quantized": _TrainerWatch(model, plan),
+    }
+    if hasattr(model, "save_pretrained") and not saves_its_parts(model):
+        attributes["save_pretrained"] = functools.partial(_save_pretrained, model)
+    return attributes
+
+
+class _TrainerWatch:
+    """A false `is_quantized`. A Trainer tests that first, and offers a model no other hook."""
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self._model, self._plan = model, plan
+
+    def __bool__(self) -> bool:
+        for frame in _constructors():
+            library, trainer = frame.f_globals["__name__"], frame.f_locals.get("self")
+            name = frame.f_code.co_qualname.partition(".")[0]
+            if (library, name) == ("transformers.trainer", "Trainer"):
+                _refuse_divided(self._plan)
+                _save_adapters_too(trainer, self._model)
+            elif library.startswith("trl.") and name in _WITH_A_REFERENCE:
+                _refuse_own_reference(name, frame.f_locals)
+        return False
+
+
+def _constructors() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__init__" and "__name__" in frame.f_globals:
+            yield frame
+
+
+def _refuse_divided(plan: Plan) -> None:
+    if plan.world_size > 1:
+        raise PlanError(
+            f"a Trainer cannot drive tp={plan.tp}, pp={plan.pp} and dp={plan.dp}, since it gives "
+            "each rank another batch: use `lorapass train`, or lorapass.step in a loop of your own"
+        )
+    if plan.microbatches > 1:
+        raise PlanError(
+            f"a Trainer cannot drive microbatches={plan.microbatches}: leave it at 1 and set "
+            "gradient_accumulation_steps"
+        )
+
+
+def _refuse_own_reference(name: str, arguments: dict[str, Any]) -> None:
+    takes_one, settings = "ref_model" in arguments, arguments["args"]
+    if getattr(settings, "precompute_ref_log_probs", False):
+        return  # The model itself gives them, before its first step.
+    if arguments["ref_model"] is None if takes_one else settings.beta != 0:
+        remedy = (
+            "pass ref_model=copy.deepcopy(model)" if takes_one else "set beta=0, which needs none"
+        )
+        raise ModelError(
+            f"TRL's {name} would load an unquantized reference model of its own, which differs "
+            f"from the transformed model before any step: {remedy}"
+        )
+
+
+def _save_adapters_too(trainer: Any, model: nn.Module) -> None:
+    """A Trainer calls `save_pretrained` only on transformers' own classes."""
+    if not is_pretrained(model) and not saves_its_parts(model) and "_save" not in vars(trainer):
+        trainer._save = functools.partial(_save_for_trainer, trainer, trainer._save)
+
+
+def _save_for_trainer(
+    trainer: Any, save: Callable[..., None], output_dir: str | None = None, state_dict: Any = None
+) -> None:
+    if not trainer.args.should_save:
+        return
+    folder = Path(output_dir or trainer.args.output_dir)
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    save_adapter(model, folder)
+    _require_room_to_resume(folder)
+    save(str(folder), state_dict=resume_state(model))
+
+
+def _save_pretrained(
+    model: nn.Module, save_directory: str | os.PathLike[str], **options: Any
+) -> None:
+    save_adapter(model, save_directory)
+    folder, decisions = Path(save_directory), compiled_of(model).decisions
+    if _CHECKPOINT.search(folder.name):
+        content = safetensors.torch.save(resume_state(model), {"format": "pt"})
+        with failing_together(decisions.plan.world_size > 1):
+            if "state_dict" in options:  # As a Trainer calls it.
+                _require_room_to_resume(folder)
+            if not any(decisions.place) and not holds_a_model(folder):
+                write_files(folder, {RESUME_FILE: content})
+
+
+def _require_room_to_resume(folder: Path) -> None:
+    if holds_a_model(folder):
+        raise AdapterError(
+            f"{folder} holds a model's weights, where a Trainer keeps what it resumes from: only "
+            "the adapter was saved there. Choose another folder"
+        )

@@ -1,0 +1,1 @@
+"""Divide a batch among replicas and micro-batches without changing the result."""

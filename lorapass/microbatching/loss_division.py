@@ -1,0 +1,183 @@
+"""Find how a model's loss on a batch follows from its losses on the batch's parts, if it does.
+
+A loss may be a mean over labels or over rows, or a sum. It may also weigh its terms itself, or mix
+rows, as a router's balancing loss and a batch norm do. So a mimic of the model runs on a small
+sample of the batch, whole and in parts, and a division is used only if it gives the same loss.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from lorapass.capture.dynamo import first_line
+from lorapass.capture.example_inputs import LABELS
+from lorapass.capture.synthetic_run import Mimic
+from lorapass.capture.transformers_calls import training_defaults
+from lorapass.conventions import IGNORED_LABEL
+from lorapass.decide.decisions import Decisions
+from lorapass.distributed.agreement import from_everyone
+from lorapass.errors import ModelError
+from lorapass.microbatching.batch_samples import (
+    PARTS,
+    has_gaps,
+    has_ignored_labels,
+    samples_of,
+    with_values,
+)
+from lorapass.microbatching.dropout_check import InputRecorder, misplaced_site
+from lorapass.microbatching.hook_effects import changing_hooks, hooks_of_submodules
+from lorapass.microbatching.microbatches import Batch, Division, microbatches_of, row_count, rows_of
+from lorapass.notices import notice
+from lorapass.passes.analysis.weight_usage import Labelling
+from lorapass.runtime.memory.host_copies import is_index_like
+from lorapass.utils.loss_output import loss_in
+
+_TOLERANCE = 5e-6
+_PLAIN = (Tensor, int, float, str, type(None))
+
+
+class UndividedError(Exception):
+    """Carries the reason why no division is known to be exact."""
+
+
+class Divisions:
+    """What has been found for one model, for each kind of batch and each hook."""
+
+    def __init__(self, decisions: Decisions) -> None:
+        self._decisions = decisions
+        self._found: dict[Hashable, Division | str] = {}
+        self._changes_values: dict[int, bool] = {}
+
+    def of(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        make_twin: Callable[[], nn.Module],
+        run_untraced: Callable[[Batch], Any],
+    ) -> Division | None:
+        """None if the batch must stay whole. A collective call."""
+        plan = self._decisions.plan
+        if plan.dp * plan.microbatches == 1 or row_count(batch) == 1:
+            return None
+        labellings = _labellings(batch, self._decisions.labelling)
+        if (kind := _kind_of(model, batch, labellings)) not in self._found:
+            found: Division | str
+            try:
+                as_called = {**batch, **training_defaults(model, batch)}
+                found = self._find(make_twin(), as_called, labellings)
+            except (UndividedError, ModelError) as error:
+                found = str(error)
+            self._found[kind] = from_everyone(found)[0] if plan.world_size > 1 else found
+        found = self._found[kind]
+        if isinstance(found, Division):
+            found = self._obstacle_in_hooks(model, batch, run_untraced) or found
+        if isinstance(found, Division):
+            return found
+        notice(
+            f"the batch runs whole, in spite of dp={plan.dp} and "
+            f"microbatches={plan.microbatches}: {found}"
+        )
+        return None
+
+    def _find(self, twin: nn.Module, batch: Batch, labellings: list[Labelling]) -> Division:
+        if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(dict(batch))):
+            raise UndividedError("it holds objects that have no rows")
+        if twin.training and self._decisions.drops_for_experts:
+            raise UndividedError("parts would change the masks of the experts' adapter dropout")
+        plan = dataclasses.replace(self._decisions.plan, dp=1, microbatches=PARTS)
+        dropping = [s for s in self._decisions.sites if s.rank and plan.dropout and twin.training]
+        mimic, recorder = Mimic(twin), InputRecorder(twin, dropping)
+        sample = _first_that_runs(mimic, batch, labellings[0] if labellings else None)
+        output, inputs = mimic(sample), recorder.latest
+        if isinstance(getattr(output, "aux_loss", None), Tensor):
+            raise UndividedError("the routers' balancing loss depends on all its rows together")
+        whole = float(loss_in(output, batch))
+        for labelling in (*labellings, None):
+            losses, misplaced = [], None
+            try:
+                parts = microbatches_of(sample, plan, 0, Division(labelling))
+                for part in parts:
+                    losses.append(float(loss_in(mimic(part.batch), batch)))
+                    misplaced = misplaced or misplaced_site(inputs, recorder.latest, part.rows)
+            except Exception:  # The model does not take such parts.
+                continue
+            mean = sum(part.weight * loss for part, loss in zip(parts, losses, strict=True))
+            for total, is_sum in ((mean, False), (sum(losses), True)):
+                if not math.isclose(total, whole, rel_tol=_TOLERANCE):
+                    continue
+                if misplaced:
+                    raise UndividedError(f"parts would change the dropout masks of {misplaced}")
+                return Division(labelling, is_sum)
+        raise UndividedError(
+            "its loss is no plain mean or sum over labels or rows, so parts would change it"
+        )
+
+    def _obstacle_in_hooks(
+        self, model: nn.Module, batch: Batch, run_untraced: Callable[[Batch], Any]
+    ) -> str | None:
+        """A mimic runs without the user's hooks. So each new one is watched once, on a real row."""
+        plan, hooks = self._decisions.plan, hooks_of_submodules(model)
+        new = [hook for hook in hooks if hook.key not in self._changes_values]
+        # Ranks that share a model run together, though a hook may be on one alone.
+        if any(from_everyone(bool(new)) if plan.tp * plan.pp > 1 else new):
+            if plan.pp > 1:
+                return "a hook on a submodule might mix its rows, and a pipeline cannot try that"
+            row = {key: rows_of(v, torch.arange(1), row_count(batch)) for key, v in batch.items()}
+            changing = changing_hooks(new, lambda: run_untraced(row))
+            self._changes_values.update((hook.key, hook.key in changing) for hook in new)
+        path = next((hook.path for hook in hooks if self._changes_values[hook.key]), None)
+        return path and f"a hook on {path} changes values, and might mix its rows"
+
+
+def _labellings(batch: Batch, known: Labelling | None) -> list[Labelling]:
+    """The ways in which the loss may count labels, the likeliest first."""
+    if known is not None:
+        return [known] if is_index_like(batch.get(known.key)) else []
+    keys = (*LABELS, *(key for key, value in batch.items() if has_ignored_labels(value)))
+    key = next((key for key in keys if is_index_like(batch.get(key))), None)
+    return [Labelling(key, shift, IGNORED_LABEL) for shift in (0, 1)] if key else []
+
+
+def _kind_of(model: nn.Module, batch: Batch, labellings: list[Labelling]) -> Hashable:
+    """What may change the form of the loss, and what a sample takes over from its batch."""
+    rows, ignored = row_count(batch), labellings[0].ignore_index if labellings else IGNORED_LABEL
+
+    def kind(key: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value if isinstance(value, bool | str) else type(value)
+        form = value.ndim, value.dtype, value.shape[:1] == (rows,)
+        if not is_index_like(value) or not value.numel():
+            return form
+        return form, has_gaps(key, value, ignored), bool(value.min() == value.max())
+
+    settings = {**vars(model), **getattr(getattr(model, "config", None), "__dict__", {})}
+    return (
+        frozenset((key, kind(key, value)) for key, value in batch.items()),
+        frozenset((name, value) for name, value in settings.items() if type(value) is bool),
+        tuple((id(module), module.training) for module in model.modules()),
+    )
+
+
+def _first_that_runs(mimic: Mimic, batch: Batch, labelling: Labelling | None) -> Batch:
+    """A sample that has each value that the model singles out."""
+    reason = ""
+    for sample in samples_of(batch, labelling):
+        try:
+            mimic(sample)
+        except Exception as error:
+            reason = reason or first_line(error)
+            continue
+        for key, values in list(mimic.singled_out.items()):
+            if (marked := with_values(sample, key, values)) is not None:
+                # What the model refuses, such as an image's token without it, no batch will hold.
+                with contextlib.suppress(Exception):
+                    mimic(marked)
+                    sample = marked
+        return sample
+    raise UndividedError(f"a dry run on some of its rows fails ({reason})")

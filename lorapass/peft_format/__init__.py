@@ -1,0 +1,1 @@
+"""PEFT's adapter folder as files, with no model at hand."""

@@ -1,0 +1,1 @@
+"""Read a checkpoint's tensors one at a time, under the model's own names."""

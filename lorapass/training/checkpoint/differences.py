@@ -1,0 +1,122 @@
+"""Compares a run with the one that it resumes, and with its other ranks."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lorapass.config.plan import Plan
+from lorapass.errors import RunError
+from lorapass.notices import notice
+from lorapass.training.checkpoint.checkpoints import Checkpoint
+
+Settings = Mapping[str, Any]
+
+# These say where something is, or follow from other settings. Fingerprints stand for the contents.
+_NEVER_COMPARED = {
+    *("model", "model_revision", "adapter", "data", "eval_data", "epochs"),
+    *("rows", "truncated_rows", "skipped_rows"),
+}
+# A resumed run refuses a change in any setting that the three sets below do not name.
+_FREE = {
+    *("lorapass_version", "eval_data_fingerprint", "eval_split", "eval_every", "tensorboard"),
+    *("template_date", "eval_is_training_data", "allow_other_base"),
+    *("save_every", "keep_checkpoints", "overwrite", "resume", "retune", "device"),
+}
+_NOTICED = {
+    *("steps", "recompute", "adapter_fingerprint"),
+    *("tp", "sp", "mc2", "pp", "microbatches", "schedule", "cuts", "dp"),
+}
+_RETUNED = {
+    *("lr", "loraplus_ratio", "lr_schedule", "warmup", "weight_decay", "max_grad_norm"),
+    *("dropout", "precision", "int8_backward"),
+}
+_UNDO = "Undo that, or choose another --out."
+
+
+def settings_of(plan: Plan, record: Settings) -> dict[str, Any]:
+    """Everything that is compared, as a checkpoint stores it."""
+    return {**record, **json.loads(json.dumps(dataclasses.asdict(plan)))}
+
+
+def is_from_first_release(checkpoint: Checkpoint) -> bool:
+    """That one recorded no date, and rendered some kinds of rows otherwise."""
+    return "template_date" not in checkpoint.state["settings"]
+
+
+def check_resumable(checkpoint: Checkpoint, now: Settings) -> None:
+    before = checkpoint.state["settings"]
+    changed = [name for name in _changed(before, now) if name not in _FREE]
+    retuned = _RETUNED | {"data_fingerprint"} if is_from_first_release(checkpoint) else _RETUNED
+    allowed = _NOTICED | retuned if now["retune"] else _NOTICED
+    if refused := [name for name in changed if name not in allowed]:
+        reasons = _listed(refused, now, before, "in the checkpoint")
+        advice = _advice(refused, now) if retuned.issuperset(refused) else _UNDO
+        raise RunError(f"cannot resume from {checkpoint.path}: {reasons}. {advice}")
+    if now["steps"] < checkpoint.step:
+        raise RunError(
+            f"cannot resume from {checkpoint.path}: it is past the run's last step, "
+            f"{now['steps']}. Raise --steps or --epochs."
+        )
+    if changed:
+        notice(f"resuming with changes: {_listed(changed, now, before, 'in the checkpoint')}")
+
+
+def _advice(retunable: Sequence[str], now: Settings) -> str:
+    if "data_fingerprint" not in retunable:
+        return "Undo that, or pass --retune if it is meant."
+    date = " The chat template prints the date: --template-date gives the day that the run began."
+    return (
+        "If the data is unchanged, this version of lorapass renders it otherwise than the one that "
+        "began the run: pass --retune to go on with the rows as `lorapass preview` shows them."
+        + date
+        * bool(now["template_date"])
+    )
+
+
+def report_new_choices(before: Settings, now: Settings) -> None:
+    """Say which "auto" settings now come to something else."""
+    for name in _changed(before, now):
+        notice(
+            f"{name} now resolves to {now[name]}, but to {before[name]} in the checkpoint, so "
+            "results may differ by rounding"
+        )
+
+
+def check_ranks_agree(settings_by_rank: Sequence[Settings]) -> None:
+    first = settings_by_rank[0]
+    for rank, own in enumerate(settings_by_rank):
+        if changed := _changed(first, own):
+            reasons = _listed(changed, own, first, "on rank 0")
+            raise RunError(f"rank {rank} was given another run: {reasons}")
+
+
+def _changed(before: Settings, now: Settings) -> list[str]:
+    """What only one side has belongs to another layout, or another version of lorapass."""
+    shared = [name for name in now if name in before and name not in _NEVER_COMPARED]
+    return [name for name in shared if before[name] != now[name]]
+
+
+def _listed(names: Iterable[str], now: Settings, other: Settings, where: str) -> str:
+    return "; ".join(_difference(name, now, other, where) for name in names)
+
+
+def _difference(name: str, now: Settings, other: Settings, where: str) -> str:
+    setting = name.removesuffix("_fingerprint")
+    flag = "--" + setting.replace("_", "-")
+    if name == "model_fingerprint":
+        return f"{flag} {now['model']} has other weights or config than {other['model']} {where}"
+    if name == "data_fingerprint":
+        return (
+            f"{flag} {now['data']} ({now['rows']:,} rows) gives other tokens than "
+            f"{other['data']} ({other['rows']:,} rows) {where}"
+        )
+    if name == "adapter_fingerprint":
+        return f"{flag} is {now[setting] or 'not set'}, but the run began otherwise {where}"
+    if name != setting:
+        return f"{flag} {now[setting]} gives other tokens than {other[setting]} {where}"
+    return f"{flag} is {_shown(now[name])}, but {_shown(other[name])} {where}"
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)

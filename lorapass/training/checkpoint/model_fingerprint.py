@@ -1,0 +1,40 @@
+"""Tells one base model from another, wherever it lies and however it is sharded."""
+
+import hashlib
+import json
+
+import torch
+from safetensors import safe_open
+
+from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
+from lorapass.pretrained.tensors.safetensors_files import INDEX_FILE, SINGLE_FILE, TensorFiles
+
+_NOT_ABOUT_THE_MODEL = ("_name_or_path", "transformers_version")
+
+
+def model_fingerprint(repository: Repository) -> str:
+    """A hash of the config, and of each tensor's shape and middle row.
+
+    Fine-tuning changes every row of a tensor, and hashing them all would take as long as loading.
+    """
+    config = read_json_object(repository.folder / CONFIG_FILE)
+    config = {key: value for key, value in config.items() if key not in _NOT_ABOUT_THE_MODEL}
+    samples = {}
+    for filename in _weight_files(repository):
+        with safe_open(repository.folder / filename, "pt") as file:
+            for key in file.offset_keys():
+                shape = (stored := file.get_slice(key)).get_shape()
+                middle = tuple(slice(size // 2, size // 2 + 1) for size in shape[:-1])
+                row = stored[middle] if middle and all(shape) else file.get_tensor(key)
+                values = row.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+                samples[key] = (shape, hashlib.sha256(values).hexdigest())
+    return hashlib.sha256(json.dumps([config, samples], sort_keys=True).encode()).hexdigest()
+
+
+def _weight_files(repository: Repository) -> set[str]:
+    files = TensorFiles(repository)
+    for key in files.keys:
+        files.describe(key)  # Fetches its file, and refuses a broken one by name.
+    if repository.fetch(SINGLE_FILE):
+        return {SINGLE_FILE}
+    return set(read_json_object(repository.folder / INDEX_FILE)["weight_map"].values())

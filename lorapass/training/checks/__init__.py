@@ -1,0 +1,1 @@
+"""Checks that stop a hopeless run before its first step."""

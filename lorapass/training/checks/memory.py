@@ -1,0 +1,113 @@
+"""Tells, before any weight is loaded, if a run will not fit its memory, and at which row."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from lorapass.analysis.evaluator import Study
+from lorapass.analysis.find_plan import as_advice, breakdown, remedies
+from lorapass.capture.dynamo import first_line
+from lorapass.config.plan import Plan
+from lorapass.costs.estimate import microbatch_rows
+from lorapass.costs.free_memory import format_size, free_memory, ranks_on_this_host, stated_memory
+from lorapass.costs.hardware import Hardware
+from lorapass.data.examples import Examples
+from lorapass.data.places import Place
+from lorapass.errors import ModelError, PlanError, RunError
+from lorapass.notices import notice
+from lorapass.pretrained import Pretrained
+from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
+from lorapass.training.inputs import Inputs
+from lorapass.training.settings import TrainingSettings
+
+# Memory is the same on any of them.
+_ANY_GPU = Hardware(gpu="h100")
+_ROOM_FOR_THE_REST = 2**30
+_LONG_ROW = 1024  # tokens
+
+
+def check_memory(
+    inputs: Inputs, settings: TrainingSettings, plan: Plan, device: torch.device
+) -> None:
+    """Estimates a batch that has the longest row. Hosts are taken to be alike.
+
+    A long row that will not fit is refused, as it would end the run at any step. With
+    `--max-length` the user has chosen the length, and gets only a notice.
+    """
+    room = _Room(Pretrained(inputs.repository), plan, device)
+    place, shape = _longest_batch(inputs.examples, settings.batch_size)
+    if shortage := room.shortage(shape):
+        if settings.max_length is None and shape[1] > _LONG_ROW:
+            raise RunError(
+                f"{place} is too long for the memory: {shortage} To try all the same, pass "
+                f"--max-length {shape[1]}."
+            )
+        notice(f"this run will probably not fit in memory at {place}, its longest: {shortage}")
+    elif inputs.held_out is not None:
+        place, held_out_shape = _longest_batch(inputs.held_out, settings.batch_size)
+        if held_out_shape[1] > shape[1] and (shortage := room.shortage(held_out_shape)):
+            notice(
+                f"evaluation may not fit in memory at {place}, as training would not: {shortage}"
+            )
+
+
+def _longest_batch(examples: Examples, batch_size: int) -> tuple[Place, tuple[int, int]]:
+    length = int(np.diff(examples.bounds).max())
+    return examples.longest_place, (min(batch_size, len(examples)), length)
+
+
+class _Room:
+    """The memory of a rank, and what a plan needs of it."""
+
+    def __init__(self, pretrained: Pretrained, plan: Plan, device: torch.device) -> None:
+        self._pretrained, self._plan, self._on_gpu = pretrained, plan, device.type == "cuda"
+        ranks = ranks_on_this_host(plan.world_size)
+        free = torch.cuda.mem_get_info(device)[0] if self._on_gpu else free_memory(ranks)
+        self._memory = min((n for n in (free, stated_memory()) if n is not None), default=None)
+
+    def shortage(self, batch_shape: tuple[int, int]) -> str | None:
+        """Sentences on what such a batch needs and what would help, unless it fits."""
+        try:
+            return None if self._memory is None else self._estimated(batch_shape, self._memory)
+        except (ModelError, PlanError):
+            return None  # Loading refuses the same, on every rank.
+        except Exception as error:
+            notice(f"there is no estimate of whether this run fits in memory: {first_line(error)}")
+            return None
+
+    def _estimated(self, batch_shape: tuple[int, int], memory: int) -> str | None:
+        """An estimate takes a short trace, so a run with plenty of room is spared it."""
+        model = self._pretrained.skeleton()
+        if _far_more_than_it_needs(model, self._plan, batch_shape) <= memory:
+            return None
+        study = Study(
+            model,
+            dataclasses.replace(self._plan, **quantization_of(self._pretrained.config) or {}),
+            hardware=_ANY_GPU if self._on_gpu else None,
+        )
+        rank = study.estimate(study.plan, batch_shape, memory).fullest
+        if rank.peak_bytes <= memory:
+            return None
+        rows, tokens = batch_shape
+        return (
+            f"{rows} x {tokens} tokens need about {breakdown(rank)}, and each rank has "
+            f"{format_size(memory)}. {as_advice(remedies(study, batch_shape, memory))}"
+        )
+
+
+def _far_more_than_it_needs(model: Any, plan: Plan, batch_shape: tuple[int, int]) -> float:
+    """As if all were in fp32 on one rank, and each linear's input and result were kept 3 times."""
+    rows, tokens = batch_shape
+    in_flight = rows if plan.pp > 1 else microbatch_rows(rows, plan, 0)[0]
+    shapes = [parameter.shape for parameter in model.parameters()]
+    weights = sum(map(math.prod, shapes)) * (4 if plan.train_modules else 1)
+    features = sum(math.prod(s[:-2]) * sum(s[-2:]) for s in shapes if len(s) > 1)
+    adapters = 8 * features * max([plan.rank, *plan.rank_pattern.values()])
+    config = model.config.get_text_config()
+    counts = (getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads"))
+    heads = math.prod(count if isinstance(count, int) else 64 for count in counts)
+    activations = in_flight * tokens * 3 * (features + heads * tokens)
+    return 4 * (weights + adapters + activations) + _ROOM_FOR_THE_REST

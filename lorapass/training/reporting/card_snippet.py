@@ -1,0 +1,106 @@
+"""The code in a model card: it loads the adapter onto the very weights that it was trained on.
+
+That is PEFT where transformers and bitsandbytes can build those weights, and otherwise lorapass.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from lorapass.api.transform import plain_twin
+from lorapass.decide.decisions import SiteDecision
+from lorapass.execution.compiled_model import compiled_of
+from lorapass.pretrained.config import read_config
+from lorapass.pretrained.repository import Repository
+from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
+
+_BLOCK_SIZE = 64  # the only one that transformers offers
+_LOCAL_BASE = [
+    'config = json.loads(Path(folder, "adapter_config.json").read_text())',
+    'name = config["base_model_name_or_path"]',
+]
+
+_Code = tuple[list[str], list[str]]  # imports, and statements
+
+
+def usage_snippet(
+    model: Any, record: Mapping[str, Any], adapter_config: Mapping[str, Any], repository: Repository
+) -> str:
+    configs = (model.config, read_config(repository))
+    size, base_size = (getattr(each.get_text_config(), "vocab_size", None) for each in configs)
+    vocab_size = None if size == base_size else size
+    declared = (adapter_config.get("auto_mapping") or {}).get("base_model_class")
+    revision, quantization = record["model_revision"], _quantization(model, declared)
+    if quantization is None:
+        imports, statements = _with_lorapass(vocab_size)
+    else:
+        kind = "Seq2SeqLM" if model.config.is_encoder_decoder else "CausalLM"
+        loader = declared or f"AutoModelFor{kind}"
+        imports, statements = _with_peft(loader, revision, quantization, vocab_size)
+    if revision:
+        base = [f"name = {record['model']!r}"]
+    else:  # The card does not repeat a path.
+        imports, base = ["import json", "from pathlib import Path", "", *imports], _LOCAL_BASE
+    return "\n".join([*imports, "", 'folder = "path/to/this/folder"', *base, *statements])
+
+
+def _with_peft(
+    loader: str, revision: str | None, quantization: Mapping[str, Any], vocab_size: int | None
+) -> _Code:
+    names, statements = [loader], []
+    arguments = ["name", f"revision={revision!r}"] if revision else ["name"]
+    if quantization:
+        names.append("BitsAndBytesConfig")
+        settings = (f"    {name}={value!r}," for name, value in quantization.items())
+        statements += ["as_in_training = BitsAndBytesConfig(", *settings, ")"]
+        arguments.append("quantization_config=as_in_training")
+    statements.append(f"base = {loader}.from_pretrained({', '.join(arguments)})")
+    if vocab_size:
+        statements.append(f"base.resize_token_embeddings({vocab_size})")
+    statements.append("model = PeftModel.from_pretrained(base, folder)")
+    imports = ["from peft import PeftModel", f"from transformers import {', '.join(sorted(names))}"]
+    return imports, statements
+
+
+def _with_lorapass(vocab_size: int | None) -> _Code:
+    resized = f", vocab_size={vocab_size}" if vocab_size else ""
+    return ["import lorapass"], [
+        "# bitsandbytes cannot quantize this base as training did.",
+        f"model = lorapass.load(name, lorapass.Plan.from_peft(folder){resized}).eval()",
+        "lorapass.load_adapter(model, folder)",
+    ]
+
+
+def _quantization(model: Any, declared: str | None) -> dict[str, Any] | None:
+    """Arguments of `BitsAndBytesConfig`. Empty if none is needed, and None if none would do."""
+    decisions = compiled_of(model).decisions
+    quantized = [site for site in decisions.sites if site.site.format.is_quantized]
+    if quantization_of(model.config):
+        return None if any(site.site.experts for site in quantized) else {}
+    if not quantized:
+        return {}
+    plain: Any = plain_twin(model)
+    plan = decisions.plan
+    convertible = {n for n, m in plain.named_modules() if type(m) in (nn.Linear, Conv1D)}
+    if not all(site.name in convertible and _suits_bitsandbytes(site) for site in quantized):
+        return None
+    settings = {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": plan.quant,
+        "bnb_4bit_use_double_quant": plan.double_quant,
+        "bnb_4bit_compute_dtype": str(model.config.dtype).removeprefix("torch."),
+    }
+    kept = sorted(convertible - {site.name for site in quantized})
+    if [plain.get_submodule(name) for name in kept] == [plain.get_output_embeddings()]:
+        return settings  # transformers keeps the head by itself.
+    has_our_names = declared in (None, type(model).__name__)
+    return {**settings, "llm_int8_skip_modules": kept} if has_our_names else None
+
+
+def _suits_bitsandbytes(site: SiteDecision) -> bool:
+    """Its CPU kernels misread a matrix whose blocks cross rows."""
+    format = site.site.whole_format
+    is_4bit = format.quant in ("nf4", "fp4")
+    return is_4bit and format.block_size == _BLOCK_SIZE and format.cols % _BLOCK_SIZE == 0

@@ -1,0 +1,55 @@
+"""Tell tensors apart cheaply: by a sample that survives a change of dtype, or by a checksum."""
+
+import math
+import struct
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.quant.bitsandbytes import Packed
+
+_SAMPLED_VALUES = 16
+# One step of bf16, and of fp16 near zero: what loading in another dtype can change.
+_RELATIVE, _ABSOLUTE = 2**-7, 2**-23
+# Quantizing from another dtype changes about one byte of codes in a hundred.
+_OTHER_CODE_BYTES = 4
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def sample(values: Tensor | Packed) -> str:
+    """`KIND:HEX`, with evenly spread values in bf16. Only samples of one kind can be compared."""
+    if isinstance(values, Packed):
+        kind = f"{values.format.quant}/{values.format.block_size}"
+        values = values.stored[: values.format.code_bytes]
+    else:
+        kind = "x".join(map(str, values.shape))
+    count = _SAMPLED_VALUES if values.numel() else 0
+    places = torch.arange(count, device=values.device) * (values.numel() - 1) // (count - 1)
+    bits = values.detach().take(places).to(torch.bfloat16).view(torch.int16).tolist()
+    return f"{kind}:{struct.pack(f'>{count}h', *map(int, bits)).hex()}"
+
+
+def differ(first: str, second: str) -> bool:
+    """Whether two samples show that their tensors differ by more than rounding."""
+    (kind, _, ours), (other_kind, _, theirs) = first.partition(":"), second.partition(":")
+    if kind != other_kind or ours == theirs:
+        return False
+    pairs = zip(_values(ours), _values(theirs), strict=False)
+    apart = sum(not math.isclose(*pair, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE) for pair in pairs)
+    are_codes = "/" in kind
+    return apart > (_OTHER_CODE_BYTES if are_codes else 0)
+
+
+def _values(digits: str) -> list[float]:
+    halves = (digits[start : start + 4] for start in range(0, len(digits), 4))
+    return [struct.unpack(">f", bytes.fromhex(f"{half}0000"))[0] for half in halves]
+
+
+def checksum(tensor: Tensor) -> tuple[torch.dtype, int]:
+    """The dtype, and a sum of the bits that also notices rows changing places."""
+    tensor = tensor.detach()
+    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    bits = torch.atleast_2d(values.view(_INTEGERS[values.itemsize])).flatten(1)
+    rows = bits.sum(1, dtype=bits.dtype).long()  # Wrapping around, and so without a wider copy.
+    weights = torch.arange(1, len(rows) + 1, device=rows.device)
+    return tensor.dtype, (rows * weights).sum().view(1).tolist()[0]

@@ -1,0 +1,1 @@
+"""Passes that give each computation one spelling."""

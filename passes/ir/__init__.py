@@ -1,0 +1,1 @@
+"""The intermediate representation: programs, types, ops and their text."""

@@ -1,0 +1,91 @@
+"""The IR as text: one line per op."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.program import Program, TensorType, value_of
+from lorapass.runtime.core.op import Op
+
+# Dynamo spells an input's path into its name.
+_PATH_NOISE = re.compile(
+    r"^l_(function_)?_*(self|args_0|model|kwargs)?_?|(modules|parameters|buffers)_|_$", re.I
+)
+
+
+def format_program(program: Program) -> str:
+    lines = []
+    for node in program.nodes:
+        if node.op != "placeholder":
+            lines.append(format_node(node))
+            if isinstance(body := getattr(node.target, "body", None), fx.GraphModule):
+                lines += [f"    {line}" for line in format_program(Program(body)).splitlines()]
+    return "\n".join(lines)
+
+
+def format_node(node: fx.Node) -> str:
+    return Reading.of(node).text()
+
+
+class Reading(NamedTuple):
+    """A node as it is now. Passes replace these parts and never change them, so none is copied."""
+
+    node: fx.Node
+    op: str
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    value: Any
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Reading":
+        op = op_name(node) or getattr(node.target, "__name__", str(node.target))
+        return cls(node, op, node.target, node.args, node.kwargs, value_of(node))
+
+    def is_current(self) -> bool:
+        node = self.node
+        is_same_call = node.target is self.target and node.args is self.args
+        return is_same_call and node.kwargs is self.kwargs and value_of(node) is self.value
+
+    def constants(self) -> str:
+        return self.target.describe() if isinstance(self.target, Op) else ""
+
+    def text(self) -> str:
+        if self.node.op == "output":
+            return f"return {_format(self.args[0])}"
+        name = f"{self.op}<{constants}>" if (constants := self.constants()) else self.op
+        # An encoded site says nothing that the types do not.
+        args = self.args[:4] if name == "site_weight" else self.args
+        arguments = [*map(_format, args), *(f"{k}={_format(v)}" for k, v in self.kwargs.items())]
+        kind = "" if self.value is None else f": {_format(self.value)}"
+        return f"{_format(self.node)}{kind} = {name}({', '.join(arguments)})"
+
+
+@functools.lru_cache(maxsize=2**14)
+def input_label(name: str) -> str:
+    return _PATH_NOISE.sub("", name)
+
+
+# Printing an expression is slow, and a graph has only a few.
+_format_size = functools.lru_cache(maxsize=2**10, typed=True)(str)
+
+
+def _format(value: Any) -> str:
+    if isinstance(value, fx.Node):
+        is_input = value.op == "placeholder"
+        return "%" + (input_label(value.name) if is_input else value.name)
+    if isinstance(value, TensorType):
+        return f"{_format(value.dtype)}[{', '.join(map(_format_size, value.shape))}]"
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_format, value))})"
+    if isinstance(value, slice):
+        bounds = (value.start, value.stop, *([] if value.step is None else [value.step]))
+        return ":".join("" if bound is None else _format(bound) for bound in bounds)
+    return "..." if value is Ellipsis else repr(value)

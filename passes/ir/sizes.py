@@ -1,0 +1,110 @@
+"""Compute dynamic sizes from the graph's inputs, without reading the tensors that have them."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from lorapass.passes.ir.program import Program, call, is_tensor, type_of, value_of
+from lorapass.runtime.transports.interface import even_spans, length
+
+# The number of tokens that this rank has, of so many.
+shard_of = sympy.Function("shard", integer=True)
+
+_OPERATORS = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": max,
+    "Min": min,
+}
+
+
+class Sizes:
+    """Builds each size once, at the top of the graph."""
+
+    def __init__(self, program: Program) -> None:
+        inputs = [node for node in program.nodes if node.op == "placeholder"]
+        self._last = inputs[-1] if inputs else None
+        self._built: dict[Any, fx.Node] = {
+            value_of(node): node for node in inputs if isinstance(value_of(node), sympy.Symbol)
+        }
+        self._dimensions = {
+            size: (node, dim)
+            for node in inputs
+            if is_tensor(node)
+            for dim, size in enumerate(type_of(node).shape)
+            if isinstance(size, sympy.Expr)
+        }
+
+    def can_build(self, size: Any) -> bool:
+        """False for a size that depends on data, and for what is no size."""
+        if isinstance(size, tuple):
+            return all(self.can_build(part) for part in size)
+        if isinstance(size, int | sympy.Integer):
+            return True
+        if not isinstance(size, sympy.Expr):
+            return False
+        if size in self._built or size in self._dimensions:
+            return True
+        return type(size).__name__ in _OPERATORS and self.can_build(size.args)
+
+    def build(self, size: Any) -> Any:
+        """An int or a node for a size; a tuple of those for a shape."""
+        if isinstance(size, tuple):
+            return tuple(self.build(part) for part in size)
+        if isinstance(size, int | sympy.Integer):
+            return int(size)
+        if size not in self._built:
+            if size in self._dimensions:
+                node = self._append("size", *self._dimensions[size])
+            else:
+                combine = functools.partial(self._append, _OPERATORS[type(size).__name__])
+                node = functools.reduce(combine, self.build(size.args))
+            node.meta["value"] = size
+            self._built[size] = node
+        return self._built[size]
+
+    def _append(self, target: Any, *args: Any) -> fx.Node:
+        assert self._last is not None
+        self._last = call(self._last.next, target, args, None)
+        self._last.meta.pop("recompute", None)
+        return self._last
+
+
+def known_sizes(program: Program, inputs: Sequence[Any]) -> dict[Any, int]:
+    """Each symbol's value in one call. `inputs` need only tensors' shapes, and sizes' values."""
+    known = {}
+    for node, value in zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        sizes = type_of(node).shape if is_tensor(node) else [value_of(node)]
+        for size, number in zip(sizes, getattr(value, "shape", [value]), strict=False):
+            if isinstance(size, sympy.Symbol):
+                known[size] = number.node.hint if isinstance(number, torch.SymInt) else number
+    return known
+
+
+class SizeValues:
+    """What dynamic sizes come to, given the `known` ones, on the rank at `place` among `ranks`."""
+
+    def __init__(self, known: Mapping[Any, int], ranks: int, place: int) -> None:
+        self.known, self._ranks, self.place = known, ranks, place
+
+    def of(self, size: Any) -> Any:
+        """A size or a shape. Raises `TypeError` if it depends on data."""
+        if isinstance(size, tuple):
+            return tuple(map(self.of, size))
+        return (
+            size
+            if isinstance(size, int)
+            else int(size.subs(self.known).replace(shard_of, self._own))
+        )
+
+    def _own(self, tokens: Any) -> Any:
+        return sympy.Integer(length(even_spans(int(tokens), self._ranks)[self.place]))

@@ -1,0 +1,1 @@
+"""Passes that put the runtime's ops in the place of torch's."""

@@ -1,0 +1,89 @@
+"""Put what a graph returns back on the way of the gradients, where hooks expect it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from lorapass.passes.fuse.fuse_loss import HEAD
+from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.program import (
+    Program,
+    after,
+    call,
+    is_inserted_copy,
+    is_tensor,
+    replace,
+    type_of,
+    writes_to,
+)
+from lorapass.passes.tensor_parallel.sharded_linear import entered
+from lorapass.runtime.core.sharding import indices_in
+from lorapass.runtime.ops.collectives import SplitTokens, TakeShard
+from lorapass.runtime.ops.loss.head_loss import HeadLoss
+from lorapass.runtime.ops.loss.lazy_logits import Deferred, ThroughLogits
+from lorapass.runtime.ops.rejoin import Rejoin
+
+
+@dataclass(frozen=True)
+class RejoinResults:
+    """Other passes return a rounded, gathered or lazy copy of a value, and go on without it."""
+
+    name = "rejoin-results"
+
+    def apply(self, program: Program) -> None:
+        for result in program.output.all_input_nodes:
+            if not is_tensor(result) or not type_of(result).requires_grad:
+                continue
+            if isinstance(result.target, Deferred):
+                _rejoin_loss(program, result)
+            for copy in _copies_up_to(result):
+                if set(copy.args[0].users) - {copy, program.output}:
+                    _rejoin(program, copy)
+
+
+def _rejoin_loss(program: Program, logits: fx.Node) -> None:
+    for loss in program.nodes:
+        if isinstance(loss.target, HeadLoss) and loss.meta[HEAD] == logits.meta[HEAD]:
+            readers = set(loss.users)
+            joined = _behind(loss, ThroughLogits(), (loss, logits), like=loss)
+            loss.replace_all_uses_with(joined, readers.__contains__)
+
+
+def _copies_up_to(result: Any) -> list[Any]:
+    """The conversions that passes have put between a value and its return, first to last."""
+    if is_inserted_copy(result):
+        return [*_copies_up_to(result.args[0]), result]
+    return []
+
+
+def _rejoin(program: Program, copy: Any) -> None:
+    """Let the later readers of the value that was copied take it from the `copy`."""
+    value = copy.args[0]
+    writes = writes_to(value)
+    # An op in place returns the tensor that it was given.
+    names = [value, *(each for each in writes if each.args[0] is value and is_tensor(each))]
+    readers = {user for name in names for user in name.users} - {copy, program.output}
+    if op_name(copy) == "to":
+        rounded = _behind(max([value, *writes]), "to", copy.args, like=copy)
+        replace(copy, rounded)
+        again = _behind(rounded, Rejoin(), (value, rounded), like=value)
+    elif op_name(copy) == "gather_tokens":
+        again = _behind(copy, SplitTokens(copy.target.peers), (copy, copy.args[1]), like=value)
+    else:
+        sharding = copy.target.sharding
+        (whole,) = entered(after(copy), sharding.peers, [copy])
+        own = tuple(indices_in(sharding.own_ranges).tolist())
+        take = TakeShard(type_of(copy).ndim - 1, sharding.features, own)
+        again = _behind(whole, take, (whole,), like=value)
+    for name in names:
+        name.replace_all_uses_with(again, lambda user: user in readers and again < user)
+
+
+def _behind(node: fx.Node, target: Any, arguments: Any, like: fx.Node) -> fx.Node:
+    """A call right after `node`, and in its recomputed region, with a result `like` another."""
+    new = call(after(node), target, arguments, type_of(like).but())
+    new.meta.pop("recompute", None)
+    if "recompute" in node.meta:
+        new.meta["recompute"] = node.meta["recompute"]
+    return new

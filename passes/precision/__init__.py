@@ -1,0 +1,1 @@
+"""Passes that choose the dtypes of activations and the scales of gradients."""

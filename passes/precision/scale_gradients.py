@@ -1,0 +1,151 @@
+"""Give each stretch of a rewritten graph that works in fp16 a gradient scale of its own."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import fx
+
+from lorapass.passes.ir.ops import op_name, write_targets
+from lorapass.passes.ir.program import (
+    Program,
+    after,
+    call,
+    is_tensor,
+    may_alias,
+    type_of,
+    types_in,
+    writes_to,
+)
+from lorapass.passes.recompute import copy_of
+from lorapass.runtime.core.sharding import Peers
+from lorapass.runtime.ops.gradient_scale import NewGradientScale, ScaleGradient
+from lorapass.runtime.ops.loss.lazy_logits import Deferred
+from lorapass.runtime.ops.recompute import Recomputed
+
+# The field in which an op holds a graph of its own.
+_INNER_GRAPH = {Recomputed: "body", Deferred: "compute"}
+_WRITES_OF_ANY_DTYPE = ("add_", "sub_", "mul_", "div_", "copy_")
+
+
+def needs_scaling(program: Program) -> bool:
+    return any(map(_multiplies_in_fp16, _all_nodes(program.graph)))
+
+
+def with_scaled_gradients(program: Program, peers: Peers | None = None) -> Program:
+    """A copy of `program`. Only its gradients' rounding differs."""
+    program = copy_of(program)
+    ops = (node.target for node in _all_nodes(program.graph))
+    peers = peers or next((op.peers for op in ops if hasattr(op, "peers")), None)
+    node: Any
+    for node in program.nodes:
+        if field := _INNER_GRAPH.get(type(node.target)):
+            inner = with_scaled_gradients(Program(getattr(node.target, field)), peers).module
+            inner.recompile()
+            node.target = dataclasses.replace(node.target, **{field: inner})
+    _widen_what_is_written_to_fp32(program)
+    for stretch in _stretches(program.nodes, program):
+        # Autograd would not follow a write past a border, so such a stretch falls into parts.
+        results, entering = _borders(stretch)
+        is_written = any(map(writes_to, (*results, *(source for source, _ in entering))))
+        unwritten = [node for node in stretch if not _works_in_place(node)]
+        for part in _stretches(unwritten, program, False) if is_written else [stretch]:
+            _scale(part, peers)
+    return program
+
+
+def _all_nodes(graph: fx.Graph) -> Iterator[Any]:
+    for node in graph.nodes:
+        yield node
+        if field := _INNER_GRAPH.get(type(node.target)):
+            yield from _all_nodes(getattr(node.target, field).graph)
+
+
+def _multiplies_in_fp16(node: fx.Node) -> bool:
+    """In backward. The fused loss has done that before it knows the gradient."""
+    is_fp16 = getattr(node.target, "arithmetic", None) == torch.float16
+    is_trained = any(kind.requires_grad for kind in types_in(node))
+    return is_fp16 and is_trained and op_name(node) != "head_loss"
+
+
+def _widen_what_is_written_to_fp32(program: Program) -> None:
+    """In `x += y`, an fp32 `x` then meets `y` outside the stretch, and in fp32."""
+    for node in program.nodes:
+        target = node.args[0] if op_name(node) in _WRITES_OF_ANY_DTYPE else None
+        if is_tensor(target) and type_of(target).dtype == torch.float32:
+            for source in filter(_is_tracked, node.all_input_nodes):
+                if type_of(source).dtype == torch.float16:
+                    wide = type_of(source).but(dtype=torch.float32, mutated=False)
+                    node.replace_input_with(source, call(node, "float", (source,), wide))
+
+
+def _works_in_place(node: fx.Node) -> bool:
+    """Whether it writes to an input, or gives a view of one that is written to."""
+    shared = node.all_input_nodes[:1] if may_alias(node) else write_targets(node)
+    return any(is_tensor(source) and type_of(source).mutated for source in shared)
+
+
+def _stretches(
+    nodes: list[fx.Node], program: Program, crosses_writes: bool = True
+) -> list[list[fx.Node]]:
+    """Those `nodes` that hand each other fp16, if a matmul is among them. Each list is in order."""
+    links: nx.Graph[fx.Node] = nx.Graph()
+    plain = set(filter(_is_plain_op, nodes))
+    for node in nodes:
+        is_written = is_tensor(node) and type_of(node).mutated
+        if node in plain and _stays_inside(node, program) and (crosses_writes or not is_written):
+            links.add_edges_from((node, user) for user in node.users if user in plain)
+    parts = map(sorted, nx.connected_components(links))
+    return [
+        part
+        for part in parts
+        if any(_multiplies_in_fp16(node) or op_name(node) == "head_loss" for node in part)
+    ]
+
+
+def _is_plain_op(node: fx.Node) -> bool:
+    """An inner graph has stretches of its own, and lazy logits must stay as they are."""
+    is_opaque = op_name(node) in ("recomputed", "deferred", "through_logits")
+    return node.op.startswith("call") and not is_opaque
+
+
+def _stays_inside(node: fx.Node, program: Program) -> bool:
+    """Whether the readers of this value are in its stretch. A hook must see a true gradient."""
+    if not any(kind.requires_grad for kind in types_in(node)):
+        return False
+    if not is_tensor(node):
+        return True
+    return type_of(node).dtype == torch.float16 and program.output not in node.users
+
+
+def _borders(stretch: list[fx.Node]) -> tuple[list[fx.Node], list[tuple[fx.Node, fx.Node]]]:
+    """The values that leave it, and each that enters with its reader."""
+    inside = set(stretch)
+    tracked = [node for node in stretch if _is_tracked(node)]
+    # A returned value is left and entered again, even by a reader that another way keeps inside.
+    results = [node for node in tracked if not inside.issuperset(node.users)]
+    entering = [
+        (source, node)
+        for node in stretch
+        for source in node.all_input_nodes
+        if _is_tracked(source) and (source not in inside or source in results)
+    ]
+    return results, entering
+
+
+def _scale(stretch: list[fx.Node], peers: Peers | None) -> None:
+    results, entering = _borders(stretch)
+    scale = call(stretch[0], NewGradientScale(peers), (), None)
+    for source, node in entering:
+        entered = call(node, ScaleGradient(is_result=False), (source, scale), type_of(source))
+        node.replace_input_with(source, entered)
+    for node in results:
+        readers = set(node.users)
+        left = call(after(node), ScaleGradient(is_result=True), (node, scale), type_of(node))
+        node.replace_all_uses_with(left, readers.__contains__)
+
+
+def _is_tracked(node: fx.Node) -> bool:
+    return is_tensor(node) and type_of(node).requires_grad

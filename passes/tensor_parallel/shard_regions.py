@@ -1,0 +1,138 @@
+"""The tensor-parallel pass: keep values local from the columns to the row that follows them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.program import Program, call, erase_unused, type_of
+from lorapass.passes.ir.sizes import Sizes
+from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
+from lorapass.passes.tensor_parallel.propagation.demands import (
+    Demand,
+    Everything,
+    Split,
+    covers,
+    local_shape,
+)
+from lorapass.passes.tensor_parallel.propagation.regions import Region, RegionFinder
+from lorapass.passes.tensor_parallel.propagation.rules import SHAPE, Local
+from lorapass.passes.tensor_parallel.sharded_linear import entered
+from lorapass.runtime.core.sharding import Peers, Sharding, indices_in
+from lorapass.runtime.ops.collectives import Enter, GatherFeatures, TakeShard
+from lorapass.runtime.ops.linear.lora_experts import LoraExperts
+from lorapass.runtime.ops.sharded.linear import ShardedLinears
+
+
+@dataclass(frozen=True)
+class ShardRegions:
+    """Cancels a column's all-gather against the row's slice, and makes the ops between local."""
+
+    name = "shard-regions"
+
+    def apply(self, program: Program) -> None:
+        sizes = Sizes(program)
+        finder = RegionFinder(
+            program.graph,
+            _gives,
+            can_run=lambda node: sizes.can_build(getattr(node.meta.get("value"), "shape", None)),
+        )
+        regions: list[tuple[Any, fx.Node, Split, Region]] = []
+        node: Any
+        for node in program.nodes:
+            if _is_row(node.target):
+                reader, x = _whole_input(node)
+                wanted = _split_of(node.target.sharding, type_of(x).ndim - 1)
+                regions.append((node, x, wanted, finder.before(reader, x, wanted)))
+        for row, x, wanted, region in regions:
+            if region.sources:
+                rewrite = _Rewrite(sizes, row.target.peers, region)
+                row.update_arg(0, rewrite.part_of(x, wanted, row))
+        erase_unused(program)
+        for row, _, _, region in regions:
+            self._report(program, row, region)
+
+    def _report(self, program: Program, row: Any, region: Region) -> None:
+        """Only a region that leads to no column at all is a surprise: `decide` saw one."""
+        if not region.sources and region.obstacles:
+            reason = f"its input is gathered whole, which is slower: {region.obstacles[0][1]}"
+            program.skip(program.name_of(row.args[1][0][0]), self, reason)
+
+
+def _is_row(op: Any) -> bool:
+    if isinstance(op, LoraExperts):
+        return op.is_row
+    return isinstance(op, ShardedLinears) and not op.is_column
+
+
+def _whole_input(row: Any) -> tuple[fx.Node, fx.Node]:
+    """The first of the ops that lowering has put before a row, and the value that it reads."""
+    take = row.args[0]
+    x = take.args[0]
+    if op_name(x) == "getitem" and isinstance(x.args[0].target, Enter):
+        return x.args[0], x.args[0].args[0]
+    return take, x
+
+
+def _split_of(sharding: Sharding, dim: int) -> Split:
+    indices = tuple(tuple(indices_in(ranges).tolist()) for ranges in sharding.ranges)
+    return Split(dim, sharding.features, indices)
+
+
+def _held_by(gather: Any) -> Split:
+    return _split_of(gather.target.sharding, type_of(gather).ndim - 1)
+
+
+def _gives(node: fx.Node, wanted: Demand) -> bool | None:
+    return covers(_held_by(node), wanted) if isinstance(node.target, GatherFeatures) else None
+
+
+class _Rewrite:
+    """Changes a region's nodes in place, so that each computes this rank's part."""
+
+    def __init__(self, sizes: Sizes, peers: Peers, region: Region) -> None:
+        self._sizes, self._peers = sizes, peers
+        self._shapes = {node: type_of(node).shape for node in (*region.sources, *region.ops)}
+        self._locals: dict[fx.Node, tuple[Any, Demand]] = {}
+        for source in region.sources:
+            held = _held_by(source)
+            is_all = covers(held, Everything())
+            self._locals[source] = source.args[0], Everything() if is_all else held
+        for node, local in region.ops.items():
+            self._localise(node, local)
+
+    def part_of(self, node: fx.Node, wanted: Demand, before: fx.Node) -> fx.Node:
+        """Exactly what is `wanted` of the value that `node` had."""
+        if node not in self._locals:
+            self._locals[node] = entered(before, self._peers, [node])[0], Everything()
+        value, held = self._locals[node]
+        if isinstance(wanted, Everything):
+            return value
+        place = self._peers.place
+        have = tuple(range(wanted.period))
+        if isinstance(held, Split):
+            have, wanted = held.indices[place], wanted.with_period(held.period)
+        if wanted.indices[place] == have:
+            return value
+        position = {index: at for at, index in enumerate(have)}
+        take = TakeShard(wanted.dim, len(have), tuple(position[i] for i in wanted.indices[place]))
+        shape = local_shape(self._shapes.get(node, type_of(node).shape), wanted, place)
+        return call(before, take, (value,), type_of(value).but(shape=shape))
+
+    def _localise(self, node: fx.Node, local: Local) -> None:
+        mask_shape = dropout_shape(node)
+        shape = local_shape(type_of(node).shape, local.held, self._peers.place)
+        if local.respelling is not None:
+            node.target, arguments = local.respelling
+            node.op = "call_method" if isinstance(node.target, str) else "call_function"
+            node.args = tuple(self._sizes.build(shape) if a is SHAPE else a for a in arguments)
+            node.kwargs = {}
+        parts = {source: self.part_of(source, need, node) for source, need in local.needs.items()}
+        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda n: parts.get(n, n))
+        node.meta["value"] = type_of(node).but(shape=shape)
+        if mask_shape is not None and isinstance(local.held, Split):
+            with_factors(
+                node, self._sizes, mask_shape, lambda whole: self.part_of(whole, local.held, node)
+            )
+        self._locals[node] = node, local.held

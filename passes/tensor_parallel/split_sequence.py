@@ -1,0 +1,147 @@
+"""The sequence-parallel pass: between regions, each rank keeps only its share of the tokens."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, RESHAPES, op_name
+from lorapass.passes.ir.program import (
+    Program,
+    Shape,
+    TensorType,
+    after,
+    call,
+    is_tensor,
+    tensor_inputs,
+    type_of,
+)
+from lorapass.passes.ir.sizes import Sizes, shard_of
+from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
+from lorapass.passes.tensor_parallel.propagation.rules import ELEMENTWISE, dims_worked_along
+from lorapass.passes.tensor_parallel.sharded_linear import entered
+from lorapass.passes.tensor_parallel.spell_slices import spelt_out
+from lorapass.runtime.core.sharding import Peers
+from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens
+from lorapass.runtime.ops.sharded.linear import ShardedLinears
+
+
+@dataclass(frozen=True)
+class SplitSequence:
+    """A row's all-reduce becomes a reduce-scatter, and the all-gather moves to the next columns."""
+
+    name = "split-sequence"
+
+    def apply(self, program: Program) -> None:
+        rows: list[Any] = [node for node in program.nodes if _is_row(node)]
+        if not rows:
+            return
+        rewrite = _Rewrite(Sizes(program), rows[0].target.peers)
+        streams = {value.shape for row in rows for value in row.meta["value"]}
+        node: Any
+        for node in program.nodes:
+            if _is_row(node) and not rewrite.can_split(node.meta["value"][0]):
+                name = program.name_of(node.args[1][0][0])
+                program.skip(name, self, "its result is changed in place, or shaped by data")
+            elif _is_row(node):
+                rewrite.scatter(node)
+            elif op_name(node) == "embedding" and type_of(node).shape in streams:
+                rewrite.split_from_the_start(node)
+            rewrite.follow(node)
+
+
+def _is_row(node: fx.Node) -> bool:
+    return isinstance(node.target, ShardedLinears) and not node.target.is_column
+
+
+def _shard_type(kind: TensorType, leading: Shape | None = None) -> TensorType:
+    leading = kind.shape[:-1] if leading is None else leading
+    return kind.but(shape=(*[1] * (len(leading) - 1), shard_of(math.prod(leading)), kind.shape[-1]))
+
+
+class _Rewrite:
+    def __init__(self, sizes: Sizes, peers: Peers) -> None:
+        self._sizes, self._peers = sizes, peers
+        # The whole type of each node that now gives a token shard.
+        self._split: dict[fx.Node, TensorType] = {}
+        self._gathered: dict[fx.Node, fx.Node] = {}
+
+    def can_split(self, kind: TensorType) -> bool:
+        return kind.ndim > 1 and not kind.mutated and self._sizes.can_build(kind.shape)
+
+    def scatter(self, row: Any) -> None:
+        row.target = dataclasses.replace(row.target, splits_tokens=True)
+        row.meta["value"] = (_shard_type(row.meta["value"][0]),)
+        for result in row.users:
+            self._mark(result)
+
+    def split_from_the_start(self, embedding: fx.Node) -> None:
+        if self.can_split(type_of(embedding)):
+            shard = self._shard_of(embedding, type_of(embedding).shape[:-1], after(embedding))
+            embedding.replace_all_uses_with(shard, lambda user: user is not shard)
+            self._split[shard], self._gathered[shard] = type_of(embedding), embedding
+
+    def follow(self, node: Any) -> None:
+        """Let a node that reads token shards work on them, or else gather them for it."""
+        shards = [source for source in node.all_input_nodes if source in self._split]
+        if not shards:
+            return
+        if isinstance(node.target, ShardedLinears) and shards == [node.args[0]]:
+            node.target = dataclasses.replace(node.target, splits_tokens=True)
+            node.args = (*node.args, self._sizes.build(self._split[shards[0]].shape[:-1]))
+        elif self._is_tokenwise(node, shards):
+            self._run_on_shards(node)
+        else:
+            for shard in shards:
+                node.replace_input_with(shard, self._whole_of(shard))
+
+    def _is_tokenwise(self, node: fx.Node, shards: list[fx.Node]) -> bool:
+        sources, name = tensor_inputs(node), op_name(node)
+        if not all(map(is_tensor, [node, *sources])) or not self.can_split(type_of(node)):
+            return False
+        result, wholes = type_of(node), [self._split[shard] for shard in shards]
+        if name in RESHAPES:
+            return (result.shape[-1], result.dtype) == (wholes[0].shape[-1], wholes[0].dtype)
+        if any(whole.shape[:-1] != result.shape[:-1] for whole in wholes):
+            return False
+        if name == "getitem":
+            entries = spelt_out(node.args[1], result.ndim) or [None]
+            return all(entry in (slice(None), slice(0, None)) for entry in entries)
+        if name in ALONG_DIMS:
+            return shards == sources[:1] and dims_worked_along(node) == {result.ndim - 1}
+        return name in ELEMENTWISE and not (name in CASTS and len(sources) > 1)
+
+    def _run_on_shards(self, node: Any) -> None:
+        leading, mask_shape = type_of(node).shape[:-1], dropout_shape(node)
+        if op_name(node) in RESHAPES:
+            shape = (*[1] * (len(leading) - 1), -1, self._sizes.build(type_of(node).shape[-1]))
+            node.op, node.target = "call_method", "reshape"
+            node.args, node.kwargs = (tensor_inputs(node)[0], shape), {}
+        for source in tensor_inputs(node):
+            if source in self._split:
+                continue
+            if any(size != 1 for size in type_of(source).shape[:-1]):
+                node.replace_input_with(source, self._shard_of(source, leading, node))
+            else:
+                node.replace_input_with(source, entered(node, self._peers, [source])[0])
+        if mask_shape is not None:
+            with_factors(node, self._sizes, mask_shape, lambda m: self._shard_of(m, leading, node))
+        self._mark(node)
+
+    def _mark(self, node: fx.Node) -> None:
+        self._split[node] = type_of(node)
+        node.meta["value"] = _shard_type(type_of(node))
+
+    def _shard_of(self, whole: fx.Node, leading: Shape, before: fx.Node) -> fx.Node:
+        arguments = (whole, self._sizes.build(leading))
+        kind = _shard_type(type_of(whole), leading)
+        return call(before, SplitTokens(self._peers), arguments, kind)
+
+    def _whole_of(self, shard: fx.Node) -> fx.Node:
+        if shard not in self._gathered:
+            kind = self._split[shard]
+            arguments = (shard, self._sizes.build(kind.shape[:-1]))
+            self._gathered[shard] = call(after(shard), GatherTokens(self._peers), arguments, kind)
+        return self._gathered[shard]

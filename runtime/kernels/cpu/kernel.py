@@ -1,0 +1,171 @@
+"""The kernel in C++: one native call for each forward or backward."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lorapass.notices import notice
+from lorapass.runtime.kernels.cpu import abi
+from lorapass.runtime.kernels.cpu.operations import Operations
+from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.pytorch import PyTorchKernel
+
+_CPU = torch.device("cpu")
+
+
+class NativeKernel:
+    """See `interface.Kernel`. `name` is one of `abi.PATHS`.
+
+    `arithmetics` are those that it has instructions for, fastest first. It does the others in fp32.
+    """
+
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        self.name = name
+        self._library = library
+        self._path = abi.PATHS.index(name)
+        self.arithmetics = tuple(
+            dtype for dtype, code in abi.ARITHMETICS.items() if abi.can_run(library, name, code)
+        )
+        self.fastest_arithmetic = self.arithmetics[0]
+        self.has_int8 = abi.can_run(library, name, abi.INT8)
+        self.operations = Operations(library, name)
+
+    def forward(
+        self,
+        x: Tensor,
+        parts: Sequence[Part],
+        outputs: Sequence[Tensor],
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[Tensor | None]:
+        if arithmetic == torch.float16:
+            return _for_fp16().forward(x, parts, outputs, arithmetic, accumulate)
+        tokens, width = x.shape
+        x_fields = abi.activation_fields("x", x, tokens, width, False)
+        packed = []
+        projections: list[Tensor | None] = []
+        for part, output in zip(parts, outputs, strict=True):
+            projection = part.link if part.a is None else _new_floats(tokens, part.rank)
+            y = abi.activation_fields("output", output, tokens, part.format.rows, True)
+            packed.append(_pack_part(part, width, y, projection, None))
+            projections.append(projection)
+        function = self._library.lorapass_linear_forward
+        self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed, parts[0])
+        return projections
+
+    def backward(
+        self,
+        x: Tensor | None,
+        parts: Sequence[Part],
+        grads: Sequence[Tensor],
+        projections: Sequence[Tensor | None],
+        grad_x: Tensor | None,
+        arithmetic: torch.dtype,
+        accumulate: bool = False,
+    ) -> list[AdapterGrads | None]:
+        if arithmetic == torch.float16:
+            arguments = x, parts, grads, projections, grad_x
+            return _for_fp16().backward(*arguments, arithmetic, accumulate)
+        tokens, width = grads[0].shape[0], parts[0].format.cols
+        x_fields = dx_fields = abi.NO_MATRIX
+        if x is not None:
+            x_fields = abi.activation_fields("x", x, tokens, width, False)
+        if grad_x is not None:
+            dx_fields = abi.activation_fields("grad_x", grad_x, tokens, width, True)
+        packed = []
+        adapter_grads: list[AdapterGrads | None] = []
+        for part, grad, projection in zip(parts, grads, projections, strict=True):
+            if x is None and part.a is not None:
+                raise ValueError("the backward of an adapter needs x and its projection")
+            pair = _new_like(part.a), _new_like(part.b)
+            g = abi.activation_fields("grad", grad, tokens, part.format.rows, False)
+            packed.append(_pack_part(part, width, g, projection, pair))
+            adapter_grads.append(pair if part.rank else None)
+        function = self._library.lorapass_linear_backward
+        self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed, parts[0])
+        return adapter_grads
+
+    def spin(self, arithmetic: torch.dtype, operations: int) -> int:
+        """Do about that many operations at this path's peak rate. Return the exact count."""
+        code = abi.INT8 if arithmetic == torch.int8 else self._code_of(arithmetic)
+        return self._library.lorapass_spin(self._path, code, torch.get_num_threads(), operations)
+
+    def _code_of(self, arithmetic: torch.dtype) -> int:
+        if arithmetic not in abi.ARITHMETICS:
+            raise ValueError(f"arithmetic must be float32, bfloat16 or int16, not {arithmetic}")
+        return abi.ARITHMETICS[arithmetic if arithmetic in self.arithmetics else torch.float32]
+
+    def _call(
+        self,
+        function: Callable[[bytes, bytes], int],
+        arithmetic: torch.dtype,
+        accumulate: bool,
+        x: abi.Fields,
+        grad_x: abi.Fields,
+        parts: list[bytes],
+        first: Part,
+    ) -> None:
+        code = self._code_of(arithmetic)
+        codes = code, abi.INT8 if first.allows_int8 and self.has_int8 else code
+        runs = (0, -1, 0)
+        if (live := first.live) is not None:
+            address = abi.contiguous_address("runs", live.runs, torch.int64, live.runs.shape[0], 2)
+            runs = address, live.runs.shape[0], live.first_token
+        call = abi.LINEAR_CALL.pack(
+            self._path, *codes, torch.get_num_threads(), accumulate, len(parts), *x, *grad_x, *runs
+        )
+        abi.check_status(function(call, b"".join(parts)), self.name)
+
+
+def _for_fp16() -> PyTorchKernel:
+    notice("fp16 is meant for GPUs: on a CPU its matmuls run in the slower PyTorch kernel.")
+    return PyTorchKernel()
+
+
+def _new_floats(rows: int, cols: int) -> Tensor:
+    return torch.empty(rows, cols, dtype=torch.float32, device=_CPU)
+
+
+def _new_like(factor: Tensor | None) -> Tensor | None:
+    return None if factor is None else _new_floats(*factor.shape)
+
+
+def _pack_part(
+    part: Part,
+    width: int,
+    output: abi.Fields,
+    projection: Tensor | None,
+    adapter_grads: AdapterGrads | None,
+) -> bytes:
+    """For backward if there are `adapter_grads`."""
+    weight, format, bias, a, b, scale, mask, link, *_ = part
+    tokens, rank = output[1], part.rank
+    if format.cols != width:
+        raise ValueError(f"a weight of {format.cols} columns cannot take an input of {width}")
+    is_half = (a is None) != (b is None)
+    if not rank and (a is not None or b is not None):
+        raise ValueError("an adapter needs a rank of 1 or more")
+    if is_half and link is None and (a is None or adapter_grads):
+        raise ValueError("an adapter needs both a and b, or a link to its other half")
+    if b is not None and projection is None:
+        raise ValueError("the backward of an adapter needs x and its projection")
+    return abi.PART.pack(
+        *abi.weight_fields(weight, format),
+        *output,
+        _address("bias", bias, format.rows),
+        rank,
+        (abi.ONLY_A if b is None else abi.ONLY_B) if is_half else abi.BOTH_HALVES,
+        _address("a", a, rank, width),
+        _address("b", b, format.rows, rank),
+        _address("projection", projection if rank else None, tokens, rank),
+        _address("link", link, tokens, rank),
+        *(0 if grad is None else grad.data_ptr() for grad in adapter_grads or (None, None)),
+        scale,
+        *abi.mask_fields(mask),
+    )
+
+
+def _address(name: str, floats: Tensor | None, *shape: int) -> int:
+    return 0 if floats is None else abi.floats_address(name, floats, *shape)

@@ -1,0 +1,36 @@
+"""Which paths suit a CPU. Its vendor and features decide, so equal machines give equal bits."""
+
+import ctypes
+from typing import NamedTuple
+
+from lorapass.runtime.kernels.cpu.abi import FEATURES
+
+INTEL = "GenuineIntel"
+
+
+class Processor(NamedTuple):
+    vendor: str
+    features: frozenset[str]  # of `abi.FEATURES`
+
+
+def processor_of(library: ctypes.CDLL) -> Processor:
+    vendor = ctypes.create_string_buffer(13)
+    count = library.lorapass_processor(vendor)
+    return Processor(vendor.value.decode(errors="replace"), frozenset(FEATURES[:count]))
+
+
+def preferred_paths(processor: Processor) -> list[str]:
+    """Those that may be the default, fastest first.
+
+    `amx` is not among them, because its instructions have only run in `amx_emulated`.
+    """
+    needs = {
+        "onednn": "amx",
+        "avx512bf16": "avx512bf16",
+        "avx512vnni": "avx512vnni",
+        "avx512": "avx512",
+        "avx2": "avx2",
+    }
+    if processor.vendor == INTEL:  # There, vdpbf16ps runs at half the rate of fp32.
+        del needs["avx512bf16"]
+    return [*(path for path, need in needs.items() if need in processor.features), "portable"]

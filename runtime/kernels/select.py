@@ -1,0 +1,156 @@
+"""Choose a kernel for a device."""
+
+import ctypes
+import functools
+import os
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch
+
+from lorapass.errors import PlanError, did_you_mean
+from lorapass.notices import notice
+from lorapass.runtime.kernels.cpu.abi import PATHS, WRONG_PRODUCT, can_run
+from lorapass.runtime.kernels.cpu.kernel import NativeKernel
+from lorapass.runtime.kernels.cpu.library import LibraryError, find_library, load_library
+from lorapass.runtime.kernels.cpu.matrix_units import connect_torch, obstacle_to_onednn
+from lorapass.runtime.kernels.cpu.operations import Operations
+from lorapass.runtime.kernels.cpu.processor import preferred_paths, processor_of
+from lorapass.runtime.kernels.interface import Kernel
+from lorapass.runtime.kernels.products import has_bf16
+from lorapass.runtime.kernels.pytorch import PyTorchKernel
+
+if TYPE_CHECKING:
+    from lorapass.runtime.kernels.gpu.operations import TritonOperations
+
+PointwiseOperations: TypeAlias = "Operations | TritonOperations"
+
+VARIABLE = "LORAPASS_KERNEL"
+KERNEL_NAMES = (*PATHS, PyTorchKernel.name)
+TRITON = "triton"
+
+
+def kernel_for(device: torch.device) -> Kernel:
+    """The fastest kernel for `device`, or the one that `LORAPASS_KERNEL` names."""
+    return _choose(device.type, os.environ.get(VARIABLE, ""))
+
+
+def operations_for(device: torch.device) -> "PointwiseOperations | None":
+    """The native or Triton code besides the linears. None where the PyTorch kernel runs."""
+    return getattr(kernel_for(device), "operations", None)
+
+
+@functools.cache
+def native_kernels() -> dict[str, NativeKernel]:
+    """The paths that this machine can run. Raises `LibraryError`."""
+    library = _library()
+    return {name: NativeKernel(library, name) for name in PATHS if can_run(library, name)}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = load_library(find_library())
+    if not library.lorapass_is_threaded():
+        notice(
+            "the native kernel was built without OpenMP and uses ONE THREAD. Install your "
+            f"compiler's OpenMP package and reinstall lorapass, or set {VARIABLE}=pytorch."
+        )
+    connect_torch(library)
+    return library
+
+
+@functools.cache
+def _choose(device_type: str, forced: str) -> Kernel:
+    if forced and forced not in (names := (*KERNEL_NAMES, TRITON)):
+        raise PlanError(
+            f"{VARIABLE}={forced!r} is invalid: it must be one of {', '.join(names)}."
+            + did_you_mean(forced, names)
+        )
+    if device_type == "cuda":
+        return _gpu_kernel(forced)
+    if forced == TRITON:
+        return _interpreted_kernel(device_type)
+    if forced == PyTorchKernel.name:
+        return PyTorchKernel()
+    if device_type != "cpu":
+        notice(f"there is no native kernel for {device_type} devices: using the PyTorch kernel.")
+        return PyTorchKernel()
+    try:
+        kernels = native_kernels()
+    except LibraryError as error:
+        if forced:
+            raise PlanError(
+                f"{VARIABLE}={forced!r} needs the native kernel, but {error}."
+            ) from None
+        notice(f"NO NATIVE KERNEL, so the slower PyTorch kernel runs: {error}.")
+        return PyTorchKernel()
+    return kernels[_forced_path(forced) if forced else _default_path()]
+
+
+def _default_path() -> str:
+    library = _library()
+    paths = preferred_paths(processor_of(library))
+    obstacle = obstacle_to_onednn(library) if "onednn" in paths else ""
+    usable = set(native_kernels()) - ({"onednn"} if obstacle else set())
+    path = next(each for each in paths if each in usable)
+    if obstacle:
+        notice(f"THIS CPU'S AMX TILES ARE NOT USED, so the slower {path} path runs: {obstacle}.")
+    return path
+
+
+def _forced_path(path: str) -> str:
+    library = _library()
+    has_amx = "amx" in processor_of(library).features
+    if path == "amx" and has_amx and not library.lorapass_request_tiles():
+        return _default_path()  # Its notice tells of the refusal.
+    if path not in native_kernels():
+        raise PlanError(
+            f"{VARIABLE}={path!r} is not available on this CPU or in this build: "
+            f"choose one of {', '.join([*native_kernels(), PyTorchKernel.name])}."
+        )
+    if path == "onednn" and library.lorapass_try_torch() == WRONG_PRODUCT:
+        raise PlanError(f"{VARIABLE}={path!r} cannot run: torch's brgemm gives a wrong product.")
+    if path == "amx_emulated" or (path == "onednn" and obstacle_to_onednn(library)):
+        notice(f"{VARIABLE}={path!r} runs without AMX tiles here, which is slow: it is for tests.")
+    return path
+
+
+def _gpu_kernel(forced: str) -> Kernel:
+    """The name of a CPU's path says nothing about a GPU."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    arithmetic = torch.bfloat16 if has_bf16(device) else torch.float16
+    if forced == PyTorchKernel.name:
+        return PyTorchKernel(arithmetic)
+    try:
+        from lorapass.runtime.kernels.gpu.kernel import TritonKernel
+        from lorapass.runtime.kernels.gpu.trial import try_out
+
+        try_out(kernel := TritonKernel(arithmetic), device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Its compiler, its C compiler and the driver each have their own.
+        if forced == TRITON:
+            raise PlanError(f"{VARIABLE}={TRITON!r} cannot run: {_fault(error)}") from error
+        notice(f"NO TRITON KERNEL, so the slower PyTorch kernel runs: {_fault(error)}")
+        return PyTorchKernel(arithmetic)
+    return kernel
+
+
+def _interpreted_kernel(device_type: str) -> Kernel:
+    try:
+        from lorapass.runtime.kernels.gpu.kernel import TritonKernel
+        from lorapass.runtime.kernels.gpu.programs.elements import IS_INTERPRETED
+    except ImportError as error:
+        raise PlanError(f"{VARIABLE}={TRITON!r} cannot run: {_fault(error)}") from None
+    if IS_INTERPRETED:
+        return TritonKernel(torch.bfloat16)
+    if torch.cuda.is_available():  # It is meant for the GPU's tensors.
+        return _choose(device_type, "")
+    raise PlanError(
+        f"{VARIABLE}={TRITON!r} needs a GPU, or else TRITON_INTERPRET=1 for Triton's interpreter"
+    )
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] == TRITON:
+        return "Triton is not installed. Install it with `pip install 'lorapass[triton]'`"
+    return f"Triton fails here ({type(error).__name__}: {str(error).strip()[-300:]})"

@@ -1,0 +1,1 @@
+"""The ops that passes put into graphs, each with its backward."""

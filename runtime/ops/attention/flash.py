@@ -1,0 +1,244 @@
+"""Attention for GPUs, through torch's flash and variable-length kernels, without a mask."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from lorapass.notices import notice
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.strides import with_contiguous_features
+from lorapass.runtime.memory.host_copies import on_host, to_device
+from lorapass.runtime.ops.attention.varlen import Sequences, Terms, sequences_of
+
+# torch 2.11 lets heads share keys without being asked.
+_SHARED_KEYS = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+_FEATURE_MULTIPLE = 8
+# Lengths that are multiples of this are few, and mostly those of a run's every batch.
+_CUDNN_TOKEN_MULTIPLE = 256
+
+
+@dataclass(frozen=True)
+class MaskLayout(Op):
+    """From the vectors of `Terms`: the `flags`, and a key's and a query's for each relation."""
+
+    relations: tuple[str, ...]
+    host_arguments = (0, 1)
+
+    def __call__(self, flags: Sequence[Tensor], compared: Sequence[Tensor]) -> "Layout":
+        vectors = on_host(*flags, *compared)
+        flags, compared = vectors[: len(flags)], vectors[len(flags) :]
+        comparisons = list(zip(compared[::2], self.relations, compared[1::2], strict=True))
+        return Layout(Terms(flags, comparisons))
+
+    def describe(self) -> str:
+        return ", ".join(self.relations)
+
+
+class Layout:
+    """One run's mask. Whatever the first layer derives from it, the others reuse."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._found: dict[Any, Any] = {}
+
+    def on(self, device: torch.device, *sizes: int) -> "list[_Placed] | Tensor":
+        """For the numbers of rows, queries and keys: its sequences, or else the mask itself."""
+        if (key := (device, sizes)) not in self._found:
+            if (found := sequences_of(self._terms, *sizes)) is None:
+                notice("an attention mask does not fall into sequences: torch's attention gets it.")
+                self._found[key] = self._terms.mask_on(device)
+            else:
+                self._found[key] = [_Placed(each, device, *sizes) for each in found]
+        return self._found[key]
+
+
+class _Placed:
+    """Sequences, with their indices on a device. None stands for all tokens in their order."""
+
+    def __init__(
+        self, sequences: Sequences, device: torch.device, batch: int, queries: int, keys: int
+    ) -> None:
+        self.sequences, self._device = sequences, device
+        self.queries = self._index(sequences.queries, batch * queries)
+        self.keys = self._index(sequences.keys, batch * keys)
+        self.has_window = sequences.is_causal and sequences.window < max(sequences.key_counts)
+        is_rows = (sequences.query_counts, sequences.key_counts) == (
+            [queries] * batch,
+            [keys] * batch,
+        )
+        is_square = queries == keys or not sequences.is_causal
+        is_in_order = self.queries is None and self.keys is None
+        self.is_plain = is_rows and is_square and is_in_order and not self.has_window
+
+    @functools.cached_property
+    def offsets(self) -> list[Tensor]:
+        """Where each sequence starts and the last ends, among the queries and among the keys."""
+        counts = self.sequences.query_counts, self.sequences.key_counts
+        sums = ([0, *itertools.accumulate(each)] for each in counts)
+        return [
+            to_device(torch.tensor(s, dtype=torch.int32, device="cpu"), self._device) for s in sums
+        ]
+
+    def _index(self, tokens: Tensor, count: int) -> Tensor | None:
+        is_all = torch.equal(tokens, torch.arange(count, device="cpu"))
+        return None if is_all else to_device(tokens, self._device)
+
+
+@dataclass(frozen=True)
+class FlashAttention(Op):
+    """As `Attention`, with a `Layout` in place of the mask and its ranges."""
+
+    is_causal: bool = False
+
+    @property
+    def __name__(self) -> str:
+        return "attention"
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None = None,
+        layout: Layout | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        kind, (batch,) = query.device.type, torch.broadcast_shapes(query.shape[:1], key.shape[:1])
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+        query, key, values = (_prepared(each, batch, dtype) for each in (query, key, value))
+        sizes = batch, query.shape[2], key.shape[2]
+        groups = layout.on(query.device, *sizes) if layout is not None and all(sizes) else None
+        if groups is None or isinstance(groups, Tensor):
+            result = _dense(query, key, values, scale, self.is_causal, groups)
+        elif groups[0].is_plain:
+            result = _dense(query, key, values, scale, groups[0].sequences.is_causal, None)
+        else:
+            result = _by_sequence(query, key, values, scale, groups)
+        return result.to(value.dtype)
+
+    def describe(self) -> str:
+        return "flash, causal" if self.is_causal else "flash"
+
+
+def has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """torch's kernels take half precision, on Ampere and later."""
+    if not query.is_cuda or query.shape[-1] % _FEATURE_MULTIPLE:
+        return False
+    shares_keys = query.shape[1] != key.shape[1]
+    call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, shares_keys)
+    return torch.backends.cuda.can_use_flash_attention(call)
+
+
+@contextlib.contextmanager
+def avoiding_cudnn() -> Iterator[None]:
+    """From Hopper on, torch prefers cuDNN's attention, which compiles anew for every length.
+
+    A caller who has switched torch's other kernels off keeps it.
+    """
+    flags = torch.backends.cuda
+    if not (flags.cudnn_sdp_enabled() and flags.mem_efficient_sdp_enabled()):
+        yield
+        return
+    flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(True)
+
+
+def _prepared(tensor: Tensor, batch: int, dtype: torch.dtype) -> Tensor:
+    tensor = with_contiguous_features(tensor.to(dtype))
+    return tensor if len(tensor) == batch else tensor.expand(batch, -1, -1, -1)
+
+
+def _dense(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    is_causal: bool,
+    mask: Tensor | None,
+) -> Tensor:
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and (mask is not None or not has_flash(query, key, value)):
+        # Only flash lets heads share keys. torch would resort to forming all scores.
+        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
+    if mask is not None:
+        mask = mask.expand(-1, -1, query.shape[2], key.shape[2])
+    # By the shape alone, so that a recomputation saves what the first run saved.
+    is_round = not any(each.shape[2] % _CUDNN_TOKEN_MULTIPLE for each in (query, key))
+    with contextlib.nullcontext() if is_round else avoiding_cudnn():
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=group > 1
+        )
+
+
+def _by_sequence(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, groups: Sequence[_Placed]
+) -> Tensor:
+    attend = _all_at_once if has_flash(query, key, value) else _one_by_one
+    batch, heads, queries, _ = query.shape
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    result = None
+    for group in groups:
+        own = _taken(query, group.queries), _taken(key, group.keys), _taken(value, group.keys)
+        attended = attend(*own, scale, group)
+        if group.queries is None:
+            result = attended
+        else:
+            if result is None:
+                result = attended.new_zeros(batch * queries, heads, attended.shape[-1])
+            result = result.index_copy_(0, group.queries, attended)
+    assert result is not None
+    return result.unflatten(0, (batch, queries)).transpose(1, 2)
+
+
+def _taken(tokens: Tensor, index: Tensor | None) -> Tensor:
+    return tokens.contiguous() if index is None else tokens.index_select(0, index)
+
+
+def _all_at_once(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, group: _Placed
+) -> Any:
+    sequences = group.sequences
+    before, after = (
+        sequences.window - 1 if group.has_window else -1,
+        0 if sequences.is_causal else -1,
+    )
+    starts_of_queries, starts_of_keys = group.offsets
+    # Only a bound. At 1, flash would take its special path for decoding.
+    most_queries = max(*sequences.query_counts, 2)
+    return varlen_attn(
+        query, key, value, starts_of_queries, starts_of_keys,
+        most_queries, max(sequences.key_counts),
+        scale=scale, window_size=(before, after), **_SHARED_KEYS,  # type: ignore[arg-type]
+    )  # fmt: skip
+
+
+def _one_by_one(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, group: _Placed
+) -> Tensor:
+    if query.is_cuda:
+        notice("torch's flash attention does not fit here, so each sequence is a call of its own.")
+    sequences, results = group.sequences, []
+    split = key.split(sequences.key_counts), value.split(sequences.key_counts)
+    for own in zip(query.split(sequences.query_counts), *split, strict=True):
+        queries, keys, mask = len(own[0]), len(own[1]), None
+        if sequences.is_causal and (queries != keys or keys > sequences.window):
+            mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device)
+            mask = mask.tril_(keys - queries).triu_(keys - queries - sequences.window + 1)
+        q, k, v = (each.transpose(0, 1)[None] for each in own)
+        attended = _dense(q, k, v, scale, sequences.is_causal and mask is None, mask)
+        results.append(attended[0].transpose(0, 1))
+    return torch.cat(results)

@@ -1,0 +1,185 @@
+"""Collectives as autograd pairs: each op's backward is the transpose of its forward."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.core.first_order import once_differentiable
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.sharding import Peers, Sharding, indices_on
+from lorapass.runtime.kernels.interface import Live
+from lorapass.runtime.memory.host_copies import constant_on
+from lorapass.runtime.transports.group import Group, find_group
+from lorapass.runtime.transports.interface import even_spans, length
+
+
+def group_of(peers: Peers) -> Group:
+    return find_group(peers.ranks, peers.mc2)
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Any, backward: Any) -> Tensor:
+        ctx.transpose = backward
+        # Detached, so that autograd lets later ops write to a result that is a view.
+        return forward(x).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(grad), None, None
+
+
+@dataclass(frozen=True)
+class Enter(Op):
+    """Lets whole values into local computation. Backward: one all-reduce for all of them."""
+
+    peers: Peers
+
+    def __call__(self, *values: Tensor) -> tuple[Tensor, ...]:
+        # A bucket stands at the top of its graph, whose own code may enable gradients later.
+        with torch.enable_grad():
+            return _Enter.apply(self.peers, *values)
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, peers: Peers, *values: Tensor) -> tuple[Tensor, ...]:
+        ctx.peers = peers
+        return tuple(value.view_as(value) for value in values)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *sum_together(group_of(ctx.peers), grads)
+
+
+def sum_together(group: Group, terms: Sequence[Tensor]) -> list[Tensor]:
+    """One all-reduce for many tensors."""
+    if len(terms) == 1:
+        return [group.all_reduce(terms[0])]
+    sums = group.all_reduce(torch.cat([term.flatten().float() for term in terms]))
+    parts = sums.split([term.numel() for term in terms])
+    return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, terms, strict=True)]
+
+
+@dataclass(frozen=True)
+class SumRanks(Op):
+    """The whole value that is the sum of every rank's term."""
+
+    peers: Peers
+
+    def __call__(self, term: Tensor) -> Tensor:
+        return _Pair.apply(term, group_of(self.peers).all_reduce, lambda grad: grad)
+
+
+@dataclass(frozen=True)
+class TakeShard(Op):
+    """The positions along `dim` that are among `indices`, in each stretch of `period`."""
+
+    dim: int
+    period: int
+    indices: tuple[int, ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        periods = x.unflatten(self.dim, (x.shape[self.dim] // self.period, self.period))
+        if self._is_run:
+            taken = periods.narrow(self.dim + 1, self.indices[0], len(self.indices))
+        else:
+            taken = periods.index_select(
+                self.dim + 1, constant_on(x.device, torch.tensor, self.indices)
+            )
+        return taken.flatten(self.dim, self.dim + 1)
+
+    @property
+    def _is_run(self) -> bool:
+        first = self.indices[0]
+        return self.indices == tuple(range(first, first + len(self.indices)))
+
+    def describe(self) -> str:
+        return f"{len(self.indices)} of {self.period} in dim {self.dim}"
+
+
+@dataclass(frozen=True)
+class GatherFeatures(Op):
+    """A column-parallel linear's local result, made whole."""
+
+    sharding: Sharding
+
+    def __call__(self, local: Tensor) -> Tensor:
+        return _Pair.apply(local, self._gather, self._own_gradient)
+
+    def _gather(self, local: Tensor) -> Tensor:
+        shares = [indices_on(local.device, ranges) for ranges in self.sharding.ranges]
+        tokens, width = math.prod(local.shape[:-1]), max(map(len, shares))
+        own = local.new_zeros(tokens, width)
+        own[:, : local.shape[-1]] = local.reshape(tokens, local.shape[-1])
+        spans = even_spans(tokens * len(shares), len(shares))
+        everyone = group_of(self.sharding.peers).all_gather(own, spans)
+        whole = local.new_empty(tokens, self.sharding.features)
+        for share, span in zip(shares, spans, strict=True):
+            whole[:, share] = everyone[span, : len(share)]
+        return whole.view(*local.shape[:-1], self.sharding.features)
+
+    def _own_gradient(self, grad: Tensor) -> Tensor:
+        own = grad[..., indices_on(grad.device, self.sharding.own_ranges)]
+        return own * constant_on(grad.device, Sharding.is_first_holder, self.sharding)
+
+
+@dataclass(frozen=True)
+class SplitTokens(Op):
+    """`[..., features]`, broadcast to the `leading` sizes, to `[1, ..., own tokens, features]`."""
+
+    peers: Peers
+
+    def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
+        tokens = TokenSpans(self.peers, tuple(leading))
+        return _Pair.apply(x.expand(*leading, x.shape[-1]), tokens.split, tokens.gather)
+
+
+@dataclass(frozen=True)
+class GatherTokens(Op):
+    """The inverse of `SplitTokens`."""
+
+    peers: Peers
+
+    def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
+        tokens = TokenSpans(self.peers, tuple(leading))
+        return _Pair.apply(x, tokens.gather, tokens.split)
+
+
+@dataclass(frozen=True)
+class TokenSpans:
+    """How the tokens of a value with these leading sizes are divided."""
+
+    peers: Peers
+    leading: tuple[int, ...]
+    live: Live | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.leading)
+
+    @property
+    def spans(self) -> list[slice]:
+        return even_spans(self.count, self.peers.size)
+
+    @property
+    def own(self) -> slice:
+        return self.spans[self.peers.place]
+
+    def as_shard(self, rows: Tensor) -> Tensor:
+        return rows.view(*[1] * (len(self.leading) - 1), *rows.shape)
+
+    def split(self, whole: Tensor) -> Tensor:
+        # A copy, or whoever saves the shard would keep the whole.
+        return self.as_shard(whole.reshape(self.count, whole.shape[-1])[self.own].clone())
+
+    def gather(self, shard: Tensor) -> Tensor:
+        own = shard.reshape(length(self.own), shard.shape[-1])
+        whole = group_of(self.peers).all_gather(own, self.spans)
+        return whole.view(*self.leading, shard.shape[-1])

@@ -1,0 +1,1 @@
+"""Linears and experts with their adapters."""

@@ -1,0 +1,118 @@
+"""Linears that share an input, with their adapters, as one autograd node: the quick backward."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.core.first_order import once_differentiable
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.kernels import kernel_for
+from lorapass.runtime.kernels.interface import Live
+from lorapass.runtime.memory.heap import new_buffer
+from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype
+from lorapass.runtime.ops.recompute import is_rerun
+
+_OPERANDS = len(Operands._fields)
+
+
+@dataclass(frozen=True)
+class LoraLinears(Op):
+    """`x [..., in]` to one `[..., out]` per site. `kernels/interface.py` has the formulas."""
+
+    sites: tuple[Site, ...]
+    arithmetic: torch.dtype
+
+    def __call__(
+        self,
+        x: Tensor,
+        operands: Sequence[Sequence[Any]],
+        dtypes: Sequence[torch.dtype],
+        *,
+        live: Live | None = None,
+        ends_region: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """`ends_region` says that no op of its recomputed region saves anything of its results."""
+        flat = [tensor for site in operands for tensor in site]
+        return _QuickBackward.apply(self, (dtypes, live, ends_region and is_rerun.get()), x, *flat)
+
+    def describe(self) -> str:
+        shapes = (f"{s.format.quant} {s.format.rows}x{s.format.cols}" for s in self.sites)
+        return f"{', '.join(shapes)}; {str(self.arithmetic).removeprefix('torch.')}"
+
+
+class _QuickBackward(torch.autograd.Function):
+    """Saves `x`, rounded to the arithmetic, and each `x A^T`. Never a decoded weight or a mask."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, op: LoraLinears, settings: Any, x: Tensor, *flat: Any
+    ) -> tuple[Tensor, ...]:
+        dtypes, live, only_saves = settings
+        operands = unflatten_operands(flat)
+        rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
+        parts = [
+            site.part(each, len(rows), live) for site, each in zip(op.sites, operands, strict=True)
+        ]
+        outputs = [
+            new_buffer(x, (*x.shape[:-1], part.format.rows), kernel_dtype(dtype))
+            for part, dtype in zip(parts, dtypes, strict=True)
+        ]
+        matrices = [as_matrix(output) for output in outputs]
+        computed = [part.a_alone() for part in parts] if only_saves else parts
+        matrices = [matrix[:, :0] for matrix in matrices] if only_saves else matrices
+        projections = kernel_for(x.device).forward(rows, computed, matrices, op.arithmetic)
+
+        adapters = [t for site in operands for t in (site.a, site.b) if t is not None]
+        needs_x = adapters or any(site.weight.requires_grad for site in operands)
+        # The adapters are saved so that autograd notices a change before backward.
+        ctx.save_for_backward(rows if needs_x else None, *projections, *adapters)
+        ctx.op, ctx.parts, ctx.x_shape, ctx.x_dtype = op, parts, x.shape, x.dtype
+        return tuple(output.to(dtype) for output, dtype in zip(outputs, dtypes, strict=True))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        rows, *projections = ctx.saved_tensors[: 1 + len(ctx.parts)]
+        grads = [as_matrix(grad.to(kernel_dtype(grad.dtype))) for grad in grad_outputs]
+        needs_x, *needs = ctx.needs_input_grad[2:]
+        grad_x = None
+        if needs_x:
+            grad_x = new_buffer(grads[0], ctx.x_shape, kernel_dtype(ctx.x_dtype))
+        adapter_grads = kernel_for(grads[0].device).backward(
+            rows, ctx.parts, grads, projections,
+            None if grad_x is None else as_matrix(grad_x), ctx.op.arithmetic,
+        )  # fmt: skip
+
+        results: list[Tensor | None] = [None, None, grad_x]
+        for index, (site, grad) in enumerate(zip(ctx.op.sites, grads, strict=True)):
+            needs_weight, needs_bias = needs[index * _OPERANDS :][:2]
+            # Only a user who unfreezes a base weight or a bias asks for these two.
+            grad_weight = grad.float().T @ rows.float() if needs_weight else None
+            results += [
+                grad_weight.T if grad_weight is not None and site.transposed else grad_weight,
+                grad.sum(0, dtype=torch.float32) if needs_bias else None,
+                *(adapter_grads[index] or (None, None)),
+                None,
+            ]
+        return tuple(results)
+
+
+def unflatten_operands(flat: Sequence[Any]) -> list[Operands]:
+    return [Operands(*flat[at : at + _OPERANDS]) for at in range(0, len(flat), _OPERANDS)]
+
+
+def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Kernels read and write bf16 and fp32; other dtypes pass through fp32."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """`[tokens, features]` with contiguous rows, a view where possible."""
+    matrix = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    if matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)

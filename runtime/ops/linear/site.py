@@ -1,0 +1,161 @@
+"""A site is one linear of the model: constants (`Site`) and tensors (`Operands`)."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.core.int8_backward import allows_int8
+from lorapass.runtime.core.sharding import COLUMN, Sharding
+from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels.interface import Live
+from lorapass.runtime.memory.host_copies import constant_value
+from lorapass.runtime.quant.format import WeightFormat, Window
+from lorapass.runtime.quant.quantization import shard_format
+from lorapass.runtime.random.dropout_hash import Mask
+from lorapass.runtime.random.dropout_keys import current_mask
+
+
+class Operands(NamedTuple):
+    """`salt` tells this site's dropout masks from the others'. Without it nothing is dropped."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    a: Tensor | None = None
+    b: Tensor | None = None
+    salt: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Site:
+    """It has no name, so that equal layers can share one traced graph.
+
+    `transposed` says that the model sees the weight as `[in, out]`, as Conv1D does. With a
+    `sharding`, `format` is that of this rank's shard; the bias and the adapter stay whole.
+    A stack has that many `experts`, each of this format, along the first dim of its tensors.
+    """
+
+    format: WeightFormat
+    transposed: bool = False
+    scale: float = 1.0
+    dropout: float = 0.0
+    precision: str = "auto"
+    sharding: Sharding | None = None
+    experts: int = 0
+
+    @property
+    def whole_format(self) -> WeightFormat:
+        if self.format.window is None:
+            return self.format
+        rows, cols = self.format.window[:2]
+        return dataclasses.replace(self.format, rows=rows, cols=cols, window=None)
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        """The sizes before those of one matrix."""
+        return (self.experts,) if self.experts else ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's shape as the model sees it."""
+        rows, cols = self.whole_format.rows, self.whole_format.cols
+        return (*self.leading, *((cols, rows) if self.transposed else (rows, cols)))
+
+    @property
+    def is_sharded_table(self) -> bool:
+        """Whether an embedding can look its rows up where they are."""
+        is_plain = not (self.transposed or self.format.is_quantized)
+        return is_plain and self.sharding is not None and self.sharding.partitions_outputs
+
+    @property
+    def sharded_dim(self) -> int:
+        """The dim that the ranks divide, in the weight as the model sees it."""
+        assert self.sharding is not None
+        return len(self.leading) + int(self.transposed == (self.sharding.role == COLUMN))
+
+    def sharded(self, sharding: Sharding) -> "Site":
+        whole = self.whole_format
+        cols = whole.cols if sharding.role == COLUMN else sharding.own_count
+        format = shard_format(whole, sharding.window(whole.rows, whole.cols), cols)
+        return dataclasses.replace(self, format=format, sharding=sharding)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """The stored weight, laid out as kernels take it."""
+        if self.format.is_quantized:
+            return weight.contiguous()
+        weight = weight if 1 in weight.stride() else weight.contiguous()
+        return weight.T if self.transposed else weight
+
+    def for_each_matrix(self, function: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
+        """`function` of the weight, or the stack of its results for one expert after another."""
+        if not self.experts:
+            return function(weight)
+        first = function(weight[0])
+        results = first.new_empty(self.experts, *first.shape)
+        for expert in range(self.experts):
+            results[expert] = function(weight[expert]) if expert else first
+        return results
+
+    def mask(self, salt: Tensor | None, tokens: int) -> Mask | None:
+        if salt is None:
+            return None
+        first_feature = self.format.window.first_col if self.format.window else 0
+        return current_mask(self.dropout, constant_value(salt), tokens)._replace(
+            first_feature=first_feature
+        )
+
+    def own(self, operands: Operands) -> Operands:
+        """This rank's part of the operands. Of a row's ranks, only the first adds the bias."""
+        weight, bias, a, b, salt = operands
+        if self.sharding is None:
+            return operands
+        if self.sharding.role == COLUMN:
+            bias = bias if bias is None else self.sharding.take(bias, 0)
+            b = b if b is None else self.sharding.take(b, -2)
+        else:
+            bias = None if self.sharding.peers.place else bias
+            a = a if a is None else self.sharding.take(a, -1)
+        return Operands(weight, bias, a, b, salt)
+
+    def part(self, operands: Operands, tokens: int, live: Live | None = None) -> Part:
+        weight, bias, a, b, salt = self.own(operands)
+        return Part(
+            self.matrix(weight), self.format, fp32(bias), fp32(a), fp32(b), self.scale,
+            self.mask(salt, tokens), live=live, allows_int8=allows_int8(),
+        )  # fmt: skip
+
+    def encode(self) -> str:
+        """As text, the one kind of constant that passes through a traced op unchanged."""
+        return json.dumps(dataclasses.asdict(self))
+
+    @staticmethod
+    @functools.cache
+    def decode(text: str) -> "Site":
+        fields = json.loads(text)
+        format, sharding = fields.pop("format"), fields.pop("sharding")
+        if format["window"] is not None:
+            rows, cols, ranges, first_col = format["window"]
+            format["window"] = Window(rows, cols, tuple(map(tuple, ranges)), first_col)
+        sharding = sharding and Sharding.from_fields(sharding)
+        return Site(WeightFormat(**format), sharding=sharding, **fields)
+
+
+def arithmetic_for(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype that matmul factors are rounded to."""
+    if precision == "auto":
+        return kernel_for(device).fastest_arithmetic
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+
+
+def activation_dtype(arithmetic: torch.dtype) -> torch.dtype:
+    """The dtype in which the factors of a matmul are passed and saved."""
+    return torch.bfloat16 if arithmetic == torch.int16 else arithmetic
+
+
+def fp32(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float().contiguous()

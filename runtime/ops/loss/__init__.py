@@ -1,0 +1,1 @@
+"""The output head fused with its loss."""

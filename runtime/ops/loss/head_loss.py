@@ -1,0 +1,284 @@
+"""The output head and cross-entropy as one op that never holds `[tokens, vocabulary]`.
+
+Only labelled tokens enter. The vocabulary is scanned in chunks with a running maximum, as flash
+attention scans keys. With logits `z = f(x W^T + bias)`, softmax `p` and label `y`:
+
+    loss = logsumexp(z) - z[y]
+    dx   = sum over v != y of p[v] f'[v] W[v]  -  (1 - p[y]) f'[y] W[y]
+
+The scan sums the first term as it goes, so backward only scales it. The label's term stays out of
+the rounded matmul, where it would cancel. An adapter is `r` more columns: `s x A^T` beside `x`, and
+`B` beside `W`. Only `dB`, or a head that is trained whole, needs a second scan.
+
+Where the head is divided by vocabulary, each rank scans its classes, and the ranks merge their
+running sums as one rank merges its chunks.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorapass.errors import DataError
+from lorapass.runtime.core.first_order import once_differentiable
+from lorapass.runtime.core.int8_backward import allows_int8
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.sharding import Peers
+from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.memory.heap import new_buffer
+from lorapass.runtime.memory.host_copies import on_host, to_device
+from lorapass.runtime.ops.collectives import Enter, group_of
+from lorapass.runtime.ops.linear.lora_linears import as_matrix
+from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype, fp32
+from lorapass.runtime.ops.loss.online_softmax import label_columns, scan_logits
+from lorapass.runtime.quant.format import WeightFormat, ceil_div
+
+# A chunk of logits this large stays in the last-level cache.
+_CHUNK_ELEMENTS = 2**20
+# A GPU needs far more work than that to hide the cost of a launch.
+_GPU_CHUNK_ELEMENTS = 2**25
+_MIN_CHUNK_WIDTH = 512
+
+
+@dataclass(frozen=True)
+class LogitMap:
+    """`f(z) = inner * z`, or with a soft cap `f(z) = cap * tanh(inner * z)`."""
+
+    inner: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor | None:
+        """Map `logits` in place. Return `f'` over `self.slope`, unless that is 1."""
+        if self.inner != 1:
+            logits.mul_(self.inner)
+        if self.cap is None:
+            return None
+        flattening = 1 - logits.tanh_().square()
+        logits.mul_(self.cap)
+        return flattening
+
+    @property
+    def slope(self) -> float:
+        """`f'(0)`."""
+        return self.inner * (1.0 if self.cap is None else self.cap)
+
+
+@dataclass(frozen=True)
+class HeadLoss(Op):
+    """`cross_entropy(f(linear(x)), labels)` for `x [..., in]` and an unquantized head.
+
+    `tokens`, shaped like `labels`, says which row of the flattened `x` each label belongs to.
+    """
+
+    site: Site
+    arithmetic: torch.dtype
+    logit_map: LogitMap
+    ignore_index: int
+    reduction: str
+    host_arguments = (3,)
+
+    def __call__(
+        self, x: Tensor, operands: Sequence[Any], tokens: Tensor, labels: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        if tokens.shape != labels.shape:
+            raise DataError(f"{tuple(labels.shape)} labels for {tuple(tokens.shape)} tokens")
+        weight, bias, a, b, salt = self.site.own(Operands(*operands))
+        places, targets = to_device(self._labelled(labels), x.device)
+        tokens = to_device(tokens, x.device).flatten().index_select(0, places)
+        with torch.autocast(x.device.type, enabled=False):
+            all_rows = as_matrix(x)
+            rows = all_rows.index_select(0, tokens).float()
+            if (sharding := self.site.sharding) is not None:
+                targets = targets - sharding.own_ranges[0][0]
+                rows = Enter(sharding.peers)(rows)[0] if rows.requires_grad else rows
+            projection = None
+            if a is not None:
+                dropped = rows
+                if (mask := self.site.mask(salt, len(all_rows))) is not None:
+                    dropped = rows * mask.factors(len(all_rows), x.shape[-1], x.device)[tokens]
+                projection = self.site.scale * (dropped @ a.float().T)
+            head = _Head(self, self.site.matrix(weight), fp32(bias), torch.is_grad_enabled())
+            losses = _TokenLosses.apply(
+                head, targets, rows, projection, fp32(b), head.weight, head.bias
+            )
+        if self.reduction == "none":
+            return (
+                losses.new_zeros(labels.numel())
+                .index_copy(0, places, losses)
+                .view(labels.shape)
+                .to(dtype)
+            )
+        return (losses.mean() if self.reduction == "mean" else losses.sum()).to(dtype)
+
+    def describe(self) -> str:
+        cap = "" if self.logit_map.cap is None else f", soft cap {self.logit_map.cap:g}"
+        return f"{self.site.whole_format.rows} classes, {self.reduction}{cap}"
+
+    def _labelled(self, labels: Tensor) -> Tensor:
+        """`[2, n]` on the host: the places of the labels that count, and those labels."""
+        flat = on_host(labels)[0].flatten().long()
+        (places,) = (flat != self.ignore_index).nonzero(as_tuple=True)
+        targets, classes = flat[places], self.site.whole_format.rows
+        outside = targets[(targets < 0) | (targets >= classes)]
+        if outside.numel():
+            raise DataError(f"label {int(outside[0])} is outside the model's {classes} classes")
+        return torch.stack([places, targets])
+
+
+class _Chunk(NamedTuple):
+    classes: slice
+    part: Part
+    logits: Tensor
+    flattening: Tensor | None
+
+    def label_columns(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return label_columns(targets, self.classes.start, self.logits.shape[1])
+
+
+class _Head(NamedTuple):
+    op: HeadLoss
+    weight: Tensor
+    bias: Tensor | None
+    wants_grad: bool
+
+    def chunks(self, rows: Tensor, projection: Tensor | None, b: Tensor | None) -> Iterator[_Chunk]:
+        """The logits, a few classes at a time, each chunk in the memory of the one before."""
+        tokens, classes = len(rows), len(self.weight)
+        elements = _GPU_CHUNK_ELEMENTS if rows.is_cuda else _CHUNK_ELEMENTS
+        width = max(_MIN_CHUNK_WIDTH, elements // max(tokens, 1) // 256 * 256)
+        # cuBLAS is several times slower on rows that do not start on 16 bytes.
+        multiple = 8 if rows.is_cuda else 1
+        width = min(width, ceil_div(classes, 4 * multiple) * multiple)
+        buffer = new_buffer(rows, (tokens * width,))
+        rounded = rows.to(activation_dtype(self.op.arithmetic))
+        for start in range(0, classes, width):
+            span = slice(start, min(start + width, classes))
+            weight = self.weight[span]
+            bias = None if self.bias is None else self.bias[span]
+            format = WeightFormat("none", *weight.shape)
+            part = Part(weight, format, bias, allows_int8=allows_int8())
+            logits = buffer[: tokens * len(weight)].view(tokens, len(weight))
+            kernel_for(rows.device).forward(rounded, [part], [logits], self.op.arithmetic)
+            if projection is not None and b is not None:
+                logits.addmm_(projection, b[span].T)
+            flattening = self.op.logit_map.apply_(logits)
+            yield _Chunk(span, part, logits, flattening)
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        head: _Head,
+        targets: Tensor,
+        rows: Tensor,
+        projection: Tensor | None,
+        b: Tensor | None,
+        *weight_and_bias: Tensor | None,
+    ) -> Tensor:
+        wants_grad = head.wants_grad and any(ctx.needs_input_grad)
+        peak = rows.new_full((len(rows), 1), torch.finfo(torch.float32).min)
+        others = torch.zeros_like(peak)
+        label_logits, label_flattening = torch.zeros_like(peak), torch.ones_like(peak)
+        grad_rows = torch.zeros_like(rows)
+        grad_projection = rows.new_zeros(len(rows), 0 if b is None else b.shape[1])
+
+        for chunk in head.chunks(rows, projection, b):
+            weights = chunk.logits
+            decay = scan_logits(weights, targets, chunk.classes.start, peak, others, label_logits)
+            if not wants_grad:
+                continue
+            if chunk.flattening is not None:
+                columns, is_here = chunk.label_columns(targets)
+                label_flattening = chunk.flattening.gather(1, columns).where(
+                    is_here, label_flattening
+                )
+                weights.mul_(chunk.flattening)
+            kernel_for(rows.device).backward(
+                None, [chunk.part], [weights], [None], grad_rows.mul_(decay), head.op.arithmetic,
+                accumulate=True,
+            )  # fmt: skip
+            if b is not None:
+                grad_projection.mul_(decay).addmm_(weights, b[chunk.classes])
+
+        if (sharding := head.op.site.sharding) is not None:
+            own_peak = peak
+            peak, others, label_logits = _merge_ranks(sharding.peers, peak, others, label_logits)
+            decay = (own_peak - peak).exp_()
+            grad_rows.mul_(decay)
+            grad_projection.mul_(decay)
+        total = others + (label_logits - peak).exp()
+        log_total = peak + total.log()
+        if wants_grad:
+            places = targets.clamp(0, len(head.weight) - 1)
+            label_weight = others * label_flattening * (places == targets)[:, None]
+            factor = head.op.logit_map.slope / total
+            grad_rows.sub_(label_weight * head.weight[places]).mul_(factor)
+            if b is not None:
+                grad_projection.sub_(label_weight * b[places]).mul_(factor)
+            is_trained = any(ctx.needs_input_grad[4:])
+            rescan = (log_total, targets, rows, projection, b) if is_trained else ()
+            ctx.save_for_backward(grad_rows, grad_projection, *rescan)
+            ctx.head = head
+        return (log_total - label_logits).squeeze(1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_rows, grad_projection, *rescan = ctx.saved_tensors
+        grad = grad[:, None]
+        head_grads: Sequence[Tensor | None] = (None, None, None)
+        if rescan:
+            with torch.autocast(grad.device.type, enabled=False):
+                head_grads = _head_grads(ctx.head, ctx.needs_input_grad[4:], grad, *rescan)
+        grad_projection = grad_projection * grad if ctx.needs_input_grad[3] else None
+        return None, None, grad_rows * grad, grad_projection, *head_grads
+
+
+def _merge_ranks(
+    peers: Peers, peak: Tensor, others: Tensor, label_logits: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Over all classes. A label's logit is 0 on the ranks that lack its class."""
+    group, tokens = group_of(peers), len(peak)
+    own = torch.cat([peak, others, label_logits], 1)
+    everyone = group.all_gather(own, group.spans(group.size * tokens))
+    peaks, sums, logits = everyone.view(group.size, tokens, 3).split(1, 2)
+    peak = peaks.amax(0)
+    return peak, (sums * (peaks - peak).exp()).sum(0), logits.sum(0)
+
+
+def _head_grads(
+    head: _Head,
+    needs: Sequence[bool],
+    grad: Tensor,
+    log_total: Tensor,
+    targets: Tensor,
+    rows: Tensor,
+    projection: Tensor | None,
+    b: Tensor | None,
+) -> list[Tensor | None]:
+    """For `B`, the weight and the bias, as far as they are needed."""
+    grad = grad * head.op.logit_map.slope
+    inputs = [
+        grad * source if needed and source is not None else None
+        for needed, source in zip(needs, (projection, rows, 1.0), strict=True)
+    ]
+    grads = [t if t is None else t.new_empty(len(head.weight), t.shape[1]) for t in inputs]
+    for chunk in head.chunks(rows, projection, b):
+        error = chunk.logits.sub_(log_total).exp_()
+        columns, is_here = chunk.label_columns(targets)
+        error.scatter_add_(1, columns, -is_here.float())
+        if chunk.flattening is not None:
+            error.mul_(chunk.flattening)
+        for target, scaled in zip(grads, inputs, strict=True):
+            if target is not None and scaled is not None:
+                torch.mm(error.T, scaled, out=target[chunk.classes])
+    return [*grads[:2], None if grads[2] is None else grads[2][:, 0]]
+
+
+def token_numbers(x: Tensor) -> Tensor:
+    """`[..., 1]` for `x [..., in]`: views of it tell where each token ends up."""
+    return torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)

@@ -1,0 +1,123 @@
+"""Chains of pointwise ops as single ops, which save only their inputs for backward."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.core.first_order import once_differentiable
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.strides import with_contiguous_features
+from lorapass.runtime.kernels import PointwiseOperations
+from lorapass.runtime.memory.heap import new_buffer
+from lorapass.runtime.ops.linear.lora_linears import as_matrix
+from lorapass.runtime.ops.linear.site import fp32
+
+
+@dataclass(frozen=True)
+class FrozenRmsNorm(Op):
+    """`x / sqrt(mean(x^2) + epsilon) * weight` as `dtype`, for a weight that needs no gradient."""
+
+    operations: PointwiseOperations
+    epsilon: float
+
+    def __call__(self, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
+        # The Triton program reads any dtype, which saves a launch.
+        weight = weight.contiguous() if weight is not None and weight.is_cuda else fp32(weight)
+        return _RmsNorm.apply(self, x, weight, dtype)
+
+    def describe(self) -> str:
+        return f"epsilon {self.epsilon:g}"
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, op: FrozenRmsNorm, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        result = new_buffer(x, x.shape, dtype)
+        op.operations.rms_norm(as_matrix(x), weight, op.epsilon, as_matrix(result))
+        ctx.save_for_backward(x, weight)
+        ctx.op = op
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_x = new_buffer(x, x.shape)
+        ctx.op.operations.rms_norm(
+            as_matrix(x), weight, ctx.op.epsilon, as_matrix(grad_x), as_matrix(grad)
+        )
+        return None, grad_x, None, None
+
+
+@dataclass(frozen=True)
+class GatedActivation(Op):
+    """`activation(gate) * up`, for tensors of one shape."""
+
+    operations: PointwiseOperations
+    activation: str
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        return _Gate.apply(self, gate, up)
+
+    def describe(self) -> str:
+        return self.activation
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: GatedActivation, gate: Tensor, up: Tensor) -> Tensor:
+        result = new_buffer(gate, gate.shape, torch.promote_types(gate.dtype, up.dtype))
+        op.operations.gate(op.activation, *map(as_matrix, (gate, up, result)))
+        ctx.save_for_backward(gate, up)
+        ctx.op = op
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        grads = new_buffer(gate, gate.shape), new_buffer(up, up.shape)
+        matrices = map(as_matrix, (gate, up, grad, *grads))
+        ctx.op.operations.gate_backward(ctx.op.activation, *matrices)
+        return None, *grads
+
+
+@dataclass(frozen=True)
+class Rotary(Op):
+    """`x * cos + cat(-x2, x1) * sin` in the dtype of a 4-D `x`. The tables get no gradient."""
+
+    operations: PointwiseOperations
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return _Rotary.apply(self.operations, x, cos, sin)
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, operations: PointwiseOperations, x: Tensor, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.operations = operations
+        return _rotated(operations, x, cos, sin, backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return None, _rotated(ctx.operations, grad, cos, sin, backward=True), None, None
+
+
+def _rotated(
+    operations: PointwiseOperations, x: Tensor, cos: Tensor, sin: Tensor, backward: bool
+) -> Tensor:
+    x = with_contiguous_features(x)
+    cos, sin = (with_contiguous_features(table).expand(x.shape) for table in (cos, sin))
+    strides = torch.empty_like(x, device="meta").stride()
+    result = new_buffer(x, x.shape, strides=strides if strides[-1] == 1 else ())
+    operations.rotary(x, cos, sin, result, backward)
+    return result

@@ -1,0 +1,42 @@
+"""An embedding whose table is divided by vocabulary, as the head that is tied to it is."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorapass.errors import DataError
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.sharding import Sharding
+from lorapass.runtime.memory.host_copies import on_host, to_device
+from lorapass.runtime.ops.collectives import group_of
+
+
+@dataclass(frozen=True)
+class ShardedEmbedding(Op):
+    """Each rank looks up the ids that it has, and an all-reduce fills in the rest."""
+
+    sharding: Sharding
+    host_arguments = (0,)
+
+    @property
+    def __name__(self) -> str:
+        return "embedding"
+
+    def __call__(self, ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+        (ids,) = on_host(ids)
+        outside = ids[(ids < 0) | (ids >= self.sharding.features)]
+        if outside.numel():
+            rows = self.sharding.features
+            raise DataError(f"id {int(outside[0])} is outside the embedding's {rows} rows")
+        ids = to_device(ids, table.device)
+        ((first, stop),) = self.sharding.own_ranges
+        is_own = (ids >= first) & (ids < stop)
+        with torch.no_grad():
+            rows_here = F.embedding((ids - first) * is_own, table)
+            term = rows_here.masked_fill_(~is_own.unsqueeze(-1), 0)
+            return group_of(self.sharding.peers).all_reduce(term).to(dtype).detach()
+
+    def describe(self) -> str:
+        return f"{self.sharding.own_count} of {self.sharding.features} rows"

@@ -1,0 +1,1 @@
+"""Weight formats: how a frozen weight is encoded, stored, sharded and decoded."""

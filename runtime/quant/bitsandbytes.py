@@ -1,0 +1,69 @@
+"""Weights that bitsandbytes has quantized already, taken over byte for byte."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorapass.runtime.core.op import Op
+from lorapass.runtime.quant.format import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil_div
+from lorapass.runtime.quant.quantization import code_table, join_sections, scale_table
+
+
+class Packed(NamedTuple):
+    format: WeightFormat
+    stored: Tensor
+
+
+def packed_format(state: Mapping[str, Any]) -> WeightFormat:
+    """From the settings in a `QuantState.as_dict()`. Raises `ValueError` with the reason."""
+    quant, shape, block_size = (state.get(key) for key in ("quant_type", "shape", "blocksize"))
+    is_matrix = isinstance(shape, list | tuple) and [type(size) for size in shape] == [int, int]
+    is_block = type(block_size) is int and block_size >= 32 and block_size.bit_count() == 1
+    is_nested = "nested_blocksize" in state
+    if quant not in ("nf4", "fp4") or not is_matrix or not is_block:
+        raise ValueError(f"quant_type={quant!r}, shape={shape!r} and blocksize={block_size!r}")
+    if is_nested and state["nested_blocksize"] != BLOCKS_PER_NESTED_SCALE:
+        raise ValueError(f"nested_blocksize={state['nested_blocksize']!r}")
+    rows, cols = state["shape"]
+    return WeightFormat(state["quant_type"], rows, cols, state["blocksize"], is_nested)
+
+
+def packed_weight(codes: Tensor, state: Mapping[str, Any]) -> Packed:
+    """From the codes and a whole `QuantState.as_dict()`. Raises `ValueError` with the reason."""
+    format = packed_format(state)
+    sizes = {"absmax": format.whole_blocks}
+    tables = {"quant_map": code_table(format.quant)}
+    if format.double_quant:
+        sizes["nested_absmax"] = ceil_div(format.whole_blocks, BLOCKS_PER_NESTED_SCALE)
+        tables["nested_quant_map"] = scale_table()
+    if codes.nbytes != format.code_bytes:
+        raise ValueError(f"{codes.nbytes} bytes of codes in place of {format.code_bytes}")
+    for key, size in sizes.items():
+        if key not in state or state[key].numel() != size:
+            raise ValueError(f"no {key} of {size} values")
+    for key, table in tables.items():
+        # Another build of torch may have rounded a table's last bits differently.
+        found = state[key].float().cpu() if key in state else table[:0]
+        if found.shape != table.shape or not torch.allclose(found, table, rtol=1e-6, atol=0):
+            raise ValueError(f"a {key} of its own")
+    offset = torch.tensor(state.get("nested_offset", 0.0), device=codes.device)
+    stored = JoinPacked(format)(codes, state["absmax"], state.get("nested_absmax"), offset)
+    return Packed(format, stored)
+
+
+@dataclass(frozen=True)
+class JoinPacked(Op):
+    """bitsandbytes' separate tensors as one stored weight."""
+
+    format: WeightFormat
+
+    def __call__(
+        self, codes: Tensor, scales: Tensor, nested: Tensor | None, offset: Tensor | None
+    ) -> Tensor:
+        sections = [codes.detach().flatten().view(torch.uint8), scales]
+        if nested is not None and offset is not None:
+            sections.append(torch.cat([nested.float(), offset.float().view(1)]))
+        return join_sections(self.format, *sections)

@@ -1,0 +1,226 @@
+"""Calls that are repeated, overlap, or cannot run."""
+
+import concurrent.futures
+import contextlib
+import threading
+import types
+
+import numpy
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import lorapass
+from lorapass.execution.compiled_model import compiled_of
+from lorapass.passes.precision.widen_activations import WidenActivations
+from lorapass.runtime.ops.linear.lora_linears import LoraLinears
+from tests.support.models import ragged_batch, tiny_model
+from tests.support.networks import SmallLm, next_token_loss
+from tests.support.reference import assert_same_grads, masks_of_step, transformed_pair
+
+BATCH = ragged_batch()
+
+
+def untraced():
+    return torch.compiler.set_stance("force_eager")
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_each_checkpointed_call_replays_its_own_masks(use_reentrant):
+    model, reference = transformed_pair(SmallLm(), dropout=0.3)
+
+    def loss_times(factor):
+        return model(**BATCH)["loss"] * factor
+
+    with untraced():
+        factors = [torch.tensor(float(n), requires_grad=True) for n in (1, 2)]
+        sum(checkpoint(loss_times, n, use_reentrant=use_reentrant) for n in factors).backward()
+        loss_times(3).backward()
+    for step in (1, 2, 3):
+        reference.mask_of = masks_of_step(step, 0.3)
+        (reference.model(**BATCH)["loss"] * step).backward()
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads)
+
+
+def test_the_same_random_state_gives_the_same_masks():
+    model, _ = transformed_pair(SmallLm(), dropout=0.3)
+    with untraced():
+        with torch.random.fork_rng():
+            first = lorapass.step(model, BATCH)
+        assert first == model(**BATCH)["loss"] != model(**BATCH)["loss"]
+
+
+def test_generate_runs_without_dropout_and_keeps_the_modes():
+    plain = tiny_model("gpt2", num_hidden_layers=1, resid_pdrop=0.5)
+    model, reference = transformed_pair(plain, dropout=0.5)
+    model.transformer.drop.eval()
+    modes, ids = [each.training for each in model.modules()], BATCH["input_ids"][:, :6]
+    ours, theirs = (m.generate(ids, max_new_tokens=6) for m in (model, reference.model.eval()))
+    assert torch.equal(ours, theirs)
+    assert [each.training for each in model.modules()] == modes
+
+
+class Generating(SmallLm):
+    def generate(self, meanwhile):
+        meanwhile()
+        return self(**BATCH)
+
+
+@contextlib.contextmanager
+def generating(model, pool):
+    """Another thread stays within `generate` for as long as this lasts."""
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def hold():
+        has_begun.set()
+        may_end.wait()
+
+    answer = pool.submit(model.generate, hold)
+    answer.add_done_callback(lambda _: has_begun.set())
+    has_begun.wait()
+    try:
+        yield
+    finally:
+        may_end.set()
+        answer.result()
+
+
+def test_overlapping_generations_leave_the_model_as_it_was():
+    model, _ = transformed_pair(Generating(), dropout=0.1)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as second:
+        with generating(model, pool):
+            second.enter_context(generating(model, pool))
+        assert not model.training
+        with pytest.raises(lorapass.LorapassError, match="on another thread"):
+            lorapass.step(model, BATCH)
+    assert model.training
+    lorapass.step(model, BATCH)
+    assert compiled_of(model).rewriter.graphs_run == 1
+
+
+def test_a_hook_for_all_modules_may_come_after_the_first_call():
+    model = lorapass.transform(torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 3)))
+    x, seen = torch.ones(2, 4), []
+    model(x)
+    with torch.nn.modules.module.register_module_forward_hook(lambda each, *_: seen.append(each)):
+        model(x)
+    model(x)
+    assert seen == [*model, model]
+
+
+WRITES = {
+    "in place": lambda layer: layer.weight.detach().mul_(2),
+    "to a view of its data": lambda layer: layer.weight.data[0].zero_(),
+    "through NumPy": lambda layer: numpy.asarray(layer.weight.detach().view(torch.uint8)).fill(0),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_computed_weight_is_refused_in_every_mode(write, mode):
+    model = lorapass.transform(SmallLm().bfloat16(), lorapass.Plan(train_modules=["lm_head"]))
+    for layer in (model.up, model.lm_head):
+        refusal = pytest.raises((lorapass.LorapassError, ValueError), match=r"written to|read-only")
+        with mode(), refusal:
+            WRITES[write](layer)
+
+
+def test_dora_follows_a_write_to_an_unquantized_base():
+    model, _ = transformed_pair(SmallLm(), quant="none", dora=True)
+    dict(model.named_parameters())["up.weight"].mul_(3)
+    magnitudes = model.up.weight_lora_magnitude
+    torch.testing.assert_close(model.up.weight.norm(dim=1), magnitudes.abs())
+
+
+def test_a_quantized_weight_cannot_be_replaced_or_unfrozen():
+    layer = lorapass.transform(SmallLm()).up
+    with pytest.raises(lorapass.LorapassError, match="cannot be written to"):
+        layer.weight = torch.nn.Parameter(torch.zeros(layer.weight.shape))
+    with pytest.raises(lorapass.LorapassError, match="train_modules"):
+        layer.weight.requires_grad_()
+
+
+def test_hub_kernels_make_way_for_the_models_own_code():
+    kernels = pytest.importorskip("kernels")
+    plain = tiny_model("mixtral", num_hidden_layers=1)
+    plain.set_use_kernels(True, mode=kernels.Mode.TRAINING)
+
+    def needs_a_gpu(*args, **kwargs):
+        raise RuntimeError("this kernel needs a GPU")
+
+    layer = plain.model.layers[0]
+    for module in (layer.input_layernorm, layer.mlp.experts):
+        if hasattr(module, "kernel_layer_name"):
+            module.forward = types.MethodType(needs_a_gpu, module)
+    assert "forward" in vars(layer.input_layernorm)
+    model = lorapass.transform(plain).eval().train()
+    assert not model.use_kernels
+    stacks = [each.site for each in compiled_of(model).decisions.sites if each.site.experts]
+    assert [stack.format.quant for stack in stacks] == ["nf4", "nf4"]
+    with untraced():
+        assert lorapass.step(model, BATCH).isfinite()
+
+
+def test_a_dtype_that_cannot_run_is_refused(notices):
+    model = lorapass.transform(SmallLm(), lorapass.Plan(quant="none")).double()
+    with pytest.raises(lorapass.LorapassError, match=r"cast to torch\.float64"):
+        model(**BATCH)
+    assert not notices()
+
+
+@pytest.mark.parametrize("run", [lorapass.step, lambda model, batch: model(**batch)])
+def test_running_out_of_cpu_memory_is_explained(run, monkeypatch):
+    monkeypatch.setattr(LoraLinears, "__call__", lambda *_: torch.empty(2**58))
+    with untraced(), pytest.raises(lorapass.LorapassError, match="Memory ran out") as caught:
+        run(lorapass.transform(SmallLm()), BATCH)
+    assert isinstance(caught.value, torch.OutOfMemoryError)
+
+
+@pytest.mark.parametrize("stance", ["default", "force_eager"])
+def test_fp16_gradients_are_right_at_any_scale_of_the_loss(stance):
+    model, reference = transformed_pair(SmallLm(), precision="fp16", recompute="full")
+    reference.step(BATCH)
+    for factor in (1e-9, 1, 1e9):
+        with torch.compiler.set_stance(stance):
+            (model(**BATCH)["loss"] * factor).backward()
+        grads = {k: v / factor for k, v in lorapass.adapter_state(model, grads=True).items()}
+        assert_same_grads(grads, reference.grads, 5e-3)
+        model.zero_grad()
+
+
+class AddsInPlace(SmallLm):
+    """To a stream in fp32, and also through a view of it."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.down(self.up(self.embedding(input_ids)).tanh()).float().sin() * 2
+        hidden += self.down(self.up(hidden.half()).tanh())
+        hidden[:, 1:].add_(self.out(self.qkv(hidden.half())[:, :-1, :16]))
+        return {"loss": next_token_loss(self.lm_head(hidden.half()), labels)}
+
+
+@pytest.mark.parametrize("widens", [False, True])
+def test_fp16_gradients_are_right_where_a_block_works_in_place(widens, monkeypatch):
+    if not widens:
+        monkeypatch.setattr(WidenActivations, "apply", lambda self, program: None)
+    plain = AddsInPlace().half()
+    model, _ = transformed_pair(plain, precision="fp16", quant="none")
+    with torch.compiler.set_stance("force_eager"):
+        lorapass.step(model, BATCH)
+    expected = lorapass.adapter_state(model, grads=True)
+    model.zero_grad()
+    (model(**BATCH)["loss"] * 1e-7).backward()
+    grads = {k: v * 1e7 for k, v in lorapass.adapter_state(model, grads=True).items()}
+    assert_same_grads(grads, expected, 1e-2)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_fp16_gradients_are_right_under_a_grad_scaler(autocast):
+    model, reference = transformed_pair(SmallLm(), precision="fp16")
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad])
+    scaler = torch.amp.GradScaler("cpu")
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        loss = model(**BATCH)["loss"] / 1024
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    (reference.model(**BATCH)["loss"] / 1024).backward()
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 5e-3)

@@ -1,0 +1,141 @@
+"""What the parallel passes decide and leave in the graph, seen in one process."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import lorapass
+from lorapass.errors import PassError
+from lorapass.passes.pipeline_parallel.choose_stages import Block, balance
+from lorapass.passes.tensor_parallel import bucket_gradients, shard_regions, sharded_linear
+from lorapass.passes.tensor_parallel.propagation.demands import Split
+from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
+from lorapass.runtime.ops.collectives import TakeShard
+from tests.end_to_end.test_modules import Network, gated
+from tests.support.models import tiny_model
+
+
+def inspected(model, **settings):
+    plan = lorapass.Plan(precision="fp32", rank=4, **settings)
+    return lorapass.inspect(model, plan, batch_shape=(2, 10)).to_dict()
+
+
+def layer_traffic(report, layer):
+    found = (each for each in report["collectives"] if f"layers.{layer}." in each["name"])
+    return Counter((each["kind"], each["phase"], each["bytes"], each["mc2"]) for each in found)
+
+
+def test_a_layer_has_megatrons_collectives_and_lora_adds_none():
+    stream = 2 * 10 * 48 * 4
+    plain = inspected(tiny_model("llama"), tp=2, mc2="off")
+    assert layer_traffic(plain, 1) == {
+        ("all-reduce", phase, stream, False): 2 for phase in ("forward", "backward")
+    }
+    assert sum(each["name"] == "adapter gradients" for each in plain["collectives"]) == 1
+    roles = {site["name"].split(".")[-1]: site["shard"] for site in plain["sites"]}
+    assert [name for name, role in roles.items() if role != "column"] == ["o_proj", "down_proj"]
+
+    adapter = 2 * 10 * 4 * 4
+    assert layer_traffic(inspected(tiny_model("llama"), tp=2, sp=True, mc2="on"), 1) == {
+        (kind, phase, stream + sites * adapter, True): count
+        for kind, phase, counts in [
+            ("all-gather", "forward", {3: 1, 2: 1}),
+            ("reduce-scatter", "forward", {1: 2}),
+            ("all-gather", "backward", {1: 2}),
+            ("reduce-scatter", "backward", {3: 1, 2: 1}),
+        ]
+        for sites, count in counts.items()
+    }
+
+
+def test_auto_fuses_only_batches_that_are_worth_it():
+    def fused(tokens):
+        report = lorapass.inspect(Network(gated), lorapass.Plan(tp=2), batch_shape=(1, tokens))
+        return {each["mc2"] for each in report.to_dict()["collectives"] if each["name"] == "down"}
+
+    assert (fused(8), fused(100_000)) == ({False}, {True})
+
+
+def test_a_region_that_mixes_features_stays_replicated_with_its_reason():
+    def body(self, x):
+        return x + self.down(self.up(x).flip(-1) + self.gate(x).cumsum(-1))
+
+    report = inspected(Network(body), tp=2)
+    assert {site["name"] for site in report["sites"] if site["shard"]} == {"lm_head"}
+    reasons = {skip["name"]: skip["reason"] for skip in report["skipped"]}
+    assert "flip has no rule" in reasons["down"]
+
+
+@pytest.mark.parametrize("module", [lowering, tensor], ids=["adapter", "activation"])
+def test_the_verifier_notices_a_missing_all_reduce(module, monkeypatch):
+    def body(self, x):
+        gate = self.gate(x)
+        return self.down(self.up(x) * gate) * gate.sum()
+
+    monkeypatch.setattr(module, "entered", lambda before, peers, values: list(values))
+    monkeypatch.setattr(bucket_gradients.BucketGradients, "apply", lambda self, program: None)
+    with pytest.raises(PassError, match=r"must be entered|never summed over ranks"):
+        inspected(Network(body), tp=2)
+
+
+def test_splits_pass_through_random_reshapes():
+    draw, carried = random.Random(0), 0
+
+    def shape_of(factors):
+        cuts = sorted(draw.choices(range(len(factors) + 1), k=draw.randint(0, 3)))
+        return tuple(
+            math.prod(factors[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)
+        )
+
+    for _ in range(1500):
+        factors = draw.choices([2, 2, 3, 4], k=4)
+        before, after = shape_of(factors), shape_of(draw.choice([factors, factors[::-1]]))
+        dim = draw.randrange(len(after))
+        size = after[dim]
+        picks = [sorted(draw.sample(range(size), draw.randint(1, min(size, 3)))) for _ in range(2)]
+        found = through_reshape(before, after, Split(dim, size, tuple(map(tuple, picks))))
+        x = torch.arange(math.prod(before)).view(before)
+        for place, wanted in enumerate(picks if found else ()):
+            carried += 1
+            source, result = (TakeShard(s.dim, s.period, s.indices[place]) for s in found)
+            assert torch.equal(source(x).flatten(), result(x.view(after)).flatten())
+            assert set(wanted) <= set(result.indices)
+    assert carried > 1000
+
+
+def test_stages_are_balanced_with_the_head_and_cut_between_blocks():
+    report = inspected(tiny_model("llama", num_hidden_layers=3, vocab_size=3000), pp=2)
+    stages = {site["name"]: site["stage"] for site in report["sites"]}
+    assert stages["lm_head"] == 1
+    assert stages["model.layers.2.self_attn.q_proj"] == 0
+    assert 0 < report["idle_share"] < 1
+    sends = [each["bytes"] for each in report["collectives"] if each["kind"] == "send"]
+    assert sends == [2 * 10 * 48 * 4] * 2
+
+
+def test_a_plan_may_name_its_cuts():
+    report = inspected(tiny_model("llama"), pp=3, cuts=["model.layers.0.mlp", "lm_head"])
+    assert [site["stage"] for site in report["sites"]] == [0] * 4 + [1] * 10 + [2]
+
+
+def test_a_plain_stack_is_cut_where_it_is_narrow():
+    model = nn.Sequential(*(nn.Linear(*s) for s in ((90, 90), (90, 1), (1, 90), (90, 90))))
+    assert [site["stage"] for site in inspected(model, pp=2)["sites"]] == [0, 0, 1, 1]
+
+
+def test_balance_is_within_its_slack_of_the_best_cut():
+    draw = random.Random(0)
+    for _ in range(100):
+        costs = [draw.randint(1, 50) for _ in range(draw.randint(3, 9))]
+        starts = balance([Block((), cost, draw.choice([8, 16])) for cost in costs], 3)
+
+        def slowest(a, b, costs=costs):
+            return max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:]))
+
+        best = min(slowest(a, b) for b in range(2, len(costs)) for a in range(1, b))
+        assert starts[0] == 0 < starts[1] < starts[2] < len(costs)
+        assert slowest(*starts[1:]) <= 1.02 * best

@@ -1,0 +1,14 @@
+"""Imported once by the process that ranks are forked from, so that each starts in no time."""
+
+import torch
+import torch.distributed.pipelining
+
+import lorapass
+from tests.support.models import ragged_batch, tiny_model
+from tests.support.reference import transformed_pair
+from tests.support.tracing_speed import shorten_traces
+
+# No thread may exist at a fork.
+torch.set_num_threads(1)
+lorapass.step(transformed_pair(tiny_model("llama", num_hidden_layers=1))[0], ragged_batch())
+shorten_traces()
