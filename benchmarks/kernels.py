@@ -15,10 +15,11 @@ import torch.nn.functional as F
 
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.cpu.kernel import NativeKernel
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.attention.native import Attention
 from lorapass.runtime.ops.linear.site import activation_dtype
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.quant.quantization import dequantize
 from lorapass.runtime.random.dropout_hash import Mask
 
 ARITHMETICS = {"bf16": torch.bfloat16, "int16": torch.int16, "fp32": torch.float32}

@@ -17,9 +17,9 @@ import lorapass
 from benchmarks.gpu import baselines
 from benchmarks.gpu.profiling import print_profile
 from benchmarks.gpu.setting import ALPHA, RANK, SHAPES, Setting
-from lorapass.api.transform import describe
 from lorapass.conventions import IGNORED_LABEL
 from lorapass.distributed.devices import choose_device
+from lorapass.execution.describe import describe
 from lorapass.runtime.kernels.products import has_bf16
 
 _UNTIMED_STEPS = 3

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.harness.learner import Learner
 from lorapass import Plan, adapter_state, clip_grad_norm_, load, load_adapter, save_adapter, step
-from lorapass.api.transform import describe
+from lorapass.execution.describe import describe
 
 
 def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:

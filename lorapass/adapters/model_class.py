@@ -7,7 +7,7 @@ import transformers
 
 from lorapass.adapters.keys import PREFIX
 from lorapass.adapters.stored import HEAD_SETTINGS, StoredAdapter
-from lorapass.bind.origin import declared_classes
+from lorapass.decide.declared_classes import declared_classes
 from lorapass.errors import AdapterError
 from lorapass.peft_format.files import CONFIG_FILE, adapted_modules
 from lorapass.peft_format.lora_config import TASK_HEADS

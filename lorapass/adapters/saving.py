@@ -17,7 +17,6 @@ from lorapass.adapters.peft_config import peft_config
 from lorapass.adapters.state import adapter_state
 from lorapass.adapters.stored import HEAD_SETTINGS, check_finite
 from lorapass.bind.origin import origin_of
-from lorapass.config.plan import QUANTIZATION
 from lorapass.decide.checkpoint_names import Naming, saved_part
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.decide.match_targets import matches
@@ -25,7 +24,7 @@ from lorapass.distributed.agreement import failing_together
 from lorapass.execution.compiled_model import CompiledModel, compiled_of
 from lorapass.notices import notice
 from lorapass.peft_format.files import KEEP_EXPERTS, Record, write_adapter
-from lorapass.peft_format.lora_config import TASK_CLASSES, TASK_HEADS
+from lorapass.peft_format.lora_config import QUANTIZATION, TASK_CLASSES, TASK_HEADS
 from lorapass.utils.wrapped_models import is_pretrained, is_within
 
 

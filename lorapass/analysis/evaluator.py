@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lorapass.analysis.dry_compile import Rehearsal
-from lorapass.api.transform import check_model, checked_plan, plain_twin, twin_of
 from lorapass.bind.bind import bind_twin
 from lorapass.bind.bitsandbytes import packed_weights
 from lorapass.capture.dry_run import survey
 from lorapass.capture.repeated_layers import Stack, find_stack
-from lorapass.config.plan import QUANTIZATION, Plan
+from lorapass.config.plan import Plan, checked_plan
 from lorapass.costs.estimate import Estimate, estimate
 from lorapass.costs.hardware import Hardware
 from lorapass.costs.weight_bytes import Held, Holdings
@@ -24,7 +23,9 @@ from lorapass.decide.pipeline_parallel import decide_stages
 from lorapass.decide.train_modules import separate_trained
 from lorapass.errors import PlanError
 from lorapass.execution.compiled_model import compiled_of, is_transformed
+from lorapass.execution.plain_model import check_model, plain_twin, twin_of
 from lorapass.passes.ir.program import Program
+from lorapass.peft_format.lora_config import QUANTIZATION
 
 DEFAULT_BATCH_SHAPE = (4, 512)
 MAX_BATCH_SIZE = 10**9

@@ -9,11 +9,11 @@ from torch import nn
 
 from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, Study, checked_shape
 from lorapass.analysis.report import Report
-from lorapass.api.transform import describe_kernel
 from lorapass.config.plan import Plan
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.free_memory import parse_size
 from lorapass.costs.hardware import Hardware
+from lorapass.execution.describe import describe_kernel
 from lorapass.passes.padding.skip_dead_tokens import PADDING_ON_A_GPU
 
 # A model with no more layers than this is quick enough to trace whole.

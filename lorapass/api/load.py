@@ -10,14 +10,14 @@ from torch import Tensor
 from lorapass.adapters.keys import PREFIX
 from lorapass.adapters.model_class import skeleton_for
 from lorapass.adapters.stored import StoredAdapter
-from lorapass.api.transform import checked_plan, compile_model, decide_together
+from lorapass.analysis.memory_advice import explaining_out_of_memory
+from lorapass.api.transform import compile_model, decide_together
 from lorapass.bind.origin import origin_of
-from lorapass.config.plan import Plan
+from lorapass.config.plan import Plan, checked_plan
 from lorapass.decide.decisions import Decisions
 from lorapass.distributed.devices import choose_device
 from lorapass.distributed.mesh import join
 from lorapass.errors import AdapterError, PlanError
-from lorapass.execution.out_of_memory import explaining_out_of_memory
 from lorapass.notices import notice
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.runtime.quant.bitsandbytes import Packed

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.api.transform import plain_twin
+from lorapass.analysis.memory_advice import explaining_out_of_memory
 from lorapass.conventions import IGNORED_LABEL
 from lorapass.distributed.replicas import drop_gradients, own_gradients, sum_gradients
 from lorapass.errors import DataError, PlanError
 from lorapass.execution.compiled_model import CompiledModel, compiled_of
 from lorapass.execution.loss_scale import LossScale
-from lorapass.execution.out_of_memory import explaining_out_of_memory
+from lorapass.execution.plain_model import plain_twin
 from lorapass.microbatching.hook_effects import refusing_changed_calls
 from lorapass.microbatching.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.runtime.memory.host_copies import is_index_like, mirrored, on_host, to_device

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from lorapass.bind.weight_property import Slots
 from lorapass.decide.decisions import Decisions
+from lorapass.decide.declared_classes import ORIGIN_ATTRIBUTE, declared_classes
 from lorapass.runtime.quant.bitsandbytes import Packed
 from lorapass.utils.fingerprints import checksum, differ, sample
-from lorapass.utils.wrapped_models import is_pretrained, joined, pretrained_parts
+from lorapass.utils.wrapped_models import is_pretrained, joined
 
 if TYPE_CHECKING:
     from lorapass.pretrained.declared import Declared
 
-ATTRIBUTE = "_lorapass_origin"
 SMALL_MODEL_BYTES = 2**26
 
 # Gives the values of the parameter at a path.
@@ -66,7 +66,7 @@ class Origin:
         for path, parameter in decisions.parameters.items():
             if parameter.shared_as in self.samples:
                 self.samples[path] = self.samples[parameter.shared_as]
-        vars(model)[ATTRIBUTE] = self
+        vars(model)[ORIGIN_ATTRIBUTE] = self
 
     def has_changed(self, path: str, tensor: Tensor) -> bool:
         """Since binding. After a cast of the model, only the sample is left to go by."""
@@ -79,19 +79,7 @@ class Origin:
 
 
 def origin_of(model: nn.Module) -> Origin:
-    return vars(model).setdefault(ATTRIBUTE, Origin())
-
-
-def declared_classes(model: nn.Module) -> dict[str, "Declared"]:
-    """By path, for each transformers model in it whose checkpoint declares a larger class."""
-    if ATTRIBUTE in vars(model):
-        return origin_of(model).declared
-    if not (parts := pretrained_parts(model)):
-        return {}
-    from lorapass.pretrained.declared import declared_around
-
-    found = {part: declared_around(model.get_submodule(part)) for part in parts}
-    return {part: declared for part, declared in found.items() if declared is not None}
+    return vars(model).setdefault(ORIGIN_ATTRIBUTE, Origin())
 
 
 def plain_tensors(model: nn.Module, decisions: Decisions) -> dict[str, Tensor]:

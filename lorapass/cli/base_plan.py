@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
-from lorapass.config.plan import QUANTIZATION, Plan
+from lorapass.config.plan import Plan
 from lorapass.config.plan_file import read_plan
 from lorapass.errors import AdapterError
 from lorapass.notices import notice
+from lorapass.peft_format.lora_config import QUANTIZATION
 from lorapass.training.run_folder import PLAN_FILE
 
 # The settings that outlive training. The adapter's own config gives its shape.

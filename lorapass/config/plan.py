@@ -15,7 +15,6 @@ from lorapass.peft_format.lora_config import settings_of
 ALL_LINEAR = "all-linear"
 MAX_RANK = 4096
 MAX_COUNT = 65536
-QUANTIZATION = ("quant", "double_quant", "block_size")
 
 
 class Patterns(dict[str, Any]):
@@ -223,3 +222,9 @@ def _check_kind(field: "dataclasses.Field[Any]", value: Any) -> None:
         raise PlanError(
             f"{field.name}={value!r} is invalid: it must be one of {', '.join(names)}.{hint}"
         )
+
+
+def checked_plan(plan: Plan | None) -> Plan:
+    if plan is not None and not isinstance(plan, Plan):
+        raise PlanError(f"expected a lorapass.Plan, not a {type(plan).__name__}")
+    return Plan() if plan is None else plan

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from torch import nn
 
-from lorapass.bind.origin import declared_classes
 from lorapass.config.plan import Plan
+from lorapass.decide.declared_classes import declared_classes
 from lorapass.utils.wrapped_models import is_within, joined, pretrained_parts
 
 # A regex that only lists whole paths, as a saved adapter's does.

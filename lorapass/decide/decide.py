@@ -10,9 +10,9 @@ from lorapass.capture.dry_run import SurveyError, survey
 from lorapass.capture.example_inputs import guess_examples
 from lorapass.capture.labels import find_labelling
 from lorapass.capture.transformers_calls import training_defaults
-from lorapass.config.plan import ALL_LINEAR, QUANTIZATION, Patterns, Plan
+from lorapass.config.plan import ALL_LINEAR, Patterns, Plan
 from lorapass.decide.checkpoint_names import plan_in_model
-from lorapass.decide.decisions import Decisions, Parameter, Pipeline, SiteDecision
+from lorapass.decide.decisions import Decisions, Parameter, Pipeline, SiteDecision, measures_int8
 from lorapass.decide.find_linears import (
     ROUTER,
     Linear,
@@ -35,10 +35,10 @@ from lorapass.decide.tensor_parallel import decide_shards
 from lorapass.decide.train_modules import separate_trained
 from lorapass.distributed.coordinate import Place
 from lorapass.errors import ModelError, PlanError
-from lorapass.execution.int8.choice import measures_int8
 from lorapass.notices import notice
 from lorapass.passes.analysis.weight_usage import parameter_usage
 from lorapass.passes.ir.program import Skip
+from lorapass.peft_format.lora_config import QUANTIZATION
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.format import FLOAT_DTYPES, WeightFormat
 

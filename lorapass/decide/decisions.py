@@ -1,6 +1,7 @@
 """What becomes of a model under a plan, as plain data. `inspect` prints it and `bind` obeys it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from lorapass.distributed.coordinate import Place
 from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.passes.ir.program import Skip
 from lorapass.runtime.ops.linear.site import Site
+
+# Below this many weights in its linears, a model's steps are mostly other work.
+LEAST_WEIGHTS = 2**24
 
 
 class Parameter(NamedTuple):
@@ -107,3 +111,8 @@ class Decisions:
         holders = self.pipeline.holders
         sites = (site for site in (*self.tables, *self.sites) if site.shared_as in holders)
         return {**holders, **{site.name: holders[site.shared_as] for site in sites}}
+
+
+def measures_int8(plan: Plan, sites: Sequence[SiteDecision]) -> bool:
+    weights = sum(math.prod(each.site.shape) for each in sites)
+    return plan.int8_backward == plan.precision == "auto" and weights >= LEAST_WEIGHTS

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from lorapass.bind.origin import origin_of
 from lorapass.bind.weight_property import Slots
-from lorapass.config.plan import QUANTIZATION
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.errors import ModelError
 from lorapass.execution.compiled_model import compiled_of
+from lorapass.peft_format.lora_config import QUANTIZATION
 
 _FORMATS_KEY = "quantization_formats"
 

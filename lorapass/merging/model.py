@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from lorapass.adapters.base_weights import whole_frozen
 from lorapass.adapters.state import adapter_state
-from lorapass.api.transform import plain_twin
 from lorapass.bind.bind import owner_of
-from lorapass.bind.origin import ATTRIBUTE
+from lorapass.decide.declared_classes import ORIGIN_ATTRIBUTE
 from lorapass.decide.merge_marks import mark
 from lorapass.execution.compiled_model import compiled_of
+from lorapass.execution.plain_model import plain_twin
 from lorapass.merging.merged_weights import MergedWeights, checked_cast, describe_merged
 from lorapass.runtime.memory.heap import release_idle_pages
 from lorapass.runtime.quant.format import HALF_DTYPES
@@ -29,7 +29,7 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     decisions = compiled.decisions
     release_idle_pages()
     merged: Any = plain_twin(compiled.model)
-    vars(merged).pop(ATTRIBUTE, None)
+    vars(merged).pop(ORIGIN_ATTRIBUTE, None)
     weights = MergedWeights(
         decisions, adapter_state(model), functools.partial(whole_frozen, compiled)
     )

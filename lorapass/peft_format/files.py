@@ -12,9 +12,9 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from lorapass.config.plan import QUANTIZATION
 from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import AdapterError
+from lorapass.peft_format.lora_config import QUANTIZATION
 from lorapass.utils.json_object import read_object
 
 CONFIG_FILE = ADAPTER_CONFIG_FILE

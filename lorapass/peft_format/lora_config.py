@@ -7,6 +7,9 @@ from typing import Any
 
 from lorapass.errors import AdapterError
 
+# The settings of a plan that describe the base. An adapter records them.
+QUANTIZATION = ("quant", "double_quant", "block_size")
+
 _SETTINGS = {
     "r": "rank",
     "lora_alpha": "alpha",

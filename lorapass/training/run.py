@@ -52,7 +52,7 @@ def train(
             now = settings_of(plan, inputs.full_record)
             ranks.on_first(functools.partial(check_resumable, checkpoint, now))
 
-        from lorapass.api.transform import describe
+        from lorapass.execution.describe import describe
         from lorapass.training.checkpoint.optimizer_state import restore_adapter
         from lorapass.training.checks.end_tokens import check_end_tokens_learnable
         from lorapass.training.checks.memory import check_memory

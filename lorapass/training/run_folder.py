@@ -15,8 +15,9 @@ from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import RunError
 from lorapass.training.checkpoint.checkpoints import Checkpoints
 from lorapass.training.folder_lock import locked
-from lorapass.training.reporting.tensorboard_log import remove_event_files
 from lorapass.utils.files import append_line, rename_folder, replace_file
+
+EVENT_FILE_SUFFIX = ".lorapass"
 
 # Of training.json and of the lines of metrics.jsonl. Version 1 had paths where 2 has names.
 FORMAT_VERSION = 2
@@ -191,3 +192,13 @@ def _merge_folder(source: Path, target: Path) -> None:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+def remove_event_files(folder: Path) -> None:
+    """Ours only. A resumed run logs its history anew, so that each step shows once."""
+    paths = list(folder.glob(f"events.out.tfevents.*{EVENT_FILE_SUFFIX}"))
+    for path in paths:
+        path.unlink()
+    if paths:
+        with contextlib.suppress(OSError):  # Only an empty folder goes.
+            folder.rmdir()

@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 import lorapass
-from lorapass.api.transform import resolved_choices
 from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError, PeerError, RunError
 from lorapass.execution.compiled_model import compiled_of
+from lorapass.execution.describe import resolved_choices
 from lorapass.peft_format.files import CONFIG_FILE, read_config
 from lorapass.training.checkpoint.checkpoints import Checkpoint
 from lorapass.training.checkpoint.differences import report_new_choices, settings_of

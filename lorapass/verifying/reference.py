@@ -18,8 +18,9 @@ from lorapass.bind.weight_property import Slots
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.notices import notice
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.quant.quantization import dequantize
 from lorapass.runtime.random.dropout_keys import current_mask, dropout_step, stable_hash
 from lorapass.utils.loss_output import loss_in
 

@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters.state import adapter_state
 from lorapass.api.step import step
-from lorapass.api.transform import checked_plan
-from lorapass.config.plan import Plan
+from lorapass.config.plan import Plan, checked_plan
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.distributed.devices import choose_device
 from lorapass.distributed.mesh import join

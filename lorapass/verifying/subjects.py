@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from lorapass.api.load import load
-from lorapass.api.transform import check_model, transform
+from lorapass.api.transform import transform
 from lorapass.bind.bitsandbytes import packed_weights
 from lorapass.capture.transformers_calls import drop_hub_kernels
 from lorapass.capture.weightless import call_state
@@ -20,6 +20,7 @@ from lorapass.costs.free_memory import format_size, free_memory, stated_memory
 from lorapass.decide.pipeline_parallel import INTERLEAVED_STAGES_PER_RANK
 from lorapass.distributed.agreement import from_everyone
 from lorapass.errors import DataError, ModelError
+from lorapass.execution.plain_model import check_model
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.skeleton import build_skeleton

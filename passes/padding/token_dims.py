@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import ALONG_DIMS, PERMUTES, RESHAPES, op_name
 from lorapass.passes.ir.program import (
     Shape,
@@ -23,7 +24,6 @@ from lorapass.passes.tensor_parallel.propagation.rules import (
     dims_worked_along,
     permutation_of,
 )
-from lorapass.passes.tensor_parallel.spell_slices import spelt_out
 
 # The dims whose indices, in this order, number the tokens. Those of size 1 are left out.
 Dims = tuple[int, ...]

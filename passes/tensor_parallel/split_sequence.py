@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, RESHAPES, op_name
 from lorapass.passes.ir.program import (
     Program,
@@ -22,7 +23,6 @@ from lorapass.passes.ir.sizes import Sizes, shard_of
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
 from lorapass.passes.tensor_parallel.propagation.rules import ELEMENTWISE, dims_worked_along
 from lorapass.passes.tensor_parallel.sharded_linear import entered
-from lorapass.passes.tensor_parallel.spell_slices import spelt_out
 from lorapass.runtime.core.sharding import Peers
 from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens
 from lorapass.runtime.ops.sharded.linear import ShardedLinears

@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.memory.host_copies import constant_on
-from lorapass.runtime.quant.format import Window
 
 COLUMN, ROW = "column", "row"
 
 Ranges = tuple[tuple[int, int], ...]
+
+
+class Window(NamedTuple):
+    """The part of a larger matrix that a shard holds: some ranges of rows, one range of columns."""
+
+    whole_rows: int
+    whole_cols: int
+    row_ranges: tuple[tuple[int, int], ...]
+    first_col: int
 
 
 class Peers(NamedTuple):

@@ -1,1 +1,1 @@
-"""Where tensors live: the heap of activations, glibc's settings, and copies between host and GPU."""
+"""Where tensors live: the heap of activations, glibc's settings, and copies to and from a GPU."""

@@ -21,19 +21,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.sharding import Window
+
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (torch.float32, *HALF_DTYPES)
 BLOCKS_PER_NESTED_SCALE = 256
 _SECTION_ALIGNMENT = 16
-
-
-class Window(NamedTuple):
-    """The part of a larger matrix that a shard holds: some ranges of rows, one range of columns."""
-
-    whole_rows: int
-    whole_cols: int
-    row_ranges: tuple[tuple[int, int], ...]
-    first_col: int
 
 
 class Sections(NamedTuple):

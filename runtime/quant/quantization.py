@@ -6,20 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.memory.host_copies import constant_on
-from lorapass.runtime.quant.codes import code_table, encode, encode_scales, scale_table
-from lorapass.runtime.quant.format import BLOCKS_PER_NESTED_SCALE, WeightFormat, Window, row_starts
-
-
-def quantize(weight: Tensor, format: WeightFormat) -> Tensor:
-    """The stored form of a whole `[out, in]` weight, on its device."""
-    weight = weight.detach().contiguous()
-    if weight.dtype == torch.float64:
-        weight = weight.float()
-    codes, scales = _encode(weight, format)
-    if format.quant == "int8" or not format.double_quant:
-        return join_sections(format, codes, scales)
-    return join_sections(format, codes, *encode_scales(scales))
+from lorapass.runtime.quant.codes import code_table, scale_table
+from lorapass.runtime.quant.format import BLOCKS_PER_NESTED_SCALE, WeightFormat, row_starts
 
 
 def dequantize(stored: Tensor, format: WeightFormat) -> Tensor:
@@ -62,16 +52,6 @@ def take_shard(stored: Tensor, whole: WeightFormat, shard: WeightFormat) -> Tens
         pairs = F.pad(kept, (0, kept.numel() % 2)).view(-1, 2)
         kept = pairs[:, 0] << 4 | pairs[:, 1]
     return join_sections(shard, kept, scales[_scale_blocks(shard, stored.device)], nested)
-
-
-def _encode(weight: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
-    # The kernels import this module.
-    from lorapass.runtime.kernels import Operations, operations_for
-
-    operations = operations_for(weight.device) if weight.is_cpu else None
-    if format.quant != "int8" and isinstance(operations, Operations):
-        return operations.quantize(weight, code_table(format.quant), format.block_size)
-    return encode(weight, format.quant, format.block_size)
 
 
 def join_sections(format: WeightFormat, *sections: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ def test_generate_quantizes_as_the_adapters_plan_says(
 ):
     plans = []
     monkeypatch.setattr(
-        "lorapass.api.transform.describe",
+        "lorapass.execution.describe.describe",
         lambda model: plans.append(compiled_of(model).decisions.plan) or "",
     )
     alone, pefts = (

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import lorapass
-from lorapass.api.transform import describe
+from lorapass.decide import decisions
 from lorapass.execution.compiled_model import compiled_of
+from lorapass.execution.describe import describe
 from lorapass.execution.int8 import choice
 from lorapass.execution.int8.trial import probe_of
 from tests.support.models import ragged_batch, tiny_model
@@ -22,7 +23,7 @@ LENGTHS = (90, 41, 77, 60)
 
 @pytest.fixture(autouse=True)
 def tiny_models_count(monkeypatch):
-    monkeypatch.setattr(choice, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(decisions, "LEAST_WEIGHTS", 0)
 
 
 def touchy_model():
@@ -182,7 +183,7 @@ def test_it_copies_no_weight_and_wakes_no_accumulator(monkeypatch):
 
 
 def check_layout(settings):
-    choice.LEAST_WEIGHTS = 0
+    decisions.LEAST_WEIGHTS = 0
     model, reference = pair(touchy_model(), **settings)
     lorapass.step(model, ragged_batch(LENGTHS)), reference.step(ragged_batch(LENGTHS))
     return verdict_of(model), relative_error(gradient_of(model), flat(reference.grads))

@@ -15,10 +15,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels import Part
 from lorapass.runtime.kernels.gpu.kernel import TritonKernel
 from lorapass.runtime.kernels.grouped import SortedRows
-from lorapass.runtime.quant.format import WeightFormat, Window
+from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.random.dropout_hash import Mask
 
 WIDTH, HEIGHT = 4096, 64

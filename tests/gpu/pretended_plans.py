@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import lorapass
 import lorapass.api.load
-from lorapass.api.transform import describe
+from lorapass.execution.describe import describe
 from lorapass.notices import logger, notice
 from lorapass.runtime.kernels import select
 from tests.gpu.pretending import GPU, pretending

@@ -7,8 +7,9 @@ import torch
 
 from lorapass.runtime.kernels import Part
 from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.quant.quantization import dequantize
 from lorapass.runtime.random.dropout_hash import Mask
 from tests.gpu.conftest import HAS_GPU
 from tests.gpu.test_linear import FP16, moved

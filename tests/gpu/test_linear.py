@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels import Part, products
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.sharded.chunked_kernel import Pieces
-from lorapass.runtime.quant.format import WeightFormat, Window
-from lorapass.runtime.quant.quantization import dequantize, quantize, shard_format, take_shard
+from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
 from lorapass.runtime.random.dropout_hash import Mask
 from tests.runtime.kernels.test_linears import (
     BF16,

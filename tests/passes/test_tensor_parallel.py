@@ -70,7 +70,7 @@ def test_a_region_that_mixes_features_stays_replicated_with_its_reason():
     assert "flip has no rule" in reasons["down"]
 
 
-@pytest.mark.parametrize("module", [lowering, tensor], ids=["adapter", "activation"])
+@pytest.mark.parametrize("module", [sharded_linear, shard_regions], ids=["adapter", "activation"])
 def test_the_verifier_notices_a_missing_all_reduce(module, monkeypatch):
     def body(self, x):
         gate = self.gate(x)

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorapass.config.plan import Plan
-from lorapass.runtime.quant.format import WeightFormat, Window
-from lorapass.runtime.quant.quantization import dequantize, quantize, shard_format, take_shard
+from lorapass.runtime.core.sharding import Window
+from lorapass.runtime.kernels.quantize import quantize
+from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
 
 bnb = pytest.importorskip("bitsandbytes.functional")
 

@@ -68,7 +68,7 @@ def generate(
     from lorapass.adapters.stored import StoredAdapter
     from lorapass.api.generate import Request, answer
     from lorapass.api.load import Checkpoint, tokenizer_of
-    from lorapass.api.transform import describe
+    from lorapass.execution.describe import describe
 
     stored = None if adapter is None else StoredAdapter.read(adapter, allow_other_base)
     checkpoint = Checkpoint(model, chosen)

@@ -9,7 +9,7 @@ from lorapass.cli.base_plan import base_plan, with_other_base_flag
 from lorapass.cli.flags.device import FLAG, with_device
 from lorapass.cli.flags.plan import with_plan_flags
 from lorapass.cli.terminal import write_result
-from lorapass.config.plan import QUANTIZATION
+from lorapass.peft_format.lora_config import QUANTIZATION
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FOLDER = click.Path(path_type=Path)

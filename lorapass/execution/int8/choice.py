@@ -6,7 +6,7 @@ not, so under `int8_backward="auto"` a trial tells which is worse.
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from torch import nn
 
 from lorapass.bind.bind import weight_names
 from lorapass.capture.dynamo import first_line
-from lorapass.config.plan import Plan
-from lorapass.decide.decisions import Decisions, SiteDecision
+from lorapass.decide.decisions import Decisions, measures_int8
 from lorapass.distributed.agreement import from_everyone
 from lorapass.execution.int8.trial import obstacle_to, probe_of, squared_changes
 from lorapass.microbatching.microbatches import Batch
@@ -23,8 +22,6 @@ from lorapass.notices import notice
 from lorapass.runtime.core.int8_backward import allowing_int8
 from lorapass.runtime.kernels import kernel_for
 
-# Below this many weights in its linears, a model's steps are mostly other work.
-LEAST_WEIGHTS = 2**24
 # Two runs that round independently are the root of 2 further apart than each is from the truth.
 _LARGEST_SHARE = math.sqrt(0.5)
 _MOST_ATTEMPTS = 3
@@ -106,11 +103,6 @@ class Int8Choice:
 
     def _from_everyone(self, value: Any) -> list[Any]:
         return from_everyone(value) if self._plan.world_size > 1 else [value]
-
-
-def measures_int8(plan: Plan, sites: Sequence[SiteDecision]) -> bool:
-    weights = sum(math.prod(each.site.shape) for each in sites)
-    return plan.int8_backward == plan.precision == "auto" and weights >= LEAST_WEIGHTS
 
 
 def has_int8(device: torch.device) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lorapass.api.transform import plain_twin
 from lorapass.decide.decisions import SiteDecision
 from lorapass.execution.compiled_model import compiled_of
+from lorapass.execution.plain_model import plain_twin
 from lorapass.pretrained.config import read_config
 from lorapass.pretrained.repository import Repository
 from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of

@@ -1,13 +1,12 @@
 """The metrics as TensorBoard scalars."""
 
-import contextlib
 import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 
 from lorapass.errors import RunError
+from lorapass.training.run_folder import EVENT_FILE_SUFFIX
 
-_SUFFIX = ".lorapass"
 _FLUSH_SECONDS = 5
 
 
@@ -16,23 +15,13 @@ def require_tensorboard() -> None:
         raise RunError("--tensorboard needs the package tensorboard: pip install tensorboard")
 
 
-def remove_event_files(folder: Path) -> None:
-    """Ours only. A resumed run logs its history anew, so that each step shows once."""
-    paths = list(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
-    for path in paths:
-        path.unlink()
-    if paths:
-        with contextlib.suppress(OSError):  # Only an empty folder goes.
-            folder.rmdir()
-
-
 class TensorBoardLog:
     def __init__(self, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Absolute, or a folder named like "s3://..." would be taken for an address.
         self._writer = SummaryWriter(
-            str(folder.absolute()), flush_secs=_FLUSH_SECONDS, filename_suffix=_SUFFIX
+            str(folder.absolute()), flush_secs=_FLUSH_SECONDS, filename_suffix=EVENT_FILE_SUFFIX
         )
 
     def add(self, metrics: Mapping[str, float]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import (
     ALONG_DIMS,
     CASTS,
@@ -18,8 +19,8 @@ from lorapass.passes.ir.ops import (
 )
 from lorapass.passes.ir.program import argument, is_tensor, listed_arguments, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Everything, Split
+from lorapass.passes.tensor_parallel.propagation.indexing import through_index
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
-from lorapass.passes.tensor_parallel.spell_slices import spelt_out, through_index
 
 _CONDITIONS = {"gt", "ge", "lt", "le", "eq", "ne", "and", "or", "invert", "logical_not", "isnan"}
 ELEMENTWISE = POINTWISE | CASTS | _CONDITIONS | {"contiguous", "clone", "dropout"}

@@ -4,8 +4,9 @@ import torch
 
 from lorapass.runtime.kernels.gpu.kernel import MOST_FUSED_TOKENS, TritonKernel
 from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.quant.quantization import dequantize
 
 
 def try_out(kernel: TritonKernel, device: torch.device) -> None:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.core.int8_backward import allows_int8
-from lorapass.runtime.core.sharding import COLUMN, Sharding
+from lorapass.runtime.core.sharding import COLUMN, Sharding, Window
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.host_copies import constant_value
-from lorapass.runtime.quant.format import WeightFormat, Window
+from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.quantization import shard_format
 from lorapass.runtime.random.dropout_hash import Mask
 from lorapass.runtime.random.dropout_keys import current_mask

@@ -6,9 +6,10 @@ import resource
 import pytest
 import torch
 
+from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels import Part
 from lorapass.runtime.kernels.select import native_kernels
-from lorapass.runtime.quant.format import WeightFormat, Window
+from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.random.dropout_hash import Mask
 
 FORMAT = WeightFormat("int8", 6, 8, 32)

@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels import Part, kernel_for
 from lorapass.runtime.kernels.cpu.abi import PATHS
 from lorapass.runtime.kernels.interface import Live
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.kernels.select import KERNEL_NAMES, native_kernels
 from lorapass.runtime.ops.sharded.chunked_kernel import Pieces
-from lorapass.runtime.quant.format import WeightFormat, Window
-from lorapass.runtime.quant.quantization import dequantize, quantize, shard_format, take_shard
+from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
 from lorapass.runtime.random.dropout_hash import Mask
 
 FP32, BF16, INT16 = torch.float32, torch.bfloat16, torch.int16

@@ -7,9 +7,10 @@ import torch
 
 import lorapass
 from lorapass.runtime.kernels import Part
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.kernels.select import native_kernels
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, quantize
+from lorapass.runtime.quant.quantization import dequantize
 from tests.runtime.kernels.test_attention import rounding_errors
 from tests.support.models import ragged_batch, tiny_model
 

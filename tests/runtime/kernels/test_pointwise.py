@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.loss.online_softmax import scan_logits
 from lorapass.runtime.ops.pointwise import FrozenRmsNorm, GatedActivation, Rotary
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import code_table, quantize
+from lorapass.runtime.quant.quantization import code_table
 from tests.support.gradients import assert_matches
 
 FP32, BF16 = torch.float32, torch.bfloat16

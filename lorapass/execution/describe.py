@@ -1,0 +1,51 @@
+"""What a plan's automatic settings come to on this machine, for people and for records."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lorapass.config.plan import Plan
+from lorapass.distributed.devices import describe_device
+from lorapass.execution.compiled_model import compiled_of
+from lorapass.runtime.kernels import kernel_for
+from lorapass.runtime.ops.linear.site import arithmetic_for
+
+
+def describe(model: nn.Module) -> str:
+    """One line on the kernel path and the arithmetic that run."""
+    plan, device = _plan_and_device(model)
+    group = compiled_of(model).mesh.tp
+    ranks = f"; {plan.world_size} ranks" if plan.world_size > 1 else ""
+    return (
+        describe_kernel(plan, device)
+        + (", int8 backward" if compiled_of(model).int8.is_on(device) else "")
+        + ranks
+        + (f", tp through {group.link_of(device)}" if group else "")
+    )
+
+
+def resolved_choices(model: nn.Module) -> dict[str, Any]:
+    """What the plan's "auto" settings come to, for this model on this machine."""
+    plan, device = _plan_and_device(model)
+    return {
+        "kernel": kernel_for(device).name,
+        "arithmetic": _arithmetic_name(plan, device),
+        "int8_backward": "on" if compiled_of(model).int8.is_on(device) else "off",
+        "recompute": "full" if plan.recompute == "full" else "none",
+        **({"link": group.link_of(device)} if (group := compiled_of(model).mesh.tp) else {}),
+    }
+
+
+def describe_kernel(plan: Plan, device: torch.device) -> str:
+    arithmetic = _arithmetic_name(plan, device)
+    return f"kernel {kernel_for(device).name}, {arithmetic} matmuls, {describe_device(device)}"
+
+
+def _arithmetic_name(plan: Plan, device: torch.device) -> str:
+    return str(arithmetic_for(plan.precision, device)).removeprefix("torch.")
+
+
+def _plan_and_device(model: nn.Module) -> tuple[Plan, torch.device]:
+    compiled = compiled_of(model)
+    return compiled.decisions.plan, compiled.device

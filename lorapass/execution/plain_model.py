@@ -1,0 +1,60 @@
+"""A model as it is without lorapass: the check that it is so, and weightless copies of it."""
+
+import torch
+from torch import nn
+
+from lorapass.bind.bind import PLACEHOLDER, owner_of
+from lorapass.bind.bitsandbytes import is_linear_4bit, make_plain
+from lorapass.bind.weight_property import unbind_weights
+from lorapass.capture.dynamo import first_line
+from lorapass.capture.transformers_calls import drop_hub_kernels
+from lorapass.capture.weightless import weightless_twin
+from lorapass.errors import ModelError
+from lorapass.execution.compiled_model import compiled_of, is_transformed
+
+
+def check_model(model: nn.Module) -> None:
+    """Refuse what already has adapters or quantized weights."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"expected an nn.Module, not a {type(model).__name__}")
+    for name, module in model.named_modules():
+        where = name or "the model"
+        library = type(module).__module__.partition(".")[0]
+        if is_transformed(module):
+            raise ModelError(f"{where} is already transformed")
+        if library == "peft":
+            raise ModelError(
+                f"{where} is a PEFT module: pass the plain model, or keep PEFT and use "
+                'torch.compile(model, backend="lorapass")'
+            )
+        if library == "bitsandbytes" and not is_linear_4bit(module):
+            raise ModelError(f"{where} is a bitsandbytes module other than Linear4bit")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ModelError(f"{name} is not initialised yet: call the model once first")
+
+
+def twin_of(model: nn.Module) -> nn.Module:
+    try:
+        twin = weightless_twin(model)
+    except Exception as error:
+        raise ModelError(f"the model cannot be copied for analysis: {first_line(error)}") from error
+    make_plain(twin)
+    drop_hub_kernels(twin)
+    return twin
+
+
+def plain_twin(model: nn.Module) -> nn.Module:
+    """A weightless copy of a transformed model, as it was before."""
+    twin, parameters = twin_of(model), compiled_of(model).decisions.parameters
+    compiled_of(twin).uninstall()
+    unbind_weights(twin)
+    twin._parameters.pop(PLACEHOLDER, None)
+    stubs: dict[str, nn.Parameter] = {}
+    for path, (shared_as, shape, dtype) in parameters.items():
+        stub = nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad=False)
+        module, attribute = owner_of(twin, path)
+        # Set anew, in the model's own order.
+        module._parameters.pop(attribute, None)
+        module._parameters[attribute] = stubs.setdefault(shared_as, stub)
+    return twin
