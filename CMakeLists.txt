@@ -28,7 +28,7 @@ add_library(native MODULE
   ${SOURCES}/abi.cpp
   ${SOURCES}/attention.cpp
   ${SOURCES}/balances.cpp
-  ${SOURCES}/desk.cpp
+  ${SOURCES}/work_stealing.cpp
   ${SOURCES}/linear.cpp
   ${SOURCES}/partition.cpp
   ${SOURCES}/paths.cpp

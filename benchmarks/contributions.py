@@ -48,7 +48,7 @@ def _with_adapters_in_autograd(
     op: LoraLinears, x: Tensor, operands: Sequence[Any], dtypes: Any, **options: Any
 ) -> tuple[Tensor, ...]:
     """The same kernel for the base, and PEFT's ops for each adapter."""
-    dtype = op.arithmetic if op.arithmetic.is_floating_point else operands[0][2].dtype
+    dtype = op.compute_dtype if op.compute_dtype.is_floating_point else operands[0][2].dtype
     unadapted = [(*site[:2], None, None, None) for site in operands]
     bases, rows = _fused(op, x, unadapted, [dtype] * len(operands), **options), x.to(dtype)
     return tuple(

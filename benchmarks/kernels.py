@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.cpu.kernel import NativeKernel
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.attention.native import Attention
@@ -22,7 +22,7 @@ from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.quantization import dequantize
 from lorapass.runtime.random.dropout_hash import Mask
 
-ARITHMETICS = {"bf16": torch.bfloat16, "int16": torch.int16, "fp32": torch.float32}
+COMPUTE_DTYPES = {"bf16": torch.bfloat16, "int16": torch.int16, "fp32": torch.float32}
 SPIN_OPERATIONS = 10**9
 
 
@@ -60,12 +60,12 @@ def best_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[flo
     return best
 
 
-def make_part(shape: Shape, rows: int, rank: int, dropout: float) -> Part:
+def make_part(shape: Shape, rows: int, rank: int, dropout: float) -> KernelArgs:
     weight = torch.randn(rows, shape.width)
     if shape.is_head:
-        return Part(weight.bfloat16(), WeightFormat("none", rows, shape.width))
+        return KernelArgs(weight.bfloat16(), WeightFormat("none", rows, shape.width))
     format = WeightFormat("nf4", rows, shape.width, 64, double_quant=True)
-    part = Part(quantize(weight, format), format)
+    part = KernelArgs(quantize(weight, format), format)
     if not rank:
         return part
     mask = Mask(dropout, key=rows) if dropout else None
@@ -73,26 +73,26 @@ def make_part(shape: Shape, rows: int, rank: int, dropout: float) -> Part:
 
 
 def measure(
-    kernel: NativeKernel, shape: Shape, arithmetic: torch.dtype, options: argparse.Namespace
+    kernel: NativeKernel, shape: Shape, compute_dtype: torch.dtype, options: argparse.Namespace
 ) -> list[tuple[float, float, float]]:
     """For forward and backward: our seconds, our operations, and the seconds of `torch.mm`."""
     tokens, width, height = shape.tokens, shape.width, sum(shape.heights)
     parts = [make_part(shape, rows, options.rank, options.dropout) for rows in shape.heights]
-    dtype = activation_dtype(arithmetic)
+    dtype = activation_dtype(compute_dtype)
     results = torch.float32 if shape.is_head else dtype
     x, grad = torch.randn(tokens, width).to(dtype), torch.randn(tokens, height).to(dtype)
     parts = [part._replace(allows_int8=options.int8) for part in parts]
     grads = [piece.contiguous() for piece in grad.split(list(shape.heights), 1)]
     outputs = [torch.zeros_like(piece, dtype=results) for piece in grads]
     grad_x = torch.zeros_like(x, dtype=results)
-    projections = kernel.forward(x, parts, outputs, arithmetic)
-    mm_dtype = arithmetic if arithmetic.is_floating_point else torch.float32
+    projections = kernel.forward(x, parts, outputs, compute_dtype)
+    mm_dtype = compute_dtype if compute_dtype.is_floating_point else torch.float32
     decoded = torch.cat([dequantize(part.weight, part.format).to(mm_dtype) for part in parts])
     mm_x, mm_grad = x.to(mm_dtype), grad.to(mm_dtype)
     mm_y, mm_dx = torch.zeros_like(mm_grad), torch.zeros_like(mm_x)
     runs: list[Callable[[], object]] = [
-        lambda: kernel.forward(x, parts, outputs, arithmetic),
-        lambda: kernel.backward(x, parts, grads, projections, grad_x, arithmetic, shape.is_head),
+        lambda: kernel.forward(x, parts, outputs, compute_dtype),
+        lambda: kernel.backward(x, parts, grads, projections, grad_x, compute_dtype, shape.is_head),
         lambda: torch.mm(mm_x, decoded.T, out=mm_y),
         lambda: torch.mm(mm_grad, decoded, out=mm_dx),
     ]
@@ -107,9 +107,9 @@ def measure(
 
 
 def report(kernel: NativeKernel, name: str, options: argparse.Namespace) -> None:
-    arithmetic = ARITHMETICS[name]
-    (seconds,) = best_seconds([lambda: kernel.spin(arithmetic, SPIN_OPERATIONS)], 20)
-    peak = kernel.spin(arithmetic, SPIN_OPERATIONS) / seconds
+    compute_dtype = COMPUTE_DTYPES[name]
+    (seconds,) = best_seconds([lambda: kernel.spin(compute_dtype, SPIN_OPERATIONS)], 20)
+    peak = kernel.spin(compute_dtype, SPIN_OPERATIONS) / seconds
     print(
         f"\n{kernel.name}, {name}, {torch.get_num_threads()} threads: peak {peak / 1e9:.0f} GFLOP/s"
     )
@@ -122,7 +122,7 @@ def report(kernel: NativeKernel, name: str, options: argparse.Namespace) -> None
             continue
         shape = shape._replace(tokens=options.tokens or shape.tokens)
         line = f"{shape.name:20} {shape.tokens:6}"
-        for ours, operations, theirs in measure(kernel, shape, arithmetic, options):
+        for ours, operations, theirs in measure(kernel, shape, compute_dtype, options):
             rate = operations / ours
             line += (
                 f" | {ours * 1e3:11.3f} {rate / 1e9:7.0f} {rate / peak:7.0%} {theirs * 1e3:6.2f}"
@@ -143,7 +143,7 @@ def attention_runs(attend: Callable[..., torch.Tensor], tokens: int) -> list[Cal
 
 def report_attention(kernel: NativeKernel, options: argparse.Namespace) -> None:
     tokens = options.tokens or 512
-    ours = Attention(kernel.operations, True, kernel.fastest_arithmetic)
+    ours = Attention(kernel.operations, True, kernel.fastest_dtype)
     torchs = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     runs = [*attention_runs(ours, tokens), *attention_runs(torchs, tokens)]
     ms = [seconds * 1e3 for seconds in best_seconds(runs, options.repeats)]
@@ -154,7 +154,9 @@ def report_attention(kernel: NativeKernel, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--arithmetic", choices=ARITHMETICS, help="default: all that the path has")
+    parser.add_argument(
+        "--arithmetic", choices=COMPUTE_DTYPES, help="default: all that the path has"
+    )
     parser.add_argument("--only", default="", help="only shapes whose name contains this")
     parser.add_argument("--tokens", type=int, help="instead of each shape's own count")
     parser.add_argument("--rank", type=int, default=16, help="0 for no adapter")
@@ -167,8 +169,8 @@ def main() -> None:
     if not isinstance(kernel, NativeKernel):
         parser.error("this benchmark needs the native kernel")
     print("lorapass decodes the weight and computes the adapter; torch.mm (mm) does neither.")
-    available = [name for name, dtype in ARITHMETICS.items() if dtype in kernel.arithmetics]
-    for name in [options.arithmetic] if options.arithmetic else available:
+    available = [name for name, dtype in COMPUTE_DTYPES.items() if dtype in kernel.compute_dtypes]
+    for name in [options.compute_dtype] if options.compute_dtype else available:
         report(kernel, name, options)
     if options.only in "attention":
         report_attention(kernel, options)

@@ -49,8 +49,8 @@ def against_tuned(work: str, ours: Measurement, tuned: Sequence[Measurement]) ->
 
 def against_peaks(work: str, ours: Measurement, config: object, length: int) -> Iterator[Row]:
     rate = ours.tokens_per_s * peak.operations_per_token(config, length, Plan().rank)
-    for arithmetic, most in peak.measured_peaks().items():
-        yield Row(work, "GFLOP/s", rate / 1e9, f"{arithmetic} peak", most / 1e9)
+    for compute_dtype, most in peak.measured_peaks().items():
+        yield Row(work, "GFLOP/s", rate / 1e9, f"{compute_dtype} peak", most / 1e9)
 
 
 def small(steps: int) -> Iterator[Row]:

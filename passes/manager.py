@@ -44,7 +44,7 @@ class Options:
     A graph `is_foreign` if its adapters and quantized layers are another library's.
     """
 
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
     autocast: bool
     recompute: bool | None
     is_sharded: bool
@@ -55,7 +55,7 @@ class Options:
 
 
 def standard_passes(options: Options) -> list[Pass]:
-    arithmetic, autocast = options.arithmetic, options.autocast
+    compute_dtype, autocast = options.compute_dtype, options.autocast
 
     def if_sharded(*passes: Pass, wanted: bool = True) -> tuple[Pass, ...]:
         return passes if options.is_sharded and wanted else ()
@@ -65,7 +65,7 @@ def standard_passes(options: Options) -> list[Pass]:
         FuseRouting(),
         *([ExpandDora()] if options.dora else []),
         *([LiftBitsandbytes()] if options.is_foreign else []),
-        LowerLinears(arithmetic),
+        LowerLinears(compute_dtype),
         *([AbsorbAdapters()] if options.is_foreign else []),
         *if_sharded(BucketGradients(), SpellSlices(), ShardRegions()),
         FuseSiblings(),
@@ -74,8 +74,8 @@ def standard_passes(options: Options) -> list[Pass]:
         *if_sharded(FuseCollectives(options.mc2)),
         WidenActivations(autocast),
         FusePointwise(),
-        LowerAttention(arithmetic),
-        NarrowInteriors(arithmetic, autocast),
+        LowerAttention(compute_dtype),
+        NarrowInteriors(compute_dtype, autocast),
         SkipDeadTokens(),
         DetectCausalMasks(),
         MirrorOnHost(),

@@ -80,7 +80,7 @@ def _has_interior(segment: Sequence[fx.Node]) -> bool:
 
 
 def _trains(region: Sequence[fx.Node]) -> bool:
-    return any(kind.requires_grad for node in region for kind in types_in(node))
+    return any(tensor_type.requires_grad for node in region for tensor_type in types_in(node))
 
 
 def _changed_inputs(region: Sequence[fx.Node]) -> list[fx.Node]:
@@ -94,7 +94,7 @@ def last_linears(region: Sequence[fx.Node]) -> Iterator[fx.Node]:
     matters: dict[fx.Node, bool] = {}
     for node in reversed(region):
         is_read = any(matters.get(user, False) for user in node.users)
-        is_index = any(not kind.dtype.is_floating_point for kind in types_in(node))
+        is_index = any(not tensor_type.dtype.is_floating_point for tensor_type in types_in(node))
         matters[node] = is_read or is_index or op_name(node) not in _SAVE_NO_VALUES
         # A sharded one has a collective to repeat.
         if type(node.target) in (LoraLinears, LoraExperts) and not is_read:

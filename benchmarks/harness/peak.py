@@ -15,10 +15,10 @@ _BEST: dict[str, float] = {}
 def measured_peaks(repeats: int = 20) -> dict[str, float]:
     """Operations per second, in registers and on all threads, for each arithmetic that it has."""
     kernel: Any = kernel_for(torch.device("cpu"))
-    for arithmetic in kernel.arithmetics * repeats:
+    for compute_dtype in kernel.compute_dtypes * repeats:
         began = time.perf_counter()
-        rate = kernel.spin(arithmetic, _OPERATIONS) / (time.perf_counter() - began)
-        name = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int16: "int16"}[arithmetic]
+        rate = kernel.spin(compute_dtype, _OPERATIONS) / (time.perf_counter() - began)
+        name = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int16: "int16"}[compute_dtype]
         _BEST[name] = max(rate, _BEST.get(name, 0))
     return dict(_BEST)
 

@@ -25,7 +25,7 @@ def with_left_out(decisions: Decisions, keys: Iterable[str]) -> Decisions:
     stored, plan = adapted_modules(keys), decisions.plan
     sites = tuple(
         dataclasses.replace(site, rank=plan.rank_of(site.name))
-        if (site.is_router or (site.peft_obstacle and plan.targets == ALL_LINEAR))
+        if (site.is_router or (site.peft_limit and plan.targets == ALL_LINEAR))
         and site.name in stored
         and site.parameter not in decisions.trained
         else site

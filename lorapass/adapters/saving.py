@@ -53,9 +53,9 @@ def save_part(compiled: CompiledModel, part: str, folder: Path) -> None:
     own = {key.removeprefix(PREFIX): tensor for key, tensor in state.items()}
     tensors = {PREFIX + naming.in_file(p): t for p, t in own.items() if naming.covers(p)}
     tensors |= {key_of(path): tensor for path, tensor in carried.items() if naming.covers(path)}
-    if unapplied := [site for site in folded if site.peft_obstacle]:
+    if unapplied := [site for site in folded if site.peft_limit]:
         notice(
-            f"{unapplied[0].name}: {unapplied[0].peft_obstacle}, so each such weight is also saved "
+            f"{unapplied[0].name}: {unapplied[0].peft_limit}, so each such weight is also saved "
             "whole, with its adapter added"
         )
     for site in folded:
@@ -78,7 +78,7 @@ def save_part(compiled: CompiledModel, part: str, folder: Path) -> None:
     with failing_together(decisions.plan.world_size > 1):
         check_finite(state, "the adapter was not saved")
         check_finite(carried, "the adapter was not saved", allows_infinity=True)
-        if not any(decisions.place):
+        if not any(decisions.coordinate):
             write_adapter(folder, config, {key: t.cpu() for key, t in tensors.items()}, record)
 
 
@@ -92,13 +92,11 @@ def _task_heads(model: nn.Module, part: str) -> list[str]:
 
 def _is_folded(site: SiteDecision, decisions: Decisions, heads: list[str]) -> bool:
     """Where PEFT would apply no adapter, it is given the weight with the adapter added."""
-    if not site.peft_obstacle and not any(is_within(site.name, head) for head in heads):
+    if not site.peft_limit and not any(is_within(site.name, head) for head in heads):
         return False
     if sum(each.shared_as == site.shared_as for each in decisions.parameters.values()) == 1:
         return True
-    notice(
-        f"{site.name} is tied, and {site.peft_obstacle}: only lorapass.merge carries its adapter"
-    )
+    notice(f"{site.name} is tied, and {site.peft_limit}: only lorapass.merge carries its adapter")
     return False
 
 

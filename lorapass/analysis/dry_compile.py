@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from lorapass.bind.bind import weight_names
 from lorapass.capture.dynamo import Traced, first_line, own_size_history, placeholder_results
-from lorapass.capture.repeated_layers import Stack, leaving_out
+from lorapass.capture.repeated_layers import LayerPattern, leaving_out
 from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_router_outputs
 from lorapass.compiler.compile import rewrite
 from lorapass.compiler.stage_runner import scalar_result, stages_of
@@ -40,17 +40,17 @@ class _Call(NamedTuple):
     number: int
 
 
-class Rehearsal:
+class DryCompilation:
     """What the passes do to a model. `repeats` has what stands for each layer left out."""
 
-    def __init__(self, twin: nn.Module, decisions: Decisions, stack: Stack) -> None:
-        self._twin, self._decisions, self._stack = twin, decisions, stack
-        self._names = weight_names(twin, decisions)
+    def __init__(self, weightless: nn.Module, decisions: Decisions, pattern: LayerPattern) -> None:
+        self._weightless, self._decisions, self._layer_pattern = weightless, decisions, pattern
+        self._names = weight_names(weightless, decisions)
         self._blocks: dict[Hashable, list[Block]] = {}
         sites = {each.site for each in (*decisions.tables, *decisions.sites)}
         self._shares = [tuple(share_of(s, at) for s in sites) for at in range(decisions.plan.tp)]
         self.fused: list[list[str]] = []
-        self.repeats = _repeats(twin, decisions, stack)
+        self.repeats = _repeats(weightless, decisions, pattern)
         has_ended = self._trace()
         if self.repeats and not (has_ended and self._has_separate_layers()):
             self.repeats = {}
@@ -60,7 +60,7 @@ class Rehearsal:
             dataclasses.replace(skip, name=_renamed(skip.name, first, layer))
             for skip in list(self.skipped)
             for layer, first in self.repeats.items()
-            if stack.layer_of(skip.name) == first
+            if pattern.layer_of(skip.name) == first
         )
 
     @property
@@ -76,15 +76,15 @@ class Rehearsal:
             if skip.by == "trace" and skip.name in ("model", "example")
         ]
 
-    def blocks(self, rows: int, tokens: int, place: int, on_gpu: bool) -> list[Block]:
+    def blocks(self, rows: int, tokens: int, tp_rank: int, on_gpu: bool) -> list[Block]:
         """Of the whole model, for a micro-batch of that shape on one tensor-parallel rank."""
         plan = self._decisions.plan
-        has_more_tokens = plan.sp and place < rows * tokens % plan.tp
-        key = rows, tokens, self._shares[place], has_more_tokens, on_gpu
+        has_more_tokens = plan.sp and tp_rank < rows * tokens % plan.tp
+        key = rows, tokens, self._shares[tp_rank], has_more_tokens, on_gpu
         if key not in self._blocks:
             blocks: list[Block] = []
             for number, call in enumerate(self._calls):
-                values = Values(self._sizes(call, rows, tokens, place), rows * tokens, on_gpu)
+                values = Values(self._sizes(call, rows, tokens, tp_rank), rows * tokens, on_gpu)
                 blocks += call.outline.blocks(values, call.names, number)
             self._blocks[key] = self._with_repeats(blocks, _last_weight, _renamed_block)
         return self._blocks[key]
@@ -93,7 +93,7 @@ class Rehearsal:
         for call in self._shown_calls:
             self.graphs.sizes[call.number] = self._sizes(call, rows, tokens, 0)
 
-    def _sizes(self, call: _Call, rows: int, tokens: int, place: int) -> SizeValues:
+    def _sizes(self, call: _Call, rows: int, tokens: int, tp_rank: int) -> SizeValues:
         """A dynamic size that followed from the example's shape follows from the batch's."""
 
         def derived(rows: int, tokens: int) -> list[int]:
@@ -101,7 +101,7 @@ class Rehearsal:
 
         asked = dict(zip(derived(*call.shape), derived(rows, tokens), strict=True))
         known = {symbol: asked.get(size, size) for symbol, size in call.sizes.items()}
-        return SizeValues(known, self._decisions.plan.tp, place)
+        return SizeValues(known, self._decisions.plan.tp, tp_rank)
 
     def _with_repeats(
         self, items: list[Any], name_of: Callable[[Any], str], renamed: Callable[..., Any]
@@ -109,13 +109,13 @@ class Rehearsal:
         """With the items of each layer that was left out, in their place."""
         if not self.repeats:
             return items
-        layers = [self._stack.layer_of(name_of(item)) for item in items]
+        layers = [self._layer_pattern.layer_of(name_of(item)) for item in items]
         own = defaultdict(list)
         for layer, item in zip(layers, items, strict=True):
             own[layer].append(item)
         following: dict[str, list[Any]] = defaultdict(list)
         previous = ""
-        for layer in self._stack.layers:
+        for layer in self._layer_pattern.layers:
             if (first := self.repeats.get(layer)) is not None:
                 following[previous] += (renamed(item, first, layer) for item in own[first])
             elif own[layer]:
@@ -133,7 +133,9 @@ class Rehearsal:
         blocks = self.blocks(2, 2, 0, on_gpu=False)
         self.repeats = repeats
         self._blocks.clear()
-        owners = [{self._stack.layer_of(name) for name in block.weights} for block in blocks]
+        owners = [
+            {self._layer_pattern.layer_of(name) for name in block.weights} for block in blocks
+        ]
         firsts = set(repeats.values())
         mixed = any(len(layers) > 1 and layers & firsts for layers in owners)
         return not mixed and firsts <= set().union(*owners)
@@ -150,18 +152,18 @@ class Rehearsal:
             reason = "no input is known, so the estimates lack activations and FLOPs; pass example="
             self.skipped.append(Skip("model", "trace", reason))
             return True
-        self._twin.train()
-        adopt_checkpointing(self._twin)
-        prepare_router_outputs(self._twin, {})
+        self._weightless.train()
+        adopt_checkpointing(self._weightless)
+        prepare_router_outputs(self._weightless, {})
         traced = Traced(
-            self._twin.forward, self._backend, self._decisions.plan.pp > 1, loss_or_output
+            self._weightless.forward, self._backend, self._decisions.plan.pp > 1, loss_or_output
         )
         try:
             with (
                 torch.random.fork_rng(devices=[]),
                 torch.enable_grad(),
                 own_size_history(),
-                leaving_out(self._twin, self._stack, self.repeats),
+                leaving_out(self._weightless, self._layer_pattern, self.repeats),
             ):
                 self._run(traced, _telling(example))
                 if len(self._calls) > 1:
@@ -230,25 +232,27 @@ class Rehearsal:
         return run
 
 
-def _repeats(twin: nn.Module, decisions: Decisions, stack: Stack) -> dict[str, str]:
+def _repeats(weightless: nn.Module, decisions: Decisions, pattern: LayerPattern) -> dict[str, str]:
     treatments: dict[str | None, list[Hashable]] = defaultdict(list)
     for each in decisions.sites:
-        treatments[stack.layer_of(each.name)].append((each.site, each.rank))
-    trained = {stack.layer_of(path) for path, p in twin.named_parameters() if p.requires_grad}
+        treatments[pattern.layer_of(each.name)].append((each.site, each.rank))
+    trained = {
+        pattern.layer_of(path) for path, p in weightless.named_parameters() if p.requires_grad
+    }
     for path in decisions.trained:
-        if (layer := stack.layer_of(path)) is not None:
+        if (layer := pattern.layer_of(path)) is not None:
             treatments[layer].append(path.removeprefix(layer))
     # Before the first trained weight, nothing has a backward pass.
-    first = next((layer for layer in stack.layers if layer in trained), None)
-    before = {*itertools.takewhile(lambda layer: layer != first, stack.layers), first}
+    first = next((layer for layer in pattern.layers if layer in trained), None)
+    before = {*itertools.takewhile(lambda layer: layer != first, pattern.layers), first}
     # Each stage needs a weight of its own for the graph to be cut.
     starts = {decisions.stage_of(site): site.name for site in reversed(decisions.sites)}
 
     def treatment(layer: str) -> Hashable:
-        is_checkpointed = getattr(twin.get_submodule(layer), "gradient_checkpointing", False)
+        is_checkpointed = getattr(weightless.get_submodule(layer), "gradient_checkpointing", False)
         return *treatments[layer], layer in before, bool(is_checkpointed)
 
-    return stack.repeats(treatment, {stack.layer_of(name) or "" for name in starts.values()})
+    return pattern.repeats(treatment, {pattern.layer_of(name) or "" for name in starts.values()})
 
 
 def _last_weight(block: Block) -> str:

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lorapass.analysis.dry_compile import Rehearsal
-from lorapass.bind.bind import bind_twin
+from lorapass.analysis.dry_compile import DryCompilation
+from lorapass.bind.bind import bind_weightless
 from lorapass.bind.bitsandbytes import packed_weights
-from lorapass.capture.dry_run import survey
-from lorapass.capture.repeated_layers import Stack, find_stack
+from lorapass.capture.dry_run import dry_run
+from lorapass.capture.repeated_layers import LayerPattern, find_layer_pattern
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.costs.estimate import Estimate, estimate
 from lorapass.costs.hardware import Hardware
-from lorapass.costs.weight_bytes import Held, Holdings
+from lorapass.costs.weight_bytes import HeldBytes, WeightBytes
 from lorapass.decide.decide import decide
 from lorapass.decide.decisions import Decisions, Pipeline
 from lorapass.decide.pipeline_parallel import decide_stages
 from lorapass.decide.train_modules import separate_trained
 from lorapass.errors import PlanError
 from lorapass.execution.compiled_model import compiled_of, is_transformed
-from lorapass.execution.plain_model import check_model, plain_twin, twin_of
+from lorapass.execution.plain_model import analysis_copy, check_model, plain_copy
 from lorapass.passes.ir.program import Program
 from lorapass.peft_format.lora_config import QUANTIZATION
 
@@ -34,12 +34,12 @@ MAX_PASSES = MAX_RANKS = 2**17
 
 
 class _Bound(NamedTuple):
-    twin: nn.Module
+    weightless: nn.Module
     decisions: Decisions
-    holdings: Holdings
+    weight_bytes: WeightBytes
 
 
-class Study:
+class PlanEvaluator:
     """Its plans may differ from the first in layout, micro-batches and recompute.
 
     The model is decided once for each `tp`, and traced once for each `tp` and `sp`. With more than
@@ -61,11 +61,11 @@ class Study:
             plan, example = plan or decided.plan, example or decided.example
         self.hardware, self._example, self._few_layers = hardware or Hardware(), example, few_layers
         plan = checked_plan(plan)
-        self.name, self.twin, self.plan, self._packed = _subject(model_or_name, plan)
+        self.name, self.weightless, self.plan, self._packed = _subject(model_or_name, plan)
         self._bound: dict[int, _Bound] = {}
-        self._rehearsals: dict[tuple[int, bool], Rehearsal] = {}
+        self._dry_compilations: dict[tuple[int, bool], DryCompilation] = {}
         self._pipelines: dict[tuple[Any, ...], Pipeline] = {(): Pipeline()}
-        self._held: dict[tuple[Any, ...], list[list[Held]]] = {}
+        self._held: dict[tuple[Any, ...], list[list[HeldBytes]]] = {}
 
     def estimate(self, plan: Plan, batch_shape: tuple[int, int], memory: int | None) -> Estimate:
         passes = 2 * plan.pp * min(plan.microbatches, batch_shape[0])
@@ -76,50 +76,50 @@ class Study:
             )
         decisions, device = self.decisions(plan), self.hardware.device(plan)
         if (key := (plan.tp, *_cutting(plan))) not in self._held:
-            self._held[key] = self._bind(plan).holdings.of_ranks(decisions.pipeline, plan.pp)
-        graph, memory = self.rehearsal(plan), memory or device.memory
+            self._held[key] = self._bind(plan).weight_bytes.of_ranks(decisions.pipeline, plan.pp)
+        graph, memory = self.dry_compilation(plan), memory or device.memory
         return estimate(graph, decisions, self._held[key], batch_shape, device, memory)
 
     def decisions(self, plan: Plan) -> Decisions:
         decided = self._bind(plan).decisions
         if (key := _cutting(plan)) not in self._pipelines:
             self._pipelines[key], _ = decide_stages(
-                *self._surveyed, decided.sites, decided.trained, plan
+                *self._dry_run, decided.sites, decided.trained, plan
             )
         fixed = {name: getattr(decided.plan, name) for name in QUANTIZATION}
         plan = dataclasses.replace(plan, **fixed)
         return dataclasses.replace(decided, plan=plan, pipeline=self._pipelines[key])
 
-    def rehearsal(self, plan: Plan) -> Rehearsal:
-        if (key := (plan.tp, plan.sp)) not in self._rehearsals:
-            twin, decisions = self._bind(plan).twin, self.decisions(plan)
+    def dry_compilation(self, plan: Plan) -> DryCompilation:
+        if (key := (plan.tp, plan.sp)) not in self._dry_compilations:
+            weightless, decisions = self._bind(plan).weightless, self.decisions(plan)
             decisions = dataclasses.replace(decisions, plan=self.hardware.plan_for(decisions.plan))
-            self._rehearsals[key] = Rehearsal(twin, decisions, self._stack)
-        return self._rehearsals[key]
+            self._dry_compilations[key] = DryCompilation(weightless, decisions, self._layer_pattern)
+        return self._dry_compilations[key]
 
     def _bind(self, plan: Plan) -> _Bound:
         if plan.tp not in self._bound:
-            twin = twin_of(self.twin)
-            decisions = decide(twin, plan, self._example, packed=self._packed)
-            bind_twin(twin, decisions)
+            weightless = analysis_copy(self.weightless)
+            decisions = decide(weightless, plan, self._example, packed=self._packed)
+            bind_weightless(weightless, decisions)
             self._example = decisions.example
             self._pipelines[_cutting(plan)] = decisions.pipeline
-            self._bound[plan.tp] = _Bound(twin, decisions, Holdings(twin, decisions))
+            self._bound[plan.tp] = _Bound(weightless, decisions, WeightBytes(weightless, decisions))
         return self._bound[plan.tp]
 
     @functools.cached_property
-    def _surveyed(self) -> tuple[nn.Module, Program]:
+    def _dry_run(self) -> tuple[nn.Module, Program]:
         if self._example is None:
             raise PlanError("pp needs the model's graph, but no guessed input runs: pass example=")
-        twin = twin_of(self.twin)
-        separate_trained(twin, self.plan.train_modules)
-        return twin, survey(twin, [self._example]).program
+        weightless = analysis_copy(self.weightless)
+        separate_trained(weightless, self.plan.train_modules)
+        return weightless, dry_run(weightless, [self._example]).program
 
     @functools.cached_property
-    def _stack(self) -> Stack:
+    def _layer_pattern(self) -> LayerPattern:
         if self._example is None or self._few_layers is None:
-            return Stack()
-        return find_stack(self.twin, self._example, self._few_layers)
+            return LayerPattern()
+        return find_layer_pattern(self.weightless, self._example, self._few_layers)
 
 
 def checked_shape(shape: Any) -> tuple[int, int]:
@@ -145,10 +145,10 @@ def _subject(model_or_name: Any, plan: Plan) -> tuple[str, nn.Module, Plan, dict
 
         pretrained = open_pretrained(model_or_name)
         plan = dataclasses.replace(plan, **quantization_of(pretrained.config) or {})
-        return os.fspath(model_or_name), twin_of(pretrained.skeleton()), plan, {}
+        return os.fspath(model_or_name), analysis_copy(pretrained.skeleton()), plan, {}
     name = type(model_or_name).__name__
     if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
-        return name, plain_twin(model_or_name), plan, {}
+        return name, plain_copy(model_or_name), plan, {}
     check_model(model_or_name)
     formats = {path: weight.format for path, weight in packed_weights(model_or_name).items()}
-    return name, twin_of(model_or_name), plan, formats
+    return name, analysis_copy(model_or_name), plan, formats

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, Study, checked_shape
+from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator, checked_shape
 from lorapass.config.plan import MAX_COUNT, Plan, check_setting_names
 from lorapass.config.plan_file import plan_to_toml
 from lorapass.costs.estimate import Estimate, RankCost
@@ -99,17 +99,17 @@ def find_plan(
         raise PlanError(f"ranks={ranks!r} is invalid: it must be from 1 to {MAX_COUNT}")
     check_setting_names(fixed)
     batch_shape, limit = checked_shape(batch_shape), None if memory is None else parse_size(memory)
-    study = Study(model_or_name, plan, example, hardware)
-    limit = limit or study.hardware.device(study.plan).memory or stated_memory()
+    evaluator = PlanEvaluator(model_or_name, plan, example, hardware)
+    limit = limit or evaluator.hardware.device(evaluator.plan).memory or stated_memory()
     if (limit := limit or free_memory(ranks)) is None:
         raise PlanError("this machine does not tell its free memory: state the memory of a rank")
-    tried = _Search(study, ranks, batch_shape, limit, fixed).candidates()
+    tried = _Search(evaluator, ranks, batch_shape, limit, fixed).candidates()
     fitting = [each for each in tried if each.peak_bytes <= limit]
     if not fitting:
         raise PlanError(_shortage(min(tried, key=lambda each: each.peak_bytes), limit, ranks))
     quickest = min(each.estimate.step_seconds for each in fitting)
     fitting.sort(key=lambda c: (max(c.estimate.step_seconds, _TIE * quickest), c.peak_bytes))
-    for gap in study.rehearsal(fitting[0].plan).gaps:
+    for gap in evaluator.dry_compilation(fitting[0].plan).gaps:
         notice(f"this plan may not fit, as the model's trace is incomplete: {gap}")
     return PlanChoice(fitting, len(tried), batch_shape, limit)
 
@@ -117,20 +117,27 @@ def find_plan(
 class _Search:
     def __init__(
         self,
-        study: Study,
+        evaluator: PlanEvaluator,
         ranks: int,
         batch_shape: tuple[int, int],
         memory: int,
         fixed: Collection[str],
     ) -> None:
-        self._study, self._ranks, self._shape, self._memory = study, ranks, batch_shape, memory
-        self._fixed = {*fixed, *(("pp", "schedule") if study.plan.cuts else ())}
+        self._evaluator, self._ranks, self._shape, self._memory = (
+            evaluator,
+            ranks,
+            batch_shape,
+            memory,
+        )
+        self._fixed = {*fixed, *(("pp", "schedule") if evaluator.plan.cuts else ())}
 
     def candidates(self) -> list[Candidate]:
         """Idle replicas, and tensor parallelism across hosts, are tried only if nothing fits."""
         layouts, (rows, _) = list(self._layouts()), self._shape
         if not layouts:
-            given = (f"{n}={getattr(self._study.plan, n)}" for n in SEARCHED if n in self._fixed)
+            given = (
+                f"{n}={getattr(self._evaluator.plan, n)}" for n in SEARCHED if n in self._fixed
+            )
             raise PlanError(f"tp x pp x dp must be {self._ranks}, which {', '.join(given)} forbids")
         found: list[Candidate] = []
         refusals: list[Exception] = []
@@ -149,7 +156,7 @@ class _Search:
         return found
 
     def _options(self, name: str, values: Sequence[Any]) -> Sequence[Any]:
-        return [getattr(self._study.plan, name)] if name in self._fixed else values
+        return [getattr(self._evaluator.plan, name)] if name in self._fixed else values
 
     def _layouts(self) -> Iterator[Plan]:
         divisors = [n for n in range(1, self._ranks + 1) if self._ranks % n == 0]
@@ -162,18 +169,18 @@ class _Search:
             schedules = self._options("schedule", ["1f1b", "interleaved"] if pp > 1 else ["1f1b"])
             for sp, schedule in itertools.product(splits, schedules):
                 layout = {"tp": tp, "sp": sp, "pp": pp, "dp": dp, "schedule": schedule}
-                yield dataclasses.replace(self._study.plan, **layout)
+                yield dataclasses.replace(self._evaluator.plan, **layout)
 
     def _variants(self, layout: Plan) -> Iterator[Candidate]:
         """Recomputing is slower, so it is tried only where nothing less fits."""
         plain = dataclasses.replace(layout, pp=1, dp=1, microbatches=1, cuts=())
-        if not self._study.rehearsal(plain).is_one_graph and layout.pp > 1:
+        if not self._evaluator.dry_compilation(plain).is_one_graph and layout.pp > 1:
             raise PlanError("pp needs the model as one graph")
         own_rows = ceil_div(self._shape[0], layout.dp)
         for count in self._options("microbatches", _microbatch_counts(own_rows)):
             for recompute in self._options("recompute", ["none", "full"]):
                 plan = dataclasses.replace(layout, microbatches=count, recompute=recompute)
-                found = Candidate(plan, self._study.estimate(plan, self._shape, self._memory))
+                found = Candidate(plan, self._evaluator.estimate(plan, self._shape, self._memory))
                 yield found
                 if found.peak_bytes <= self._memory:
                     break
@@ -227,17 +234,19 @@ def settings_that_fit(
 
     Keys are settings of the plan, or `max_length`. Those that leave the results alone come first.
     """
-    study = Study(model_or_name, plan, hardware=hardware)
-    return remedies(study, checked_shape(batch_shape), parse_size(memory))
+    evaluator = PlanEvaluator(model_or_name, plan, hardware=hardware)
+    return remedies(evaluator, checked_shape(batch_shape), parse_size(memory))
 
 
-def remedies(study: Study, batch_shape: tuple[int, int], memory: int) -> list[dict[str, Any]]:
-    plan, (rows, tokens) = study.plan, batch_shape
+def remedies(
+    evaluator: PlanEvaluator, batch_shape: tuple[int, int], memory: int
+) -> list[dict[str, Any]]:
+    plan, (rows, tokens) = evaluator.plan, batch_shape
 
-    def fits(changes: Mapping[str, Any], study: Study = study) -> bool:
+    def fits(changes: Mapping[str, Any], evaluator: PlanEvaluator = evaluator) -> bool:
         settings = {name: value for name, value in changes.items() if name != "max_length"}
         shape = rows, changes.get("max_length", tokens)
-        estimate = study.estimate(dataclasses.replace(plan, **settings), shape, memory)
+        estimate = evaluator.estimate(dataclasses.replace(plan, **settings), shape, memory)
         return estimate.fullest.peak_bytes <= memory
 
     counts = [n for n in _microbatch_counts(ceil_div(rows, plan.dp)) if n > plan.microbatches]
@@ -252,8 +261,10 @@ def remedies(study: Study, batch_shape: tuple[int, int], memory: int) -> list[di
         return found
     if plan.quant in ("none", "int8"):
         with contextlib.suppress(PlanError, ModelError):
-            packed = Study(
-                study.twin, dataclasses.replace(plan, quant="nf4"), hardware=study.hardware
+            packed = PlanEvaluator(
+                evaluator.weightless,
+                dataclasses.replace(plan, quant="nf4"),
+                hardware=evaluator.hardware,
             )
             ways = [[{**each, "quant": "nf4"} for each in ({}, *steps)]]
             found += [changes for changes in ways[0] if fits(changes, packed)][:1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, Study, checked_shape
+from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator, checked_shape
 from lorapass.analysis.report import Report
 from lorapass.config.plan import Plan
 from lorapass.costs.estimate import microbatch_rows
@@ -39,26 +39,28 @@ def inspect(
     """
     batch_shape = checked_shape(batch_shape)
     limit = None if memory is None else parse_size(memory)
-    study = Study(model_or_name, plan, example, hardware, None if every_layer else _FEW_LAYERS)
-    plan = study.plan
+    evaluator = PlanEvaluator(
+        model_or_name, plan, example, hardware, None if every_layer else _FEW_LAYERS
+    )
+    plan = evaluator.plan
     kernel = describe_kernel(plan, torch.device("cpu"))
-    estimate = study.estimate(plan, batch_shape, limit)
-    decisions, rehearsal = study.decisions(plan), study.rehearsal(plan)
-    rehearsal.record_sizes(microbatch_rows(batch_shape[0], plan, 0)[0], batch_shape[1])
-    skipped = [*decisions.skipped, *rehearsal.skipped]
-    if study.hardware.gpu or _is_on_gpu(model_or_name):  # The twin is traced on the CPU.
+    estimate = evaluator.estimate(plan, batch_shape, limit)
+    decisions, dry_compilation = evaluator.decisions(plan), evaluator.dry_compilation(plan)
+    dry_compilation.record_sizes(microbatch_rows(batch_shape[0], plan, 0)[0], batch_shape[1])
+    skipped = [*decisions.skipped, *dry_compilation.skipped]
+    if evaluator.hardware.gpu or _is_on_gpu(model_or_name):  # The twin is traced on the CPU.
         skipped = [*(skip for skip in skipped if skip.by != PADDING_ON_A_GPU.by), PADDING_ON_A_GPU]
     return Report(
-        study.name,
+        evaluator.name,
         kernel,
         decisions,
         list(dict.fromkeys(skipped)),
-        rehearsal.fused,
-        rehearsal.graphs,
+        dry_compilation.fused,
+        dry_compilation.graphs,
         batch_shape,
         estimate.collectives,
         estimate,
-        rehearsal.repeats,
+        dry_compilation.repeats,
     )
 
 

@@ -50,7 +50,7 @@ def _advice(
     model_or_name: Any, plan: Plan, device: torch.device, shape: tuple[int, int] | None
 ) -> str:
     # Imported late: a run that has enough memory never needs them.
-    from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, Study
+    from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator
     from lorapass.analysis.find_plan import as_advice, remedies
     from lorapass.costs.free_memory import format_size
     from lorapass.costs.hardware import Hardware
@@ -58,9 +58,13 @@ def _advice(
     shape = shape or DEFAULT_BATCH_SHAPE
     try:
         usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        study = Study(model_or_name, plan, hardware=Hardware(gpu="h100"))  # Any has its memory use.
+        evaluator = PlanEvaluator(
+            model_or_name, plan, hardware=Hardware(gpu="h100")
+        )  # Any has its memory use.
         # Whatever the estimate says, this plan has not fitted.
-        room = min(usable, int(_MARGIN * study.estimate(plan, shape, usable).fullest.peak_bytes))
-        return f"It has {format_size(usable)} to use. {as_advice(remedies(study, shape, room))}"
+        room = min(
+            usable, int(_MARGIN * evaluator.estimate(plan, shape, usable).fullest.peak_bytes)
+        )
+        return f"It has {format_size(usable)} to use. {as_advice(remedies(evaluator, shape, room))}"
     except Exception:  # A failed estimate must not hide the cause.
         return _GENERAL_ADVICE

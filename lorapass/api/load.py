@@ -40,12 +40,12 @@ def load(
         notice('the model loads on the CPU, although there is a GPU: pass device="cuda" to use it')
     chosen = choose_device("cpu" if device is None else device, plan.world_size)
     join(plan)
-    checkpoint = Checkpoint(name_or_folder, chosen)
+    checkpoint = PretrainedSource(name_or_folder, chosen)
     checkpoint.compile(checkpoint.prepare(plan, vocab_size))
     return checkpoint.model.train()
 
 
-class Checkpoint:
+class PretrainedSource:
     """A model without weights, and the way to read them."""
 
     def __init__(
@@ -117,7 +117,7 @@ class Checkpoint:
         return torch.cat([values[: len(parameter)], added])
 
 
-def _vocabulary_of(checkpoint: Checkpoint, adapter: StoredAdapter) -> int | None:
+def _vocabulary_of(checkpoint: PretrainedSource, adapter: StoredAdapter) -> int | None:
     """The size to which the adapter's embedding or head was resized, if it was."""
     model = checkpoint.model
     if model.main_input_name != "input_ids" and not model.can_generate():

@@ -15,7 +15,7 @@ from lorapass.distributed.replicas import drop_gradients, own_gradients, sum_gra
 from lorapass.errors import DataError, PlanError
 from lorapass.execution.compiled_model import CompiledModel, compiled_of
 from lorapass.execution.loss_scale import LossScale
-from lorapass.execution.plain_model import plain_twin
+from lorapass.execution.plain_model import plain_copy
 from lorapass.microbatching.hook_effects import refusing_changed_calls
 from lorapass.microbatching.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.runtime.memory.host_copies import is_index_like, mirrored, on_host, to_device
@@ -96,12 +96,12 @@ def _attempt(model: nn.Module, compiled: CompiledModel, batch: Batch, scale: flo
     division = compiled.divisions.of(
         compiled.model,
         batch,
-        lambda: plain_twin(compiled.model),
+        lambda: plain_copy(compiled.model),
         lambda few: compiled.run_untraced(_on_device(few, device)),
     )
     microbatches = [
         dataclasses.replace(each, batch=_on_device(each.batch, device))
-        for each in microbatches_of(batch, plan, mesh.place.dp, division)
+        for each in microbatches_of(batch, plan, mesh.coordinate.dp, division)
     ]
     run = _run_stages if plan.pp > 1 else _run_in_turn
     with refusing_changed_calls(compiled.model) if division else contextlib.nullcontext():

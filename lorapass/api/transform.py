@@ -22,10 +22,10 @@ from lorapass.errors import ModelError, PlanError
 from lorapass.execution.compiled_model import CompiledModel, compiled_of
 from lorapass.execution.out_of_memory import explaining_cpu_out_of_memory
 from lorapass.execution.outer_backend import OuterBackend
-from lorapass.execution.plain_model import check_model, twin_of
+from lorapass.execution.plain_model import analysis_copy, check_model
 from lorapass.integrations.trainer import trainer_attributes
 from lorapass.notices import notice
-from lorapass.runtime.ops.linear.site import activation_dtype, arithmetic_for
+from lorapass.runtime.ops.linear.site import activation_dtype, compute_dtype_for
 from lorapass.runtime.quant.format import WeightFormat
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -83,20 +83,20 @@ def decide_together(
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_meta}
     devices = devices or {device or torch.device("cpu")}
     # This refuses a bad LORAPASS_KERNEL before anything changes.
-    arithmetics = set()
+    compute_dtypes = set()
     for each in devices:
         with as_current(each):
-            arithmetics.add(arithmetic_for("auto", each))
+            compute_dtypes.add(compute_dtype_for("auto", each))
     if plan.world_size > 1:
         _require_own_devices(devices)
-        chosen = arithmetics if plan.precision == "auto" else set()
+        chosen = compute_dtypes if plan.precision == "auto" else set()
         activations = {"precision='auto'": sorted(str(activation_dtype(a)) for a in chosen)}
         require_same("hardware", activations, PlanError)
         samples = {name: _sample(parameter) for name, parameter in model.named_parameters()}
         require_same("models", samples, ModelError)
     if isinstance(example, Mapping):  # It runs on the twin, which is on the CPU.
         example = tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(example))
-    return decide(twin_of(model), plan, example, mesh_of(plan).place, packed)
+    return decide(analysis_copy(model), plan, example, mesh_of(plan).coordinate, packed)
 
 
 def _require_own_devices(devices: set[torch.device]) -> None:

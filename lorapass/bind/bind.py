@@ -42,9 +42,9 @@ def bind(model: nn.Module, decisions: Decisions, source: Source) -> None:
     origin.attach(model, decisions)
 
 
-def bind_twin(twin: nn.Module, decisions: Decisions) -> None:
+def bind_weightless(weightless: nn.Module, decisions: Decisions) -> None:
     """The same for a weightless twin, whose new tensors are stubs too."""
-    _bind(twin, decisions, twin.get_parameter, weightless=True)
+    _bind(weightless, decisions, weightless.get_parameter, weightless=True)
 
 
 def bind_adapter(model: nn.Module, decisions: Decisions, decision: SiteDecision) -> None:

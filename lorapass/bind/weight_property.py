@@ -105,9 +105,9 @@ def make_absent(module: nn.Module, attribute: str, stub: nn.Parameter) -> None:
     module.__dict__[attribute] = stub
 
 
-def unbind_weights(twin: nn.Module) -> None:
+def unbind_weights(weightless: nn.Module) -> None:
     """Undo binding on a weightless twin, but for the bound weights themselves, which are gone."""
-    for module in twin.modules():
+    for module in weightless.modules():
         base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
         module.__class__ = base
         for slot in (slot for kind in kinds for slot in Slots.of(kind.attribute)):

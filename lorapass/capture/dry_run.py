@@ -25,7 +25,7 @@ _LARGE = 2**16
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
-class SurveyError(Exception):
+class DryRunError(Exception):
     """No example ran. Carries the first reason."""
 
 
@@ -40,56 +40,56 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Survey:
+class DryRun:
     """`program.names` has the path of each parameter that the run read."""
 
     program: Program
     example: Mapping[str, Any]
 
 
-def survey(twin: nn.Module, examples: Iterable[Mapping[str, Any]]) -> Survey:
+def dry_run(weightless: nn.Module, examples: Iterable[Mapping[str, Any]]) -> DryRun:
     """The canonical graph of the first example that runs."""
     reasons = []
     for example in examples:
         try:
-            program, _ = _record(twin, example)
+            program, _ = _record(weightless, example)
         except Exception as error:
             reasons.append(f"{type(error).__name__}: {first_line(error)}")
             continue
         run_passes(program, CANONICAL)
-        return Survey(program, example)
-    raise SurveyError(reasons[0] if reasons else "its forward takes no named argument")
+        return DryRun(program, example)
+    raise DryRunError(reasons[0] if reasons else "its forward takes no named argument")
 
 
-def loss_targets(twin: nn.Module, example: Mapping[str, Any]) -> Targets | None:
+def loss_targets(weightless: nn.Module, example: Mapping[str, Any]) -> Targets | None:
     """What the last cross-entropy of a dry run was given. None if there was none, or no run."""
     try:
-        return _record(twin, example)[1]
+        return _record(weightless, example)[1]
     except Exception:
         return None
 
 
-def _record(twin: nn.Module, example: Mapping[str, Any]) -> tuple[Program, Targets | None]:
+def _record(weightless: nn.Module, example: Mapping[str, Any]) -> tuple[Program, Targets | None]:
     try:
-        return _record_in_mode(twin, example, training=False)
+        return _record_in_mode(weightless, example, training=False)
     except RuntimeError as error:
         # Some models rescale their weights for inference, which a stub cannot take.
         if "written-to tensor" not in str(error):
             raise
-        return _record_in_mode(twin, example, training=True)
+        return _record_in_mode(weightless, example, training=True)
 
 
 def _record_in_mode(
-    twin: nn.Module, example: Mapping[str, Any], training: bool
+    weightless: nn.Module, example: Mapping[str, Any], training: bool
 ) -> tuple[Program, Targets | None]:
-    recorder = _Recorder({id(p): name for name, p in twin.named_parameters()})
-    modes = [(module, module.training) for module in twin.modules()]
+    recorder = _Recorder({id(p): name for name, p in weightless.named_parameters()})
+    modes = [(module, module.training) for module in weightless.modules()]
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            twin.train(training)
+            weightless.train(training)
             with recorder:
-                result = twin(**example)
+                result = weightless(**example)
     finally:
         for module, mode in modes:
             module.training = mode
@@ -178,9 +178,11 @@ def evaluate_on_stubs(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -
         return args[0].new_zeros(()).expand(*picked.shape, *args[0].shape[1:])
     if not any(map(is_large_stub, inputs)) or getattr(func, "__name__", "") == "__get__":
         return func(*args, **kwargs)
-    twins = {id(tensor): torch.empty_like(tensor, device="meta") for tensor in inputs}
-    args, kwargs = tree_map_only(Tensor, lambda tensor: twins[id(tensor)], (args, kwargs))
-    originals = {id(twins[id(tensor)]): tensor for tensor in inputs}
+    weightless_copies = {id(tensor): torch.empty_like(tensor, device="meta") for tensor in inputs}
+    args, kwargs = tree_map_only(
+        Tensor, lambda tensor: weightless_copies[id(tensor)], (args, kwargs)
+    )
+    originals = {id(weightless_copies[id(tensor)]): tensor for tensor in inputs}
 
     def answer(shaped: Tensor) -> Tensor:
         if id(shaped) in originals:

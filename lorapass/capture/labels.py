@@ -12,9 +12,9 @@ from lorapass.capture.example_inputs import LABELS, guess_examples
 from lorapass.passes.analysis.weight_usage import Labelling
 
 
-def find_labelling(twin: nn.Module, known: Mapping[str, Any] | None) -> Labelling | None:
+def find_labelling(weightless: nn.Module, known: Mapping[str, Any] | None) -> Labelling | None:
     """None if the loss is no cross-entropy on labels. `known` is an input that runs."""
-    for example in itertools.chain([known] if known else [], guess_examples(twin)):
+    for example in itertools.chain([known] if known else [], guess_examples(weightless)):
         key = next((key for key in LABELS if isinstance(example.get(key), Tensor)), None)
         if key is None or not example[key].ndim or example[key].is_floating_point():
             continue
@@ -22,13 +22,13 @@ def find_labelling(twin: nn.Module, known: Mapping[str, Any] | None) -> Labellin
         shape = example[key].shape
         masks = [k for k, v in example.items() if "mask" in k and getattr(v, "shape", 0) == shape]
         full = {**example, **{name: torch.ones_like(example[name]) for name in (key, *masks)}}
-        if (targets := loss_targets(twin, full)) is not None:
-            return _labelling(twin, full, key, masks, targets)
+        if (targets := loss_targets(weightless, full)) is not None:
+            return _labelling(weightless, full, key, masks, targets)
     return None
 
 
 def _labelling(
-    twin: nn.Module, full: Mapping[str, Any], key: str, masks: list[str], targets: Targets
+    weightless: nn.Module, full: Mapping[str, Any], key: str, masks: list[str], targets: Targets
 ) -> Labelling | None:
     shift, rest = divmod(full[key].numel() - targets.count, len(full[key]))
     if rest or shift not in (0, 1):
@@ -37,7 +37,7 @@ def _labelling(
     def drops_labels(mask: str) -> bool:
         shorter = full[mask].clone()
         shorter[..., -1] = 0
-        masked = loss_targets(twin, {**full, mask: shorter})
+        masked = loss_targets(weightless, {**full, mask: shorter})
         return masked is not None and masked.count < targets.count
 
     mask = next(filter(drops_labels, masks), None)

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from lorapass.capture.dry_run import SurveyError, survey
+from lorapass.capture.dry_run import DryRunError, dry_run
 
 
 @dataclass(frozen=True)
-class Stack:
+class LayerPattern:
     """The paths of a model's layers, in the order in which they run, and what each does.
 
     `results` has, for a layer whose result could be its input, how many `None`s follow that in a
@@ -51,41 +51,47 @@ class Stack:
         return found
 
 
-def find_stack(twin: nn.Module, example: Mapping[str, Any], few: int) -> Stack:
+def find_layer_pattern(weightless: nn.Module, example: Mapping[str, Any], few: int) -> LayerPattern:
     """The largest list of modules, if over `few` run once each, in order, and share nothing."""
     lists = [
-        (p, m) for p, m in twin.named_modules() if isinstance(m, nn.ModuleList | nn.Sequential)
+        (p, m)
+        for p, m in weightless.named_modules()
+        if isinstance(m, nn.ModuleList | nn.Sequential)
     ]
     if not lists:
-        return Stack()
+        return LayerPattern()
     path, holder = max(lists, key=lambda pair: sum(1 for _ in pair[1].parameters()))
     layers = {f"{path}.{name}".lstrip("."): layer for name, layer in holder.named_children()}
-    uses = collections.Counter(id(p) for _, p in twin.named_parameters(remove_duplicate=False))
+    uses = collections.Counter(
+        id(p) for _, p in weightless.named_parameters(remove_duplicate=False)
+    )
     if not few < len(layers) == len(holder) or any(uses[id(p)] > 1 for p in holder.parameters()):
-        return Stack()
+        return LayerPattern()
     watcher = _Watcher()
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as pattern:
         for name, layer in layers.items():
-            watcher.watch(name, layer, stack)
+            watcher.watch(name, layer, pattern)
         try:
             with watcher:
-                survey(twin, [example])
-        except SurveyError:
-            return Stack()
+                dry_run(weightless, [example])
+        except DryRunError:
+            return LayerPattern()
     if watcher.calls != list(layers):
-        return Stack()
+        return LayerPattern()
     kinds: dict[Hashable, int] = {}
     behaviours = {name: kinds.setdefault(tuple(watcher.ops[name]), len(kinds)) for name in layers}
-    return Stack(list(layers), behaviours, watcher.results)
+    return LayerPattern(list(layers), behaviours, watcher.results)
 
 
 @contextlib.contextmanager
-def leaving_out(twin: nn.Module, stack: Stack, layers: Collection[str]) -> Iterator[None]:
-    modules = [twin.get_submodule(layer) for layer in layers]
+def leaving_out(
+    weightless: nn.Module, pattern: LayerPattern, layers: Collection[str]
+) -> Iterator[None]:
+    modules = [weightless.get_submodule(layer) for layer in layers]
     classes = [type(module) for module in modules]
     for layer, module in zip(layers, modules, strict=True):
         module.__class__ = _LeftOut
-        vars(module)["_nones"] = stack.results[layer]
+        vars(module)["_nones"] = pattern.results[layer]
     try:
         yield
     finally:

@@ -24,17 +24,17 @@ _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _LONGEST_CHUNK = 16
 
 
-class Mimic:
-    """Takes over a `twin`. `singled_out` has the values that its runs looked for in each input."""
+class SyntheticRun:
+    """Runs a weightless copy. `singled_out` has the values that it looked for in each input."""
 
-    def __init__(self, twin: nn.Module) -> None:
-        self._twin = twin
+    def __init__(self, weightless: nn.Module) -> None:
+        self._weightless = weightless
         self.singled_out: dict[str, set[int]] = defaultdict(set)
         generator = torch.Generator().manual_seed(0)
-        for parameter in twin.parameters():
+        for parameter in weightless.parameters():
             if parameter.is_floating_point():
                 parameter.data = _made_up(parameter, generator)
-        for module in twin.modules():
+        for module in weightless.modules():
             _vary_constants(module, generator)
             for hooks, key in users_hooks(module):  # They must not see made-up values.
                 del hooks[key]
@@ -46,7 +46,7 @@ class Mimic:
 
     def __call__(self, batch: Mapping[str, Any]) -> Any:
         """In fp32, and without randomness."""
-        mode = _Mimicking(batch, self.singled_out)
+        mode = _SyntheticMode(batch, self.singled_out)
         with (
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),
@@ -55,7 +55,7 @@ class Mimic:
             mode,
         ):
             warnings.simplefilter("ignore")
-            return self._twin(**batch)
+            return self._weightless(**batch)
 
 
 def varied(values: Tensor, generator: torch.Generator) -> Tensor:
@@ -91,7 +91,7 @@ def users_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     ]
 
 
-class _Mimicking(TorchFunctionMode):
+class _SyntheticMode(TorchFunctionMode):
     def __init__(self, batch: Mapping[str, Any], singled_out: dict[str, set[int]]) -> None:
         super().__init__()
         # The input that each tensor of integers comes from. Holding it keeps its id unique.

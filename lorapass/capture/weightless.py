@@ -24,7 +24,7 @@ def call_state(model: nn.Module) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
 
 
-def weightless_twin(model: nn.Module) -> nn.Module:
+def weightless_copy(model: nn.Module) -> nn.Module:
     """A frozen CPU copy whose parameters are stubs, tied as the original's are."""
     copies: dict[int, object] = {
         id(parameter): nn.Parameter(stub_like(parameter), requires_grad=False)

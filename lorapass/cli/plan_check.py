@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
-from lorapass.analysis.evaluator import Study
+from lorapass.analysis.evaluator import PlanEvaluator
 from lorapass.config.plan import Plan
 from lorapass.errors import PlanError
 
@@ -13,13 +13,13 @@ from lorapass.errors import PlanError
 def check_plan(model: str, plan: Plan) -> None:
     """Makes rank 0's decisions and, for a pipeline, cuts the traced graph into its stages."""
     with _silence():
-        study = Study(model, plan)
-        study.decisions(plan)
-        if plan.pp == 1 or not (gaps := study.rehearsal(plan).gaps):
+        evaluator = PlanEvaluator(model, plan)
+        evaluator.decisions(plan)
+        if plan.pp == 1 or not (gaps := evaluator.dry_compilation(plan).gaps):
             return
         # A trace without weights has limits of its own. Only a graph break stops the ranks too.
-        uncut = Study(model, dataclasses.replace(plan, pp=1, cuts=()))
-        if not uncut.rehearsal(uncut.plan).is_one_graph:
+        uncut = PlanEvaluator(model, dataclasses.replace(plan, pp=1, cuts=()))
+        if not uncut.dry_compilation(uncut.plan).is_one_graph:
             cause = gaps[0].partition(": ")[2]
             raise PlanError(f"pp={plan.pp} needs the model as one graph, but Dynamo says: {cause}")
 

@@ -32,7 +32,7 @@ from lorapass.passes.recompute import Recompute
 from lorapass.runtime.ops.recompute import Recomputed
 
 
-class Room:
+class MemoryBudget:
     """What a step may add to the memory that the model held before its first."""
 
     def __init__(self, plan: Plan) -> None:
@@ -57,7 +57,7 @@ class Room:
 class RecomputeChoice:
     """For one graph. A model that checkpoints its own layers is left to do so."""
 
-    def __init__(self, program: Program, decisions: Decisions, room: Room) -> None:
+    def __init__(self, program: Program, decisions: Decisions, room: MemoryBudget) -> None:
         self._program, self._decisions, self._room = program, decisions, room
         nodes = program.nodes
         has_own = any("recompute" in n.meta or isinstance(n.target, Recomputed) for n in nodes)
@@ -106,9 +106,9 @@ class RecomputeChoice:
         except Exception as error:  # An op that the estimate misreads must not stop training.
             failure = first_line(error)
         # Recomputing repeats a block's collectives, which every peer must join.
-        if (peers := mesh_of(self._decisions.plan).tp) is not None:
+        if (tp_group := mesh_of(self._decisions.plan).tp) is not None:
             counts, failures = zip(
-                *from_everyone((count, failure), peers.process_group), strict=True
+                *from_everyone((count, failure), tp_group.process_group), strict=True
             )
             count, failure = max(counts), max(failures)
         if failure:
@@ -132,12 +132,12 @@ class RecomputeChoice:
         tensors = [value for value in inputs if isinstance(value, Tensor) and not is_stub(value)]
         device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         on_gpu = device.type != "cpu"
-        sizes = SizeValues(known_sizes(self._program, inputs), plan.tp, decisions.place.tp)
+        sizes = SizeValues(known_sizes(self._program, inputs), plan.tp, decisions.coordinate.tp)
         tokens = max((math.prod(inputs[index].shape[:2]) for index in self._dynamic), default=1)
         blocks = self._outline.blocks(Values(sizes, tokens, on_gpu))
         count = len(decisions.pipeline.costs)
         stages = stages_of_blocks(blocks, decisions.holders_by_name, count)
-        order = order_of(plan.schedule, decisions.place.pp, plan.pp, count, microbatches)
+        order = order_of(plan.schedule, decisions.coordinate.pp, plan.pp, count, microbatches)
         trained = sum(block.trained for stage in decisions.own_stages for block in stages[stage])
         room = self._room.on(device)
         if stated is not None:

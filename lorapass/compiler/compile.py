@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from lorapass.capture.dynamo import as_program, break_reason, guard_global_hooks
-from lorapass.compiler.auto_recompute import RecomputeChoice, Room
+from lorapass.compiler.auto_recompute import MemoryBudget, RecomputeChoice
 from lorapass.compiler.bf16_imitation import function_of
-from lorapass.compiler.stage_runner import Call, StagedGraph
+from lorapass.compiler.stage_runner import RecordedCall, StagedGraph
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions
 from lorapass.notices import notice
@@ -21,13 +21,13 @@ from lorapass.passes.precision.scale_gradients import needs_scaling, with_scaled
 from lorapass.passes.recompute import Recompute, copy_of
 from lorapass.passes.target import device_of
 from lorapass.runtime.ops.gradient_scale import is_loss_scaled
-from lorapass.runtime.ops.linear.site import arithmetic_for
+from lorapass.runtime.ops.linear.site import compute_dtype_for
 
 
 def passes_for(plan: Plan, device: torch.device, is_foreign: bool) -> list[Pass]:
     return standard_passes(
         Options(
-            arithmetic_for(plan.precision, device),
+            compute_dtype_for(plan.precision, device),
             autocast=torch.is_autocast_enabled(device.type),
             # A pipeline recomputes within each stage, once they are cut.
             recompute=None if plan.pp > 1 else plan.recompute == "full",
@@ -81,8 +81,8 @@ class Rewriter:
         self.names: Mapping[int, str] = {}
         self.graphs_traced = 0
         self.graphs_run = 0
-        self.recorded: list[Call] = []
-        self._room = Room(decisions.plan)
+        self.recorded: list[RecordedCall] = []
+        self._room = MemoryBudget(decisions.plan)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         guard_global_hooks()

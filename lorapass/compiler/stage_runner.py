@@ -43,7 +43,7 @@ class StagedGraph:
         common, self._common_results = common_part(program)
         self._run_common = fx.GraphModule(common.module, common.graph).forward
 
-    def record(self, *inputs: Any) -> "Call":
+    def record(self, *inputs: Any) -> "RecordedCall":
         """Results that need a stage get stand-ins. Only a scalar can be the loss."""
         values = self._run_common(*inputs) if self._common_results else ()
         known = dict(zip(self._common_results, values, strict=True))
@@ -51,11 +51,11 @@ class StagedGraph:
             known.get(result, torch.full(() if _is_scalar(result) else (2,), math.nan))
             for result in self._results
         )
-        return Call(self, inputs, stand_ins)
+        return RecordedCall(self, inputs, stand_ins)
 
     def work(
         self,
-        calls: Sequence["Call"],
+        calls: Sequence["RecordedCall"],
         loss: Tensor,
         randomness: Callable[[int, int], contextlib.AbstractContextManager[None]],
     ) -> list[StageWork]:
@@ -65,15 +65,15 @@ class StagedGraph:
             raise PlanError("pp needs the model to compute its loss in one graph for every batch")
         decisions = self._decisions
         known = known_sizes(self._program, calls[0].inputs)
-        sizes = SizeValues(known, decisions.plan.tp, decisions.place.tp)
+        sizes = SizeValues(known, decisions.plan.tp, decisions.coordinate.tp)
         stages = self._own_stages(found[0], self._choice.make(calls[0].inputs, len(calls)))
 
         def examples(kinds: Sequence[TensorType]) -> tuple[Tensor, ...]:
             return tuple(
-                torch.empty(sizes.of(kind.shape), dtype=kind.dtype, device="meta").requires_grad_(
-                    kind.requires_grad
-                )
-                for kind in kinds
+                torch.empty(
+                    sizes.of(tensor_type.shape), dtype=tensor_type.dtype, device="meta"
+                ).requires_grad_(tensor_type.requires_grad)
+                for tensor_type in kinds
             )
 
         def run(number: int, graph: Any, microbatch: int, *received: Tensor) -> Any:
@@ -100,7 +100,7 @@ class StagedGraph:
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     graph: StagedGraph
     inputs: Sequence[Any]
     results: tuple[Tensor, ...]

@@ -18,9 +18,9 @@ from lorapass.costs.memory import (
 )
 from lorapass.costs.ops import Work, total
 from lorapass.costs.schedule import Action, Slot, order_of, timeline_of
-from lorapass.costs.weight_bytes import Held
+from lorapass.costs.weight_bytes import HeldBytes
 from lorapass.decide.decisions import Decisions
-from lorapass.distributed.coordinate import Place
+from lorapass.distributed.coordinate import MeshCoordinate
 from lorapass.passes.tensor_parallel.traffic import (
     ALL_REDUCE,
     BACKWARD,
@@ -38,7 +38,7 @@ _OPTIMIZER_PASSES = 10
 
 
 class Graph(Protocol):
-    def blocks(self, rows: int, tokens: int, place: int, on_gpu: bool) -> Sequence[Block]:
+    def blocks(self, rows: int, tokens: int, tp_rank: int, on_gpu: bool) -> Sequence[Block]:
         """For a micro-batch of that shape. Ranks that are alike get the same object."""
 
 
@@ -101,7 +101,7 @@ def microbatch_rows(rows: int, plan: Plan, replica: int) -> list[int]:
 def estimate(
     graph: Graph,
     decisions: Decisions,
-    held: Sequence[Sequence[Held]],
+    held: Sequence[Sequence[HeldBytes]],
     batch_shape: tuple[int, int],
     device: Device,
     memory: int | None,
@@ -114,9 +114,9 @@ def estimate(
     }
     ranks = []
     for rank in range(plan.world_size):
-        place = Place.of(rank, plan)
-        cost = replicas[sizes[place.dp]].cost_of(place.pp, place.tp)
-        ranks.append(cost._replace(rank=rank, dp=place.dp))
+        coordinate = MeshCoordinate.of(rank, plan)
+        cost = replicas[sizes[coordinate.dp]].cost_of(coordinate.pp, coordinate.tp)
+        ranks.append(cost._replace(rank=rank, dp=coordinate.dp))
     first = replicas[sizes[0]]
     timeline, at_the_end = first.timeline(), list(_step_collectives(plan, held))
     ends = [0.0] * plan.pp
@@ -125,13 +125,15 @@ def estimate(
     for each in at_the_end:
         size = plan.dp if each.group == "dp" else plan.pp
         ends[each.stage] += device.link_among(0, plan.world_size - 1).seconds(each, size)
-    updates = (Work(bytes_moved=_OPTIMIZER_PASSES * peers[0].trained, calls=2) for peers in held)
+    updates = (
+        Work(bytes_moved=_OPTIMIZER_PASSES * tp_group[0].trained, calls=2) for tp_group in held
+    )
     seconds = max(ends) + max(map(device.seconds, updates))
     collectives = [*first.collectives(), *at_the_end]
     return Estimate(device, memory, ranks, len(sizes[0]), collectives, timeline, seconds)
 
 
-def _step_collectives(plan: Plan, held: Sequence[Sequence[Held]]) -> Iterator[Collective]:
+def _step_collectives(plan: Plan, held: Sequence[Sequence[HeldBytes]]) -> Iterator[Collective]:
     for rank, (own, *_) in enumerate(held):
         step = Collective("loss", ALL_REDUCE, STEP, 4, stage=rank)
         if plan.dp > 1:
@@ -148,7 +150,7 @@ class _Replica:
         self,
         graph: Graph,
         decisions: Decisions,
-        held: Sequence[Sequence[Held]],
+        held: Sequence[Sequence[HeldBytes]],
         sizes: Sequence[int],
         tokens: int,
         device: Device,
@@ -159,11 +161,11 @@ class _Replica:
         count, holders = len(decisions.pipeline.costs), decisions.holders_by_name
         self._stages: dict[tuple[int, int], list[list[Block]]] = {}
         dealt: dict[int, list[list[Block]]] = {}
-        for rows, place in itertools.product({*sizes} or {1}, range(plan.tp)):
-            blocks = graph.blocks(rows, tokens, place, device.is_gpu)
+        for rows, tp_rank in itertools.product({*sizes} or {1}, range(plan.tp)):
+            blocks = graph.blocks(rows, tokens, tp_rank, device.is_gpu)
             if id(blocks) not in dealt:
                 dealt[id(blocks)] = stages_of_blocks(blocks if sizes else [], holders, count)
-            self._stages[rows, place] = dealt[id(blocks)]
+            self._stages[rows, tp_rank] = dealt[id(blocks)]
         self._rows = sizes[0] if sizes else 1
         self._traced_ops = sum(block.ops for block in blocks)
         self._orders = [
@@ -174,38 +176,38 @@ class _Replica:
         self._passes: dict[tuple[int, int], dict[str, tuple[Work, float]]] = {}
         self._steps: dict[tuple[int, int], Any] = {}
 
-    def _load(self, rank: int, place: int) -> RankLoad:
-        stages, trained = self._stages[self._rows, place], self._held[rank][place].trained
+    def _load(self, rank: int, tp_rank: int) -> RankLoad:
+        stages, trained = self._stages[self._rows, tp_rank], self._held[rank][tp_rank].trained
         return RankLoad(stages, self._orders[rank], trained, self._plan.dp > 1, self._device.is_gpu)
 
     def _choose(self, rank: int, memory: int | None) -> set[Spot]:
         """Tensor-parallel peers recompute alike."""
-        loads = [self._load(rank, place) for place in range(self._plan.tp)]
+        loads = [self._load(rank, tp_rank) for tp_rank in range(self._plan.tp)]
         spots = loads[0].candidates()
         if self._plan.recompute != "auto" or memory is None:
             return set(spots) if self._plan.recompute == "full" else set()
-        rooms = (memory - sum(self._fixed(rank, place)) for place in range(self._plan.tp))
+        rooms = (memory - sum(self._fixed(rank, tp_rank)) for tp_rank in range(self._plan.tp))
         return set(spots[: max(map(RankLoad.least_to_recompute, loads, rooms))])
 
-    def _fixed(self, rank: int, place: int) -> tuple[int, int, int, int]:
+    def _fixed(self, rank: int, tp_rank: int) -> tuple[int, int, int, int]:
         """Weights, adapter, the transports' buffers, and what the process itself takes."""
-        held, on_gpu = self._held[rank][place], self._device.is_gpu
+        held, on_gpu = self._held[rank][tp_rank], self._device.is_gpu
         return held.weights, held.trained, *standing_bytes(self._plan, self._traced_ops, on_gpu)
 
-    def cost_of(self, rank: int, place: int) -> RankCost:
-        key = rank, id(self._stages[self._rows, place])
+    def cost_of(self, rank: int, tp_rank: int) -> RankCost:
+        key = rank, id(self._stages[self._rows, tp_rank])
         if key not in self._steps:
-            load = self._load(rank, place)
+            load = self._load(rank, tp_rank)
             works = (
                 work
                 for rows, stage in itertools.product(self._sizes, load.own_stages)
-                for work, _ in self._passes_of(rows, place, stage).values()
+                for work, _ in self._passes_of(rows, tp_rank, stage).values()
             )
             self._steps[key] = load.memory(self._recomputed[rank]), sum(w.flops for w in works)
         step, flops = self._steps[key]
-        weights, adapter, transports, process = self._fixed(rank, place)
+        weights, adapter, transports, process = self._fixed(rank, tp_rank)
         # Loading holds one whole tensor beside the rest, before there is any step or trace.
-        beyond = self._held[rank][place].largest_read + _LOADER_BYTES - process - transports
+        beyond = self._held[rank][tp_rank].largest_read + _LOADER_BYTES - process - transports
         loading = 0 if self._device.is_gpu else beyond - sum(step)
         parts = (
             weights, adapter, step.optimizer, step.gradients, step.activations,
@@ -213,7 +215,7 @@ class _Replica:
         )  # fmt: skip
         whole: Any = [round(part) for part in parts]
         counts = [*whole, sum(whole), round(flops), len(self._recomputed[rank])]
-        return RankCost(0, place, rank, 0, *counts)
+        return RankCost(0, tp_rank, rank, 0, *counts)
 
     def _exchanges(self, blocks: Sequence[Block], stage: int) -> Iterator[Exchange]:
         recomputed = self._recomputed[stage % self._plan.pp]
@@ -229,9 +231,9 @@ class _Replica:
                     if drops and (each.is_recomputed or is_inner):
                         yield each._replace(collective=each.collective._replace(phase=RECOMPUTE))
 
-    def _passes_of(self, rows: int, place: int, stage: int) -> dict[str, tuple[Work, float]]:
+    def _passes_of(self, rows: int, tp_rank: int, stage: int) -> dict[str, tuple[Work, float]]:
         """By phase: the work, and the seconds with the collectives."""
-        blocks, device = self._stages[rows, place][stage], self._device
+        blocks, device = self._stages[rows, tp_rank][stage], self._device
         if (key := (id(blocks), stage)) not in self._passes:
             regions = regions_of(blocks, stage, self._recomputed[stage % self._plan.pp])
             again = [
@@ -268,7 +270,7 @@ class _Replica:
         plan, device = self._plan, self._device
         durations = {
             (rows, stage, phase): max(
-                self._passes_of(rows, place, stage)[phase][1] for place in range(plan.tp)
+                self._passes_of(rows, tp_rank, stage)[phase][1] for tp_rank in range(plan.tp)
             )
             for rows in set(self._sizes)
             for stage in range(len(self._stages[rows, 0]))

@@ -15,7 +15,7 @@ from lorapass.costs.ops import Work
 from lorapass.errors import PlanError, did_you_mean
 from lorapass.passes.tensor_parallel.traffic import ALL_REDUCE, SEND, Collective
 from lorapass.runtime.kernels import kernel_for
-from lorapass.runtime.ops.linear.site import arithmetic_for
+from lorapass.runtime.ops.linear.site import compute_dtype_for
 
 GIB = 2**30
 GPUS_PER_HOST = 8
@@ -188,12 +188,12 @@ class Hardware:
         """The ranks divide this process's threads, or take turns on its cores."""
         cpu, ranks = torch.device("cpu"), plan.world_size
         kernel: Any = kernel_for(cpu)
-        arithmetic = arithmetic_for(plan.precision, cpu)
+        compute_dtype = compute_dtype_for(plan.precision, cpu)
         single = _CORE_PEAKS.get(kernel.name, 96) * 1e9
-        peak = single * _SPEEDUPS.get((kernel.name, arithmetic), 1)
+        peak = single * _SPEEDUPS.get((kernel.name, compute_dtype), 1)
         all_threads = torch.get_num_threads()
         # The tiles' peak is never sustained, so with them fp32 tells a core's speed.
-        spun, nominal = (torch.float32, single) if peak > 2 * single else (arithmetic, peak)
+        spun, nominal = (torch.float32, single) if peak > 2 * single else (compute_dtype, peak)
         speed = _measured_peak(kernel, spun, all_threads) / nominal if self.measured else 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         threads = max(1, all_threads // ranks)
@@ -209,14 +209,14 @@ class Hardware:
 
 
 @functools.cache
-def _measured_peak(kernel: Any, arithmetic: torch.dtype, threads: int) -> float:
+def _measured_peak(kernel: Any, compute_dtype: torch.dtype, threads: int) -> float:
     """Of one thread: the best of a few short runs. Once, or noise would rank the plans."""
     square = torch.ones(512, 512)
     best = 0.0
     for _ in range(5):
         began = time.perf_counter()
         if hasattr(kernel, "spin"):
-            operations = kernel.spin(arithmetic, _SPIN_OPERATIONS)
+            operations = kernel.spin(compute_dtype, _SPIN_OPERATIONS)
         else:
             operations = 2 * len(square @ square) ** 3
         best = max(best, operations / (time.perf_counter() - began))

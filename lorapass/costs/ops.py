@@ -212,13 +212,13 @@ def _linears(node: Any, values: Values) -> OpCost:
         tokens = projected = values.shape(indices)[0]
     weights = adapters = ranks = largest = 0.0
     for site, (_, _, a, *_) in zip(sites, operands, strict=True):
-        rows, cols, share = site.format.rows, site.format.cols, share_of(site, values.place)
+        rows, cols, share = site.format.rows, site.format.cols, share_of(site, values.tp_rank)
         rows, cols = (rows, cols * share) if is_row else (rows * share, cols)
         rank = 0 if a is None else type_of(a).shape[-2]
         weights, largest = weights + rows * cols, max(largest, rows * cols)
         adapters, ranks = adapters + rank * (rows + cols), ranks + rank
     busy = max(1, min(sites[0].experts, tokens))
-    dtype, moved = activation_dtype(op.arithmetic), values.bytes(x) + values.bytes(node)
+    dtype, moved = activation_dtype(op.compute_dtype), values.bytes(x) + values.bytes(node)
     rounded = 0 if type_of(x).dtype == dtype else values.elements(x) * dtype.itemsize
     through = weights if needs_gradient(x) else 0
     # Kernels pack one factor. A GPU may also decode a whole weight.
@@ -238,7 +238,7 @@ def _head_loss(node: Any, values: Values) -> OpCost:
     """`dx` is summed in forward, so backward scans the classes only for a head that trains."""
     site, x = node.target.site, node.args[0]
     tokens, classes = values.number(labelled_tokens(node)), site.format.rows
-    weights = classes * site.format.cols * share_of(site, values.place)
+    weights = classes * site.format.cols * share_of(site, values.tp_rank)
     rows = _FP32 * tokens * site.format.cols
     width = min(max(_LEAST_CHUNK_WIDTH, _LOGITS_IN_A_CHUNK // max(tokens, 1)), -(-classes // 4))
     chunks = classes / width
@@ -290,12 +290,14 @@ RULES: dict[str, Rule] = {
     **_each("relu relu_ sigmoid tanh exp sqrt rsqrt reciprocal softmax log_softmax", _saves_result),
     **_each("where masked_fill rotary index_select gather adapter_dropout", _saves_frozen),
     **_each("neg mean sum cumsum pad stack repeat_interleave repeat dropout_factors", _streamed),
-    **_each("split_tokens gather_tokens gather_features sum_ranks adapted_norms", _streamed),
+    **_each(
+        "split_tokens gather_tokens gather_features reduce_from_region adapted_norms", _streamed
+    ),
     **_each("add sub rsub add_ sub_ clone cat", _sum),
     **_each("mul mul_ div_", _product),
     **_each("matmul bmm mm baddbmm addmm", _matmul),
     **_each(RESHAPES | {"contiguous"}, _reshape),
-    **_each(PERMUTES | {"enter", "detach", "lazy_weight"}, _view),
+    **_each(PERMUTES | {"copy_to_region", "detach", "lazy_weight"}, _view),
     **_each("deferred through_logits rejoin", _view),
     **_each("getitem narrow select expand expand_as split chunk unbind take_shard", _part),
     **_each(CASTS, _cast),

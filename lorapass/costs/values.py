@@ -19,11 +19,11 @@ from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 
-def share_of(site: Site, place: int) -> float:
+def share_of(site: Site, tp_rank: int) -> float:
     """The size of that rank's shard, over the size of the one in `site`."""
     if site.sharding is None:
         return 1.0
-    count = sum(stop - start for start, stop in site.sharding.ranges[place])
+    count = sum(stop - start for start, stop in site.sharding.ranges[tp_rank])
     return count / max(site.sharding.own_count, 1)
 
 
@@ -32,7 +32,7 @@ class Values:
 
     def __init__(self, sizes: SizeValues, tokens: int, on_gpu: bool) -> None:
         self._sizes, self.tokens, self.on_gpu = sizes, tokens, on_gpu
-        self.place = sizes.place
+        self.tp_rank = sizes.tp_rank
         self._numbers: dict[Any, int] = {}
         self._shares: dict[fx.Node, tuple[float, ...]] = {}
 
@@ -41,10 +41,10 @@ class Values:
         op, count = node.target, len(list(types_in(node)))
         if isinstance(op, ShardedLinears):
             if op.is_column:
-                self._shares[node] = tuple(share_of(site, self.place) for site in op.sites)
+                self._shares[node] = tuple(share_of(site, self.tp_rank) for site in op.sites)
         elif isinstance(op, LoraExperts):
             if op.site.sharding is not None and not op.is_row:
-                self._shares[node] = (share_of(op.site, self.place),)
+                self._shares[node] = (share_of(op.site, self.tp_rank),)
         elif not isinstance(op, GatherFeatures):
             source = next((s for s in tensor_inputs(node) if s in self._shares), None)
             if source is not None and count:
@@ -71,14 +71,17 @@ class Values:
         return sum(self.bytes_of_items(node))
 
     def bytes_of_items(self, node: Any) -> list[float]:
-        return [count * kind.dtype.itemsize for count, kind in self._parts(node)]
+        return [count * tensor_type.dtype.itemsize for count, tensor_type in self._parts(node)]
 
     def _parts(self, node: Any) -> list[tuple[float, TensorType]]:
         kinds = list(types_in(node)) if isinstance(node, fx.Node) else []
         shares = self._shares.get(node) if kinds else None
         return [
-            (math.prod(map(self.number, kind.shape)) * (shares[index] if shares else 1), kind)
-            for index, kind in enumerate(kinds)
+            (
+                math.prod(map(self.number, tensor_type.shape)) * (shares[index] if shares else 1),
+                tensor_type,
+            )
+            for index, tensor_type in enumerate(kinds)
         ]
 
 
@@ -93,4 +96,6 @@ def item_index(node: fx.Node) -> int | None:
 
 
 def needs_gradient(node: Any) -> bool:
-    return isinstance(node, fx.Node) and any(kind.requires_grad for kind in types_in(node))
+    return isinstance(node, fx.Node) and any(
+        tensor_type.requires_grad for tensor_type in types_in(node)
+    )

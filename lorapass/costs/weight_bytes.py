@@ -14,7 +14,7 @@ from lorapass.decide.decisions import Decisions, Pipeline
 from lorapass.runtime.ops.linear.site import Site
 
 
-class Held(NamedTuple):
+class HeldBytes(NamedTuple):
     """Bytes that are frozen and that are trained; the trained tensors; the largest read at once."""
 
     weights: int
@@ -37,18 +37,20 @@ class _Tensor(NamedTuple):
     is_adapter: bool
 
 
-class Holdings:
-    def __init__(self, twin: nn.Module, decisions: Decisions) -> None:
+class WeightBytes:
+    def __init__(self, weightless: nn.Module, decisions: Decisions) -> None:
         places = range(decisions.plan.tp)
         sites = {each.shared_as: each.site for each in (*decisions.tables, *decisions.sites)}
         found: dict[int, _Tensor] = {}
         for path, (shared_as, shape, dtype) in decisions.parameters.items():
-            stored, site = stored_weight(*owner_of(twin, path)), sites.get(shared_as)
-            sizes = tuple(round(stored.nbytes * _stored_share(site, place)) for place in places)
+            stored, site = stored_weight(*owner_of(weightless, path)), sites.get(shared_as)
+            sizes = tuple(round(stored.nbytes * _stored_share(site, tp_rank)) for tp_rank in places)
             whole = dtype.itemsize * math.prod(shape)
             whole *= whole != stored.nbytes
             found[id(stored)] = _Tensor(shared_as, sizes, whole, stored.requires_grad, False)
-        for path, tensor in itertools.chain(twin.named_parameters(), twin.named_buffers()):
+        for path, tensor in itertools.chain(
+            weightless.named_parameters(), weightless.named_buffers()
+        ):
             # What binding adds to a weight is named after it.
             stems = (path[:end] for end in range(len(path), 0, -1) if path[end : end + 1] == "_")
             stem = next((stem for stem in stems if stem in decisions.parameters), None)
@@ -58,7 +60,7 @@ class Holdings:
             found.setdefault(id(tensor), _Tensor(weight, sizes, 0, is_trained, is_trained))
         self._tensors = list(found.values())
 
-    def of_ranks(self, pipeline: Pipeline, pp: int) -> list[list[Held]]:
+    def of_ranks(self, pipeline: Pipeline, pp: int) -> list[list[HeldBytes]]:
         """By the rank's place in the pipeline, then among its tensor-parallel peers."""
         by_rank: list[list[_Tensor]] = [[] for _ in range(pp)]
         for each in self._tensors:
@@ -66,22 +68,22 @@ class Holdings:
             for rank in {stage % pp for stage in (stages[-1:] if each.is_adapter else stages)}:
                 by_rank[rank].append(each)
         places = range(len(self._tensors[0].bytes))
-        return [[_held(tensors, place) for place in places] for tensors in by_rank]
+        return [[_held(tensors, tp_rank) for tp_rank in places] for tensors in by_rank]
 
 
-def _held(tensors: list[_Tensor], place: int) -> Held:
-    trained = [each.bytes[place] for each in tensors if each.is_trained]
-    frozen = sum(each.bytes[place] for each in tensors if not each.is_trained)
-    return Held(frozen, sum(trained), len(trained), max((t.whole for t in tensors), default=0))
+def _held(tensors: list[_Tensor], tp_rank: int) -> HeldBytes:
+    trained = [each.bytes[tp_rank] for each in tensors if each.is_trained]
+    frozen = sum(each.bytes[tp_rank] for each in tensors if not each.is_trained)
+    return HeldBytes(frozen, sum(trained), len(trained), max((t.whole for t in tensors), default=0))
 
 
 @functools.lru_cache(maxsize=1024)
-def _stored_share(site: Site | None, place: int) -> float:
+def _stored_share(site: Site | None, tp_rank: int) -> float:
     """The bytes of that rank's shard, over those of the one in `site`."""
     if site is None or site.sharding is None:
         return 1.0
-    peers = site.sharding.peers._replace(place=place)
-    theirs = site.sharded(dataclasses.replace(site.sharding, peers=peers))
+    tp_group = site.sharding.tp_group._replace(tp_rank=tp_rank)
+    theirs = site.sharded(dataclasses.replace(site.sharding, tp_group=tp_group))
     sizes = [
         s.format.sections.end if s.format.is_quantized else s.format.rows * s.format.cols
         for s in (theirs, site)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lorapass.capture.dry_run import SurveyError, survey
+from lorapass.capture.dry_run import DryRunError, dry_run
 from lorapass.capture.example_inputs import guess_examples
 from lorapass.capture.labels import find_labelling
 from lorapass.capture.transformers_calls import training_defaults
@@ -16,9 +16,9 @@ from lorapass.decide.decisions import Decisions, Parameter, Pipeline, SiteDecisi
 from lorapass.decide.find_linears import (
     ROUTER,
     Linear,
+    dry_run_submodules,
     find_linears,
     loose_references,
-    survey_submodules,
 )
 from lorapass.decide.match_targets import (
     check_target_parameters,
@@ -29,11 +29,11 @@ from lorapass.decide.match_targets import (
     matches_stack,
 )
 from lorapass.decide.merge_marks import plan_for_merged
-from lorapass.decide.peft_limits import counting_calls, peft_obstacles, without_unapplied
+from lorapass.decide.peft_limits import counting_calls, peft_limits, without_unapplied
 from lorapass.decide.pipeline_parallel import decide_stages
 from lorapass.decide.tensor_parallel import decide_shards
 from lorapass.decide.train_modules import separate_trained
-from lorapass.distributed.coordinate import Place
+from lorapass.distributed.coordinate import MeshCoordinate
 from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
 from lorapass.passes.analysis.weight_usage import parameter_usage
@@ -47,26 +47,28 @@ _NO_DORA = "DoRA is not defined for stacked experts, here or in PEFT"
 
 
 def decide(
-    twin: nn.Module,
+    weightless: nn.Module,
     plan: Plan,
     example: Mapping[str, Any] | None = None,
-    place: Place | None = None,
+    coordinate: MeshCoordinate | None = None,
     packed: Mapping[str, WeightFormat] | None = None,
 ) -> Decisions:
-    """Decide for the model that `twin` is a weightless copy of, and by default for rank 0.
+    """Decide for the model that `weightless` is a weightless copy of, and by default for rank 0.
 
     `packed` has the formats of the weights that are quantized already. Then no other is, but
     for stacked experts.
     """
-    plan = plan_in_model(twin, plan)
-    trained = separate_trained(twin, plan.train_modules)
-    plan = _plan_for_packed(plan, packed, trained) if packed else plan_for_merged(twin, plan)
-    skipped, place, surveyed = [], place or Place(), None
+    plan = plan_in_model(weightless, plan)
+    trained = separate_trained(weightless, plan.train_modules)
+    plan = _plan_for_packed(plan, packed, trained) if packed else plan_for_merged(weightless, plan)
+    skipped, coordinate, recorded = [], coordinate or MeshCoordinate(), None
     try:
-        examples = guess_examples(twin) if example is None else [example]
-        with counting_calls(twin) as calls:
-            surveyed = survey(twin, ({**training_defaults(twin, e), **e} for e in examples))
-    except SurveyError as error:
+        examples = guess_examples(weightless) if example is None else [example]
+        with counting_calls(weightless) as calls:
+            recorded = dry_run(
+                weightless, ({**training_defaults(weightless, e), **e} for e in examples)
+            )
+    except DryRunError as error:
         if example is not None:
             raise ModelError(f"the model does not run on the given example: {error}") from None
         if plan.tp > 1 or plan.pp > 1:
@@ -74,18 +76,18 @@ def decide(
                 f"tp and pp need the model's graph, but no guessed input runs ({error}): "
                 "pass example="
             ) from None
-        usages = survey_submodules(twin)
+        usages = dry_run_submodules(weightless)
         reason = f"no guessed input runs ({error}), so linears are known by class; pass example="
         skipped.append(Skip("model", "survey", reason))
     else:
-        usages, example = parameter_usage(surveyed.program), surveyed.example
+        usages, example = parameter_usage(recorded.program), recorded.example
 
-    linears = find_linears(twin, usages)
+    linears = find_linears(weightless, usages)
     stacks = {linear.shared_as for linear in linears if linear.experts and plan.keep_experts}
     skipped += (Skip(name, "decide", _KEPT_EXPERTS) for name in sorted(stacks))
-    others = list(_other_matrices(twin, linears))
+    others = list(_other_matrices(weightless, linears))
     linears = [linear for linear in linears if linear.shared_as not in stacks]
-    _check(twin, plan, linears)
+    _check(weightless, plan, linears)
     kept = {linear.shared_as: linear.reason_to_keep for linear in linears if linear.reason_to_keep}
     kept |= dict.fromkeys(trained, "it is trained whole")
     linears = [
@@ -94,17 +96,19 @@ def decide(
         else e
         for e in linears
     ]
-    obstacles = peft_obstacles(twin, linears, surveyed.program if surveyed else None, calls)
+    fallback_reasons = peft_limits(
+        weightless, linears, recorded.program if recorded else None, calls
+    )
     sites = tuple(
         dataclasses.replace(
             _decide_site(
-                twin, each, plan, each.shared_as in kept, each.parameter in trained, packed
+                weightless, each, plan, each.shared_as in kept, each.parameter in trained, packed
             ),
-            peft_obstacle=obstacles.get(each.name),
+            peft_limit=fallback_reasons.get(each.name),
         )
         for each in linears
     )
-    sites, left = without_unapplied(twin, plan, sites)
+    sites, left = without_unapplied(weightless, plan, sites)
     skipped += left
     if not any(site.rank for site in sites):
         raise ModelError(
@@ -123,18 +127,20 @@ def decide(
         elif packed:
             skipped.append(Skip(linear.name, "decide", "the checkpoint leaves it unquantized"))
     skipped += (skip for skip in others if skip.name not in trained)
-    for path, name in loose_references(twin, linears):
+    for path, name in loose_references(weightless, linears):
         reason = f"it holds the weight of {name}, and keeps it as loaded, with no adapter"
         skipped.append(Skip(path, "decide", reason))
     tables: tuple[SiteDecision, ...] = ()
     pipeline = Pipeline()
-    if surveyed is not None and plan.pp > 1:
-        pipeline, left = decide_stages(twin, surveyed.program, sites, trained, plan)
+    if recorded is not None and plan.pp > 1:
+        pipeline, left = decide_stages(weightless, recorded.program, sites, trained, plan)
         skipped += left
-    if surveyed is not None and plan.tp > 1:
-        peers = place.peers(plan)
+    if recorded is not None and plan.tp > 1:
+        tp_group = coordinate.tp_group(plan)
         frozen = {path: usage for path, usage in usages.items() if path not in trained}
-        sites, tables, left = decide_shards(twin, surveyed.program, frozen, linears, sites, peers)
+        sites, tables, left = decide_shards(
+            weightless, recorded.program, frozen, linears, sites, tp_group
+        )
         skipped += left
     elif plan.sp:
         skipped.append(Skip("sp", "decide", "with tp=1 there are no ranks to split tokens among"))
@@ -142,19 +148,19 @@ def decide(
         reason = "its dropout masks depend on how the batch is divided"
         skipped += (Skip(s.name, "dropout", reason) for s in sites if s.rank and s.site.experts)
     needs_labels = plan.divides_batches or measures_int8(plan, sites)
-    labelling = find_labelling(twin, example) if needs_labels else None
+    labelling = find_labelling(weightless, example) if needs_labels else None
     return Decisions(
-        plan, place, sites, tables, pipeline, tuple(skipped), example, labelling,
-        _parameters(twin), trained,
+        plan, coordinate, sites, tables, pipeline, tuple(skipped), example, labelling,
+        _parameters(weightless), trained,
     )  # fmt: skip
 
 
-def _parameters(twin: nn.Module) -> dict[str, Parameter]:
-    first_path = {id(parameter): path for path, parameter in twin.named_parameters()}
+def _parameters(weightless: nn.Module) -> dict[str, Parameter]:
+    first_path = {id(parameter): path for path, parameter in weightless.named_parameters()}
     # A module that the model holds twice is listed once.
     return {
         path: Parameter(first_path[id(parameter)], tuple(parameter.shape), parameter.dtype)
-        for prefix, module in twin.named_modules()
+        for prefix, module in weightless.named_modules()
         for path, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
     }
 
@@ -173,11 +179,11 @@ def _plan_for_packed(
     return dataclasses.replace(plan, **fixed)
 
 
-def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
+def _check(weightless: nn.Module, plan: Plan, linears: list[Linear]) -> None:
     if not linears:
-        raise ModelError(f"{type(twin).__name__} has no linear layer to adapt")
+        raise ModelError(f"{type(weightless).__name__} has no linear layer to adapt")
     for linear in linears:
-        if (dtype := twin.get_parameter(linear.shared_as).dtype) not in FLOAT_DTYPES:
+        if (dtype := weightless.get_parameter(linear.shared_as).dtype) not in FLOAT_DTYPES:
             raise ModelError(f"{linear.parameter} is {dtype}; weights must be fp32, bf16 or fp16")
     known = [plan.name_for_patterns(linear.name) for linear in linears]
     for setting in ("rank_pattern", "alpha_pattern"):
@@ -187,7 +193,7 @@ def _check(twin: nn.Module, plan: Plan, linears: list[Linear]) -> None:
     check_target_parameters(plan.target_parameters, [linear.parameter for linear in linears])
     if plan.targets != ALL_LINEAR:
         names = [linear.name for linear in linears]
-        modules = {name: type(module).__name__ for name, module in twin.named_modules()}
+        modules = {name: type(module).__name__ for name, module in weightless.named_modules()}
         others = {name: modules[name] for name in modules.keys() - set(names)}
         for parts in (fused_parts(linear.name) for linear in linears if linear.experts):
             names += parts if matches_all(plan.targets, parts) else []
@@ -205,7 +211,7 @@ def _is_target(linear: Linear, plan: Plan, is_kept: bool) -> bool:
 
 
 def _decide_site(
-    twin: nn.Module,
+    weightless: nn.Module,
     linear: Linear,
     plan: Plan,
     is_kept: bool,
@@ -225,7 +231,7 @@ def _decide_site(
         experts=linear.experts,
     )  # fmt: skip
     rank = plan.rank_of(linear.name) if is_target else 0
-    owner = twin.get_submodule(linear.parameter.rpartition(".")[0])
+    owner = weightless.get_submodule(linear.parameter.rpartition(".")[0])
     declared = bool(linear.experts and getattr(owner, "is_transposed", False))
     is_router = linear.reason_to_keep == ROUTER
     return SiteDecision(
@@ -233,16 +239,18 @@ def _decide_site(
     )
 
 
-def _other_matrices(twin: nn.Module, linears: list[Linear]) -> Iterator[Skip]:
+def _other_matrices(weightless: nn.Module, linears: list[Linear]) -> Iterator[Skip]:
     """The large parameters that are neither a linear's nor an embedding's, nor experts' biases."""
     known = {linear.shared_as for linear in linears}
-    tables = {id(module.weight) for module in twin.modules() if isinstance(module, nn.Embedding)}
+    tables = {
+        id(module.weight) for module in weightless.modules() if isinstance(module, nn.Embedding)
+    }
     biases = {
         (linear.parameter.rpartition(".")[0], (linear.experts, linear.shape[0]))
         for linear in linears
         if linear.experts
     }
-    for name, parameter in twin.named_parameters():
+    for name, parameter in weightless.named_parameters():
         is_matrix = sum(size > 1 for size in parameter.shape) > 1
         is_bias = (name.rpartition(".")[0], tuple(parameter.shape)) in biases
         if is_matrix and not is_bias and name not in known and id(parameter) not in tables:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lorapass.config.plan import Plan
-from lorapass.distributed.coordinate import Place
+from lorapass.distributed.coordinate import MeshCoordinate
 from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.passes.ir.program import Skip
 from lorapass.runtime.ops.linear.site import Site
@@ -30,7 +30,7 @@ class SiteDecision:
     """One linear. `shared_as` is its weight's first path. A `rank` of 0 means no adapter.
 
     `is_declared_transposed` is what a stack's module says of its layout, which PEFT goes by.
-    `peft_obstacle` says why PEFT would not apply an adapter here.
+    `peft_limit` says why PEFT would not apply an adapter here.
     """
 
     name: str
@@ -40,7 +40,7 @@ class SiteDecision:
     rank: int
     is_declared_transposed: bool = False
     is_router: bool = False
-    peft_obstacle: str | None = None
+    peft_limit: str | None = None
 
     @property
     def adapter_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -67,14 +67,14 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Decisions:
-    """For the rank at `place`. `example` is an input that the model accepts, if one is known.
+    """For the rank at `coordinate`. `example` is an input that the model accepts, if one is known.
 
     `tables` are the embeddings that are divided by vocabulary. `parameters` has every path of the
     plain model, and `trained` those that are trained whole.
     """
 
     plan: Plan
-    place: Place
+    coordinate: MeshCoordinate
     sites: tuple[SiteDecision, ...]
     tables: tuple[SiteDecision, ...]
     pipeline: Pipeline
@@ -86,7 +86,7 @@ class Decisions:
 
     @property
     def own_stages(self) -> range:
-        return range(self.place.pp, len(self.pipeline.costs), self.plan.pp)
+        return range(self.coordinate.pp, len(self.pipeline.costs), self.plan.pp)
 
     @property
     def drops_for_experts(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from lorapass.capture.dry_run import SurveyError, survey
+from lorapass.capture.dry_run import DryRunError, dry_run
 from lorapass.capture.example_inputs import guess_examples
 from lorapass.passes.analysis.weight_usage import Usage, parameter_usage
 
@@ -33,14 +33,16 @@ class Linear:
     experts: int = 0
 
 
-def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
+def find_linears(weightless: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
     """In the order of the model's modules. `usages` is by each parameter's first path."""
-    first_path = {id(parameter): name for name, parameter in twin.named_parameters()}
-    embeddings = {id(m.weight): m.weight for m in twin.modules() if isinstance(m, nn.Embedding)}
+    first_path = {id(parameter): name for name, parameter in weightless.named_parameters()}
+    embeddings = {
+        id(m.weight): m.weight for m in weightless.modules() if isinstance(m, nn.Embedding)
+    }
     vocabularies = {len(weight) for weight in embeddings.values()}
-    declared_head = _declared_head(twin)
+    declared_head = _declared_head(weightless)
     linears = []
-    for path, module, attribute, weight in _matrices(twin):
+    for path, module, attribute, weight in _matrices(weightless):
         usage = usages.get(first_path[id(weight)])
         if weight.ndim == 3:
             transposed = _only_layout(usage)
@@ -63,16 +65,16 @@ def find_linears(twin: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
         linears.append(
             Linear(name, parameter, shared_as, (rows, cols), transposed, reason, usage, experts)
         )
-    aliases = _aliases(twin, linears)
+    aliases = _aliases(weightless, linears)
     return [_kept_for_alias(linear, aliases) for linear in linears]
 
 
-def _aliases(twin: nn.Module, linears: list[Linear]) -> dict[str, str]:
+def _aliases(weightless: nn.Module, linears: list[Linear]) -> dict[str, str]:
     """By a matrix's first path, a path at which it is held as no linear's weight."""
-    first_path = {id(parameter): name for name, parameter in twin.named_parameters()}
+    first_path = {id(parameter): name for name, parameter in weightless.named_parameters()}
     held = (
         (first_path[id(weight)], f"{path}.{attribute}".lstrip("."))
-        for path, _, attribute, weight in _matrices(twin)
+        for path, _, attribute, weight in _matrices(weightless)
     )
     known = {linear.parameter for linear in linears}
     return {shared_as: path for shared_as, path in held if path not in known}
@@ -84,10 +86,10 @@ def _kept_for_alias(linear: Linear, aliases: Mapping[str, str]) -> Linear:
     return replace(linear, reason_to_keep=f"its weight is also {aliases[linear.shared_as]}")
 
 
-def loose_references(twin: nn.Module, linears: list[Linear]) -> Iterator[tuple[str, str]]:
+def loose_references(weightless: nn.Module, linears: list[Linear]) -> Iterator[tuple[str, str]]:
     """Lists, tuples and dicts that hold a linear's weight: their path, and the linear's name."""
-    names = {id(twin.get_parameter(linear.parameter)): linear.name for linear in linears}
-    for path, module in twin.named_modules():
+    names = {id(weightless.get_parameter(linear.parameter)): linear.name for linear in linears}
+    for path, module in weightless.named_modules():
         for attribute, value in vars(module).items():
             if attribute != "_parameters" and isinstance(value, list | tuple | dict):
                 held = (names[id(leaf)] for leaf in tree_leaves(value) if id(leaf) in names)
@@ -95,14 +97,14 @@ def loose_references(twin: nn.Module, linears: list[Linear]) -> Iterator[tuple[s
                     yield f"{path}.{attribute}".lstrip("."), name
 
 
-def survey_submodules(twin: nn.Module) -> dict[str, Usage]:
+def dry_run_submodules(weightless: nn.Module) -> dict[str, Usage]:
     """When the whole model cannot be run: the usage of bare matrices, from their owners alone."""
     usages = {}
-    for path, module, attribute, _ in _matrices(twin):
+    for path, module, attribute, _ in _matrices(weightless):
         if path and _layout_by_class(module, attribute) is None and not _is_table(module):
             try:
-                found = parameter_usage(survey(module, guess_examples(module)).program)
-            except SurveyError:
+                found = parameter_usage(dry_run(module, guess_examples(module)).program)
+            except DryRunError:
                 continue
             if usage := found.get(attribute):
                 usages[f"{path}.{attribute}"] = Usage(usage.layouts, usage.has_other_use)

@@ -23,20 +23,20 @@ _READ_BY_THE_MODEL = "the model reads its weight itself, where PEFT applies no a
 
 
 @contextlib.contextmanager
-def counting_calls(twin: nn.Module) -> Iterator[Counter[int]]:
+def counting_calls(weightless: nn.Module) -> Iterator[Counter[int]]:
     """By the id of each weight, how often the last call of the model has called its layers."""
     calls = Counter[int]()
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(twin.register_forward_pre_hook(lambda *_: calls.clear()))
-        for module in filter(is_linear_by_class, twin.modules()):
+        hooks.enter_context(weightless.register_forward_pre_hook(lambda *_: calls.clear()))
+        for module in filter(is_linear_by_class, weightless.modules()):
             weight = [id(module._parameters.get("weight"))]
             hook = module.register_forward_pre_hook(lambda *_, weight=weight: calls.update(weight))
             hooks.enter_context(hook)
         yield calls
 
 
-def peft_obstacles(
-    twin: nn.Module, linears: list[Linear], program: Program | None, calls: Counter[int]
+def peft_limits(
+    weightless: nn.Module, linears: list[Linear], program: Program | None, calls: Counter[int]
 ) -> dict[str, str]:
     """The reason, by each such linear's name. `program` is the survey that made the `calls`."""
     reads = {
@@ -45,40 +45,48 @@ def peft_obstacles(
     }
     refused = [
         (part, name)
-        for part in pretrained_parts(twin)
-        for name in REFUSED_MODULES.get(twin.get_submodule(part).config.model_type, ())  # type: ignore[arg-type,union-attr]
+        for part in pretrained_parts(weightless)
+        for name in REFUSED_MODULES.get(weightless.get_submodule(part).config.model_type, ())  # type: ignore[arg-type,union-attr]
     ]
-    obstacles = {}
+    fallback_reasons = {}
     for linear in linears:
         path, _, attribute = linear.parameter.rpartition(".")
-        module, parent = twin.get_submodule(path), twin.get_submodule(path.rpartition(".")[0])
+        module, parent = (
+            weightless.get_submodule(path),
+            weightless.get_submodule(path.rpartition(".")[0]),
+        )
         is_own_router = linear.reason_to_keep == ROUTER and not is_linear_by_class(module)
         if linear.experts or (is_own_router and not linear.transposed):
             continue  # These go into `target_parameters`.
         if attribute != "weight" or not is_linear_by_class(module):
-            obstacles[linear.name] = "PEFT does not take it for a linear layer"
+            fallback_reasons[linear.name] = "PEFT does not take it for a linear layer"
         elif any(is_within(path, part) and matches([name], path) for part, name in refused):
-            obstacles[linear.name] = "PEFT refuses an adapter there"
+            fallback_reasons[linear.name] = "PEFT refuses an adapter there"
         elif (
             isinstance(parent, nn.MultiheadAttention)
             or (linear.usage is not None and linear.usage.has_other_use)
-            or reads.get(linear.shared_as, 0) > calls[id(twin.get_parameter(linear.parameter))]
+            or reads.get(linear.shared_as, 0)
+            > calls[id(weightless.get_parameter(linear.parameter))]
         ):
-            obstacles[linear.name] = _READ_BY_THE_MODEL
-    return obstacles
+            fallback_reasons[linear.name] = _READ_BY_THE_MODEL
+    return fallback_reasons
 
 
 def without_unapplied(
-    twin: nn.Module, plan: Plan, sites: tuple[SiteDecision, ...]
+    weightless: nn.Module, plan: Plan, sites: tuple[SiteDecision, ...]
 ) -> tuple[tuple[SiteDecision, ...], list[Skip]]:
     """`all-linear` leaves these out of a transformers model, whose adapters others load."""
     left = {
-        site.name: f"{site.peft_obstacle}, so all-linear leaves it out"
+        site.name: f"{site.peft_limit}, so all-linear leaves it out"
         for site in sites
-        if site.rank and site.peft_obstacle and not matches(plan.target_parameters, site.parameter)
+        if site.rank and site.peft_limit and not matches(plan.target_parameters, site.parameter)
     }
     has_others = any(site.rank and site.name not in left for site in sites)
-    if plan.targets != ALL_LINEAR or not has_others or not any(map(is_pretrained, twin.modules())):
+    if (
+        plan.targets != ALL_LINEAR
+        or not has_others
+        or not any(map(is_pretrained, weightless.modules()))
+    ):
         return sites, []
     sites = tuple(dataclasses.replace(s, rank=0) if s.name in left else s for s in sites)
     return sites, [Skip(name, "adapt", reason) for name, reason in left.items()]

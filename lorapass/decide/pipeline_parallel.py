@@ -10,13 +10,13 @@ from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Pipeline, SiteDecision
 from lorapass.errors import PlanError, did_you_mean
 from lorapass.passes.ir.program import Program, Skip
-from lorapass.passes.pipeline_parallel.choose_stages import Block, balance, find_blocks
+from lorapass.passes.pipeline_parallel.choose_stages import StageUnit, balance, find_blocks
 
 INTERLEAVED_STAGES_PER_RANK = 2
 
 
 def decide_stages(
-    twin: nn.Module,
+    weightless: nn.Module,
     program: Program,
     sites: Sequence[SiteDecision],
     trained: Sequence[str],
@@ -40,18 +40,18 @@ def decide_stages(
     stages = [blocks[start:end] for start, end in itertools.pairwise([*starts, len(blocks)])]
     costs = [sum(block.cost for block in stage) for stage in stages]
     shares = tuple(cost / max(sum(costs), 1) for cost in costs)
-    return Pipeline(shares, _holders(twin, stages, trained)), skipped
+    return Pipeline(shares, _holders(weightless, stages, trained)), skipped
 
 
 def _holders(
-    twin: nn.Module, stages: Sequence[Sequence[Block]], trained: Sequence[str]
+    weightless: nn.Module, stages: Sequence[Sequence[StageUnit]], trained: Sequence[str]
 ) -> dict[str, tuple[int, ...]]:
     users: dict[str, set[int]] = defaultdict(set)
     for number, stage in enumerate(stages):
         for name in itertools.chain.from_iterable(block.weights for block in stage):
             users[name].add(number)
     holders, previous = {}, 0
-    for name, parameter in twin.named_parameters():
+    for name, parameter in weightless.named_parameters():
         if parameter.ndim > 1 or name in trained:
             # A weight that the graph never reads stays with the one declared before it.
             holders[name] = tuple(sorted(users.get(name, {previous})))
@@ -60,7 +60,7 @@ def _holders(
 
 
 def _named_starts(
-    blocks: Sequence[Block], sites: Sequence[SiteDecision], plan: Plan, count: int
+    blocks: Sequence[StageUnit], sites: Sequence[SiteDecision], plan: Plan, count: int
 ) -> list[int]:
     if len(plan.cuts) != count - 1:
         raise PlanError(f"{count} stages need {count - 1} cuts, but cuts names {len(plan.cuts)}")

@@ -16,7 +16,7 @@ from lorapass.passes.tensor_parallel.choose_roles import (
     sharding_of,
     tiled_split,
 )
-from lorapass.runtime.core.sharding import COLUMN, Peers, Sharding
+from lorapass.runtime.core.sharding import COLUMN, Sharding, TpGroup
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.format import WeightFormat
 
@@ -31,22 +31,24 @@ class Shards(NamedTuple):
 
 
 def decide_shards(
-    twin: nn.Module,
+    weightless: nn.Module,
     program: Program,
     usages: Mapping[str, Usage],
     linears: Sequence[Linear],
     sites: Sequence[SiteDecision],
-    peers: Peers,
+    tp_group: TpGroup,
 ) -> Shards:
-    obstacles = {each.shared_as: why for each in linears if (why := _obstacle(each, peers))}
+    fallback_reasons = {
+        each.shared_as: why for each in linears if (why := _fallback_reason(each, tp_group))
+    }
     heads = {e.shared_as: e for e in linears if e.reason_to_keep == HEAD}
-    candidates = {each.shared_as for each in linears} - obstacles.keys() - heads.keys()
-    roles = choose_roles(program, candidates, peers)
-    for name in heads.keys() - obstacles.keys():
-        roles.shardings[name] = _by_vocabulary(heads[name].shape[0], peers)
-    roles.reasons |= obstacles
-    vocabularies = {heads[name].shape[0] for name in heads.keys() - obstacles.keys()}
-    tables = tuple(_tables(twin, usages, roles, vocabularies, peers))
+    candidates = {each.shared_as for each in linears} - fallback_reasons.keys() - heads.keys()
+    roles = choose_roles(program, candidates, tp_group)
+    for name in heads.keys() - fallback_reasons.keys():
+        roles.shardings[name] = _by_vocabulary(heads[name].shape[0], tp_group)
+    roles.reasons |= fallback_reasons
+    vocabularies = {heads[name].shape[0] for name in heads.keys() - fallback_reasons.keys()}
+    tables = tuple(_tables(weightless, usages, roles, vocabularies, tp_group))
     sharded, skipped = [], []
     for site in sites:
         sharding = roles.shardings.get(site.shared_as)
@@ -61,7 +63,7 @@ def decide_shards(
     return Shards(tuple(sharded), tables, skipped)
 
 
-def _obstacle(linear: Linear, peers: Peers) -> str | None:
+def _fallback_reason(linear: Linear, tp_group: TpGroup) -> str | None:
     usage = linear.usage
     if usage is None or not usage.layouts:
         return "no matmul of the traced graph reads it"
@@ -69,20 +71,26 @@ def _obstacle(linear: Linear, peers: Peers) -> str | None:
     if usage.has_other_use or len(usage.layouts) > 1 or (usage.is_looked_up and not is_head):
         return "its weight has another use too"
     if is_head:
-        return "it has too few classes" if linear.shape[0] < _LEAST_CLASSES * peers.size else None
+        return (
+            "it has too few classes" if linear.shape[0] < _LEAST_CLASSES * tp_group.size else None
+        )
     return linear.reason_to_keep
 
 
-def _by_vocabulary(size: int, peers: Peers) -> Sharding:
-    return sharding_of(COLUMN, tiled_split(0, size, peers.size), peers)
+def _by_vocabulary(size: int, tp_group: TpGroup) -> Sharding:
+    return sharding_of(COLUMN, tiled_split(0, size, tp_group.size), tp_group)
 
 
 def _tables(
-    twin: nn.Module, usages: Mapping[str, Usage], roles: Roles, vocabularies: set[int], peers: Peers
+    weightless: nn.Module,
+    usages: Mapping[str, Usage],
+    roles: Roles,
+    vocabularies: set[int],
+    tp_group: TpGroup,
 ) -> Iterator[SiteDecision]:
     """The embeddings of a sharded head's vocabulary, whether they are tied to it or not."""
-    first_path = {id(parameter): name for name, parameter in twin.named_parameters()}
-    for path, module in twin.named_modules():
+    first_path = {id(parameter): name for name, parameter in weightless.named_parameters()}
+    for path, module in weightless.named_modules():
         if not isinstance(module, nn.Embedding) or len(module.weight) not in vocabularies:
             continue
         shared_as = first_path[id(module.weight)]
@@ -90,5 +98,5 @@ def _tables(
         is_alone = usage.is_looked_up and not usage.layouts and not usage.has_other_use
         if shared_as in roles.shardings or (is_alone and shared_as not in roles.reasons):
             rows, cols = module.weight.shape
-            site = Site(WeightFormat("none", rows, cols)).sharded(_by_vocabulary(rows, peers))
+            site = Site(WeightFormat("none", rows, cols)).sharded(_by_vocabulary(rows, tp_group))
             yield SiteDecision(path, f"{path}.weight", shared_as, site, 0)

@@ -11,9 +11,9 @@ from lorapass.peft_format.lora_config import TASK_HEADS
 _ALTERNATIVES = {name for names in TASK_HEADS.values() for name in names}
 
 
-def separate_trained(twin: nn.Module, names: Sequence[str]) -> tuple[str, ...]:
+def separate_trained(weightless: nn.Module, names: Sequence[str]) -> tuple[str, ...]:
     """The paths of their parameters. As in PEFT, each is untied from any other module's."""
-    modules = dict(twin.named_modules())
+    modules = dict(weightless.named_modules())
     unknown = [name for name in names if not any(matches([name], path) for path in modules)]
     if unknown and (set(unknown) - _ALTERNATIVES or len(unknown) == len(names)):
         name = next((name for name in unknown if name not in _ALTERNATIVES), unknown[0])

@@ -3,18 +3,20 @@
 from typing import NamedTuple
 
 from lorapass.config.plan import Plan
-from lorapass.runtime.core.sharding import Peers
+from lorapass.runtime.core.sharding import TpGroup
 
 
-class Place(NamedTuple):
+class MeshCoordinate(NamedTuple):
     dp: int = 0
     pp: int = 0
     tp: int = 0
 
     @staticmethod
-    def of(rank: int, plan: Plan) -> "Place":
-        return Place(rank // (plan.pp * plan.tp), rank // plan.tp % plan.pp, rank % plan.tp)
+    def of(rank: int, plan: Plan) -> "MeshCoordinate":
+        return MeshCoordinate(
+            rank // (plan.pp * plan.tp), rank // plan.tp % plan.pp, rank % plan.tp
+        )
 
-    def peers(self, plan: Plan) -> Peers:
+    def tp_group(self, plan: Plan) -> TpGroup:
         first = (self.dp * plan.pp + self.pp) * plan.tp
-        return Peers(tuple(range(first, first + plan.tp)), self.tp, plan.mc2)
+        return TpGroup(tuple(range(first, first + plan.tp)), self.tp, plan.mc2)

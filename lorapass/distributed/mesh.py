@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lorapass.config.plan import Plan
 from lorapass.distributed.agreement import require_same
 from lorapass.distributed.backends import own_group, timeout
-from lorapass.distributed.coordinate import Place
+from lorapass.distributed.coordinate import MeshCoordinate
 from lorapass.distributed.process_group import start_process_group
 from lorapass.errors import PlanError
 from lorapass.runtime.transports.failures import reporting_peers
@@ -25,7 +25,7 @@ _DIMS = ("dp", "pp", "tp")
 class Mesh:
     """The groups that this rank is in. One of a single rank is None."""
 
-    place: Place = Place()  # noqa: RUF009
+    coordinate: MeshCoordinate = MeshCoordinate()  # noqa: RUF009
     dp: Group | None = None
     pp: Group | None = None
     tp: Group | None = None
@@ -75,7 +75,7 @@ def _new_mesh(plan: Plan) -> Mesh:
             process_group = own_group(grid.movedim(_DIMS.index(dim), -1).flatten(0, 1).tolist())
         # Stages only ever send through torch's own schedules.
         groups[dim] = open_group(process_group, "off" if dim == "pp" else plan.mc2)
-    return Mesh(Place.of(dist.get_rank(), plan), **groups)
+    return Mesh(MeshCoordinate.of(dist.get_rank(), plan), **groups)
 
 
 def _launched_ranks() -> int:

@@ -15,7 +15,7 @@ from lorapass.bind.devices import move_stubs
 from lorapass.capture import transformers_calls
 from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
 from lorapass.compiler.compile import Rewriter
-from lorapass.compiler.stage_runner import Call
+from lorapass.compiler.stage_runner import RecordedCall
 from lorapass.decide.decisions import Decisions
 from lorapass.distributed.agreement import agree_on_call
 from lorapass.distributed.devices import as_current
@@ -34,7 +34,7 @@ from lorapass.runtime.memory.glibc import keep_freed_pages
 from lorapass.runtime.memory.heap import release_idle_pages
 from lorapass.runtime.ops.attention.flash import avoiding_cudnn
 from lorapass.runtime.ops.gradient_scale import loss_is_scaled
-from lorapass.runtime.ops.linear.site import arithmetic_for
+from lorapass.runtime.ops.linear.site import compute_dtype_for
 from lorapass.runtime.random.dropout_keys import (
     Rows,
     StepNumbering,
@@ -120,7 +120,7 @@ class CompiledModel:
     @property
     def loss_scale(self) -> LossScale | None:
         """None unless the arithmetic is fp16."""
-        is_fp16 = arithmetic_for(self.decisions.plan.precision, self.device) == torch.float16
+        is_fp16 = compute_dtype_for(self.decisions.plan.precision, self.device) == torch.float16
         return self._loss_scale if is_fp16 else None
 
     def forward(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -214,7 +214,7 @@ class CompiledModel:
         with self._overrides.hidden_in_submodules(_Method), self._is_running.entered():
             yield
 
-    def record(self, batch: Mapping[str, Any]) -> tuple[Call, Any]:
+    def record(self, batch: Mapping[str, Any]) -> tuple[RecordedCall, Any]:
         """Under a pipeline: the graph that a batch runs, and an output of stand-ins."""
         self.rewriter.recorded.clear()
         try:
@@ -268,12 +268,12 @@ class CompiledModel:
         own = (each.p for each in self.model.modules() if isinstance(each, nn.Dropout))
         return bool(self.decisions.plan.dropout or any(own))
 
-    def own_int8(self, obstacle: str = "") -> contextlib.AbstractContextManager[None]:
-        """A step has chosen for all its calls. An `obstacle` keeps this one from having a trial."""
+    def own_int8(self, fallback_reason: str = "") -> contextlib.AbstractContextManager[None]:
+        """A step has chosen for all its calls. With a `fallback_reason`, this has no trial."""
         if self._is_in_step:
             return contextlib.nullcontext()
-        if obstacle and self.int8.is_open(self.device) and has_int8(self.device):
-            self.int8.postpone(self.model, obstacle)
+        if fallback_reason and self.int8.is_open(self.device) and has_int8(self.device):
+            self.int8.postpone(self.model, fallback_reason)
         return self.int8.applied(self.device)
 
     def _own_randomness(self) -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from lorapass.config.plan import Plan
 from lorapass.distributed.devices import describe_device
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.runtime.kernels import kernel_for
-from lorapass.runtime.ops.linear.site import arithmetic_for
+from lorapass.runtime.ops.linear.site import compute_dtype_for
 
 
 def describe(model: nn.Module) -> str:
@@ -30,7 +30,7 @@ def resolved_choices(model: nn.Module) -> dict[str, Any]:
     plan, device = _plan_and_device(model)
     return {
         "kernel": kernel_for(device).name,
-        "arithmetic": _arithmetic_name(plan, device),
+        "arithmetic": _compute_dtype_name(plan, device),
         "int8_backward": "on" if compiled_of(model).int8.is_on(device) else "off",
         "recompute": "full" if plan.recompute == "full" else "none",
         **({"link": group.link_of(device)} if (group := compiled_of(model).mesh.tp) else {}),
@@ -38,12 +38,12 @@ def resolved_choices(model: nn.Module) -> dict[str, Any]:
 
 
 def describe_kernel(plan: Plan, device: torch.device) -> str:
-    arithmetic = _arithmetic_name(plan, device)
-    return f"kernel {kernel_for(device).name}, {arithmetic} matmuls, {describe_device(device)}"
+    compute_dtype = _compute_dtype_name(plan, device)
+    return f"kernel {kernel_for(device).name}, {compute_dtype} matmuls, {describe_device(device)}"
 
 
-def _arithmetic_name(plan: Plan, device: torch.device) -> str:
-    return str(arithmetic_for(plan.precision, device)).removeprefix("torch.")
+def _compute_dtype_name(plan: Plan, device: torch.device) -> str:
+    return str(compute_dtype_for(plan.precision, device)).removeprefix("torch.")
 
 
 def _plan_and_device(model: nn.Module) -> tuple[Plan, torch.device]:

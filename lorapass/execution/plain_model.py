@@ -8,7 +8,7 @@ from lorapass.bind.bitsandbytes import is_linear_4bit, make_plain
 from lorapass.bind.weight_property import unbind_weights
 from lorapass.capture.dynamo import first_line
 from lorapass.capture.transformers_calls import drop_hub_kernels
-from lorapass.capture.weightless import weightless_twin
+from lorapass.capture.weightless import weightless_copy
 from lorapass.errors import ModelError
 from lorapass.execution.compiled_model import compiled_of, is_transformed
 
@@ -34,27 +34,27 @@ def check_model(model: nn.Module) -> None:
             raise ModelError(f"{name} is not initialised yet: call the model once first")
 
 
-def twin_of(model: nn.Module) -> nn.Module:
+def analysis_copy(model: nn.Module) -> nn.Module:
     try:
-        twin = weightless_twin(model)
+        weightless = weightless_copy(model)
     except Exception as error:
         raise ModelError(f"the model cannot be copied for analysis: {first_line(error)}") from error
-    make_plain(twin)
-    drop_hub_kernels(twin)
-    return twin
+    make_plain(weightless)
+    drop_hub_kernels(weightless)
+    return weightless
 
 
-def plain_twin(model: nn.Module) -> nn.Module:
+def plain_copy(model: nn.Module) -> nn.Module:
     """A weightless copy of a transformed model, as it was before."""
-    twin, parameters = twin_of(model), compiled_of(model).decisions.parameters
-    compiled_of(twin).uninstall()
-    unbind_weights(twin)
-    twin._parameters.pop(PLACEHOLDER, None)
+    weightless, parameters = analysis_copy(model), compiled_of(model).decisions.parameters
+    compiled_of(weightless).uninstall()
+    unbind_weights(weightless)
+    weightless._parameters.pop(PLACEHOLDER, None)
     stubs: dict[str, nn.Parameter] = {}
     for path, (shared_as, shape, dtype) in parameters.items():
         stub = nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad=False)
-        module, attribute = owner_of(twin, path)
+        module, attribute = owner_of(weightless, path)
         # Set anew, in the model's own order.
         module._parameters.pop(attribute, None)
         module._parameters[attribute] = stubs.setdefault(shared_as, stub)
-    return twin
+    return weightless

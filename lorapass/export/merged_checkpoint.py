@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorapass.adapters.keys import PREFIX
 from lorapass.adapters.stored import HEAD_SETTINGS, StoredAdapter
-from lorapass.api.load import Checkpoint
+from lorapass.api.load import PretrainedSource
 from lorapass.bind.bind import quantized
 from lorapass.config.plan import Plan
 from lorapass.decide.checkpoint_names import Naming
@@ -39,7 +39,7 @@ def merge_checkpoint(
     """
     with new_folder(Path(out)) as folder:
         stored = StoredAdapter.read(Path(adapter), allow_other_base)
-        checkpoint = Checkpoint(name_or_folder, device)
+        checkpoint = PretrainedSource(name_or_folder, device)
         merge = _Merge(checkpoint, stored, plan, dtype)
         write_shards(folder, merge.tensors())
         write_side_files(folder, checkpoint, merge.config(), Path(adapter))
@@ -47,7 +47,7 @@ def merge_checkpoint(
 
 class _Merge:
     def __init__(
-        self, checkpoint: Checkpoint, stored: StoredAdapter, plan: Plan, dtype: torch.dtype
+        self, checkpoint: PretrainedSource, stored: StoredAdapter, plan: Plan, dtype: torch.dtype
     ) -> None:
         self._decisions = decisions = checkpoint.prepare_for(stored, plan, any_task=True)
         self._checkpoint, self._model, self._dtype = checkpoint, checkpoint.model, dtype

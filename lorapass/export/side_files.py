@@ -9,7 +9,7 @@ from typing import Any
 
 import huggingface_hub
 
-from lorapass.api.load import Checkpoint, has_tokenizer, tokenizer_of
+from lorapass.api.load import PretrainedSource, has_tokenizer, tokenizer_of
 from lorapass.chat.chat_format import ChatFormat
 from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.errors import DataError, ModelError
@@ -31,7 +31,9 @@ _PROCESSING = re.compile(r"template|tokenizer|processor")
 _MODULES_FILE = "modules.json"  # A sentence encoder's list of its subfolders.
 
 
-def write_side_files(folder: Path, checkpoint: Checkpoint, config: Any, adapter: Path) -> None:
+def write_side_files(
+    folder: Path, checkpoint: PretrainedSource, config: Any, adapter: Path
+) -> None:
     """`config` is the base's, as the merge has changed it."""
     pretrained, model = checkpoint.pretrained, checkpoint.model
     for name in _side_files(pretrained.repository):
@@ -88,7 +90,7 @@ def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict
         settings["torch_dtype"] = settings["dtype"]
 
 
-def _write_tokenizer(folder: Path, checkpoint: Checkpoint, adapter: Path) -> Any:
+def _write_tokenizer(folder: Path, checkpoint: PretrainedSource, adapter: Path) -> Any:
     """The one that was trained with, or None. A run uses our chat format where it has none."""
     try:
         tokenizer = tokenizer_of(checkpoint.pretrained, adapter)

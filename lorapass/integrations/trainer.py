@@ -125,7 +125,7 @@ def _save_pretrained(
         with failing_together(decisions.plan.world_size > 1):
             if "state_dict" in options:  # As a Trainer calls it.
                 _require_room_to_resume(folder)
-            if not any(decisions.place) and not holds_a_model(folder):
+            if not any(decisions.coordinate) and not holds_a_model(folder):
                 write_files(folder, {RESUME_FILE: content})
 
 

@@ -12,7 +12,7 @@ from lorapass.bind.bind import owner_of
 from lorapass.decide.declared_classes import ORIGIN_ATTRIBUTE
 from lorapass.decide.merge_marks import mark
 from lorapass.execution.compiled_model import compiled_of
-from lorapass.execution.plain_model import plain_twin
+from lorapass.execution.plain_model import plain_copy
 from lorapass.merging.merged_weights import MergedWeights, checked_cast, describe_merged
 from lorapass.runtime.memory.heap import release_idle_pages
 from lorapass.runtime.quant.format import HALF_DTYPES
@@ -28,7 +28,7 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     compiled = compiled_of(model)
     decisions = compiled.decisions
     release_idle_pages()
-    merged: Any = plain_twin(compiled.model)
+    merged: Any = plain_copy(compiled.model)
     vars(merged).pop(ORIGIN_ATTRIBUTE, None)
     weights = MergedWeights(
         decisions, adapter_state(model), functools.partial(whole_frozen, compiled)

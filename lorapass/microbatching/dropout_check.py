@@ -20,14 +20,14 @@ _FEATURES, _TOLERANCE = 8, 1e-2
 
 
 class InputRecorder:
-    """Watches the adapted linears of a `twin`."""
+    """Watches the adapted linears of a `weightless`."""
 
-    def __init__(self, twin: nn.Module, sites: Sequence[SiteDecision]) -> None:
+    def __init__(self, weightless: nn.Module, sites: Sequence[SiteDecision]) -> None:
         self._inputs: Inputs = {}
         for site in sites:
-            owner = twin.get_submodule(site.parameter.rpartition(".")[0])
+            owner = weightless.get_submodule(site.parameter.rpartition(".")[0])
             owner.register_forward_pre_hook(functools.partial(self._record, site))
-        twin.register_forward_pre_hook(self._begin, prepend=True)
+        weightless.register_forward_pre_hook(self._begin, prepend=True)
 
     @property
     def latest(self) -> Inputs:

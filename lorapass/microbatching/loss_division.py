@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.dynamo import first_line
 from lorapass.capture.example_inputs import LABELS
-from lorapass.capture.synthetic_run import Mimic
+from lorapass.capture.synthetic_run import SyntheticRun
 from lorapass.capture.transformers_calls import training_defaults
 from lorapass.conventions import IGNORED_LABEL
 from lorapass.decide.decisions import Decisions
@@ -58,7 +58,7 @@ class Divisions:
         self,
         model: nn.Module,
         batch: Batch,
-        make_twin: Callable[[], nn.Module],
+        make_weightless: Callable[[], nn.Module],
         run_untraced: Callable[[Batch], Any],
     ) -> Division | None:
         """None if the batch must stay whole. A collective call."""
@@ -70,13 +70,13 @@ class Divisions:
             found: Division | str
             try:
                 as_called = {**batch, **training_defaults(model, batch)}
-                found = self._find(make_twin(), as_called, labellings)
+                found = self._find(make_weightless(), as_called, labellings)
             except (UndividedError, ModelError) as error:
                 found = str(error)
             self._found[kind] = from_everyone(found)[0] if plan.world_size > 1 else found
         found = self._found[kind]
         if isinstance(found, Division):
-            found = self._obstacle_in_hooks(model, batch, run_untraced) or found
+            found = self._hook_fallback_reason(model, batch, run_untraced) or found
         if isinstance(found, Division):
             return found
         notice(
@@ -85,16 +85,18 @@ class Divisions:
         )
         return None
 
-    def _find(self, twin: nn.Module, batch: Batch, labellings: list[Labelling]) -> Division:
+    def _find(self, weightless: nn.Module, batch: Batch, labellings: list[Labelling]) -> Division:
         if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(dict(batch))):
             raise UndividedError("it holds objects that have no rows")
-        if twin.training and self._decisions.drops_for_experts:
+        if weightless.training and self._decisions.drops_for_experts:
             raise UndividedError("parts would change the masks of the experts' adapter dropout")
         plan = dataclasses.replace(self._decisions.plan, dp=1, microbatches=PARTS)
-        dropping = [s for s in self._decisions.sites if s.rank and plan.dropout and twin.training]
-        mimic, recorder = Mimic(twin), InputRecorder(twin, dropping)
-        sample = _first_that_runs(mimic, batch, labellings[0] if labellings else None)
-        output, inputs = mimic(sample), recorder.latest
+        dropping = [
+            s for s in self._decisions.sites if s.rank and plan.dropout and weightless.training
+        ]
+        synthetic_run, recorder = SyntheticRun(weightless), InputRecorder(weightless, dropping)
+        sample = _first_that_runs(synthetic_run, batch, labellings[0] if labellings else None)
+        output, inputs = synthetic_run(sample), recorder.latest
         if isinstance(getattr(output, "aux_loss", None), Tensor):
             raise UndividedError("the routers' balancing loss depends on all its rows together")
         whole = float(loss_in(output, batch))
@@ -103,7 +105,7 @@ class Divisions:
             try:
                 parts = microbatches_of(sample, plan, 0, Division(labelling))
                 for part in parts:
-                    losses.append(float(loss_in(mimic(part.batch), batch)))
+                    losses.append(float(loss_in(synthetic_run(part.batch), batch)))
                     misplaced = misplaced or misplaced_site(inputs, recorder.latest, part.rows)
             except Exception:  # The model does not take such parts.
                 continue
@@ -118,7 +120,7 @@ class Divisions:
             "its loss is no plain mean or sum over labels or rows, so parts would change it"
         )
 
-    def _obstacle_in_hooks(
+    def _hook_fallback_reason(
         self, model: nn.Module, batch: Batch, run_untraced: Callable[[Batch], Any]
     ) -> str | None:
         """A mimic runs without the user's hooks. So each new one is watched once, on a real row."""
@@ -164,20 +166,22 @@ def _kind_of(model: nn.Module, batch: Batch, labellings: list[Labelling]) -> Has
     )
 
 
-def _first_that_runs(mimic: Mimic, batch: Batch, labelling: Labelling | None) -> Batch:
+def _first_that_runs(
+    synthetic_run: SyntheticRun, batch: Batch, labelling: Labelling | None
+) -> Batch:
     """A sample that has each value that the model singles out."""
     reason = ""
     for sample in samples_of(batch, labelling):
         try:
-            mimic(sample)
+            synthetic_run(sample)
         except Exception as error:
             reason = reason or first_line(error)
             continue
-        for key, values in list(mimic.singled_out.items()):
+        for key, values in list(synthetic_run.singled_out.items()):
             if (marked := with_values(sample, key, values)) is not None:
                 # What the model refuses, such as an image's token without it, no batch will hold.
                 with contextlib.suppress(Exception):
-                    mimic(marked)
+                    synthetic_run(marked)
                     sample = marked
         return sample
     raise UndividedError(f"a dry run on some of its rows fails ({reason})")

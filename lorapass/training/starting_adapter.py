@@ -9,7 +9,7 @@ import torch
 
 from lorapass.adapters.state import load_stored
 from lorapass.adapters.stored import StoredAdapter
-from lorapass.api.load import Checkpoint
+from lorapass.api.load import PretrainedSource
 from lorapass.config.plan import Plan
 from lorapass.config.plan_file import read_plan
 from lorapass.distributed.agreement import failing_together
@@ -68,7 +68,7 @@ def load_with_adapter(
     """Collective. An adapter that does not fit is refused before the base's weights load."""
     with failing_together(plan.world_size > 1):
         stored = StoredAdapter.read(adapter, settings.allow_other_base)
-    base = Checkpoint(settings.model, device)
+    base = PretrainedSource(settings.model, device)
     base.compile(base.prepare_for(stored, plan))
     load_stored(base.model, stored)
     return base.model.train()

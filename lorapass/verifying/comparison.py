@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorapass.errors import ModelError
-from lorapass.verifying.reference import Step
+from lorapass.verifying.reference import StepResult
 
 FORMAT_VERSION = 1
 # For the loss and for the worst gradient. Below fp32, these are the least.
@@ -96,7 +96,7 @@ class Verification:
 
 
 def compare(
-    precision: str, steps: list[Step], expected: Step, rounded: Step | None = None
+    precision: str, steps: list[StepResult], expected: StepResult, rounded: StepResult | None = None
 ) -> Comparison:
     """`steps` has each rank's. `rounded` is the reference in bf16, which sets the tolerances."""
     tolerances = _FP32_TOLERANCES
@@ -120,7 +120,7 @@ def compare(
     )  # fmt: skip
 
 
-def require_gradients(expected: Step) -> None:
+def require_gradients(expected: StepResult) -> None:
     """Zeros would match a step that did nothing."""
     if not all(grad.isfinite().all() for grad in expected.grads.values()):
         raise ModelError("plain autograd gives NaN or infinity: there is nothing to compare with")
@@ -128,11 +128,11 @@ def require_gradients(expected: Step) -> None:
         raise ModelError("plain autograd gives no adapter a gradient: the batch reaches no target")
 
 
-def _loss_error(actual: Step, expected: Step) -> float:
+def _loss_error(actual: StepResult, expected: StepResult) -> float:
     return _no_nan(abs(actual.loss - expected.loss) / max(abs(expected.loss), 1e-6))
 
 
-def _gradient_errors(actual: Step, expected: Step) -> dict[str, float]:
+def _gradient_errors(actual: StepResult, expected: StepResult) -> dict[str, float]:
     norms = {key: float(grad.norm()) for key, grad in expected.grads.items()}
     least = _NEGLIGIBLE * statistics.median(norm for norm in norms.values() if norm)
     return {

@@ -25,7 +25,7 @@ from lorapass.runtime.random.dropout_keys import current_mask, dropout_step, sta
 from lorapass.utils.loss_output import loss_in
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     loss: float
     grads: dict[str, Tensor]
 
@@ -83,7 +83,7 @@ class Reference:
         adapter: Mapping[str, Tensor],
         batch: Mapping[str, Any],
         dtype: torch.dtype = torch.float32,
-    ) -> Step:
+    ) -> StepResult:
         """The first step with that adapter, with the whole model in `dtype`."""
         model = self._model if dtype == torch.float32 else copy.deepcopy(self._model).to(dtype)
         trained = {PREFIX + path: values for path, values in self._trained.items()}
@@ -107,7 +107,7 @@ class Reference:
         if loss.requires_grad:
             loss.backward()
         grads = {k: torch.zeros_like(t) if t.grad is None else t.grad for k, t in leaves.items()}
-        return Step(float(loss.detach()), grads)
+        return StepResult(float(loss.detach()), grads)
 
     def _merged(self, site: SiteDecision, base: Tensor, leaves: Mapping[str, Tensor]) -> Tensor:
         key, scale = self._keys[Slots.of(site.parameter).a], self._plan.scale_of(site.name)

@@ -21,7 +21,7 @@ from lorapass.execution.compiled_model import compiled_of
 from lorapass.notices import notice
 from lorapass.pretrained.messages import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
-from lorapass.verifying.reference import Reference, Step
+from lorapass.verifying.reference import Reference, StepResult
 from lorapass.verifying.samples import nudged, ragged_batch, randomize_adapter, silence_randomness
 from lorapass.verifying.subjects import Subject, subject_of
 
@@ -80,11 +80,11 @@ def run_and_compare(
     compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))
     with torch.enable_grad():
         loss = float(step(model, _on(compiled.device, batch)))
-    actual = Step(loss, _on("cpu", adapter_state(model, grads=True)))
+    actual = StepResult(loss, _on("cpu", adapter_state(model, grads=True)))
     is_distributed, comparison = plan.world_size > 1, None
     steps = from_everyone(actual) if is_distributed else [actual]
     with failing_together(is_distributed), torch.enable_grad():
-        if not any(compiled.decisions.place):
+        if not any(compiled.decisions.coordinate):
             plain = subject.plain().cpu()
             silence_randomness(plain)
             reference = Reference(plain, compiled.decisions, subject.is_decoded)
@@ -97,7 +97,7 @@ def run_and_compare(
 def _against(
     reference: Reference,
     precision: str,
-    steps: list[Step],
+    steps: list[StepResult],
     adapter: Mapping[str, Tensor],
     batch: Mapping[str, Any],
 ) -> Comparison:
@@ -125,7 +125,7 @@ def _against(
 
 def _in_bf16(
     reference: Reference, adapter: Mapping[str, Tensor], batch: Mapping[str, Any]
-) -> Step | None:
+) -> StepResult | None:
     """Some models need a part of themselves in fp32."""
     with contextlib.suppress(RuntimeError):
         return reference.step(adapter, batch, torch.bfloat16)

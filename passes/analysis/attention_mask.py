@@ -68,7 +68,7 @@ def _is_vector(node: Any, not_along: int) -> bool:
     """Whether it holds integers, the same for all heads and along one more dimension."""
     if not is_tensor(node):
         return False
-    kind = type_of(node)
-    shape = (1, 1, 1, *kind.shape)
-    is_integer = not kind.dtype.is_floating_point and not kind.mutated
-    return is_integer and kind.ndim <= 4 and shape[_HEADS] == 1 and shape[not_along] == 1
+    tensor_type = type_of(node)
+    shape = (1, 1, 1, *tensor_type.shape)
+    is_integer = not tensor_type.dtype.is_floating_point and not tensor_type.mutated
+    return is_integer and tensor_type.ndim <= 4 and shape[_HEADS] == 1 and shape[not_along] == 1

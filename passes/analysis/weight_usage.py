@@ -89,7 +89,7 @@ def _readers_of_scores(linear: fx.Node) -> set[fx.Node]:
 
 def _is_activation(node: fx.Node) -> bool:
     """Anything but a vector or a scalar, such as a bias or a temperature."""
-    return any(sum(size != 1 for size in kind.shape) > 1 for kind in types_in(node))
+    return any(sum(size != 1 for size in tensor_type.shape) > 1 for tensor_type in types_in(node))
 
 
 def _nodes_before_a_matmul(program: Program) -> set[fx.Node]:

@@ -104,7 +104,7 @@ def _absorb(base: Any, adapter: _LowRank, total: fx.Node) -> None:
     weight, bias, *_ = base.args[1][0]
     site = dataclasses.replace(base.target.sites[0], scale=float(adapter.scale))
     operands, result = (weight, bias, adapter.a, adapter.b, None), type_of(total)
-    op = LoraLinears((site,), base.target.arithmetic)
+    op = LoraLinears((site,), base.target.compute_dtype)
     replace(
         total, item(total, call(total, op, (adapter.x, [operands], [result.dtype]), (result,)), 0)
     )

@@ -130,10 +130,14 @@ def _lifted(node: fx.Node, x: fx.Node, use: _Use, routing: Routing, result: Any)
 def _use_of(node: Any, transposed: bool) -> _Use | None:
     picks = None
     while is_tensor(node) and not type_of(node).mutated:
-        name, kind = op_name(node), type_of(node)
-        if name == "site_weight" or kind.is_parameter:
-            is_static = kind.ndim == 3 and all(isinstance(size, int) for size in kind.shape)
-            is_stack = is_static and min(kind.shape[1:]) > 1 and kind.dtype in FLOAT_DTYPES
+        name, tensor_type = op_name(node), type_of(node)
+        if name == "site_weight" or tensor_type.is_parameter:
+            is_static = tensor_type.ndim == 3 and all(
+                isinstance(size, int) for size in tensor_type.shape
+            )
+            is_stack = (
+                is_static and min(tensor_type.shape[1:]) > 1 and tensor_type.dtype in FLOAT_DTYPES
+            )
             return _Use(node, picks, transposed) if is_stack else None
         if name == "getitem" and picks is None and _is_choice(node.args[1]):
             node, picks = node.args
@@ -142,7 +146,7 @@ def _use_of(node: Any, transposed: bool) -> _Use | None:
             continue
         if _swaps_last_dims(node):
             transposed = not transposed
-        elif name != "contiguous" and not (name in CASTS and kind.dtype.is_floating_point):
+        elif name != "contiguous" and not (name in CASTS and tensor_type.dtype.is_floating_point):
             break
         node = node.args[0]
     return None
@@ -151,8 +155,12 @@ def _use_of(node: Any, transposed: bool) -> _Use | None:
 def _is_choice(index: Any) -> bool:
     if not is_tensor(index):
         return type(value_of(index)) is int
-    kind = type_of(index)
-    return kind.ndim < 2 and kind.dtype in (torch.int32, torch.int64) and not kind.mutated
+    tensor_type = type_of(index)
+    return (
+        tensor_type.ndim < 2
+        and tensor_type.dtype in (torch.int32, torch.int64)
+        and not tensor_type.mutated
+    )
 
 
 def _swaps_last_dims(node: fx.Node) -> bool:

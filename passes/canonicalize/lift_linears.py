@@ -79,16 +79,16 @@ def _on_weight(product: _Product) -> _Product | None:
     """The same product on the weight itself, if its matrix is one."""
     matrix, transposed = product.matrix, product.transposed
     while is_tensor(matrix) and type_of(matrix).ndim == 2 and not type_of(matrix).mutated:
-        name, kind = op_name(matrix), type_of(matrix)
-        if name == "site_weight" or kind.is_parameter:
-            outputs = kind.shape[1 if transposed else 0]
+        name, tensor_type = op_name(matrix), type_of(matrix)
+        if name == "site_weight" or tensor_type.is_parameter:
+            outputs = tensor_type.shape[1 if transposed else 0]
             fits = product.bias is None or type_of(product.bias).shape == (outputs,)
-            supported = kind.dtype in FLOAT_DTYPES
+            supported = tensor_type.dtype in FLOAT_DTYPES
             lifted = product._replace(matrix=matrix, transposed=transposed)
             return lifted if fits and supported else None
         if name in ("t", "T", "mT") or (name == "transpose" and _swaps(matrix)):
             transposed = not transposed
-        elif name != "contiguous" and not (name in CASTS and kind.dtype.is_floating_point):
+        elif name != "contiguous" and not (name in CASTS and tensor_type.dtype.is_floating_point):
             break
         matrix = matrix.args[0]
     return None

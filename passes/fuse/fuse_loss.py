@@ -175,9 +175,14 @@ def _defer_returned_logits(program: Program, loss: fx.Node, match: _Match) -> No
         if program.output in node.users:
             head, inputs = extract(program, [match.head, *match.path[:index]], node)
             rest, (_, *loss_inputs) = extract(program, [*match.path[index:], loss], loss, [node])
-            kind = type_of(node)
-            arguments = (inputs, Sizes(program).build(kind.shape), kind.dtype, loss_inputs)
-            lazy = call(loss, Deferred(head, rest, is_mergeable), arguments, kind)
+            tensor_type = type_of(node)
+            arguments = (
+                inputs,
+                Sizes(program).build(tensor_type.shape),
+                tensor_type.dtype,
+                loss_inputs,
+            )
+            lazy = call(loss, Deferred(head, rest, is_mergeable), arguments, tensor_type)
             lazy.meta[HEAD] = match.head.name
             program.output.replace_input_with(node, lazy)
 
@@ -186,7 +191,7 @@ def _fuse(program: Program, loss: fx.Node, match: _Match) -> None:
     x, (operands,), _ = match.head.args
     op = HeadLoss(
         match.head.target.sites[0],
-        match.head.target.arithmetic,
+        match.head.target.compute_dtype,
         match.logit_map,
         argument(loss, 4, "ignore_index", -100),
         argument(loss, 6, "reduction", "mean"),
@@ -204,13 +209,13 @@ def _follow_tokens(program: Program, loss: fx.Node, match: _Match) -> fx.Node:
     sizes, tokens = Sizes(program), None
     for node, dim in zip(match.path, match.class_dims, strict=True):
         shape = type_of(node).shape
-        kind = TensorType((*shape[:dim], 1, *shape[dim + 1 :]), torch.int64)
+        tensor_type = TensorType((*shape[:dim], 1, *shape[dim + 1 :]), torch.int64)
         if tokens is None:
-            tokens = call(loss, token_numbers, (match.head.args[0],), kind)
+            tokens = call(loss, token_numbers, (match.head.args[0],), tensor_type)
         elif op_name(node) in RESHAPES:
-            tokens = call(loss, "reshape", (tokens, sizes.build(kind.shape)), kind)
+            tokens = call(loss, "reshape", (tokens, sizes.build(tensor_type.shape)), tensor_type)
         elif op_name(node) in _MOVES:
             assert is_tensor(node.args[0])
-            tokens = call(loss, node.target, (tokens, *node.args[1:]), kind, node.kwargs)
+            tokens = call(loss, node.target, (tokens, *node.args[1:]), tensor_type, node.kwargs)
     labels = type_of(argument(loss, 1, "target"))
     return call(loss, operator.getitem, (tokens, (slice(None), 0)), labels.but(dtype=torch.int64))

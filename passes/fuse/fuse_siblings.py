@@ -32,7 +32,7 @@ class FuseSiblings:
                 first = first_reader.setdefault(x, node)
                 if first is node:
                     continue
-                if reason := _obstacle(first, node):
+                if reason := _fallback_reason(first, node):
                     program.skip(program.name_of(_first_weight(node)), self, reason)
                 else:
                     first_reader[x] = _merge(first, node)
@@ -42,7 +42,7 @@ def _first_weight(linears: Any) -> fx.Node:
     return linears.args[1][0][0]
 
 
-def _obstacle(first: fx.Node, later: fx.Node) -> str | None:
+def _fallback_reason(first: fx.Node, later: fx.Node) -> str | None:
     if type_of(later.args[0]).mutated:
         return "the input that it shares is changed in place"
     if any(source > first for source in later.all_input_nodes):

@@ -67,8 +67,8 @@ MODE_SWITCHES = _names("_set_grad_enabled _enter_autocast _exit_autocast")
 _WRITE_WITHOUT_SAYING = _names("setitem iand ior ixor ipow imod ifloordiv ilshift irshift")
 # Unused, they can be erased.
 PURE = (LAYOUT | POINTWISE | CASTS) | _names(
-    "size shape numel floordiv arange _log_api_usage_once site_weight gather_features enter "
-    "adapted_norms detach"
+    "size shape numel floordiv arange _log_api_usage_once site_weight gather_features "
+    "copy_to_region adapted_norms detach"
 )
 
 

@@ -29,10 +29,10 @@ def format_program(program: Program) -> str:
 
 
 def format_node(node: fx.Node) -> str:
-    return Reading.of(node).text()
+    return NodeView.of(node).text()
 
 
-class Reading(NamedTuple):
+class NodeView(NamedTuple):
     """A node as it is now. Passes replace these parts and never change them, so none is copied."""
 
     node: fx.Node
@@ -43,7 +43,7 @@ class Reading(NamedTuple):
     value: Any
 
     @classmethod
-    def of(cls, node: fx.Node) -> "Reading":
+    def of(cls, node: fx.Node) -> "NodeView":
         op = op_name(node) or getattr(node.target, "__name__", str(node.target))
         return cls(node, op, node.target, node.args, node.kwargs, value_of(node))
 

@@ -229,7 +229,9 @@ def has_result_between(inputs: Sequence[Any], last: fx.Node) -> bool:
     seen, waiting = set(inputs), [last]
     while waiting:
         for source in waiting.pop().all_input_nodes:
-            if source not in seen and any(kind.requires_grad for kind in types_in(source)):
+            if source not in seen and any(
+                tensor_type.requires_grad for tensor_type in types_in(source)
+            ):
                 if is_returned(source):
                     return True
                 seen.add(source)

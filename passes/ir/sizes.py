@@ -91,10 +91,10 @@ def known_sizes(program: Program, inputs: Sequence[Any]) -> dict[Any, int]:
 
 
 class SizeValues:
-    """What dynamic sizes come to, given the `known` ones, on the rank at `place` among `ranks`."""
+    """What dynamic sizes come to, given the `known` ones, on `tp_rank` among `ranks`."""
 
-    def __init__(self, known: Mapping[Any, int], ranks: int, place: int) -> None:
-        self.known, self._ranks, self.place = known, ranks, place
+    def __init__(self, known: Mapping[Any, int], ranks: int, tp_rank: int) -> None:
+        self.known, self._ranks, self.tp_rank = known, ranks, tp_rank
 
     def of(self, size: Any) -> Any:
         """A size or a shape. Raises `TypeError` if it depends on data."""
@@ -107,4 +107,4 @@ class SizeValues:
         )
 
     def _own(self, tokens: Any) -> Any:
-        return sympy.Integer(length(even_spans(int(tokens), self._ranks)[self.place]))
+        return sympy.Integer(length(even_spans(int(tokens), self._ranks)[self.tp_rank]))

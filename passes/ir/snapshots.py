@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from lorapass.passes.ir.printer import Reading
+from lorapass.passes.ir.printer import NodeView
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import SizeValues
 
@@ -23,7 +23,7 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class NodeRecord:
     """A node as plain data. `kind` is FX's: "placeholder", "call_function", "output" and so on.
 
     `frames` are the calls that it runs in, from the outermost. `weight` is the name of the site
@@ -48,19 +48,19 @@ class _Entry:
     """Shared by all the snapshots in which its node is the same."""
 
     def __init__(self, node: fx.Node, weight: str | None) -> None:
-        self.reading, self._weight = Reading.of(node), weight
+        self.reading, self._weight = NodeView.of(node), weight
         body = getattr(node.target, "body", None)
         self.body: Snapshot | None = None
         if isinstance(body, fx.GraphModule):
             self.body = Snapshot([_Entry(inner, None) for inner in body.graph.nodes])
 
     @functools.cached_property
-    def step(self) -> Step:
+    def step(self) -> NodeRecord:
         node, op, target, args, kwargs, value = self.reading
         sources: list[fx.Node] = []
         fx.map_arg((args, kwargs), sources.append)
         calls = node.meta.get("nn_module_stack", {}).items()
-        return Step(
+        return NodeRecord(
             node.name,
             node.op,
             op,
@@ -83,7 +83,7 @@ class Snapshot:
         self._entries, self.graph, self.stage = entries, graph, stage
 
     @functools.cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[NodeRecord]:
         return [entry.step for entry in self._entries]
 
     @functools.cached_property

@@ -29,8 +29,8 @@ class DetectCausalMasks:
             mask = None if isinstance(node.target, Op) else argument(node, 3, "attn_mask")
             if mask is None or argument(node, 5, "is_causal", False) is not False:
                 continue
-            kind = type_of(mask)
-            if kind.dtype != torch.bool or kind.mutated or kind.ndim < 2:
+            tensor_type = type_of(mask)
+            if tensor_type.dtype != torch.bool or tensor_type.mutated or tensor_type.ndim < 2:
                 continue
             if mask not in checks:
                 checks[mask] = call(node, is_causal_mask, (mask,), None)

@@ -29,7 +29,7 @@ from lorapass.runtime.ops.attention.native import Attention, KeyRanges
 class LowerAttention:
     """Each mask becomes ranges of keys once per run, and shared key heads are not repeated."""
 
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
     name = "lower-attention"
 
     def apply(self, program: Program) -> None:
@@ -41,7 +41,7 @@ class LowerAttention:
             if op_name(node) != "attention" or isinstance(node.target, Op):
                 continue
             mask, is_causal = argument(node, 3, "attn_mask"), argument(node, 5, "is_causal", False)
-            reason = _obstacle(node)
+            reason = _fallback_reason(node)
             if not reason and mask not in analysed:
                 analysed[mask] = _analysis(node, mask, operations)
             if not reason and mask is not None and analysed[mask] is None:
@@ -56,7 +56,7 @@ class LowerAttention:
             if type_of(few_keys).shape[1] == type_of(few_values).shape[1] and not has_result:
                 key, value = few_keys, few_values
             op = (
-                Attention(operations, is_causal, self.arithmetic)
+                Attention(operations, is_causal, self.compute_dtype)
                 if operations
                 else FlashAttention(is_causal)
             )
@@ -83,7 +83,7 @@ def _operands(node: fx.Node) -> list[fx.Node]:
     return [argument(node, index, name) for index, name in enumerate(("query", "key", "value"))]
 
 
-def _obstacle(node: fx.Node) -> str | None:
+def _fallback_reason(node: fx.Node) -> str | None:
     query, key, value = operands = _operands(node)
     mask, is_causal = argument(node, 3, "attn_mask"), argument(node, 5, "is_causal", False)
     if not all(map(is_plain, (*operands, node))):

@@ -22,7 +22,7 @@ from lorapass.runtime.quant.format import WeightFormat
 class LowerLinears:
     """Joins each weight with its matmul, so that the decoded matrix is never formed."""
 
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
     name = "lower-linears"
 
     def apply(self, program: Program) -> None:
@@ -55,9 +55,9 @@ class LowerLinears:
             site = Site(WeightFormat("none", rows, cols), transposed)
             operands = (weight, bias, None, None, None)
         if site.sharding is not None:
-            replace(node, lower_sharded(node, site, self.arithmetic, x, operands))
+            replace(node, lower_sharded(node, site, self.compute_dtype, x, operands))
             return
-        op = LoraLinears((site,), self.arithmetic)
+        op = LoraLinears((site,), self.compute_dtype)
         group = call(node, op, (x, [operands], [dtype]), (type_of(node),))
         replace(node, item(node, group, 0))
 
@@ -71,7 +71,7 @@ class LowerLinears:
         else:
             site = plain_stack_site(type_of(stack).shape, transposed)
             operands = (stack, None, None, None, None)
-        op = LoraExperts(site, self.arithmetic)
+        op = LoraExperts(site, self.compute_dtype)
         if site.sharding is not None:
             replace(node, lower_sharded_experts(node, op, x, operands, routing))
             return

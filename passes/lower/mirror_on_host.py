@@ -24,7 +24,7 @@ from lorapass.runtime.memory.host_copies import on_host
 
 _HOST = torch.device("cpu")
 # Two runs of these give two results, or the op names a device in a way of its own.
-_UNREPEATABLE = ("rand", "bernoulli", "multinomial", "empty", "new_empty", "cuda", "enter")
+_UNREPEATABLE = ("rand", "bernoulli", "multinomial", "empty", "new_empty", "cuda", "copy_to_region")
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,10 @@ def _rejoin(program: Program, copy: Any) -> None:
         replace(copy, rounded)
         again = _behind(rounded, Rejoin(), (value, rounded), like=value)
     elif op_name(copy) == "gather_tokens":
-        again = _behind(copy, SplitTokens(copy.target.peers), (copy, copy.args[1]), like=value)
+        again = _behind(copy, SplitTokens(copy.target.tp_group), (copy, copy.args[1]), like=value)
     else:
         sharding = copy.target.sharding
-        (whole,) = entered(after(copy), sharding.peers, [copy])
+        (whole,) = entered(after(copy), sharding.tp_group, [copy])
         own = tuple(indices_in(sharding.own_ranges).tolist())
         take = TakeShard(type_of(copy).ndim - 1, sharding.features, own)
         again = _behind(whole, take, (whole,), like=value)

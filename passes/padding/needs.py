@@ -57,7 +57,7 @@ class Needs:
 
     def _visit(self, node: Any) -> None:
         has_effect = not node.users and op_name(node) not in PURE
-        if has_effect or any(kind.mutated for kind in types_in(node)):
+        if has_effect or any(tensor_type.mutated for tensor_type in types_in(node)):
             self.of[node] = Need(ALL, cause=node)
         if (need := self.of.get(node)) is None:
             return
@@ -94,8 +94,10 @@ class Needs:
         group, index = node.args
         if is_linear(group):
             self._add(group, need, node)
-        elif is_tensor(node) and op_name(group) in ("enter", "split", "chunk"):
-            source = group.args[index] if op_name(group) == "enter" else tensor_inputs(group)[0]
+        elif is_tensor(node) and op_name(group) in ("copy_to_region", "split", "chunk"):
+            source = (
+                group.args[index] if op_name(group) == "copy_to_region" else tensor_inputs(group)[0]
+            )
             self._through_op(group, type_of(node), need, [source])
         else:
             self._add(group, Need(ALL, cause=group), node)

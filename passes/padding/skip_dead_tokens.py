@@ -96,11 +96,11 @@ def _number_tokens_from_sizes(program: Program) -> None:
     """Then the numbers do not wait for the last layer."""
     sizes = Sizes(program)
     for node in program.graph.find_nodes(op="call_function", target=token_numbers):
-        kind = type_of(node)
-        count = math.prod(kind.shape)
-        flat = call(node, torch.arange, (sizes.build(count),), kind.but(shape=(count,)))
+        tensor_type = type_of(node)
+        count = math.prod(tensor_type.shape)
+        flat = call(node, torch.arange, (sizes.build(count),), tensor_type.but(shape=(count,)))
         flat.update_kwarg("device", torch.device("cpu"))
-        replace(node, call(node, "view", (flat, sizes.build(kind.shape)), kind))
+        replace(node, call(node, "view", (flat, sizes.build(tensor_type.shape)), tensor_type))
 
 
 def _find_live_tokens(
@@ -108,10 +108,10 @@ def _find_live_tokens(
 ) -> list[fx.Node] | None:
     """Nodes at the top of the graph, one for each level of need."""
     sizes, shape = Sizes(program), type_of(loss.args[0]).shape[:-1]
-    sights = dict.fromkeys((mask_of(each), type_of(each).shape[2]) for each in needs.attentions)
-    if not sizes.can_build((*shape, *(length for _, length in sights))):
+    masks = dict.fromkeys((mask_of(each), type_of(each).shape[2]) for each in needs.attentions)
+    if not sizes.can_build((*shape, *(length for _, length in masks))):
         return None
-    built = [(mask, sizes.build(length)) for mask, length in sights]
+    built = [(mask, sizes.build(length)) for mask, length in masks]
     arguments = (sizes.build(math.prod(shape)), loss.args[2], loss.args[3], built, attention_mask)
     inputs: list[fx.Node] = []
     fx.map_arg(arguments, inputs.append)
@@ -142,9 +142,12 @@ def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 def _can_run_first(node: fx.Node) -> bool:
     """Whether it gives the same in any order, under any mode and on any stage."""
     name, kinds = op_name(node), list(types_in(node))
-    if any(kind.mutated or kind.requires_grad or kind.is_parameter for kind in kinds):
+    if any(
+        tensor_type.mutated or tensor_type.requires_grad or tensor_type.is_parameter
+        for tensor_type in kinds
+    ):
         return False
     if node.op in ("placeholder", "get_attr") or name in _SAME_UNDER_AUTOCAST:
         return True
-    is_exact = not any(kind.dtype.is_floating_point for kind in kinds)
+    is_exact = not any(tensor_type.dtype.is_floating_point for tensor_type in kinds)
     return is_exact and bool(name) and not name.startswith(("rand", "bernoulli", "multinomial"))

@@ -30,49 +30,53 @@ Dims = tuple[int, ...]
 
 # A dim that has the same size in an input and in the result passes through these unchanged.
 _ALIGNED = ELEMENTWISE | {
-    *("expand", "cat", "narrow", "split", "chunk", "take_shard", "enter"),
+    *("expand", "cat", "narrow", "split", "chunk", "take_shard", "copy_to_region"),
     *("gated_activation", "adapter_dropout"),
 }
 _ALONG_FEATURES = {"frozen_rms_norm", "rotary", "gather_features"}
 
 
-def leading_dims(kind: TensorType) -> Dims:
-    return tuple(dim for dim, size in enumerate(kind.shape[:-1]) if size != 1)
+def leading_dims(tensor_type: TensorType) -> Dims:
+    return tuple(dim for dim, size in enumerate(tensor_type.shape[:-1]) if size != 1)
 
 
-def token_count(kind: TensorType) -> Any:
-    return math.prod(kind.shape[:-1])
+def token_count(tensor_type: TensorType) -> Any:
+    return math.prod(tensor_type.shape[:-1])
 
 
 def dims_in_source(node: Any, result: TensorType, dims: Dims, source: fx.Node) -> Dims | None:
     """None unless each token of the `result` depends on the same token of `source` alone."""
     if not is_tensor(source):
         return None
-    name, kind = op_name(node), type_of(source)
+    name, tensor_type = op_name(node), type_of(source)
     is_first = source is tensor_inputs(node)[0]
     repeats_evenly = name == "repeat_interleave" and isinstance(argument(node, 1, "repeats"), int)
-    if name in _ALIGNED or (repeats_evenly and kind.ndim == result.ndim):
-        return _aligned(result.shape, dims, kind.shape)
+    if name in _ALIGNED or (repeats_evenly and tensor_type.ndim == result.ndim):
+        return _aligned(result.shape, dims, tensor_type.shape)
     if name in _ALONG_FEATURES and result.ndim - 1 not in dims:
-        return _aligned(result.shape, dims, kind.shape)
+        return _aligned(result.shape, dims, tensor_type.shape)
     if name == "stack":
         along = argument(node, 1, "dim", 0) % result.ndim
         return None if along in dims else tuple(dim - (dim > along) for dim in dims)
     if not is_first:
         return None
-    if name in RESHAPES | {"view_as", "reshape_as"} and kind.dtype == result.dtype:
-        return _reshaped(result.shape, dims, kind.shape)
+    if name in RESHAPES | {"view_as", "reshape_as"} and tensor_type.dtype == result.dtype:
+        return _reshaped(result.shape, dims, tensor_type.shape)
     if name in PERMUTES:
         return tuple(permutation_of(node)[dim] for dim in dims)
     if name in ALONG_DIMS and (mixed := dims_worked_along(node)) is not None:
-        others = [dim for dim in range(kind.ndim) if dim not in mixed]
-        found = dims if kind.ndim == result.ndim else tuple(others[dim] for dim in dims)
+        others = [dim for dim in range(tensor_type.ndim) if dim not in mixed]
+        found = dims if tensor_type.ndim == result.ndim else tuple(others[dim] for dim in dims)
         return None if mixed.intersection(found) else found
     if name == "getitem":
-        return _indexed(node, result.shape, dims, kind.shape)
+        return _indexed(node, result.shape, dims, tensor_type.shape)
     if name in ("split_tokens", "gather_tokens") and dims == leading_dims(result):
-        shard, whole = (result, kind) if name == "split_tokens" else (kind, result)
-        return leading_dims(kind) if token_count(shard) == shard_of(token_count(whole)) else None
+        shard, whole = (result, tensor_type) if name == "split_tokens" else (tensor_type, result)
+        return (
+            leading_dims(tensor_type)
+            if token_count(shard) == shard_of(token_count(whole))
+            else None
+        )
     return None
 
 

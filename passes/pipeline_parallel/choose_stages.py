@@ -23,7 +23,7 @@ _COST_PER_FEATURE = 48
 
 
 @dataclass(frozen=True)
-class Block:
+class StageUnit:
     """The work between two neighbouring places to cut. `linears` are the weights of its matmuls."""
 
     weights: tuple[str, ...]
@@ -34,7 +34,7 @@ class Block:
 
 def find_blocks(
     program: Program, adapted: Collection[str], trained: Collection[str]
-) -> list[Block]:
+) -> list[StageUnit]:
     """In a transformer: each attention, each MLP, and the head with its loss.
 
     No adapter and no trained weight is on both sides of a cut, so each has one owner.
@@ -57,7 +57,7 @@ def find_blocks(
     ends = [*cuts, len(nodes) - 1]
     tokens = statistics.mode([_rows(node) for node in nodes if _is_linear(node)] or [1])
     return [
-        Block(
+        StageUnit(
             tuple(dict.fromkeys(itertools.chain.from_iterable(uses[start + 1 : end + 1]))),
             sum(_cost(node, tokens) for node in nodes[start + 1 : end + 1]),
             crossings.bytes_after(end),
@@ -113,7 +113,7 @@ def _cost(node: fx.Node, tokens: int) -> float:
     return 0 if op_name(node) == "embedding" else sum(math.prod(type_of(w).shape) for w in weights)
 
 
-def balance(blocks: Sequence[Block], stages: int) -> list[int]:
+def balance(blocks: Sequence[StageUnit], stages: int) -> list[int]:
     """Each stage's first block: the slowest stage is as quick as can be, then few bytes cross."""
     until = [0.0, *itertools.accumulate(block.cost for block in blocks)]
     loads = sorted({b - a for a, b in itertools.combinations(until, 2)})

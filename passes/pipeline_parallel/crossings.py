@@ -33,7 +33,10 @@ class Crossings:
         if not all(map(is_tensor, values)) or sum(type_of(v).mutated for v in values) > 1:
             return math.inf
         kinds = map(type_of, values)
-        return sum(math.prod(map(_typical, kind.shape)) * kind.dtype.itemsize for kind in kinds)
+        return sum(
+            math.prod(map(_typical, tensor_type.shape)) * tensor_type.dtype.itemsize
+            for tensor_type in kinds
+        )
 
 
 def find_crossings(
@@ -46,7 +49,7 @@ def find_crossings(
         if node.op in ("placeholder", "output"):
             continue
         sources = node.all_input_nodes
-        is_written = any(kind.mutated for kind in types_in(node))
+        is_written = any(tensor_type.mutated for tensor_type in types_in(node))
         is_own = is_written or op_name(node).startswith(_RANDOM)
         if is_own or any(source in position or source in weights for source in sources):
             position[node] = len(position)

@@ -11,7 +11,7 @@ from lorapass.errors import PlanError
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import Program, TensorType, erase_unused, type_of, value_of
 from lorapass.passes.pipeline_parallel.crossings import Crossings, find_crossings
-from lorapass.runtime.ops.collectives import Enter
+from lorapass.runtime.ops.collectives import CopyToRegion
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _part_of(
     part = Program(fx.GraphModule(program.module, graph), names, program.skipped, is_stage=True)
     erase_unused(part, also=lambda node: op_name(node) == "deferred")
     for node in part.nodes:
-        if isinstance(node.target, Enter):
+        if isinstance(node.target, CopyToRegion):
             _drop_unread(node)
     return part
 

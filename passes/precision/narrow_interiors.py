@@ -37,12 +37,12 @@ class NarrowInteriors:
     A norm that only linears read writes it too.
     """
 
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
     autocast: bool = False
     name = "narrow-interiors"
 
     def apply(self, program: Program) -> None:
-        half = activation_dtype(self.arithmetic)
+        half = activation_dtype(self.compute_dtype)
         is_unreadable = half == torch.float16 and operations_of(program) is not None
         if half == torch.float32 or is_unreadable or self.autocast:
             return
@@ -51,7 +51,7 @@ class NarrowInteriors:
             node
             for node in program.nodes
             if _is_attention(node)
-            and (self.arithmetic == half or isinstance(node.target, Attention))
+            and (self.compute_dtype == half or isinstance(node.target, Attention))
         }
         narrow = _interior_nodes(program, attentions)
         casts: dict[fx.Node, fx.Node] = {}
@@ -63,7 +63,7 @@ class NarrowInteriors:
                 node.meta["value"] = _narrowed(value_of(node), half)
 
     def _narrow(self, node: fx.Node, casts: dict[fx.Node, fx.Node], keep: bool) -> None:
-        half = activation_dtype(self.arithmetic)
+        half = activation_dtype(self.compute_dtype)
         if _is_linear_result(node):
             _narrow_linear_result(node, half)
         else:

@@ -20,7 +20,7 @@ from lorapass.passes.ir.program import (
     writes_to,
 )
 from lorapass.passes.recompute import copy_of
-from lorapass.runtime.core.sharding import Peers
+from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.ops.gradient_scale import NewGradientScale, ScaleGradient
 from lorapass.runtime.ops.loss.lazy_logits import Deferred
 from lorapass.runtime.ops.recompute import Recomputed
@@ -34,15 +34,15 @@ def needs_scaling(program: Program) -> bool:
     return any(map(_multiplies_in_fp16, _all_nodes(program.graph)))
 
 
-def with_scaled_gradients(program: Program, peers: Peers | None = None) -> Program:
+def with_scaled_gradients(program: Program, tp_group: TpGroup | None = None) -> Program:
     """A copy of `program`. Only its gradients' rounding differs."""
     program = copy_of(program)
     ops = (node.target for node in _all_nodes(program.graph))
-    peers = peers or next((op.peers for op in ops if hasattr(op, "peers")), None)
+    tp_group = tp_group or next((op.tp_group for op in ops if hasattr(op, "tp_group")), None)
     node: Any
     for node in program.nodes:
         if field := _INNER_GRAPH.get(type(node.target)):
-            inner = with_scaled_gradients(Program(getattr(node.target, field)), peers).module
+            inner = with_scaled_gradients(Program(getattr(node.target, field)), tp_group).module
             inner.recompile()
             node.target = dataclasses.replace(node.target, **{field: inner})
     _widen_what_is_written_to_fp32(program)
@@ -52,7 +52,7 @@ def with_scaled_gradients(program: Program, peers: Peers | None = None) -> Progr
         is_written = any(map(writes_to, (*results, *(source for source, _ in entering))))
         unwritten = [node for node in stretch if not _works_in_place(node)]
         for part in _stretches(unwritten, program, False) if is_written else [stretch]:
-            _scale(part, peers)
+            _scale(part, tp_group)
     return program
 
 
@@ -65,8 +65,8 @@ def _all_nodes(graph: fx.Graph) -> Iterator[Any]:
 
 def _multiplies_in_fp16(node: fx.Node) -> bool:
     """In backward. The fused loss has done that before it knows the gradient."""
-    is_fp16 = getattr(node.target, "arithmetic", None) == torch.float16
-    is_trained = any(kind.requires_grad for kind in types_in(node))
+    is_fp16 = getattr(node.target, "compute_dtype", None) == torch.float16
+    is_trained = any(tensor_type.requires_grad for tensor_type in types_in(node))
     return is_fp16 and is_trained and op_name(node) != "head_loss"
 
 
@@ -113,7 +113,7 @@ def _is_plain_op(node: fx.Node) -> bool:
 
 def _stays_inside(node: fx.Node, program: Program) -> bool:
     """Whether the readers of this value are in its stretch. A hook must see a true gradient."""
-    if not any(kind.requires_grad for kind in types_in(node)):
+    if not any(tensor_type.requires_grad for tensor_type in types_in(node)):
         return False
     if not is_tensor(node):
         return True
@@ -135,9 +135,9 @@ def _borders(stretch: list[fx.Node]) -> tuple[list[fx.Node], list[tuple[fx.Node,
     return results, entering
 
 
-def _scale(stretch: list[fx.Node], peers: Peers | None) -> None:
+def _scale(stretch: list[fx.Node], tp_group: TpGroup | None) -> None:
     results, entering = _borders(stretch)
-    scale = call(stretch[0], NewGradientScale(peers), (), None)
+    scale = call(stretch[0], NewGradientScale(tp_group), (), None)
     for source, node in entering:
         entered = call(node, ScaleGradient(is_result=False), (source, scale), type_of(source))
         node.replace_input_with(source, entered)

@@ -36,16 +36,18 @@ class WidenActivations:
 
     def apply(self, program: Program) -> None:
         weights = [n for n in program.nodes if n.op == "placeholder" or _is_weight(n)]
-        halves = {kind.dtype for node in weights for kind in types_in(node)} & set(HALF_DTYPES)
+        halves = {tensor_type.dtype for node in weights for tensor_type in types_in(node)} & set(
+            HALF_DTYPES
+        )
         if not halves:
             return
         rewrite = _Widening(program, halves)
-        if reason := self._obstacle(program, rewrite):
+        if reason := self._fallback_reason(program, rewrite):
             program.skip("activations", self, f"they stay in half precision: {reason}")
         else:
             rewrite.run()
 
-    def _obstacle(self, program: Program, rewrite: "_Widening") -> str | None:
+    def _fallback_reason(self, program: Program, rewrite: "_Widening") -> str | None:
         if self.autocast or any(op_name(node) == "_enter_autocast" and node.args[2:3] != (False,)
                                 for node in program.nodes):  # fmt: skip
             return "autocast chooses the dtypes"

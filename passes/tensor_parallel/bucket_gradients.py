@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorapass.passes.ir.program import Program, after, call, item, replace, type_of
-from lorapass.runtime.ops.collectives import Enter
+from lorapass.runtime.ops.collectives import CopyToRegion
 
 
 @dataclass(frozen=True)
 class BucketGradients:
-    """One `Enter` at the top of the graph stands for all that take parameters."""
+    """One `CopyToRegion` at the top of the graph stands for all that take parameters."""
 
     name = "bucket-gradients"
 
@@ -17,7 +17,8 @@ class BucketGradients:
         enters: list[Any] = [
             node
             for node in program.nodes
-            if isinstance(node.target, Enter) and all(type_of(a).is_parameter for a in node.args)
+            if isinstance(node.target, CopyToRegion)
+            and all(type_of(a).is_parameter for a in node.args)
         ]
         if not enters:
             return

@@ -12,7 +12,7 @@ from lorapass.passes.ir.program import Program, type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Split, even_split
 from lorapass.passes.tensor_parallel.propagation.regions import Region, RegionFinder
 from lorapass.passes.tensor_parallel.spell_slices import SpellSlices
-from lorapass.runtime.core.sharding import COLUMN, ROW, Peers, Sharding, ranges_of
+from lorapass.runtime.core.sharding import COLUMN, ROW, Sharding, TpGroup, ranges_of
 
 # Kernels are fastest where a shard holds whole tiles and blocks.
 _TILE_WIDTHS = (64, 16)
@@ -26,7 +26,7 @@ class Roles:
     reasons: dict[str, str] = field(default_factory=dict)
 
 
-def choose_roles(program: Program, weights: Collection[str], peers: Peers) -> Roles:
+def choose_roles(program: Program, weights: Collection[str], tp_group: TpGroup) -> Roles:
     """From the last linear back: it is a row if columns can make each rank's part of its input."""
     SpellSlices().apply(program)
     roles = Roles()
@@ -42,24 +42,24 @@ def choose_roles(program: Program, weights: Collection[str], peers: Peers) -> Ro
     for node in reversed(program.nodes):
         if (row := weight_of(node)) is None:
             continue
-        wanted, region = _best_region(finder, node, peers.size)
+        wanted, region = _best_region(finder, node, tp_group.size)
         columns = {weight_of(source): demand for source, demand in region.sources.items()}
         splits_a_column = any(_splits_outputs(*source) for source in region.sources.items())
         if wanted is None or not splits_a_column or row in columns:
             roles.reasons.setdefault(row, _why_not(wanted, region))
             continue
-        roles.shardings[row] = sharding_of(ROW, wanted, peers)
+        roles.shardings[row] = sharding_of(ROW, wanted, tp_group)
         for source, demand in region.sources.items():
             if (column := weight_of(source)) is not None:
-                outputs = _outputs_for(source, demand, peers.size)
-                roles.shardings[column] = sharding_of(COLUMN, outputs, peers)
+                outputs = _outputs_for(source, demand, tp_group.size)
+                roles.shardings[column] = sharding_of(COLUMN, outputs, tp_group)
     roles.reasons = {k: v for k, v in roles.reasons.items() if k not in roles.shardings}
     return roles
 
 
 @functools.lru_cache(maxsize=64)
-def sharding_of(role: str, split: Split, peers: Peers) -> Sharding:
-    return Sharding(role, split.period, tuple(map(ranges_of, split.indices)), peers)
+def sharding_of(role: str, split: Split, tp_group: TpGroup) -> Sharding:
+    return Sharding(role, split.period, tuple(map(ranges_of, split.indices)), tp_group)
 
 
 def tiled_split(dim: int, size: int, ranks: int) -> Split:
@@ -103,6 +103,6 @@ def _outputs_for(linear: fx.Node, demand: Demand, ranks: int) -> Split:
 def _why_not(wanted: Split | None, region: Region) -> str:
     if wanted is None:
         return "it has fewer inputs than there are ranks"
-    if region.obstacles:
-        return f"no pair of linears around it can be proved safe: {region.obstacles[0][1]}"
+    if region.fallback_reasons:
+        return f"no pair of linears around it can be proved safe: {region.fallback_reasons[0][1]}"
     return "no other linear makes its input, or reads its result, feature by feature"

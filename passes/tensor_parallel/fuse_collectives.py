@@ -50,7 +50,7 @@ def _break_even(op: ShardedLinears, seconds: _Seconds) -> int:
     Fusing saves the time that the other ranks' rows travel. It costs a kernel call for each rank in
     place of one, and each call decodes the weights again.
     """
-    ranks, formats = op.peers.size, [site.whole_format for site in op.sites]
+    ranks, formats = op.tp_group.size, [site.whole_format for site in op.sites]
     weights = sum(format.rows * format.cols for format in formats) / ranks
     cost = (ranks - 1) * (seconds.per_kernel_call + weights * seconds.per_decoded_weight)
     width = formats[0].cols if op.is_column else formats[0].rows

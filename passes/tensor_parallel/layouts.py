@@ -9,11 +9,11 @@ from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import tensor_inputs, types_in
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.ops.collectives import (
-    Enter,
+    CopyToRegion,
     GatherFeatures,
     GatherTokens,
+    ReduceFromRegion,
     SplitTokens,
-    SumRanks,
     TakeShard,
 )
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts, Routing
@@ -23,13 +23,13 @@ from lorapass.runtime.ops.recompute import Recomputed
 from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 WHOLE, LOCAL, TOKENS = "whole", "local", "a token shard"
-# A whole value whose gradient an `Enter` will sum.
+# A whole value whose gradient an `CopyToRegion` will sum.
 ENTERED = "entered"
 
 _CONVERSIONS: dict[type, tuple[str, str]] = {
-    Enter: (WHOLE, ENTERED),
+    CopyToRegion: (WHOLE, ENTERED),
     GatherFeatures: (LOCAL, WHOLE),
-    SumRanks: (LOCAL, WHOLE),
+    ReduceFromRegion: (LOCAL, WHOLE),
     SplitTokens: (WHOLE, TOKENS),
     GatherTokens: (TOKENS, WHOLE),
 }
@@ -113,7 +113,7 @@ def _layout_of_plain_op(node: fx.Node, layouts: dict[fx.Node, Any]) -> str:
 
 
 def _is_trained(node: fx.Node) -> bool:
-    return any(kind.requires_grad for kind in types_in(node))
+    return any(tensor_type.requires_grad for tensor_type in types_in(node))
 
 
 def _adapters(operands: Sequence[Sequence[Any]]) -> Iterator[fx.Node]:

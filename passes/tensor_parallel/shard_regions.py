@@ -19,8 +19,8 @@ from lorapass.passes.tensor_parallel.propagation.demands import (
 from lorapass.passes.tensor_parallel.propagation.regions import Region, RegionFinder
 from lorapass.passes.tensor_parallel.propagation.rules import SHAPE, Local
 from lorapass.passes.tensor_parallel.sharded_linear import entered
-from lorapass.runtime.core.sharding import Peers, Sharding, indices_in
-from lorapass.runtime.ops.collectives import Enter, GatherFeatures, TakeShard
+from lorapass.runtime.core.sharding import Sharding, TpGroup, indices_in
+from lorapass.runtime.ops.collectives import CopyToRegion, GatherFeatures, TakeShard
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts
 from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
@@ -47,7 +47,7 @@ class ShardRegions:
                 regions.append((node, x, wanted, finder.before(reader, x, wanted)))
         for row, x, wanted, region in regions:
             if region.sources:
-                rewrite = _Rewrite(sizes, row.target.peers, region)
+                rewrite = _Rewrite(sizes, row.target.tp_group, region)
                 row.update_arg(0, rewrite.part_of(x, wanted, row))
         erase_unused(program)
         for row, _, _, region in regions:
@@ -55,8 +55,10 @@ class ShardRegions:
 
     def _report(self, program: Program, row: Any, region: Region) -> None:
         """Only a region that leads to no column at all is a surprise: `decide` saw one."""
-        if not region.sources and region.obstacles:
-            reason = f"its input is gathered whole, which is slower: {region.obstacles[0][1]}"
+        if not region.sources and region.fallback_reasons:
+            reason = (
+                f"its input is gathered whole, which is slower: {region.fallback_reasons[0][1]}"
+            )
             program.skip(program.name_of(row.args[1][0][0]), self, reason)
 
 
@@ -70,7 +72,7 @@ def _whole_input(row: Any) -> tuple[fx.Node, fx.Node]:
     """The first of the ops that lowering has put before a row, and the value that it reads."""
     take = row.args[0]
     x = take.args[0]
-    if op_name(x) == "getitem" and isinstance(x.args[0].target, Enter):
+    if op_name(x) == "getitem" and isinstance(x.args[0].target, CopyToRegion):
         return x.args[0], x.args[0].args[0]
     return take, x
 
@@ -91,8 +93,8 @@ def _gives(node: fx.Node, wanted: Demand) -> bool | None:
 class _Rewrite:
     """Changes a region's nodes in place, so that each computes this rank's part."""
 
-    def __init__(self, sizes: Sizes, peers: Peers, region: Region) -> None:
-        self._sizes, self._peers = sizes, peers
+    def __init__(self, sizes: Sizes, tp_group: TpGroup, region: Region) -> None:
+        self._sizes, self._tp_group = sizes, tp_group
         self._shapes = {node: type_of(node).shape for node in (*region.sources, *region.ops)}
         self._locals: dict[fx.Node, tuple[Any, Demand]] = {}
         for source in region.sources:
@@ -105,24 +107,24 @@ class _Rewrite:
     def part_of(self, node: fx.Node, wanted: Demand, before: fx.Node) -> fx.Node:
         """Exactly what is `wanted` of the value that `node` had."""
         if node not in self._locals:
-            self._locals[node] = entered(before, self._peers, [node])[0], Everything()
+            self._locals[node] = entered(before, self._tp_group, [node])[0], Everything()
         value, held = self._locals[node]
         if isinstance(wanted, Everything):
             return value
-        place = self._peers.place
+        tp_rank = self._tp_group.tp_rank
         have = tuple(range(wanted.period))
         if isinstance(held, Split):
-            have, wanted = held.indices[place], wanted.with_period(held.period)
-        if wanted.indices[place] == have:
+            have, wanted = held.indices[tp_rank], wanted.with_period(held.period)
+        if wanted.indices[tp_rank] == have:
             return value
         position = {index: at for at, index in enumerate(have)}
-        take = TakeShard(wanted.dim, len(have), tuple(position[i] for i in wanted.indices[place]))
-        shape = local_shape(self._shapes.get(node, type_of(node).shape), wanted, place)
+        take = TakeShard(wanted.dim, len(have), tuple(position[i] for i in wanted.indices[tp_rank]))
+        shape = local_shape(self._shapes.get(node, type_of(node).shape), wanted, tp_rank)
         return call(before, take, (value,), type_of(value).but(shape=shape))
 
     def _localise(self, node: fx.Node, local: Local) -> None:
         mask_shape = dropout_shape(node)
-        shape = local_shape(type_of(node).shape, local.held, self._peers.place)
+        shape = local_shape(type_of(node).shape, local.held, self._tp_group.tp_rank)
         if local.respelling is not None:
             node.target, arguments = local.respelling
             node.op = "call_method" if isinstance(node.target, str) else "call_function"

@@ -23,7 +23,7 @@ from lorapass.passes.ir.sizes import Sizes, shard_of
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
 from lorapass.passes.tensor_parallel.propagation.rules import ELEMENTWISE, dims_worked_along
 from lorapass.passes.tensor_parallel.sharded_linear import entered
-from lorapass.runtime.core.sharding import Peers
+from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens
 from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
@@ -38,7 +38,7 @@ class SplitSequence:
         rows: list[Any] = [node for node in program.nodes if _is_row(node)]
         if not rows:
             return
-        rewrite = _Rewrite(Sizes(program), rows[0].target.peers)
+        rewrite = _Rewrite(Sizes(program), rows[0].target.tp_group)
         streams = {value.shape for row in rows for value in row.meta["value"]}
         node: Any
         for node in program.nodes:
@@ -56,20 +56,26 @@ def _is_row(node: fx.Node) -> bool:
     return isinstance(node.target, ShardedLinears) and not node.target.is_column
 
 
-def _shard_type(kind: TensorType, leading: Shape | None = None) -> TensorType:
-    leading = kind.shape[:-1] if leading is None else leading
-    return kind.but(shape=(*[1] * (len(leading) - 1), shard_of(math.prod(leading)), kind.shape[-1]))
+def _shard_type(tensor_type: TensorType, leading: Shape | None = None) -> TensorType:
+    leading = tensor_type.shape[:-1] if leading is None else leading
+    return tensor_type.but(
+        shape=(*[1] * (len(leading) - 1), shard_of(math.prod(leading)), tensor_type.shape[-1])
+    )
 
 
 class _Rewrite:
-    def __init__(self, sizes: Sizes, peers: Peers) -> None:
-        self._sizes, self._peers = sizes, peers
+    def __init__(self, sizes: Sizes, tp_group: TpGroup) -> None:
+        self._sizes, self._tp_group = sizes, tp_group
         # The whole type of each node that now gives a token shard.
         self._split: dict[fx.Node, TensorType] = {}
         self._gathered: dict[fx.Node, fx.Node] = {}
 
-    def can_split(self, kind: TensorType) -> bool:
-        return kind.ndim > 1 and not kind.mutated and self._sizes.can_build(kind.shape)
+    def can_split(self, tensor_type: TensorType) -> bool:
+        return (
+            tensor_type.ndim > 1
+            and not tensor_type.mutated
+            and self._sizes.can_build(tensor_type.shape)
+        )
 
     def scatter(self, row: Any) -> None:
         row.target = dataclasses.replace(row.target, splits_tokens=True)
@@ -125,7 +131,7 @@ class _Rewrite:
             if any(size != 1 for size in type_of(source).shape[:-1]):
                 node.replace_input_with(source, self._shard_of(source, leading, node))
             else:
-                node.replace_input_with(source, entered(node, self._peers, [source])[0])
+                node.replace_input_with(source, entered(node, self._tp_group, [source])[0])
         if mask_shape is not None:
             with_factors(node, self._sizes, mask_shape, lambda m: self._shard_of(m, leading, node))
         self._mark(node)
@@ -137,11 +143,13 @@ class _Rewrite:
     def _shard_of(self, whole: fx.Node, leading: Shape, before: fx.Node) -> fx.Node:
         arguments = (whole, self._sizes.build(leading))
         kind = _shard_type(type_of(whole), leading)
-        return call(before, SplitTokens(self._peers), arguments, kind)
+        return call(before, SplitTokens(self._tp_group), arguments, kind)
 
     def _whole_of(self, shard: fx.Node) -> fx.Node:
         if shard not in self._gathered:
-            kind = self._split[shard]
-            arguments = (shard, self._sizes.build(kind.shape[:-1]))
-            self._gathered[shard] = call(after(shard), GatherTokens(self._peers), arguments, kind)
+            tensor_type = self._split[shard]
+            arguments = (shard, self._sizes.build(tensor_type.shape[:-1]))
+            self._gathered[shard] = call(
+                after(shard), GatherTokens(self._tp_group), arguments, tensor_type
+            )
         return self._gathered[shard]

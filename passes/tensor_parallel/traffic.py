@@ -10,11 +10,11 @@ from torch import fx
 from lorapass.passes.ir.ops import CASTS, LAYOUT, MATMUL_OPS, op_name
 from lorapass.passes.ir.program import TensorType, is_tensor, type_of, value_of
 from lorapass.runtime.ops.collectives import (
-    Enter,
+    CopyToRegion,
     GatherFeatures,
     GatherTokens,
+    ReduceFromRegion,
     SplitTokens,
-    SumRanks,
 )
 from lorapass.runtime.ops.linear.site import Site, activation_dtype
 from lorapass.runtime.ops.loss.head_loss import HeadLoss
@@ -49,7 +49,7 @@ def collectives_of_node(node: fx.Node, names: Mapping[fx.Node, str]) -> Iterator
 
 def is_bucket(node: fx.Node) -> bool:
     """Whether it is the one all-reduce of a graph's adapter gradients."""
-    return isinstance(node.target, Enter) and all(type_of(a).is_parameter for a in node.args)
+    return isinstance(node.target, CopyToRegion) and all(type_of(a).is_parameter for a in node.args)
 
 
 def labelled_tokens(loss: Any) -> Any:
@@ -68,7 +68,7 @@ def _of_linears(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective]
     name = " + ".join(names.get(site[0], site[0].name) for site in operands)
     tokens = math.prod((result if op.is_column else x).shape[:-1])
     values = tokens * (x if op.is_column else result).shape[-1]
-    gathered, summed = values * activation_dtype(op.arithmetic).itemsize, values * _SUM_BYTES
+    gathered, summed = values * activation_dtype(op.compute_dtype).itemsize, values * _SUM_BYTES
     ranks = sum(type_of(site[2]).shape[0] for site in operands if site[2] is not None)
     narrow, found = tokens * ranks * _SUM_BYTES, []
     if op.is_column and op.splits_tokens:
@@ -88,17 +88,17 @@ def _of_linears(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective]
 
 def _of_other_op(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective]:
     op = node.target
-    if isinstance(op, Enter):
+    if isinstance(op, CopyToRegion):
         values = sum(math.prod(type_of(value).shape) for value in node.args)
         name = "adapter gradients" if is_bucket(node) else node.args[0].name
         yield Collective(name, ALL_REDUCE, BACKWARD, values * _SUM_BYTES)
     elif isinstance(op, GatherFeatures):
         widest = max(sum(stop - start for start, stop in own) for own in op.sharding.ranges)
         padded = type_of(node).but(
-            shape=(*type_of(node).shape[:-1], widest, op.sharding.peers.size)
+            shape=(*type_of(node).shape[:-1], widest, op.sharding.tp_group.size)
         )
         yield Collective(_weight_name(node, names), ALL_GATHER, FORWARD, _bytes(padded))
-    elif isinstance(op, SumRanks):
+    elif isinstance(op, ReduceFromRegion):
         yield Collective(_weight_name(node, names), ALL_REDUCE, FORWARD, _bytes(type_of(node)))
     elif isinstance(op, GatherTokens):
         yield Collective(node.args[0].name, ALL_GATHER, FORWARD, _bytes(type_of(node)))
@@ -113,7 +113,7 @@ def _of_other_op(node: Any, names: Mapping[fx.Node, str]) -> Iterator[Collective
     elif isinstance(op, HeadLoss) and op.site.sharding is not None:
         name, x = names.get(node.args[1][0], "head"), type_of(node.args[0])
         tokens = labelled_tokens(node)
-        yield Collective(name, ALL_GATHER, FORWARD, 3 * op.site.sharding.peers.size * tokens * 4)
+        yield Collective(name, ALL_GATHER, FORWARD, 3 * op.site.sharding.tp_group.size * tokens * 4)
         if x.requires_grad:
             yield Collective(name, ALL_REDUCE, BACKWARD, tokens * x.shape[-1] * _SUM_BYTES)
 
@@ -125,5 +125,5 @@ def _weight_name(gather: Any, names: Mapping[fx.Node, str]) -> str:
     return names.get(local.args[0].args[1][local.args[1]][0], gather.name)
 
 
-def _bytes(kind: TensorType) -> Any:
-    return math.prod(kind.shape) * kind.dtype.itemsize
+def _bytes(tensor_type: TensorType) -> Any:
+    return math.prod(tensor_type.shape) * tensor_type.dtype.itemsize

@@ -24,11 +24,11 @@ class Window(NamedTuple):
     first_col: int
 
 
-class Peers(NamedTuple):
+class TpGroup(NamedTuple):
     """A tensor-parallel group: its global ranks, this rank's place, and the plan's `mc2`."""
 
     ranks: tuple[int, ...]
-    place: int
+    tp_rank: int
     mc2: str
 
     @property
@@ -46,11 +46,11 @@ class Sharding:
     role: str
     features: int
     ranges: tuple[Ranges, ...]
-    peers: Peers
+    tp_group: TpGroup
 
     @property
     def own_ranges(self) -> Ranges:
-        return self.ranges[self.peers.place]
+        return self.ranges[self.tp_group.tp_rank]
 
     @property
     def own_count(self) -> int:
@@ -85,15 +85,17 @@ class Sharding:
 
     def is_first_holder(self) -> Tensor:
         """For each of this rank's features, whether no earlier rank has it."""
-        earlier = tuple(pair for ranges in self.ranges[: self.peers.place] for pair in ranges)
+        earlier = tuple(pair for ranges in self.ranges[: self.tp_group.tp_rank] for pair in ranges)
         return ~torch.isin(indices_in(self.own_ranges), indices_in(earlier))
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "Sharding":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        ranks, place, mc2 = fields["peers"]
+        ranks, tp_rank, mc2 = fields["tp_group"]
         ranges = tuple(tuple(map(tuple, own)) for own in fields["ranges"])
-        return Sharding(fields["role"], fields["features"], ranges, Peers(tuple(ranks), place, mc2))
+        return Sharding(
+            fields["role"], fields["features"], ranges, TpGroup(tuple(ranks), tp_rank, mc2)
+        )
 
 
 @functools.cache

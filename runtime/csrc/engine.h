@@ -1,7 +1,7 @@
 // An engine is the tile template of `tiles/`, compiled for one instruction set and arithmetic.
 #pragma once
 
-#include "desk.h"
+#include "work_stealing.h"
 #include "product.h"
 
 namespace lorapass {
@@ -12,7 +12,7 @@ struct Engine {
   int64_t scratch_bytes;  // for each thread
   // How many columns of the right operands fit in cache together.
   int64_t (*block_cols)(const Product& product);
-  void (*compute)(const Product& product, const Region& region, Desk& desk);
+  void (*compute)(const Product& product, const Region& region, WorkQueue& queue);
   // Writes the transpose of a contiguous fp32 `[rows, cols]` matrix, with the given row stride.
   void (*transpose)(const float* source, int64_t rows, int64_t cols, float* target, int64_t stride);
   int64_t (*spin)(int64_t operations);

@@ -103,11 +103,11 @@ class Batch {
     }
   }
 
-  void compute(const Engine& engine, Worker worker, Desk& desk) const {
+  void compute(const Engine& engine, Worker worker, WorkQueue& queue) const {
     for (const Product& product : products_) {
       if (!product.accumulate && product.cols) clear_dead_rows(product, worker);
     }
-    compute_share(engine, products_, worker, desk);
+    compute_share(engine, products_, worker, queue);
   }
 
  private:
@@ -132,16 +132,16 @@ struct Transposition {
   }
 };
 
-// Gives each thread a desk with `bytes` of the scratch. Those that are done help the others.
+// Gives each thread a queue with `bytes` of the scratch. Those that are done help the others.
 template <class Work>
-void run_at_desks(int64_t threads, char* scratch, int64_t bytes, Work work) {
-  std::vector<Desk> desks(threads);
+void run_with_queues(int64_t threads, char* scratch, int64_t bytes, Work work) {
+  std::vector<WorkQueue> queues(threads);
   run_team(threads, [&](Worker worker) {
-    Desk& own = desks[worker.index];
+    WorkQueue& own = queues[worker.index];
     own.scratch = scratch + worker.index * bytes;
     work(worker, own);
     own.close();
-    own.help(desks.data(), worker.count);
+    own.help(queues.data(), worker.count);
   });
 }
 
@@ -191,7 +191,7 @@ void linear_forward(const Engine& engine, const LinearCall& call, const Part* pa
   projections.list_balances(engine, balances);
   outputs.list_balances(engine, balances);
   char* scratch = reserve_scratch(call.threads * engine.scratch_bytes);
-  run_at_desks(call.threads, scratch, engine.scratch_bytes, [&](Worker worker, Desk& own) {
+  run_with_queues(call.threads, scratch, engine.scratch_bytes, [&](Worker worker, WorkQueue& own) {
     balances.compute(own.scratch);
     if (!projections.empty()) {
       projections.compute(engine, worker, own);
@@ -258,7 +258,7 @@ void linear_backward(const Engine& engine, const Engine& for_grad_x, const Linea
   adapter_grads.list_balances(engine, balances);
 
   std::atomic<int64_t> next_share{0};
-  run_at_desks(call.threads, scratch, own_bytes, [&](Worker worker, Desk& own) {
+  run_with_queues(call.threads, scratch, own_bytes, [&](Worker worker, WorkQueue& own) {
     balances.compute(own.scratch);
     if (!adapter_grads.empty()) {
       projections.compute(engine, worker, own);

@@ -63,7 +63,7 @@ double column_cost(const Product& product) {
 }  // namespace
 
 void compute_share(const Engine& engine, const std::vector<Product>& products, Worker worker,
-                   Desk& desk) {
+                   WorkQueue& queue) {
   double total = 0, area = 0;
   for (const Product& product : products) {
     total += column_cost(product) * product.cols;
@@ -79,7 +79,7 @@ void compute_share(const Engine& engine, const std::vector<Product>& products, W
     if (live <= kFewRows) {
       // Decoding a block twice would cost more than an uneven split.
       const Range cols = stretch.take(cost * product.cols, product.cols, engine.tile_cols / 2);
-      if (cols.count) engine.compute(product, {0, product.rows, cols.first, cols.count}, desk);
+      if (cols.count) engine.compute(product, {0, product.rows, cols.first, cols.count}, queue);
       continue;
     }
     const int64_t limit = least(engine.block_cols(product), square_side);
@@ -91,7 +91,7 @@ void compute_share(const Engine& engine, const std::vector<Product>& products, W
       if (!rows.count) continue;
       const int64_t first = live_row(product, rows.first);
       const int64_t last = live_row(product, rows.first + rows.count - 1);
-      engine.compute(product, {first, last + 1 - first, col, cols}, desk);
+      engine.compute(product, {first, last + 1 - first, col, cols}, queue);
     }
   }
 }

@@ -11,6 +11,6 @@ namespace lorapass {
 // Computes this worker's share, and waits for nobody. Each element is summed by one thread, in an
 // order that does not depend on the size of the team.
 void compute_share(const Engine& engine, const std::vector<Product>& products, Worker worker,
-                   Desk& desk);
+                   WorkQueue& queue);
 
 }  // namespace lorapass

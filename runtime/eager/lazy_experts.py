@@ -13,7 +13,7 @@ from lorapass.runtime.core.lazy_tensor import LazyTensor, Recipe, computed
 from lorapass.runtime.eager.sharded import whole_experts
 from lorapass.runtime.ops.gradient_scale import run_scaled
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts, Routing
-from lorapass.runtime.ops.linear.site import Operands, Site, arithmetic_for
+from lorapass.runtime.ops.linear.site import Operands, Site, compute_dtype_for
 
 _MATMULS = (
     *(torch.bmm, torch.matmul, torch.mm),
@@ -93,14 +93,14 @@ class LazyStack(LazyTensor):
         return but(self.picks, not self.flipped) if flips else None
 
     def times(self, x: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
-        op = LoraExperts(self.site, arithmetic_for(self.site.precision, x.device))
+        op = LoraExperts(self.site, compute_dtype_for(self.site.precision, x.device))
 
         def product(x: Tensor, operands: Operands) -> Tensor:
             if self.site.sharding is not None:
                 return whole_experts(op, x, operands, dtype, routing)
             return op(x, [operands], [dtype], routing)[0]
 
-        return run_scaled(op.arithmetic, product, computed(x), self.operands)
+        return run_scaled(op.compute_dtype, product, computed(x), self.operands)
 
 
 def _read(decode: Callable[..., Tensor], picks: Any, flipped: bool, *tensors: Any) -> Tensor:

@@ -22,7 +22,7 @@ from lorapass.runtime.eager.sharded import whole_linear, whole_matrix
 from lorapass.runtime.ops.gradient_scale import run_scaled
 from lorapass.runtime.ops.linear.dora import AdapterDropout
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
-from lorapass.runtime.ops.linear.site import Operands, Site, arithmetic_for
+from lorapass.runtime.ops.linear.site import Operands, Site, compute_dtype_for
 from lorapass.runtime.ops.sharded.embedding import ShardedEmbedding
 from lorapass.runtime.quant.format import FLOAT_DTYPES
 from lorapass.runtime.quant.quantization import dequantize
@@ -193,14 +193,14 @@ class LazyWeight(LazyTensor):
     def _product(self, x: Tensor, operands: Operands) -> Tensor:
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        arithmetic = arithmetic_for(self.site.precision, x.device)
+        compute_dtype = compute_dtype_for(self.site.precision, x.device)
 
         def product(x: Tensor, operands: Operands) -> Tensor:
             if self.site.sharding is not None:
-                return whole_linear(self.site, arithmetic, x, operands, dtype)
-            return LoraLinears((self.site,), arithmetic)(x, [operands], [dtype])[0]
+                return whole_linear(self.site, compute_dtype, x, operands, dtype)
+            return LoraLinears((self.site,), compute_dtype)(x, [operands], [dtype])[0]
 
-        return run_scaled(arithmetic, product, x, operands)
+        return run_scaled(compute_dtype, product, x, operands)
 
 
 def _is_sharded_table(value: Any, options: dict[str, Any]) -> bool:

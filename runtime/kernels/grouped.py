@@ -1,7 +1,7 @@
 """What a kernel offers that runs all experts of a stack at once.
 
-The formulas are those of `interface.py`, for a `Part` whose weight and adapter have a first dim for
-the expert. An expert's dropout mask runs over its own rows, with a key of its own.
+The formulas are those of `interface.py`, for a `KernelArgs` whose weight and adapter have a first
+dim for the expert. An expert's dropout mask runs over its own rows, with a key of its own.
 """
 
 from typing import NamedTuple, Protocol
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.random.dropout_hash import Mask
 
 # Odd, so that no two experts of a stack share the key of their dropout masks.
@@ -34,20 +34,25 @@ class GroupedExperts(Protocol):
     """A kernel's attribute `experts`, if it has one. It never reads `ends` on the host."""
 
     def forward(
-        self, x: Tensor, stack: Part, rows: SortedRows, y: Tensor | None, arithmetic: torch.dtype
+        self,
+        x: Tensor,
+        stack: KernelArgs,
+        rows: SortedRows,
+        y: Tensor | None,
+        compute_dtype: torch.dtype,
     ) -> Tensor | None:
         """Write the contiguous `y`, if there is one. Return the sorted rows' fp32 `h`."""
 
     def backward(
         self,
         x: Tensor | None,
-        stack: Part,
+        stack: KernelArgs,
         rows: SortedRows,
         grad: Tensor,
         h: Tensor | None,
         grad_x: Tensor | None,
         grad_factors: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
     ) -> AdapterGrads:
         """Write the contiguous `grad_x`, and with it `grad_factors`. Return the fp32 `dA`, `dB`."""
 

@@ -6,15 +6,15 @@ mask `m` and `g = dL/dy`:
     h = (m * x) A^T      y  = x W^T + s h B^T + bias
     u = s g B            dA = u^T (m * x)       dB = s g^T h       dx = sum of g W + m * (u A)
 
-`arithmetic` is the dtype that the factors of each product are rounded to: float32, bfloat16,
+`compute_dtype` is the dtype that the factors of each product are rounded to: float32, bfloat16,
 or int16 with a scale for each row and column. A kernel may be more exact than that. Sums are in
 fp32, or exact. With `allows_int8`, a kernel may round the factors of `dx` to int8.
 Activations (`x`, `y`, `g`, `dx`) are float32 or bfloat16 matrices, whose rows are
 contiguous and may lie any distance apart. Any of `T`, `in` and `out` may be 0.
 
 A part may have half an adapter, whose other half runs on another rank. `h` and `u` pass between
-them in `link`: with `B` alone, forward reads `h` there and backward writes `u`; with `A` alone,
-backward reads `u`. The terms of the missing half are left out.
+them in `half_buffer`: with `B` alone, forward reads `h` there and backward writes `u`; with `A`
+alone, backward reads `u`. The terms of the missing half are left out.
 """
 
 from collections.abc import Sequence
@@ -42,8 +42,8 @@ class Live(NamedTuple):
         return self._replace(first_token=self.first_token + tokens)
 
 
-class Part(NamedTuple):
-    """One linear. Its `a`, `b`, `bias` and `link` are contiguous fp32.
+class KernelArgs(NamedTuple):
+    """One linear. Its `a`, `b`, `bias` and `half_buffer` are contiguous fp32.
 
     An unquantized `weight` is `[out, in]` in fp32, bf16 or fp16, with either stride equal to 1.
     """
@@ -55,7 +55,7 @@ class Part(NamedTuple):
     b: Tensor | None = None
     scale: float = 1.0
     mask: Mask | None = None
-    link: Tensor | None = None
+    half_buffer: Tensor | None = None
     # These two are the same for all parts of a call.
     live: Live | None = None
     allows_int8: bool = False  # for the factors of `dx`
@@ -66,17 +66,19 @@ class Part(NamedTuple):
             return self.a.shape[0]
         return 0 if self.b is None else self.b.shape[1]
 
-    def a_alone(self) -> "Part":
+    def a_alone(self) -> "KernelArgs":
         """It has no outputs."""
         return self._without_weight(0, self.format.cols)._replace(a=self.a, mask=self.mask)
 
-    def b_alone(self) -> "Part":
+    def b_alone(self) -> "KernelArgs":
         """It has no inputs."""
         return self._without_weight(self.format.rows, 0)._replace(b=self.b)
 
-    def _without_weight(self, rows: int, cols: int) -> "Part":
+    def _without_weight(self, rows: int, cols: int) -> "KernelArgs":
         weight = self.weight.new_empty((rows, cols), dtype=torch.float32)
-        return Part(weight, WeightFormat("none", rows, cols), scale=self.scale, live=self.live)
+        return KernelArgs(
+            weight, WeightFormat("none", rows, cols), scale=self.scale, live=self.live
+        )
 
 
 # `dA` and `dB`, as far as the part has those factors.
@@ -91,15 +93,15 @@ class Kernel(Protocol):
         """The value of `LORAPASS_KERNEL` that selects it."""
 
     @property
-    def fastest_arithmetic(self) -> torch.dtype:
+    def fastest_dtype(self) -> torch.dtype:
         """Among those that are at least as exact as bfloat16."""
 
     def forward(
         self,
         x: Tensor,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         outputs: Sequence[Tensor],
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
         """Write each part's `y` to its output, or add it there. Return each part's fp32 `h`."""
@@ -107,11 +109,11 @@ class Kernel(Protocol):
     def backward(
         self,
         x: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         grads: Sequence[Tensor],
         projections: Sequence[Tensor | None],
         grad_x: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
         """Write `dx` to `grad_x`, or add it there. Return each part's fp32 `dA` and `dB`.

@@ -32,8 +32,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return (left @ right).float()
 
 
-def float_arithmetic(arithmetic: torch.dtype) -> torch.dtype:
-    return torch.float32 if arithmetic == torch.int16 else arithmetic
+def float_arithmetic(compute_dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if compute_dtype == torch.int16 else compute_dtype
 
 
 @contextlib.contextmanager

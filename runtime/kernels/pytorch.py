@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import float_arithmetic, multiply, plain_arithmetic
 from lorapass.runtime.quant.quantization import dequantize
 
@@ -15,49 +15,52 @@ class PyTorchKernel:
 
     name = "pytorch"
 
-    def __init__(self, fastest_arithmetic: torch.dtype = torch.float32) -> None:
-        self.fastest_arithmetic = fastest_arithmetic
+    def __init__(self, fastest_dtype: torch.dtype = torch.float32) -> None:
+        self.fastest_dtype = fastest_dtype
 
     def forward(
         self,
         x: Tensor,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         outputs: Sequence[Tensor],
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
-        arithmetic = float_arithmetic(arithmetic)
+        compute_dtype = float_arithmetic(compute_dtype)
         projections: list[Tensor | None] = []
         with plain_arithmetic(x.device):
             for part, output in zip(parts, outputs, strict=True):
-                projection = part.link if part.a is None else _masked(x, part) @ part.a.T
-                self._write_output(output, x, part, projection, arithmetic, accumulate)
+                projection = part.half_buffer if part.a is None else _masked(x, part) @ part.a.T
+                self._write_output(output, x, part, projection, compute_dtype, accumulate)
                 projections.append(projection)
         return projections
 
     def backward(
         self,
         x: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         grads: Sequence[Tensor],
         projections: Sequence[Tensor | None],
         grad_x: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
-        arithmetic = float_arithmetic(arithmetic)
+        compute_dtype = float_arithmetic(compute_dtype)
         adapter_grads: list[AdapterGrads | None] = []
         with plain_arithmetic(grads[0].device):
             total = None if grad_x is None else grad_x.float()
             for part, grad, projection in zip(parts, grads, projections, strict=True):
                 if total is not None:
                     adds = accumulate or bool(adapter_grads)
-                    self._through_weight(total, grad, part, arithmetic, adds)
-                u, grad_a, grad_b = part.link, None, None
+                    self._through_weight(total, grad, part, compute_dtype, adds)
+                u, grad_a, grad_b = part.half_buffer, None, None
                 if part.b is not None:
                     assert projection is not None
                     scaled = grad.float() * part.scale
-                    u, grad_b = torch.mm(scaled, part.b, out=part.link), scaled.T @ projection
+                    u, grad_b = (
+                        torch.mm(scaled, part.b, out=part.half_buffer),
+                        scaled.T @ projection,
+                    )
                 if part.a is not None:
                     assert x is not None and u is not None
                     grad_a = u.T @ _masked(x, part)
@@ -72,14 +75,14 @@ class PyTorchKernel:
         self,
         output: Tensor,
         x: Tensor,
-        part: Part,
+        part: KernelArgs,
         h: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool,
     ) -> None:
         is_one_term = part.b is None and part.bias is None
         y = output if is_one_term else output.float()
-        multiply(y, x.to(arithmetic), _decoded(part, arithmetic).T, accumulate)
+        multiply(y, x.to(compute_dtype), _decoded(part, compute_dtype).T, accumulate)
         if part.b is not None:
             assert h is not None
             y.addmm_(h, part.b.T, alpha=part.scale)
@@ -89,17 +92,22 @@ class PyTorchKernel:
             output.copy_(y)
 
     def _through_weight(
-        self, total: Tensor, grad: Tensor, part: Part, arithmetic: torch.dtype, accumulate: bool
+        self,
+        total: Tensor,
+        grad: Tensor,
+        part: KernelArgs,
+        compute_dtype: torch.dtype,
+        accumulate: bool,
     ) -> None:
-        multiply(total, grad.to(arithmetic), _decoded(part, arithmetic), accumulate)
+        multiply(total, grad.to(compute_dtype), _decoded(part, compute_dtype), accumulate)
 
 
-def _decoded(part: Part, arithmetic: torch.dtype) -> Tensor:
+def _decoded(part: KernelArgs, compute_dtype: torch.dtype) -> Tensor:
     weight = dequantize(part.weight, part.format) if part.format.is_quantized else part.weight
-    return weight.to(arithmetic)
+    return weight.to(compute_dtype)
 
 
-def _masked(matrix: Tensor, part: Part) -> Tensor:
+def _masked(matrix: Tensor, part: KernelArgs) -> Tensor:
     if part.mask is None:
         return matrix.float()
     return matrix * part.mask.factors(matrix.shape[0], matrix.shape[1], matrix.device)

@@ -12,7 +12,7 @@ from lorapass.notices import notice
 from lorapass.runtime.kernels.cpu.abi import PATHS, WRONG_PRODUCT, can_run
 from lorapass.runtime.kernels.cpu.kernel import NativeKernel
 from lorapass.runtime.kernels.cpu.library import LibraryError, find_library, load_library
-from lorapass.runtime.kernels.cpu.matrix_units import connect_torch, obstacle_to_onednn
+from lorapass.runtime.kernels.cpu.matrix_units import connect_torch, onednn_fallback_reason
 from lorapass.runtime.kernels.cpu.operations import Operations
 from lorapass.runtime.kernels.cpu.processor import preferred_paths, processor_of
 from lorapass.runtime.kernels.interface import Kernel
@@ -89,11 +89,13 @@ def _choose(device_type: str, forced: str) -> Kernel:
 def _default_path() -> str:
     library = _library()
     paths = preferred_paths(processor_of(library))
-    obstacle = obstacle_to_onednn(library) if "onednn" in paths else ""
-    usable = set(native_kernels()) - ({"onednn"} if obstacle else set())
+    fallback_reason = onednn_fallback_reason(library) if "onednn" in paths else ""
+    usable = set(native_kernels()) - ({"onednn"} if fallback_reason else set())
     path = next(each for each in paths if each in usable)
-    if obstacle:
-        notice(f"THIS CPU'S AMX TILES ARE NOT USED, so the slower {path} path runs: {obstacle}.")
+    if fallback_reason:
+        notice(
+            f"THIS CPU'S AMX TILES ARE NOT USED, so the slower {path} path runs: {fallback_reason}."
+        )
     return path
 
 
@@ -109,7 +111,7 @@ def _forced_path(path: str) -> str:
         )
     if path == "onednn" and library.lorapass_try_torch() == WRONG_PRODUCT:
         raise PlanError(f"{VARIABLE}={path!r} cannot run: torch's brgemm gives a wrong product.")
-    if path == "amx_emulated" or (path == "onednn" and obstacle_to_onednn(library)):
+    if path == "amx_emulated" or (path == "onednn" and onednn_fallback_reason(library)):
         notice(f"{VARIABLE}={path!r} runs without AMX tiles here, which is slow: it is for tests.")
     return path
 
@@ -117,21 +119,21 @@ def _forced_path(path: str) -> str:
 def _gpu_kernel(forced: str) -> Kernel:
     """The name of a CPU's path says nothing about a GPU."""
     device = torch.device("cuda", torch.cuda.current_device())
-    arithmetic = torch.bfloat16 if has_bf16(device) else torch.float16
+    compute_dtype = torch.bfloat16 if has_bf16(device) else torch.float16
     if forced == PyTorchKernel.name:
-        return PyTorchKernel(arithmetic)
+        return PyTorchKernel(compute_dtype)
     try:
         from lorapass.runtime.kernels.gpu.kernel import TritonKernel
         from lorapass.runtime.kernels.gpu.trial import try_out
 
-        try_out(kernel := TritonKernel(arithmetic), device)
+        try_out(kernel := TritonKernel(compute_dtype), device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Its compiler, its C compiler and the driver each have their own.
         if forced == TRITON:
             raise PlanError(f"{VARIABLE}={TRITON!r} cannot run: {_fault(error)}") from error
         notice(f"NO TRITON KERNEL, so the slower PyTorch kernel runs: {_fault(error)}")
-        return PyTorchKernel(arithmetic)
+        return PyTorchKernel(compute_dtype)
     return kernel
 
 

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.op import Op
-from lorapass.runtime.core.sharding import Peers, Sharding, indices_on
+from lorapass.runtime.core.sharding import Sharding, TpGroup, indices_on
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.transports.group import Group, find_group
 from lorapass.runtime.transports.interface import even_spans, length
 
 
-def group_of(peers: Peers) -> Group:
-    return find_group(peers.ranks, peers.mc2)
+def group_of(tp_group: TpGroup) -> Group:
+    return find_group(tp_group.ranks, tp_group.mc2)
 
 
 class _Pair(torch.autograd.Function):
@@ -35,27 +35,27 @@ class _Pair(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Enter(Op):
+class CopyToRegion(Op):
     """Lets whole values into local computation. Backward: one all-reduce for all of them."""
 
-    peers: Peers
+    tp_group: TpGroup
 
     def __call__(self, *values: Tensor) -> tuple[Tensor, ...]:
         # A bucket stands at the top of its graph, whose own code may enable gradients later.
         with torch.enable_grad():
-            return _Enter.apply(self.peers, *values)
+            return _CopyToRegion.apply(self.tp_group, *values)
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToRegion(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, peers: Peers, *values: Tensor) -> tuple[Tensor, ...]:
-        ctx.peers = peers
+    def forward(ctx: Any, tp_group: TpGroup, *values: Tensor) -> tuple[Tensor, ...]:
+        ctx.tp_group = tp_group
         return tuple(value.view_as(value) for value in values)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *sum_together(group_of(ctx.peers), grads)
+        return None, *sum_together(group_of(ctx.tp_group), grads)
 
 
 def sum_together(group: Group, terms: Sequence[Tensor]) -> list[Tensor]:
@@ -68,13 +68,13 @@ def sum_together(group: Group, terms: Sequence[Tensor]) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class SumRanks(Op):
+class ReduceFromRegion(Op):
     """The whole value that is the sum of every rank's term."""
 
-    peers: Peers
+    tp_group: TpGroup
 
     def __call__(self, term: Tensor) -> Tensor:
-        return _Pair.apply(term, group_of(self.peers).all_reduce, lambda grad: grad)
+        return _Pair.apply(term, group_of(self.tp_group).all_reduce, lambda grad: grad)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class GatherFeatures(Op):
         own = local.new_zeros(tokens, width)
         own[:, : local.shape[-1]] = local.reshape(tokens, local.shape[-1])
         spans = even_spans(tokens * len(shares), len(shares))
-        everyone = group_of(self.sharding.peers).all_gather(own, spans)
+        everyone = group_of(self.sharding.tp_group).all_gather(own, spans)
         whole = local.new_empty(tokens, self.sharding.features)
         for share, span in zip(shares, spans, strict=True):
             whole[:, share] = everyone[span, : len(share)]
@@ -134,10 +134,10 @@ class GatherFeatures(Op):
 class SplitTokens(Op):
     """`[..., features]`, broadcast to the `leading` sizes, to `[1, ..., own tokens, features]`."""
 
-    peers: Peers
+    tp_group: TpGroup
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
-        tokens = TokenSpans(self.peers, tuple(leading))
+        tokens = TokenSpans(self.tp_group, tuple(leading))
         return _Pair.apply(x.expand(*leading, x.shape[-1]), tokens.split, tokens.gather)
 
 
@@ -145,10 +145,10 @@ class SplitTokens(Op):
 class GatherTokens(Op):
     """The inverse of `SplitTokens`."""
 
-    peers: Peers
+    tp_group: TpGroup
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
-        tokens = TokenSpans(self.peers, tuple(leading))
+        tokens = TokenSpans(self.tp_group, tuple(leading))
         return _Pair.apply(x, tokens.gather, tokens.split)
 
 
@@ -156,7 +156,7 @@ class GatherTokens(Op):
 class TokenSpans:
     """How the tokens of a value with these leading sizes are divided."""
 
-    peers: Peers
+    tp_group: TpGroup
     leading: tuple[int, ...]
     live: Live | None = None
 
@@ -166,11 +166,11 @@ class TokenSpans:
 
     @property
     def spans(self) -> list[slice]:
-        return even_spans(self.count, self.peers.size)
+        return even_spans(self.count, self.tp_group.size)
 
     @property
     def own(self) -> slice:
-        return self.spans[self.peers.place]
+        return self.spans[self.tp_group.tp_rank]
 
     def as_shard(self, rows: Tensor) -> Tensor:
         return rows.view(*[1] * (len(self.leading) - 1), *rows.shape)
@@ -181,5 +181,5 @@ class TokenSpans:
 
     def gather(self, shard: Tensor) -> Tensor:
         own = shard.reshape(length(self.own), shard.shape[-1])
-        whole = group_of(self.peers).all_gather(own, self.spans)
+        whole = group_of(self.tp_group).all_gather(own, self.spans)
         return whole.view(*self.leading, shard.shape[-1])

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lorapass.runtime.core.op import Op
-from lorapass.runtime.core.sharding import Peers
+from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.ops.collectives import group_of
 
 # The largest entry comes to between 8 and 16: it may grow 4,000 times within the stretch.
@@ -45,10 +45,10 @@ def is_loss_scaled() -> bool:
 
 
 class GradientScale:
-    """The factor of one run of a stretch. `peers` add up parts of its gradients, and share it."""
+    """The factor of one run of a stretch. A `tp_group` sums its gradients, and so shares it."""
 
-    def __init__(self, peers: Peers | None = None) -> None:
-        self._peers = peers
+    def __init__(self, tp_group: TpGroup | None = None) -> None:
+        self._tp_group = tp_group
         self._backward_pass: int | None = None
         self.factor: Tensor | float = 1.0
 
@@ -56,8 +56,8 @@ class GradientScale:
         if self._backward_pass == (current := torch._C._current_graph_task_id()):
             return
         largest = grad.abs().amax().float() if grad.numel() else grad.new_zeros(()).float()
-        if self._peers is not None:
-            largest = group_of(self._peers).all_reduce(largest[None])[0] / self._peers.size
+        if self._tp_group is not None:
+            largest = group_of(self._tp_group).all_reduce(largest[None])[0] / self._tp_group.size
         shift = (_EXPONENT - largest.log2().floor()).nan_to_num(0, posinf=0, neginf=0)
         # A loss's gradient says little about those before it, and may be scaled on purpose.
         least = -_LARGEST_SHIFT if grad.ndim else 0
@@ -66,10 +66,10 @@ class GradientScale:
 
 @dataclass(frozen=True)
 class NewGradientScale(Op):
-    peers: Peers | None
+    tp_group: TpGroup | None
 
     def __call__(self) -> GradientScale:
-        return GradientScale(self.peers)
+        return GradientScale(self.tp_group)
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,9 @@ class _Scaled(torch.autograd.Function):
         return grad.float() * ctx.scale.factor, None, None
 
 
-def run_scaled(arithmetic: torch.dtype, op: Callable[..., Tensor], *inputs: Any) -> Tensor:
+def run_scaled(compute_dtype: torch.dtype, op: Callable[..., Tensor], *inputs: Any) -> Tensor:
     """`op(*inputs)`, outside a graph, as a stretch of its own."""
-    if arithmetic != torch.float16 or not torch.is_grad_enabled() or is_loss_scaled():
+    if compute_dtype != torch.float16 or not torch.is_grad_enabled() or is_loss_scaled():
         return op(*inputs)
     scale, at_input = GradientScale(), ScaleGradient(is_result=False)
     result = op(*tree_map_only(Tensor, lambda value: at_input(value, scale), inputs))

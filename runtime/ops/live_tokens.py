@@ -17,7 +17,7 @@ _SHORTEST_GAP = 3
 _WORTH_A_NOTICE = 32
 
 # An attention's boolean mask, or None if it is causal, and its number of keys.
-Sight = tuple[Tensor | None, int]
+MaskAndLength = tuple[Tensor | None, int]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class LiveTokens(Op):
         count: int,
         tokens: Tensor,
         labels: Tensor,
-        sights: Sequence[Sight],
+        masks: Sequence[MaskAndLength],
         attention_mask: Tensor | None,
     ) -> tuple[Live | None, Live | None]:
         if tokens.shape != labels.shape or not count:
@@ -49,17 +49,17 @@ class LiveTokens(Op):
                 return None, None
             # An encoder's mask may have the shape of the decoder's tokens, which attention tells.
             labelled |= attention_mask.flatten() != 0
-            for sight in sights:
+            for sight in masks:
                 labelled |= _keys_of(torch.ones_like(labelled), *sight)
         if (fewest := _runs_of(labelled)) is None:
             return None, None
         if self.shortfall and count - labelled.sum() >= _WORTH_A_NOTICE:
             notice(f"padding: {self.shortfall}")
-        seen = _with_keys(labelled, sights)
-        if not torch.equal(seen, _with_keys(seen, sights)):
+        seen = _with_keys(labelled, masks)
+        if not torch.equal(seen, _with_keys(seen, masks)):
             # Through a sliding window, each layer reaches further.
             seen = labelled
-            for sight in sights:
+            for sight in masks:
                 seen = seen | _keys_of(torch.ones_like(seen), *sight)
         return fewest, _runs_of(seen)
 
@@ -74,9 +74,9 @@ class LiveQueries(Op):
         return ranges._replace(bounds=ranges.bounds * live.flags.view(-1, ranges.keys, 1))
 
 
-def _with_keys(queries: Tensor, sights: Sequence[Sight]) -> Tensor:
+def _with_keys(queries: Tensor, masks: Sequence[MaskAndLength]) -> Tensor:
     found = queries
-    for sight in sights:
+    for sight in masks:
         found = found | _keys_of(queries, *sight)
     return found
 

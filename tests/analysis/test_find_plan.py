@@ -10,7 +10,7 @@ import torch
 import lorapass
 from benchmarks.harness.memory import counting_saved
 from lorapass import Hardware, Plan
-from lorapass.compiler.auto_recompute import Room
+from lorapass.compiler.auto_recompute import MemoryBudget
 from lorapass.config.plan_file import read_plan
 from lorapass.errors import PlanError
 from lorapass.execution.compiled_model import compiled_of
@@ -146,7 +146,7 @@ def check_one_rank_without_an_estimate():
         patch.setattr(logger, "warning", lambda _, message: messages.append(message))
         patch.setenv("LORAPASS_MEMORY", "1MiB")
         if os.environ["RANK"] == "1":
-            patch.setattr(Room, "on", lambda *_: 1 / 0)
+            patch.setattr(MemoryBudget, "on", lambda *_: 1 / 0)
         (_, ours), (_, theirs) = (step_of(model, batch_of(4, 16)) for model in pair(tp=2))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
     return any("for want of an estimate: division by zero" in each for each in messages)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 import lorapass
 from benchmarks.harness.memory import MIB, counting_saved, frozen_mib
 from benchmarks.harness.traffic import counting_traffic, predicted_traffic
-from lorapass.analysis.evaluator import Study
+from lorapass.analysis.evaluator import PlanEvaluator
 from tests.costs.checks import LiveBytes, full_batch
 from tests.support.models import quick_and_slow, tiny_model
 from tests.support.ranks import run_ranks
@@ -69,7 +69,9 @@ def test_a_step_takes_what_was_predicted(case):
 @pytest.mark.parametrize("case", quick_and_slow(["alone", "dropout", "experts"], ["alone"]))
 def test_blocks_save_what_autograd_saves(case):
     plain, plan = model_of(case)
-    blocks = Study(plain, plan).rehearsal(plan).blocks(*SHAPE, place=0, on_gpu=False)
+    blocks = (
+        PlanEvaluator(plain, plan).dry_compilation(plan).blocks(*SHAPE, tp_rank=0, on_gpu=False)
+    )
     model = lorapass.transform(plain, plan)
     with counting_saved(model) as saved:
         lorapass.step(model, full_batch(*SHAPE))

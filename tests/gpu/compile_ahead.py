@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from lorapass.runtime.core.sharding import Window
-from lorapass.runtime.kernels import Part
+from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.gpu.kernel import TritonKernel
 from lorapass.runtime.kernels.grouped import SortedRows
 from lorapass.runtime.quant.format import WeightFormat
@@ -57,7 +57,7 @@ def adapted(format, rank=16, **others):
     if format.is_quantized:
         weight = torch.zeros(format.sections.end, dtype=torch.uint8)
     a, b = torch.zeros(rank, format.cols), torch.zeros(format.rows, rank)
-    return Part(weight, format, a=a, b=b, scale=2)._replace(**others)
+    return KernelArgs(weight, format, a=a, b=b, scale=2)._replace(**others)
 
 
 def call_linear(kernel, part, tokens, dtype, accumulate=False, wants_grad_x=True):

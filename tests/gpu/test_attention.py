@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lorapass.runtime.ops.attention.flash import FlashAttention, Layout, has_flash
+from lorapass.runtime.ops.attention.flash import DerivedMask, FlashAttention, has_flash
 from lorapass.runtime.ops.attention.varlen import Terms, sequences_of
 from tests.gpu.conftest import HAS_GPU, needs_gpu
 from tests.support.gradients import TOLERANCE, assert_matches
@@ -100,7 +100,9 @@ def check(terms, device, dtype):
     batch, mask = len(terms.flags[0]) if terms.flags else 2, terms.mask_on(CPU)
     inputs = [torch.randn(batch, 40, heads, 16).to(dtype).transpose(1, 2) for heads in (4, 2, 2)]
     assert_matches(
-        lambda *qkv: FlashAttention()(*(t.to(device) for t in qkv), None, Layout(terms), 0.3).cpu(),
+        lambda *qkv: FlashAttention()(
+            *(t.to(device) for t in qkv), None, DerivedMask(terms), 0.3
+        ).cpu(),
         lambda *qkv: F.scaled_dot_product_attention(*qkv, mask, scale=0.3, enable_gqa=True),
         inputs,
     )

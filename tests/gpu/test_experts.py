@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from lorapass.runtime.kernels import Part
+from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.quant.format import WeightFormat
@@ -23,10 +23,10 @@ def random_stack(rng, experts, height, width):
     if rng.random() < 0.7:
         quant, double_quant = rng.choice(QUANTIZED)
         format = WeightFormat(quant, height, width, 64, double_quant)
-        stack = Part(torch.stack([quantize(matrix, format) for matrix in values]), format)
+        stack = KernelArgs(torch.stack([quantize(matrix, format) for matrix in values]), format)
     else:
         weight = rng.choice([values.bfloat16(), values.mT.contiguous().mT])
-        stack = Part(weight, WeightFormat("none", height, width))
+        stack = KernelArgs(weight, WeightFormat("none", height, width))
     if rank := rng.choice([0, 5, 16, 20]):
         a, b = torch.randn(experts, rank, width) / width**0.5, torch.randn(experts, height, rank)
         mask = rng.choice([None, Mask(0.3, rng.getrandbits(63), rng.randrange(99), 7)])
@@ -66,25 +66,25 @@ def reference(x, stack, rows, grad):
     return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
-@pytest.mark.parametrize("arithmetic", [FP32, BF16, FP16], ids=str)
+@pytest.mark.parametrize("compute_dtype", [FP32, BF16, FP16], ids=str)
 @pytest.mark.parametrize("seed", range(4 if HAS_GPU else 2))
-def test_random_stacks_match_autograd(kernel, device, arithmetic, seed):
-    rng = random.Random(f"{seed} {arithmetic}")
+def test_random_stacks_match_autograd(kernel, device, compute_dtype, seed):
+    rng = random.Random(f"{seed} {compute_dtype}")
     height, width = (rng.choice([rng.randint(1, 70), 64, 160]) for _ in range(2))
     experts, tokens = rng.randint(1, 5), 11
     stack, rows = random_stack(rng, experts, height, width), random_rows(rng, experts, tokens)
-    x = torch.randn(rows.count if rows.sources is None else tokens, width).to(arithmetic)
+    x = torch.randn(rows.count if rows.sources is None else tokens, width).to(compute_dtype)
     grad = torch.randn(rows.count if rows.targets is None else tokens, height)
     expected = reference(x, stack, rows, grad)
 
     x, stack, rows, grad = moved([x, stack, rows, grad], device)
     found = {"y": grad, "dx": x.float(), "dfactors": rows.factors}
     found = {k: v if v is None else torch.full_like(v, torch.nan) for k, v in found.items()}
-    h = kernel.experts.forward(x, stack, rows, found["y"], arithmetic)
+    h = kernel.experts.forward(x, stack, rows, found["y"], compute_dtype)
     found["dA"], found["dB"] = kernel.experts.backward(
-        x, stack, rows, grad, h, found["dx"], found["dfactors"], arithmetic
+        x, stack, rows, grad, h, found["dx"], found["dfactors"], compute_dtype
     )
     for name, exact in expected.items():
-        bound = TOLERANCE[arithmetic] * float(exact.abs().max() if exact.numel() else 0)
+        bound = TOLERANCE[compute_dtype] * float(exact.abs().max() if exact.numel() else 0)
         ours = {name: found[name].double().cpu()}
         torch.testing.assert_close(ours, {name: exact}, rtol=0, atol=bound)

@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from lorapass.runtime.core.sharding import Window
-from lorapass.runtime.kernels import Part, products
+from lorapass.runtime.kernels import KernelArgs, products
 from lorapass.runtime.kernels.quantize import quantize
-from lorapass.runtime.ops.sharded.chunked_kernel import Pieces
+from lorapass.runtime.ops.sharded.chunked_kernel import ChunkedKernel
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
 from lorapass.runtime.random.dropout_hash import Mask
@@ -42,14 +42,14 @@ def moved(value, device):
 class DeviceCase(Case):
     device: torch.device = None
 
-    def run(self, kernel, arithmetic):
+    def run(self, kernel, compute_dtype):
         fields = [getattr(self, field.name) for field in dataclasses.fields(Case)]
-        results = Case(*moved(fields, self.device)).run(kernel, arithmetic)
+        results = Case(*moved(fields, self.device)).run(kernel, compute_dtype)
         return {name: value.cpu() for name, value in results.items()}
 
 
-def check(case, kernel, arithmetic, device, label):
-    DeviceCase(**vars(case) | {"device": device}).check(kernel, arithmetic, label)
+def check(case, kernel, compute_dtype, device, label):
+    DeviceCase(**vars(case) | {"device": device}).check(kernel, compute_dtype, label)
 
 
 @pytest.fixture(autouse=True)
@@ -58,10 +58,10 @@ def fp16_tolerance(monkeypatch):
 
 
 @both_methods
-@pytest.mark.parametrize("arithmetic", [FP32, BF16, FP16], ids=str)
-def test_random_cases_match_autograd(kernel, device, tokens, arithmetic):
+@pytest.mark.parametrize("compute_dtype", [FP32, BF16, FP16], ids=str)
+def test_random_cases_match_autograd(kernel, device, tokens, compute_dtype):
     for seed in range(6):
-        rng = random.Random(f"{seed} {tokens} {arithmetic}")
+        rng = random.Random(f"{seed} {tokens} {compute_dtype}")
 
         def size(rng=rng):
             return rng.choice([rng.randint(1, 70), 32 * rng.randint(1, 3)])
@@ -70,9 +70,9 @@ def test_random_cases_match_autograd(kernel, device, tokens, arithmetic):
         ranks = [rng.choice([0, 1, 7, 16, 33]) for _ in range(count)]
         case = Case.draw(rng, tokens, size(), [size() for _ in range(count)], ranks)
         # A bf16 result takes a rounding for each term that is added to it.
-        if arithmetic != BF16:
+        if compute_dtype != BF16:
             case = with_fp32_results(case)
-        check(case, kernel, arithmetic, device, f"seed {seed}")
+        check(case, kernel, compute_dtype, device, f"seed {seed}")
 
 
 def with_fp32_results(case):
@@ -106,7 +106,7 @@ def aligned_shard(quant, double_quant):
     whole = WeightFormat(quant, 140, 160, 64, double_quant)
     stored = quantize(torch.randn(140, 160) * torch.rand(140, 1), whole)
     shard = shard_format(whole, Window(140, 160, ((3, 20), (121, 140)), 32), 96)
-    return Part(take_shard(stored, whole, shard), shard)
+    return KernelArgs(take_shard(stored, whole, shard), shard)
 
 
 @pytest.mark.parametrize(("quant", "double_quant"), QUANTIZED)
@@ -144,7 +144,9 @@ def test_a_small_adapter_is_not_rounded_away(kernel, device, tokens, monkeypatch
 
 def test_dropout_masks_are_those_of_the_host(kernel, device):
     mask = Mask(0.7, 2**63 - 12345, first_token=2**32 - 20, first_feature=77)
-    part = Part(torch.zeros(1, 600), WeightFormat("none", 1, 600), None, torch.eye(600)[505:525])
+    part = KernelArgs(
+        torch.zeros(1, 600), WeightFormat("none", 1, 600), None, torch.eye(600)[505:525]
+    )
     part = part._replace(b=torch.zeros(1, 20), mask=mask)
     x, y = torch.ones(41, 600, device=device), torch.empty(41, 1, device=device)
     (h,) = kernel.forward(x, [moved(part, device)], [y], FP32)
@@ -160,10 +162,10 @@ def test_two_half_adapters_make_a_whole_one(kernel, device, tokens, weight_has_a
         case = dataclasses.replace(case, outputs=[y], grad_x=grad_x, accumulate=False)
         expected, span = case.reference(), slice(0, tokens)
         x, (grad,), y, grad_x, parts = moved([case.x, case.grads, y, grad_x, case.parts], device)
-        halves = Pieces(parts, FP32).halves(weight_has_a)
+        halves = ChunkedKernel(parts, FP32).halves(weight_has_a)
         with_a, with_b = halves if weight_has_a else halves[::-1]
         outs, ins = (50, 0) if weight_has_a else (0, 64)
-        u = with_b.new_narrow(x, tokens)
+        u = with_b.new_rank_matrices(x, tokens)
 
         h = with_a.forward(x, span, [y[:, :outs]])
         with_b.forward(x[:, :ins], span, [y], True, h)

@@ -76,7 +76,7 @@ def test_the_verifier_notices_a_missing_all_reduce(module, monkeypatch):
         gate = self.gate(x)
         return self.down(self.up(x) * gate) * gate.sum()
 
-    monkeypatch.setattr(module, "entered", lambda before, peers, values: list(values))
+    monkeypatch.setattr(module, "entered", lambda before, tp_group, values: list(values))
     monkeypatch.setattr(bucket_gradients.BucketGradients, "apply", lambda self, program: None)
     with pytest.raises(PassError, match=r"must be entered|never summed over ranks"):
         inspected(Network(body), tp=2)

@@ -14,7 +14,7 @@ from lorapass.cli import main
 from lorapass.passes.lower.lower_linears import LowerLinears
 from lorapass.passes.tensor_parallel.bucket_gradients import BucketGradients
 from lorapass.passes.verifier import Verifier
-from lorapass.runtime.ops.collectives import Enter
+from lorapass.runtime.ops.collectives import CopyToRegion
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 from lorapass.verifying import samples, subjects
 from tests.cli.runs import DEADLINE, LORAPASS, TORCHRUN
@@ -137,7 +137,9 @@ def test_a_scale_that_is_two_percent_off_is_caught_even_for_a_bf16_plan():
 def verify_without_the_sum_of_gradients():
     def forget(self, program):
         for node in program.nodes:
-            if isinstance(node.target, Enter) and any("lora" in arg.name for arg in node.args):
+            if isinstance(node.target, CopyToRegion) and any(
+                "lora" in arg.name for arg in node.args
+            ):
                 for user in list(node.users):
                     user.replace_all_uses_with(node.args[user.args[1]])
 

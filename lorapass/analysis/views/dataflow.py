@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from lorapass.passes.ir.printer import input_label
 from lorapass.passes.ir.program import TensorType
 from lorapass.passes.ir.sizes import shard_of
-from lorapass.passes.ir.snapshots import CUT_STAGES, Graphs, Snapshot, Step
+from lorapass.passes.ir.snapshots import CUT_STAGES, Graphs, NodeRecord, Snapshot
 from lorapass.runtime.core.sharding import COLUMN
 
 WHOLE, LOCAL, TOKENS, COLLECTIVE = "whole", "local", "tokens", "collective"
 COLLECTIVES = {
-    "enter": "all-reduce in backward",
+    "copy_to_region": "all-reduce in backward",
     "gather_features": "all-gather",
     "split_tokens": "all-gather in backward",
     "gather_tokens": "all-gather",
@@ -41,7 +41,7 @@ class Operation:
     """
 
     id: str
-    step: Step
+    step: NodeRecord
     sources: tuple[str, ...]
     weights: tuple[Weight, ...]
     shard: str
@@ -118,7 +118,9 @@ class _Reader:
                 meanings[step.name] = None
         return []
 
-    def _add(self, step: Step, read: list[_Meaning], where: Snapshot, is_recomputed: bool) -> str:
+    def _add(
+        self, step: NodeRecord, read: list[_Meaning], where: Snapshot, is_recomputed: bool
+    ) -> str:
         id = f"{step.name}, graph {where.graph + 1}" if where.graph else step.name
         if (earlier := self.operations.get(id)) is not None:
             if earlier.step.text == step.text:
@@ -134,7 +136,7 @@ class _Reader:
         )
         return id
 
-    def _shard(self, step: Step, sources: Sequence[str], weights: Sequence[Weight]) -> str:
+    def _shard(self, step: NodeRecord, sources: Sequence[str], weights: Sequence[Weight]) -> str:
         if step.op in COLLECTIVES:
             return COLLECTIVE
         roles = (self._shards.get(weight.site or "") for weight in weights)
@@ -142,25 +144,27 @@ class _Reader:
             return role
         if step.op == "take_shard" or any(self.operations[id].is_local for id in sources):
             return LOCAL
-        sizes = (size for kind in _tensors(step.value) for size in kind.shape)
+        sizes = (size for tensor_type in _tensors(step.value) for size in tensor_type.shape)
         return TOKENS if any(getattr(size, "func", None) == shard_of for size in sizes) else WHOLE
 
-    def _type(self, kind: TensorType, graph: int) -> str:
+    def _type(self, tensor_type: TensorType, graph: int) -> str:
         """With the sizes of one micro-batch, unless they depend on data."""
-        if (graph, kind) not in self._types:
-            shape = kind.shape
+        if (graph, tensor_type) not in self._types:
+            shape = tensor_type.shape
             with contextlib.suppress(KeyError, TypeError):
                 shape = self._graphs.sizes[graph].of(shape)
-            dtype = str(kind.dtype).removeprefix("torch.")
+            dtype = str(tensor_type.dtype).removeprefix("torch.")
             dtype = dtype.replace("bfloat", "bf").replace("float", "f")
-            self._types[graph, kind] = f"{dtype}[{','.join(map(str, shape))}]"
-        return self._types[graph, kind]
+            self._types[graph, tensor_type] = f"{dtype}[{','.join(map(str, shape))}]"
+        return self._types[graph, tensor_type]
 
 
-def _is_held(step: Step) -> bool:
+def _is_held(step: NodeRecord) -> bool:
     """An input that is the model's own, and no part of a batch."""
-    kind = step.value
-    return isinstance(kind, TensorType) and bool(step.weight or kind.is_parameter or not kind.ndim)
+    tensor_type = step.value
+    return isinstance(tensor_type, TensorType) and bool(
+        step.weight or tensor_type.is_parameter or not tensor_type.ndim
+    )
 
 
 def _tensors(value: Any) -> list[TensorType]:

@@ -67,11 +67,11 @@ def generate(
     from lorapass.adapters.state import load_stored
     from lorapass.adapters.stored import StoredAdapter
     from lorapass.api.generate import Request, answer
-    from lorapass.api.load import Checkpoint, tokenizer_of
+    from lorapass.api.load import PretrainedSource, tokenizer_of
     from lorapass.execution.describe import describe
 
     stored = None if adapter is None else StoredAdapter.read(adapter, allow_other_base)
-    checkpoint = Checkpoint(model, chosen)
+    checkpoint = PretrainedSource(model, chosen)
     tokenizer = tokenizer_of(checkpoint.pretrained, adapter)
     decisions = checkpoint.prepare_for(stored, plan) if stored else checkpoint.prepare(plan, None)
     loaded = checkpoint.model

@@ -16,7 +16,7 @@ from lorapass.bind.bind import weight_names
 from lorapass.capture.dynamo import first_line
 from lorapass.decide.decisions import Decisions, measures_int8
 from lorapass.distributed.agreement import from_everyone
-from lorapass.execution.int8.trial import obstacle_to, probe_of, squared_changes
+from lorapass.execution.int8.trial import probe_of, squared_changes, trial_fallback_reason
 from lorapass.microbatching.microbatches import Batch
 from lorapass.notices import notice
 from lorapass.runtime.core.int8_backward import allowing_int8
@@ -57,20 +57,21 @@ class Int8Choice:
         if not self.is_open(device):
             return
         labelling = self._decisions.labelling
-        own = has_int8(device), obstacle_to(model, batch, labelling)
-        abilities, obstacles = zip(*self._from_everyone(own), strict=True)
+        own = has_int8(device), trial_fallback_reason(model, batch, labelling)
+        abilities, fallback_reasons = zip(*self._from_everyone(own), strict=True)
         if not all(abilities):
             self.verdict = False
-        elif any(obstacles):
-            self.postpone(model, max(obstacles))
+        elif any(fallback_reasons):
+            self.postpone(model, max(fallback_reasons))
         elif labelling is not None and (probe := probe_of(batch, labelling)) is not None:
             self._try(model, lambda: run(probe))
 
     @staticmethod
-    def postpone(model: nn.Module, obstacle: str) -> None:
+    def postpone(model: nn.Module, fallback_reason: str) -> None:
         if model.training:
             notice(
-                f"the backward is not in int8, since its error cannot be measured {obstacle}. "
+                "the backward is not in int8, since its error cannot be measured "
+                f"{fallback_reason}. "
                 "int8_backward='on' is faster, and needs no measurement"
             )
 

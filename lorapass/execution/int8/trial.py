@@ -19,7 +19,7 @@ from lorapass.runtime.random.generators import keeping_random_states
 _LEAST_TOKENS, _LEAST_LABELS, _MOST_LABELS = 64, 8, 128
 
 
-def obstacle_to(model: nn.Module, batch: Batch, labelling: Labelling | None) -> str:
+def trial_fallback_reason(model: nn.Module, batch: Batch, labelling: Labelling | None) -> str:
     """Why this call cannot be repeated for a trial. Empty if it can."""
     labels = None if labelling is None else batch.get(labelling.key)
     if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():

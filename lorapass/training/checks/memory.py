@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lorapass.analysis.evaluator import Study
+from lorapass.analysis.evaluator import PlanEvaluator
 from lorapass.analysis.find_plan import as_advice, breakdown, remedies
 from lorapass.capture.dynamo import first_line
 from lorapass.config.plan import Plan
@@ -83,18 +83,18 @@ class _Room:
         model = self._pretrained.skeleton()
         if _far_more_than_it_needs(model, self._plan, batch_shape) <= memory:
             return None
-        study = Study(
+        evaluator = PlanEvaluator(
             model,
             dataclasses.replace(self._plan, **quantization_of(self._pretrained.config) or {}),
             hardware=_ANY_GPU if self._on_gpu else None,
         )
-        rank = study.estimate(study.plan, batch_shape, memory).fullest
+        rank = evaluator.estimate(evaluator.plan, batch_shape, memory).fullest
         if rank.peak_bytes <= memory:
             return None
         rows, tokens = batch_shape
         return (
             f"{rows} x {tokens} tokens need about {breakdown(rank)}, and each rank has "
-            f"{format_size(memory)}. {as_advice(remedies(study, batch_shape, memory))}"
+            f"{format_size(memory)}. {as_advice(remedies(evaluator, batch_shape, memory))}"
         )
 
 

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lorapass.decide.decisions import SiteDecision
 from lorapass.execution.compiled_model import compiled_of
-from lorapass.execution.plain_model import plain_twin
+from lorapass.execution.plain_model import plain_copy
 from lorapass.pretrained.config import read_config
 from lorapass.pretrained.repository import Repository
 from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
@@ -81,7 +81,7 @@ def _quantization(model: Any, declared: str | None) -> dict[str, Any] | None:
         return None if any(site.site.experts for site in quantized) else {}
     if not quantized:
         return {}
-    plain: Any = plain_twin(model)
+    plain: Any = plain_copy(model)
     plan = decisions.plan
     convertible = {n for n, m in plain.named_modules() if type(m) in (nn.Linear, Conv1D)}
     if not all(site.name in convertible and _suits_bitsandbytes(site) for site in quantized):

@@ -77,12 +77,12 @@ def covers(held: Split, wanted: Demand) -> bool:
     return all(set(w) <= set(h) for w, h in zip(wanted.indices, held.indices, strict=True))
 
 
-def local_shape(shape: Shape, held: Demand, place: int) -> Shape:
+def local_shape(shape: Shape, held: Demand, tp_rank: int) -> Shape:
     if isinstance(held, Everything):
         return shape
     size: Any = shape[held.dim]
     periods = size // held.period if isinstance(size, int) else size / held.period
-    return (*shape[: held.dim], periods * len(held.indices[place]), *shape[held.dim + 1 :])
+    return (*shape[: held.dim], periods * len(held.indices[tp_rank]), *shape[held.dim + 1 :])
 
 
 def even_split(dim: int, size: int, ranks: int, granule: int = 1) -> Split:

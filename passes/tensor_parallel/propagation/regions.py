@@ -16,12 +16,12 @@ from lorapass.passes.tensor_parallel.propagation.rules import Local, local_form
 class Region:
     """`sources` has what is wanted of each linear's result; `ops` is in the graph's order.
 
-    `obstacles` are the values that had to stay whole.
+    `fallback_reasons` are the values that had to stay whole.
     """
 
     sources: dict[fx.Node, Demand] = field(default_factory=dict)
     ops: dict[fx.Node, Local] = field(default_factory=dict)
-    obstacles: list[tuple[fx.Node, str]] = field(default_factory=list)
+    fallback_reasons: list[tuple[fx.Node, str]] = field(default_factory=list)
 
 
 class RegionFinder:
@@ -45,7 +45,9 @@ class RegionFinder:
         while waiting:
             _, node = heapq.heappop(waiting)
             if outsiders := [user for user in node.users if user not in demands[node]]:
-                region.obstacles.append((node, f"{outsiders[0].name} reads {node.name} whole"))
+                region.fallback_reasons.append(
+                    (node, f"{outsiders[0].name} reads {node.name} whole")
+                )
                 continue
             demand = union(list(demands[node].values()))
             accepted = self._accepts(node, demand)
@@ -60,7 +62,7 @@ class RegionFinder:
             elif tensor_inputs(node):
                 changed = is_tensor(node) and type_of(node).mutated
                 why = "is changed in place" if changed else "has no rule for shards"
-                region.obstacles.append((node, f"{node.name} {why}"))
+                region.fallback_reasons.append((node, f"{node.name} {why}"))
         region.ops = _fed_by_sources(region)
         return region
 

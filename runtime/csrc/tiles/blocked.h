@@ -59,11 +59,11 @@ void for_each_region(const Region& whole, int64_t max_cols, Partials partials, V
 // Calls `visit(rows, scratch)` for the live rows of `region`, at most `kRows` at a time, on this
 // thread or on a helper.
 template <class Scratch, int64_t kRows = 4 * kTileRows, class Visit>
-void share_live(Desk& desk, const Product& product, const Region& region, const Visit visit) {
-  const Desk::Work work = [](const void* context, const Region& rows, char* memory) {
+void share_live(WorkQueue& queue, const Product& product, const Region& region, const Visit visit) {
+  const WorkQueue::Work work = [](const void* context, const Region& rows, char* memory) {
     (*static_cast<const Visit*>(context))(rows, *reinterpret_cast<Scratch*>(memory));
   };
-  for_each_live(product, region, [&](const Region& live) { desk.share(live, kRows, work, &visit); });
+  for_each_live(product, region, [&](const Region& live) { queue.share(live, kRows, work, &visit); });
 }
 
 template <class Math>
@@ -92,8 +92,8 @@ void multiply_block(const Chunk& chunk, const Block& block, const Region& region
 }
 
 template <class Math>
-void compute_blocked(const Product& product, const Region& whole, Desk& desk) {
-  Scratch& scratch = *reinterpret_cast<Scratch*>(desk.scratch);
+void compute_blocked(const Product& product, const Region& whole, WorkQueue& queue) {
+  Scratch& scratch = *reinterpret_cast<Scratch*>(queue.scratch);
   const bool is_one_chunk = Chunks<Math>(product, chunk_limit(product)).next().is_last;
   const Partials partials = is_one_chunk ? kNoPartials : kPartials;
   for_each_region(whole, block_cols<Math>(product), partials, [&](const Region& region) {
@@ -104,7 +104,7 @@ void compute_blocked(const Product& product, const Region& whole, Desk& desk) {
       const Block block{scratch.block, chunk.words, region.col, region.cols};
       pack_block<Math>(chunk, block);
       const Results results(product, chunk, region, scratch.partials);
-      share_live<Scratch>(desk, product, region, [&](const Region& rows, Scratch& own) {
+      share_live<Scratch>(queue, product, region, [&](const Region& rows, Scratch& own) {
         multiply_block<Math>(chunk, block, rows, results, own);
       });
     } while (!chunk.is_last);

@@ -24,14 +24,14 @@ namespace {
 constexpr int64_t kPageBytes = 4096;
 
 template <class Math>
-void compute(const Product& product, const Region& region, Desk& desk) {
-  Scratch& scratch = *reinterpret_cast<Scratch*>(desk.scratch);
+void compute(const Product& product, const Region& region, WorkQueue& queue) {
+  Scratch& scratch = *reinterpret_cast<Scratch*>(queue.scratch);
   if (suits_dots(product)) {
     compute_dots<Math>(product, region, scratch);
   } else if (Math::kEncoding == Encoding::kFloat32 && thin::suits(product)) {
     thin::compute(product, region, scratch);
   } else {
-    compute_blocked<Math>(product, region, desk);
+    compute_blocked<Math>(product, region, queue);
   }
 }
 
@@ -67,8 +67,8 @@ int64_t integer_block_cols(const Product& product) {
 }
 
 template <class Format, class Plain>
-void integer_compute(const Product& product, const Region& region, Desk& desk) {
-  (integer::suits(product) ? integer::compute<Format> : compute<Plain>)(product, region, desk);
+void integer_compute(const Product& product, const Region& region, WorkQueue& queue) {
+  (integer::suits(product) ? integer::compute<Format> : compute<Plain>)(product, region, queue);
 }
 
 template <class Format, class Plain = Float32>
@@ -87,16 +87,16 @@ constexpr Engine kIntegerEngine = {kTileRows,
 constexpr int64_t kDotRowsBesideTiles = 2;
 
 template <class Unit>
-void compute_on_tiles(const Product& product, const Region& region, Desk& desk) {
+void compute_on_tiles(const Product& product, const Region& region, WorkQueue& queue) {
   if (product.rows > kDotRowsBesideTiles || !suits_dots(product)) {
-    return matrix::compute_blocked<Unit>(product, region, desk);
+    return matrix::compute_blocked<Unit>(product, region, queue);
   }
-  compute_dots<Bfloat16>(product, region, *reinterpret_cast<Scratch*>(desk.scratch));
+  compute_dots<Bfloat16>(product, region, *reinterpret_cast<Scratch*>(queue.scratch));
 }
 
-void compute_on_int8_tiles(const Product& product, const Region& region, Desk& desk) {
-  if (integer::suits(product)) return matrix::compute_int8(product, region, desk);
-  compute_on_tiles<matrix::TileUnit>(product, region, desk);
+void compute_on_int8_tiles(const Product& product, const Region& region, WorkQueue& queue) {
+  if (integer::suits(product)) return matrix::compute_int8(product, region, queue);
+  compute_on_tiles<matrix::TileUnit>(product, region, queue);
 }
 
 static_assert(sizeof(matrix::Scratch) >= sizeof(Scratch));

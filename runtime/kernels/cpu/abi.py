@@ -23,7 +23,7 @@ from lorapass.runtime.random.dropout_hash import Mask
 VERSION = 8
 PATHS = ("amx", "onednn", "avx512bf16", "avx512vnni", "avx512", "avx2", "portable", "amx_emulated")
 FEATURES = ("avx2", "avx512", "avx512vnni", "avx512bf16", "amx")  # each needs those before it
-ARITHMETICS = {torch.bfloat16: 1, torch.int16: 2, torch.float32: 0}  # fastest first
+COMPUTE_DTYPES = {torch.bfloat16: 1, torch.int16: 2, torch.float32: 0}  # fastest first
 INT8 = 3  # for `dx` alone
 BOTH_HALVES, ONLY_A, ONLY_B = range(3)
 ON_TILES, WITHOUT_TILES, WRONG_PRODUCT = range(3)
@@ -114,8 +114,10 @@ def contiguous_address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: in
     return _address(name, tensor)
 
 
-def can_run(library: ctypes.CDLL, path: str, arithmetic: int = ARITHMETICS[torch.float32]) -> bool:
-    return bool(library.lorapass_can_run(PATHS.index(path), arithmetic))
+def can_run(
+    library: ctypes.CDLL, path: str, compute_dtype: int = COMPUTE_DTYPES[torch.float32]
+) -> bool:
+    return bool(library.lorapass_can_run(PATHS.index(path), compute_dtype))
 
 
 def check_status(status: int, path: str) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lorapass.notices import notice
 from lorapass.runtime.kernels.cpu import abi
 from lorapass.runtime.kernels.cpu.operations import Operations
-from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.pytorch import PyTorchKernel
 
 _CPU = torch.device("cpu")
@@ -18,56 +18,57 @@ _CPU = torch.device("cpu")
 class NativeKernel:
     """See `interface.Kernel`. `name` is one of `abi.PATHS`.
 
-    `arithmetics` are those that it has instructions for, fastest first. It does the others in fp32.
+    `compute_dtypes` are those that it has instructions for, fastest first. It does the others in
+    fp32.
     """
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
         self._library = library
         self._path = abi.PATHS.index(name)
-        self.arithmetics = tuple(
-            dtype for dtype, code in abi.ARITHMETICS.items() if abi.can_run(library, name, code)
+        self.compute_dtypes = tuple(
+            dtype for dtype, code in abi.COMPUTE_DTYPES.items() if abi.can_run(library, name, code)
         )
-        self.fastest_arithmetic = self.arithmetics[0]
+        self.fastest_dtype = self.compute_dtypes[0]
         self.has_int8 = abi.can_run(library, name, abi.INT8)
         self.operations = Operations(library, name)
 
     def forward(
         self,
         x: Tensor,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         outputs: Sequence[Tensor],
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
-        if arithmetic == torch.float16:
-            return _for_fp16().forward(x, parts, outputs, arithmetic, accumulate)
+        if compute_dtype == torch.float16:
+            return _for_fp16().forward(x, parts, outputs, compute_dtype, accumulate)
         tokens, width = x.shape
         x_fields = abi.activation_fields("x", x, tokens, width, False)
         packed = []
         projections: list[Tensor | None] = []
         for part, output in zip(parts, outputs, strict=True):
-            projection = part.link if part.a is None else _new_floats(tokens, part.rank)
+            projection = part.half_buffer if part.a is None else _new_floats(tokens, part.rank)
             y = abi.activation_fields("output", output, tokens, part.format.rows, True)
             packed.append(_pack_part(part, width, y, projection, None))
             projections.append(projection)
         function = self._library.lorapass_linear_forward
-        self._call(function, arithmetic, accumulate, x_fields, abi.NO_MATRIX, packed, parts[0])
+        self._call(function, compute_dtype, accumulate, x_fields, abi.NO_MATRIX, packed, parts[0])
         return projections
 
     def backward(
         self,
         x: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         grads: Sequence[Tensor],
         projections: Sequence[Tensor | None],
         grad_x: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
-        if arithmetic == torch.float16:
+        if compute_dtype == torch.float16:
             arguments = x, parts, grads, projections, grad_x
-            return _for_fp16().backward(*arguments, arithmetic, accumulate)
+            return _for_fp16().backward(*arguments, compute_dtype, accumulate)
         tokens, width = grads[0].shape[0], parts[0].format.cols
         x_fields = dx_fields = abi.NO_MATRIX
         if x is not None:
@@ -84,30 +85,34 @@ class NativeKernel:
             packed.append(_pack_part(part, width, g, projection, pair))
             adapter_grads.append(pair if part.rank else None)
         function = self._library.lorapass_linear_backward
-        self._call(function, arithmetic, accumulate, x_fields, dx_fields, packed, parts[0])
+        self._call(function, compute_dtype, accumulate, x_fields, dx_fields, packed, parts[0])
         return adapter_grads
 
-    def spin(self, arithmetic: torch.dtype, operations: int) -> int:
+    def spin(self, compute_dtype: torch.dtype, operations: int) -> int:
         """Do about that many operations at this path's peak rate. Return the exact count."""
-        code = abi.INT8 if arithmetic == torch.int8 else self._code_of(arithmetic)
+        code = abi.INT8 if compute_dtype == torch.int8 else self._code_of(compute_dtype)
         return self._library.lorapass_spin(self._path, code, torch.get_num_threads(), operations)
 
-    def _code_of(self, arithmetic: torch.dtype) -> int:
-        if arithmetic not in abi.ARITHMETICS:
-            raise ValueError(f"arithmetic must be float32, bfloat16 or int16, not {arithmetic}")
-        return abi.ARITHMETICS[arithmetic if arithmetic in self.arithmetics else torch.float32]
+    def _code_of(self, compute_dtype: torch.dtype) -> int:
+        if compute_dtype not in abi.COMPUTE_DTYPES:
+            raise ValueError(
+                f"compute_dtype must be float32, bfloat16 or int16, not {compute_dtype}"
+            )
+        return abi.COMPUTE_DTYPES[
+            compute_dtype if compute_dtype in self.compute_dtypes else torch.float32
+        ]
 
     def _call(
         self,
         function: Callable[[bytes, bytes], int],
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool,
         x: abi.Fields,
         grad_x: abi.Fields,
         parts: list[bytes],
-        first: Part,
+        first: KernelArgs,
     ) -> None:
-        code = self._code_of(arithmetic)
+        code = self._code_of(compute_dtype)
         codes = code, abi.INT8 if first.allows_int8 and self.has_int8 else code
         runs = (0, -1, 0)
         if (live := first.live) is not None:
@@ -133,22 +138,22 @@ def _new_like(factor: Tensor | None) -> Tensor | None:
 
 
 def _pack_part(
-    part: Part,
+    part: KernelArgs,
     width: int,
     output: abi.Fields,
     projection: Tensor | None,
     adapter_grads: AdapterGrads | None,
 ) -> bytes:
     """For backward if there are `adapter_grads`."""
-    weight, format, bias, a, b, scale, mask, link, *_ = part
+    weight, format, bias, a, b, scale, mask, half_buffer, *_ = part
     tokens, rank = output[1], part.rank
     if format.cols != width:
         raise ValueError(f"a weight of {format.cols} columns cannot take an input of {width}")
     is_half = (a is None) != (b is None)
     if not rank and (a is not None or b is not None):
         raise ValueError("an adapter needs a rank of 1 or more")
-    if is_half and link is None and (a is None or adapter_grads):
-        raise ValueError("an adapter needs both a and b, or a link to its other half")
+    if is_half and half_buffer is None and (a is None or adapter_grads):
+        raise ValueError("an adapter needs both a and b, or a buffer for its other half")
     if b is not None and projection is None:
         raise ValueError("the backward of an adapter needs x and its projection")
     return abi.PART.pack(
@@ -160,7 +165,7 @@ def _pack_part(
         _address("a", a, rank, width),
         _address("b", b, format.rows, rank),
         _address("projection", projection if rank else None, tokens, rank),
-        _address("link", link, tokens, rank),
+        _address("half_buffer", half_buffer, tokens, rank),
         *(0 if grad is None else grad.data_ptr() for grad in adapter_grads or (None, None)),
         scale,
         *abi.mask_fields(mask),

@@ -23,7 +23,7 @@ def connect_torch(library: ctypes.CDLL) -> None:
         library.lorapass_connect_torch(abi.TORCH_FUNCTIONS.pack(*(f.value for f in functions)))
 
 
-def obstacle_to_onednn(library: ctypes.CDLL) -> str:
+def onednn_fallback_reason(library: ctypes.CDLL) -> str:
     """Why that path would not multiply on the tiles of a CPU that has them. Empty if it would."""
     if not library.lorapass_request_tiles():
         return "the operating system does not let this process use them"

@@ -43,12 +43,12 @@ class Operations:
         is_causal: bool,
         ranges: Tensor | None,
         grads: AttentionTensors | None = None,
-        arithmetic: torch.dtype = torch.float32,
+        compute_dtype: torch.dtype = torch.float32,
     ) -> None:
         """Write the output and the flat `log_sums`. Given `grads`, read both and do the backward.
 
         `ranges`, from `key_ranges`, is `[batch or 1, queries, 2]`. It overrides `is_causal`.
-        The factors of its products are rounded to `arithmetic`, if this path has that.
+        The factors of its products are rounded to `compute_dtype`, if this path has that.
         """
         batch, heads, queries, key_width = tensors.query.shape
         _, key_heads, keys, value_width = tensors.value.shape
@@ -74,7 +74,7 @@ class Operations:
             ranges_fields = (address, 0 if rows == 1 else queries)
         self._run(
             "attention_forward" if grads is None else "attention_backward", abi.ATTENTION_CALL,
-            abi.ARITHMETICS.get(arithmetic, abi.ARITHMETICS[torch.float32]),
+            abi.COMPUTE_DTYPES.get(compute_dtype, abi.COMPUTE_DTYPES[torch.float32]),
             batch, key_heads, group, queries, keys, key_width, value_width, scale, is_causal,
             *ranges_fields, abi.floats_address("log_sums", log_sums, batch * heads * queries),
             *fields,

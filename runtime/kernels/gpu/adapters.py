@@ -57,9 +57,9 @@ class Gradients:
     """
 
     def __init__(
-        self, arithmetic: torch.dtype, ends: Tensor | None = None, factors: Tensor | None = None
+        self, compute_dtype: torch.dtype, ends: Tensor | None = None, factors: Tensor | None = None
     ) -> None:
-        self._arithmetic, self._ends, self._factors = arithmetic, ends, factors
+        self._compute_dtype, self._ends, self._factors = compute_dtype, ends, factors
         self._jobs: list[Gradient] = []
         self._programs = 0
 
@@ -81,12 +81,13 @@ class Gradients:
         tiling, jobs, narrow = _GRADIENTS, self._jobs, self._jobs[0].narrow
         rank = max(job.rank for job in jobs)
         ranks = rank_step(rank)
-        itemsize = max(self._arithmetic.itemsize, *(job.wide.itemsize for job in jobs))
+        itemsize = max(self._compute_dtype.itemsize, *(job.wide.itemsize for job in jobs))
         tokens = max(tiling.rows * 2 // itemsize // (1 + (ranks > _FEWEST_RANKS)), _FEWEST_RANKS)
         grid = self._programs, ceil_div(rank, ranks), 1 if self._ends is None else len(self._ends)
         launch(
             adapters.adapter_gradients, grid, narrow.device, tuple(jobs), len(narrow), self._ends,
-            self._factors, len(jobs), tokens, tiling.cols, ranks, TRITON_DTYPES[self._arithmetic],
+            self._factors, len(jobs), tokens, tiling.cols, ranks,
+            TRITON_DTYPES[self._compute_dtype],
             **tiling.options,
         )  # fmt: skip
 

@@ -22,7 +22,7 @@ from lorapass.runtime.kernels.gpu.adapters import Gradients, add_dropped, projec
 from lorapass.runtime.kernels.gpu.programs.adapters import Projection, Spread
 from lorapass.runtime.kernels.gpu.programs.dropout import MaskWords
 from lorapass.runtime.kernels.gpu.weights import decode_into
-from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import multiply
 from lorapass.runtime.quant.format import ceil_div
 
@@ -36,7 +36,7 @@ _BUFFERS: dict[tuple[torch.device, int], Tensor] = {}
 class _Placed(NamedTuple):
     """A part, and where it starts among all outputs and among all ranks."""
 
-    part: Part
+    part: KernelArgs
     rank: int
     first_row: int
     first_rank: int
@@ -50,19 +50,19 @@ class _Placed(NamedTuple):
 
 def forward(
     x: Tensor,
-    parts: Sequence[Part],
+    parts: Sequence[KernelArgs],
     outputs: Sequence[Tensor],
-    arithmetic: torch.dtype,
+    compute_dtype: torch.dtype,
     accumulate: bool,
 ) -> list[Tensor | None]:
     (placed, height, ranks), (tokens, width) = _place(parts), x.shape
     projections = [
-        part.link if part.a is None else x.new_empty((tokens, rank), dtype=torch.float32)
+        part.half_buffer if part.a is None else x.new_empty((tokens, rank), dtype=torch.float32)
         for part, rank, *_ in placed
     ]
-    with _decoded(parts, height, width, ranks, x, arithmetic) as buffer:
+    with _decoded(parts, height, width, ranks, x, compute_dtype) as buffer:
         if ranks:
-            left = _new_left(x, width + ranks, arithmetic)
+            left = _new_left(x, width + ranks, compute_dtype)
             jobs: list[Projection] = []
             for each, h in zip(placed, projections, strict=True):
                 if each.part.a is not None:
@@ -75,7 +75,7 @@ def forward(
                     each.ranks_in(left, width).copy_(h)
             project(left, buffer, jobs or [_copying(x, 0)], is_backward=False)
         else:
-            left = x.to(arithmetic)
+            left = x.to(compute_dtype)
         for each, output in zip(placed, outputs, strict=True):
             multiply(output, left, each.outputs_in(buffer, 0).T, accumulate)
             if each.part.bias is not None:
@@ -85,20 +85,20 @@ def forward(
 
 def backward(
     x: Tensor | None,
-    parts: Sequence[Part],
+    parts: Sequence[KernelArgs],
     grads: Sequence[Tensor],
     projections: Sequence[Tensor | None],
     grad_x: Tensor | None,
-    arithmetic: torch.dtype,
+    compute_dtype: torch.dtype,
     accumulate: bool,
 ) -> list[AdapterGrads | None]:
     (placed, height, ranks), width = _place(parts), 0 if grad_x is None else grad_x.shape[1]
-    with _decoded(parts, height, width, ranks, grads[0], arithmetic) as buffer:
+    with _decoded(parts, height, width, ranks, grads[0], compute_dtype) as buffer:
         if ranks or len(grads) > 1:
-            left = _new_left(grads[0], height + ranks, arithmetic)
+            left = _new_left(grads[0], height + ranks, compute_dtype)
             _fill_with_gradients(left, buffer, placed, grads, height, width)
         else:
-            left = grads[0].to(arithmetic)
+            left = grads[0].to(compute_dtype)
         if grad_x is not None and all(part.mask is None for part in parts):
             multiply(grad_x, left, buffer[:, :width], accumulate)
         elif grad_x is not None:
@@ -110,7 +110,7 @@ def backward(
             ]
             add_dropped(grad_x, left, buffer, spreads)
 
-    gradients = Gradients(arithmetic)
+    gradients = Gradients(compute_dtype)
     pairs: list[AdapterGrads | None] = []
     for each, h in zip(placed, projections, strict=True):
         part, grad_a, grad_b = each.part, None, None
@@ -140,9 +140,9 @@ def _fill_with_gradients(
         job = _copying(grad, first_row)
         if part.b is not None:
             b_at = first_row * buffer.stride(0) + width + first_rank
-            job = Projection(*job[:4], b_at, rank, height + first_rank, part.link, None)
-        elif part.link is not None:
-            each.ranks_in(left, height).copy_(part.link)
+            job = Projection(*job[:4], b_at, rank, height + first_rank, part.half_buffer, None)
+        elif part.half_buffer is not None:
+            each.ranks_in(left, height).copy_(part.half_buffer)
         elif rank:
             each.ranks_in(left, height).zero_()
         jobs.append(job)
@@ -155,7 +155,12 @@ def _copying(source: Tensor, first_col: int) -> Projection:
 
 @contextlib.contextmanager
 def _decoded(
-    parts: Sequence[Part], height: int, width: int, ranks: int, like: Tensor, dtype: torch.dtype
+    parts: Sequence[KernelArgs],
+    height: int,
+    width: int,
+    ranks: int,
+    like: Tensor,
+    dtype: torch.dtype,
 ) -> Iterator[Tensor]:
     """The buffer. With a `width` of 0 it has only the columns of `B`."""
     stride, device = _aligned(width + ranks), like.device
@@ -177,7 +182,7 @@ def _new_left(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty_strided((like.shape[0], width), (_aligned(width), 1), dtype=dtype)
 
 
-def _place(parts: Sequence[Part]) -> tuple[list[_Placed], int, int]:
+def _place(parts: Sequence[KernelArgs]) -> tuple[list[_Placed], int, int]:
     """Also the numbers of all outputs and of all ranks."""
     placed, rows, ranks = [], 0, 0
     for part in parts:

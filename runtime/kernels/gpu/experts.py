@@ -20,7 +20,7 @@ from lorapass.runtime.kernels.gpu.programs import experts
 from lorapass.runtime.kernels.gpu.programs.dropout import MaskWords
 from lorapass.runtime.kernels.gpu.weights import stored
 from lorapass.runtime.kernels.grouped import SortedRows
-from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import float_arithmetic
 from lorapass.runtime.quant.format import WeightFormat, ceil_div
 from lorapass.runtime.random.dropout_hash import Mask
@@ -44,9 +44,14 @@ class TritonExperts:
     """See `grouped.GroupedExperts`."""
 
     def forward(
-        self, x: Tensor, stack: Part, rows: SortedRows, y: Tensor | None, arithmetic: torch.dtype
+        self,
+        x: Tensor,
+        stack: KernelArgs,
+        rows: SortedRows,
+        y: Tensor | None,
+        compute_dtype: torch.dtype,
     ) -> Tensor | None:
-        products, h = _Products(rows, float_arithmetic(arithmetic)), None
+        products, h = _Products(rows, float_arithmetic(compute_dtype)), None
         if stack.a is not None:
             h = _new_fp32(x, rows.count, stack.a.shape[1])
             products.write(h, x, rows.sources, _dense(stack.a), False, input_mask=stack.mask)
@@ -59,16 +64,16 @@ class TritonExperts:
     def backward(
         self,
         x: Tensor | None,
-        stack: Part,
+        stack: KernelArgs,
         rows: SortedRows,
         grad: Tensor,
         h: Tensor | None,
         grad_x: Tensor | None,
         grad_factors: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
     ) -> AdapterGrads:
-        arithmetic = float_arithmetic(arithmetic)
-        products, grad, u = _Products(rows, arithmetic), grad.to(arithmetic), None
+        compute_dtype = float_arithmetic(compute_dtype)
+        products, grad, u = _Products(rows, compute_dtype), grad.to(compute_dtype), None
         if stack.b is not None:
             u = _new_fp32(grad, rows.count, stack.b.shape[2])
             products.write(u, grad, rows.targets, _dense(stack.b), True)
@@ -85,7 +90,7 @@ class TritonExperts:
         if u is None:
             return None, None
         assert x is not None and h is not None
-        gradients = Gradients(arithmetic, rows.ends, rows.factors)
+        gradients = Gradients(compute_dtype, rows.ends, rows.factors)
         grad_a = gradients.of_a(x, u, stack.mask, stack.scale, rows.sources)
         grad_b = gradients.of_b(grad, h, stack.scale, rows.targets)
         gradients.compute()
@@ -94,21 +99,21 @@ class TritonExperts:
 
 class _Products(NamedTuple):
     rows: SortedRows
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
 
     def write(
         self,
         result: Tensor,
         x: Tensor,
         places: Tensor | None,
-        stack: Part,
+        stack: KernelArgs,
         is_backward: bool,
         adapter: _Term = _Term(),  # noqa: B008
         input_mask: Mask | None = None,
     ) -> None:
         """Each sorted row of `x[places]` times its expert's matrix."""
         ends, count, tiling = self.rows.ends, self.rows.count, _PRODUCT
-        depth, width, is_half = x.shape[1], result.shape[1], self.arithmetic.itemsize == 2
+        depth, width, is_half = x.shape[1], result.shape[1], self.compute_dtype.itemsize == 2
         most_rows = _MOST_ROWS if is_half else _MOST_ROWS // 4
         block = min(max(power_of_two(ceil_div(count, len(ends))), _FEWEST_ROWS), most_rows)
         if width < tiling.rows:
@@ -123,12 +128,12 @@ class _Products(NamedTuple):
             float(adapter.scale), MaskWords.of(adapter.mask), layout, stack.weight.stride(0),
             power_of_two(len(ends) + 1), depth, width, rank, is_backward,
             block, tiling.rows, tiling.cols if is_half else tiling.cols // 2,
-            TRITON_DTYPES[self.arithmetic], **tiling.options, enable_fp_fusion=False,
+            TRITON_DTYPES[self.compute_dtype], **tiling.options, enable_fp_fusion=False,
         )  # fmt: skip
 
 
-def _dense(factors: Tensor) -> Part:
-    return Part(factors, WeightFormat("none", *factors.shape[1:]))
+def _dense(factors: Tensor) -> KernelArgs:
+    return KernelArgs(factors, WeightFormat("none", *factors.shape[1:]))
 
 
 def _new_fp32(like: Tensor, *shape: Any) -> Tensor:

@@ -9,7 +9,7 @@ from lorapass.runtime.kernels.gpu import buffered
 from lorapass.runtime.kernels.gpu.experts import TritonExperts
 from lorapass.runtime.kernels.gpu.operations import TritonOperations
 from lorapass.runtime.kernels.gpu.weights import multiply_fused
-from lorapass.runtime.kernels.interface import AdapterGrads, Part
+from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import float_arithmetic, plain_arithmetic
 from lorapass.runtime.kernels.pytorch import PyTorchKernel
 
@@ -27,61 +27,68 @@ class TritonKernel(PyTorchKernel):
     def forward(
         self,
         x: Tensor,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         outputs: Sequence[Tensor],
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
-        arithmetic = float_arithmetic(arithmetic)
-        if not _wants_buffer(len(x), parts, arithmetic):
-            return super().forward(x, parts, outputs, arithmetic, accumulate)
+        compute_dtype = float_arithmetic(compute_dtype)
+        if not _wants_buffer(len(x), parts, compute_dtype):
+            return super().forward(x, parts, outputs, compute_dtype, accumulate)
         with plain_arithmetic(x.device):
-            return buffered.forward(x, parts, outputs, arithmetic, accumulate)
+            return buffered.forward(x, parts, outputs, compute_dtype, accumulate)
 
     def backward(
         self,
         x: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[KernelArgs],
         grads: Sequence[Tensor],
         projections: Sequence[Tensor | None],
         grad_x: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
-        arithmetic = float_arithmetic(arithmetic)
-        if not _wants_buffer(len(grads[0]), parts, arithmetic):
-            return super().backward(x, parts, grads, projections, grad_x, arithmetic, accumulate)
+        compute_dtype = float_arithmetic(compute_dtype)
+        if not _wants_buffer(len(grads[0]), parts, compute_dtype):
+            return super().backward(x, parts, grads, projections, grad_x, compute_dtype, accumulate)
         with plain_arithmetic(grads[0].device):
-            return buffered.backward(x, parts, grads, projections, grad_x, arithmetic, accumulate)
+            return buffered.backward(
+                x, parts, grads, projections, grad_x, compute_dtype, accumulate
+            )
 
     def _write_output(
         self,
         output: Tensor,
         x: Tensor,
-        part: Part,
+        part: KernelArgs,
         h: Tensor | None,
-        arithmetic: torch.dtype,
+        compute_dtype: torch.dtype,
         accumulate: bool,
     ) -> None:
-        if _is_ready(part, arithmetic) or not (x.numel() and output.numel()):
-            super()._write_output(output, x, part, h, arithmetic, accumulate)
+        if _is_ready(part, compute_dtype) or not (x.numel() and output.numel()):
+            super()._write_output(output, x, part, h, compute_dtype, accumulate)
         else:
-            multiply_fused(output, x, part, h, arithmetic, False, accumulate)
+            multiply_fused(output, x, part, h, compute_dtype, False, accumulate)
 
     def _through_weight(
-        self, total: Tensor, grad: Tensor, part: Part, arithmetic: torch.dtype, accumulate: bool
+        self,
+        total: Tensor,
+        grad: Tensor,
+        part: KernelArgs,
+        compute_dtype: torch.dtype,
+        accumulate: bool,
     ) -> None:
-        if _is_ready(part, arithmetic) or not (grad.numel() and total.numel()):
-            super()._through_weight(total, grad, part, arithmetic, accumulate)
+        if _is_ready(part, compute_dtype) or not (grad.numel() and total.numel()):
+            super()._through_weight(total, grad, part, compute_dtype, accumulate)
         else:
-            multiply_fused(total, grad, part, None, arithmetic, True, accumulate)
+            multiply_fused(total, grad, part, None, compute_dtype, True, accumulate)
 
 
-def _wants_buffer(tokens: int, parts: Sequence[Part], arithmetic: torch.dtype) -> bool:
-    is_plain = all(_is_ready(part, arithmetic) and not part.rank for part in parts)
+def _wants_buffer(tokens: int, parts: Sequence[KernelArgs], compute_dtype: torch.dtype) -> bool:
+    is_plain = all(_is_ready(part, compute_dtype) and not part.rank for part in parts)
     return tokens > MOST_FUSED_TOKENS and not is_plain
 
 
-def _is_ready(part: Part, arithmetic: torch.dtype) -> bool:
+def _is_ready(part: KernelArgs, compute_dtype: torch.dtype) -> bool:
     """Whether cuBLAS can read the weight as it is stored."""
-    return not part.format.is_quantized and part.weight.dtype == arithmetic
+    return not part.format.is_quantized and part.weight.dtype == compute_dtype

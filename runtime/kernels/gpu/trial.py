@@ -3,7 +3,7 @@
 import torch
 
 from lorapass.runtime.kernels.gpu.kernel import MOST_FUSED_TOKENS, TritonKernel
-from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.kernels.interface import KernelArgs
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.quantization import dequantize
@@ -11,16 +11,16 @@ from lorapass.runtime.quant.quantization import dequantize
 
 def try_out(kernel: TritonKernel, device: torch.device) -> None:
     """Decode a small weight by both methods. Raises whatever Triton raises."""
-    size, arithmetic = 2 * MOST_FUSED_TOKENS, kernel.fastest_arithmetic
+    size, compute_dtype = 2 * MOST_FUSED_TOKENS, kernel.fastest_dtype
     format = WeightFormat("nf4", size, size, double_quant=True)
     values = torch.arange(size * size, dtype=torch.float32, device=device).sin()
     stored = quantize(values.view(size, size), format)
     expected = dequantize(stored, format).T
     for tokens in (size, MOST_FUSED_TOKENS):
         x, y = (
-            torch.eye(tokens, size, dtype=arithmetic, device=device),
+            torch.eye(tokens, size, dtype=compute_dtype, device=device),
             expected.new_zeros(tokens, size),
         )
-        kernel.forward(x, [Part(stored, format)], [y], arithmetic)
+        kernel.forward(x, [KernelArgs(stored, format)], [y], compute_dtype)
         if not torch.allclose(y, expected[:tokens], atol=0.01):
             raise ArithmeticError(f"a trial product of {tokens} rows came out wrong")

@@ -15,8 +15,8 @@ from lorapass.runtime.kernels.gpu.launching import (
     rows_of,
 )
 from lorapass.runtime.kernels.gpu.programs import weights
-from lorapass.runtime.kernels.gpu.programs.weights import Decoding, Layout, Stored
-from lorapass.runtime.kernels.interface import Part
+from lorapass.runtime.kernels.gpu.programs.weights import Decoding, Stored, WeightLayout
+from lorapass.runtime.kernels.interface import KernelArgs
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.quant.codes import code_table, scale_table
 from lorapass.runtime.quant.format import WeightFormat, ceil_div, row_starts
@@ -29,14 +29,14 @@ _FUSED = Tiling(32, 128, stages=2)
 _FEWEST_TOKENS = 16
 
 
-def decode_into(buffer: Tensor, parts: Sequence[Part], width: int) -> None:
+def decode_into(buffer: Tensor, parts: Sequence[KernelArgs], width: int) -> None:
     """Fill `[[W, s B], [A, unset]]` for all parts, or with a `width` of 0 only `[s B]`."""
     tiling, jobs, layouts = _DECODING, [], []
     col_blocks = max(ceil_div(width, tiling.cols), 1)
     programs = rows = ranks = 0
     for part in parts:
         height, rank = part.format.rows, part.rank
-        weight, layout = None, Layout(width, weights.ABSENT.value)
+        weight, layout = None, WeightLayout(width, weights.ABSENT.value)
         if height and width:
             weight, layout = stored(part.weight, part.format)
         own = max(ceil_div(height, tiling.rows), 1) * col_blocks
@@ -56,9 +56,9 @@ def decode_into(buffer: Tensor, parts: Sequence[Part], width: int) -> None:
 def multiply_fused(
     result: Tensor,
     x: Tensor,
-    part: Part,
+    part: KernelArgs,
     h: Tensor | None,
-    arithmetic: torch.dtype,
+    compute_dtype: torch.dtype,
     is_backward: bool,
     accumulate: bool,
 ) -> None:
@@ -71,18 +71,18 @@ def multiply_fused(
         None if b is None or h is None else h.contiguous(), b, float(part.scale), bias,
         *stored(part.weight, part.format),
         max(power_of_two(tokens), _FEWEST_TOKENS), tiling.rows,
-        tiling.cols * 2 // arithmetic.itemsize, depth, 0 if b is None else part.rank,
-        TRITON_DTYPES[arithmetic], is_backward, accumulate,
+        tiling.cols * 2 // compute_dtype.itemsize, depth, 0 if b is None else part.rank,
+        TRITON_DTYPES[compute_dtype], is_backward, accumulate,
         **tiling.options, enable_fp_fusion=False,
     )  # fmt: skip
 
 
-def stored(weight: Tensor, format: WeightFormat) -> tuple[Stored, Layout]:
+def stored(weight: Tensor, format: WeightFormat) -> tuple[Stored, WeightLayout]:
     """A weight as the programs take it."""
     if not format.is_quantized:
         if weight.shape != (format.rows, format.cols):
             raise ValueError(f"a weight of shape {list(weight.shape)} is not {format}")
-        layout = Layout(format.cols, weights.DENSE.value)
+        layout = WeightLayout(format.cols, weights.DENSE.value)
         return Stored(weight, format.rows, *weight.stride()), layout  # type: ignore[arg-type]
     if weight.dtype != torch.uint8 or weight.shape != (format.sections.end,):
         raise ValueError(f"a {weight.dtype} weight of shape {list(weight.shape)} is not {format}")
@@ -91,7 +91,7 @@ def stored(weight: Tensor, format: WeightFormat) -> tuple[Stored, Layout]:
 
 
 @functools.cache
-def _quantized(format: WeightFormat, device: torch.device) -> tuple[tuple[Any, ...], Layout]:
+def _quantized(format: WeightFormat, device: torch.device) -> tuple[tuple[Any, ...], WeightLayout]:
     """The fields of `Stored` after the first, and the layout."""
     window, at, is_int8 = format.window, format.sections, format.quant == "int8"
     fields = (
@@ -104,4 +104,4 @@ def _quantized(format: WeightFormat, device: torch.device) -> tuple[tuple[Any, .
     edges = (format.cols,) if window is None else (format.cols, window.whole_cols, window.first_col)
     run = 1 if any(edge % _RUN for edge in edges) else _RUN
     encoding = weights.INT8 if is_int8 else weights.FOUR_BIT
-    return fields, Layout(format.cols, encoding.value, format.block_size, run)
+    return fields, WeightLayout(format.cols, encoding.value, format.block_size, run)

@@ -35,17 +35,17 @@ class MaskLayout(Op):
     relations: tuple[str, ...]
     host_arguments = (0, 1)
 
-    def __call__(self, flags: Sequence[Tensor], compared: Sequence[Tensor]) -> "Layout":
+    def __call__(self, flags: Sequence[Tensor], compared: Sequence[Tensor]) -> "DerivedMask":
         vectors = on_host(*flags, *compared)
         flags, compared = vectors[: len(flags)], vectors[len(flags) :]
         comparisons = list(zip(compared[::2], self.relations, compared[1::2], strict=True))
-        return Layout(Terms(flags, comparisons))
+        return DerivedMask(Terms(flags, comparisons))
 
     def describe(self) -> str:
         return ", ".join(self.relations)
 
 
-class Layout:
+class DerivedMask:
     """One run's mask. Whatever the first layer derives from it, the others reuse."""
 
     def __init__(self, terms: Terms) -> None:
@@ -97,7 +97,7 @@ class _Placed:
 
 @dataclass(frozen=True)
 class FlashAttention(Op):
-    """As `Attention`, with a `Layout` in place of the mask and its ranges."""
+    """As `Attention`, with a `DerivedMask` in place of the mask and its ranges."""
 
     is_causal: bool = False
 
@@ -111,7 +111,7 @@ class FlashAttention(Op):
         key: Tensor,
         value: Tensor,
         mask: None = None,
-        layout: Layout | None = None,
+        layout: DerivedMask | None = None,
         scale: float | None = None,
     ) -> Tensor:
         kind, (batch,) = query.device.type, torch.broadcast_shapes(query.shape[:1], key.shape[:1])

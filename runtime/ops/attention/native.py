@@ -48,7 +48,7 @@ class Attention(Op):
 
     operations: Operations
     is_causal: bool = False
-    arithmetic: torch.dtype = torch.float32
+    compute_dtype: torch.dtype = torch.float32
 
     def __call__(
         self,
@@ -96,7 +96,9 @@ class _Attention(torch.autograd.Function):
         output = new_buffer(value, (batch, tokens, heads, value.shape[-1]))
         log_sums = query.new_empty(batch * heads * tokens, dtype=torch.float32)
         tensors = AttentionTensors(query, key, value, output.transpose(1, 2))
-        op.operations.attention(tensors, log_sums, scale, op.is_causal, bounds, None, op.arithmetic)
+        op.operations.attention(
+            tensors, log_sums, scale, op.is_causal, bounds, None, op.compute_dtype
+        )
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.op, ctx.scale, ctx.bounds = op, scale, bounds
         return output
@@ -109,7 +111,7 @@ class _Attention(torch.autograd.Function):
         grad = with_contiguous_features(grad).transpose(1, 2)
         grads = AttentionTensors(_by_token(query), _by_token(key), _by_token(value), grad)
         ctx.op.operations.attention(
-            tensors, log_sums, ctx.scale, ctx.op.is_causal, ctx.bounds, grads, ctx.op.arithmetic
+            tensors, log_sums, ctx.scale, ctx.op.is_causal, ctx.bounds, grads, ctx.op.compute_dtype
         )
         return None, None, None, *grads[:3]
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.sharding import COLUMN, Sharding
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.ops.collectives import group_of
 from lorapass.runtime.ops.linear.site import Operands, Site
@@ -49,7 +49,7 @@ def _row_products(site: Site, stored: Tensor, a: Tensor, b: Tensor) -> Tensor:
     _, _, own_a, own_b, _ = site.own(Operands(stored, None, a, b))
     assert own_a is not None and own_b is not None
     through_a = a.new_empty(len(a), site.format.rows)
-    part = Part(site.matrix(stored), site.format)
+    part = KernelArgs(site.matrix(stored), site.format)
     kernel_for(a.device).forward(own_a.contiguous(), [part], [through_a], torch.float32)
     return (through_a.T * own_b).sum(1)
 
@@ -60,7 +60,7 @@ def _summed_over_ranks(site: Site, own: Tensor) -> Tensor:
         return own
     if sharding.role == COLUMN:
         own = sharding.spread(own * constant_on(own.device, Sharding.is_first_holder, sharding), 0)
-    return group_of(sharding.peers).all_reduce(own)
+    return group_of(sharding.tp_group).all_reduce(own)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.sharding import COLUMN
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.grouped import GroupedExperts, SortedRows
 from lorapass.runtime.kernels.interface import AdapterGrads
 from lorapass.runtime.ops.linear.lora_linears import as_matrix
@@ -18,7 +18,7 @@ class StackCall(NamedTuple):
     """`leading` has the result's sizes but the last. With `only_saves`, its values are unset."""
 
     site: Site
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
     rows: SortedRows
     leading: tuple[int, ...]
     dtype: torch.dtype
@@ -41,12 +41,12 @@ class AllExpertsAtOnce(torch.autograd.Function):
         weight, _, a, b, salt = site.own(operands)
         weight = weight.mT if site.transposed and not site.format.is_quantized else weight
         mask = site.mask(salt, call.rows.count)
-        stack = Part(weight, site.format, None, fp32(a), fp32(b), site.scale, mask)
-        matrix = as_matrix(x.to(activation_dtype(call.arithmetic)))
+        stack = KernelArgs(weight, site.format, None, fp32(a), fp32(b), site.scale, mask)
+        matrix = as_matrix(x.to(activation_dtype(call.compute_dtype)))
         y = x.new_empty((*call.leading, site.format.rows), dtype=call.dtype)
         h = experts.forward(
             matrix, stack, call.rows._replace(factors=factors),
-            None if call.only_saves else as_matrix(y), call.arithmetic,
+            None if call.only_saves else as_matrix(y), call.compute_dtype,
         )  # fmt: skip
         needs_x = a is not None or ctx.needs_input_grad[2]
         ctx.save_for_backward(matrix if needs_x else None, h, factors, operands.a, operands.b)
@@ -65,7 +65,7 @@ class AllExpertsAtOnce(torch.autograd.Function):
         grad_factors = torch.empty_like(factors) if needs_factors else None
         own = ctx.experts.backward(
             x, ctx.stack, ctx.call.rows._replace(factors=factors), as_matrix(grad_y), h,
-            None if grad_x is None else as_matrix(grad_x), grad_factors, ctx.call.arithmetic,
+            None if grad_x is None else as_matrix(grad_x), grad_factors, ctx.call.compute_dtype,
         )  # fmt: skip
         grad_a, grad_b = whole_adapter_grads(ctx.call.site, *own)
         return None, grad_x if needs_x else None, grad_factors, None, None, grad_a, grad_b, None

@@ -12,8 +12,8 @@ from lorapass.errors import ModelError
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.int8_backward import allows_int8
 from lorapass.runtime.core.op import Op
-from lorapass.runtime.core.sharding import COLUMN, Peers
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.core.sharding import COLUMN, TpGroup
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.memory.host_copies import to_device
@@ -60,7 +60,7 @@ class LoraExperts(Op):
     """
 
     site: Site
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
 
     def __call__(
         self,
@@ -95,11 +95,11 @@ class LoraExperts(Op):
         only_saves = ends_region and is_rerun.get()
         if isinstance(ends, Tensor) and grouped_experts_for(x.device) and not trains_weight:
             rows = SortedRows(ends.contiguous(), count, sources, targets, None)
-            call = StackCall(self.site, self.arithmetic, rows, leading, dtype, only_saves)
+            call = StackCall(self.site, self.compute_dtype, rows, leading, dtype, only_saves)
             y = AllExpertsAtOnce.apply(call, x, factors, *tensors)
         else:
             stops = ends.tolist() if isinstance(ends, Tensor) else ends
-            traffic = _Traffic(_groups(stops, count), sources, targets, leading, only_saves)
+            traffic = _ExpertRouting(_groups(stops, count), sources, targets, leading, only_saves)
             y = _OneExpertAtATime.apply(self, traffic, dtype, x, factors, *tensors)
         return (y if order is None else y.index_select(0, order.argsort()),)
 
@@ -109,8 +109,8 @@ class LoraExperts(Op):
         return self.site.sharding
 
     @property
-    def peers(self) -> Peers:
-        return self.sharding.peers
+    def tp_group(self) -> TpGroup:
+        return self.sharding.tp_group
 
     @property
     def is_row(self) -> bool:
@@ -119,7 +119,7 @@ class LoraExperts(Op):
     def describe(self) -> str:
         format, role = self.site.format, f"; {self.sharding.role}" if self.site.sharding else ""
         shape = f"{self.site.experts} x {format.quant} {format.rows}x{format.cols}"
-        return f"{shape}; {str(self.arithmetic).removeprefix('torch.')}{role}"
+        return f"{shape}; {str(self.compute_dtype).removeprefix('torch.')}{role}"
 
 
 def _groups(stops: list[int], count: int) -> list[_Group]:
@@ -130,7 +130,7 @@ def _groups(stops: list[int], count: int) -> list[_Group]:
     return [_Group(expert, slice(*span)) for expert, span in enumerate(spans) if span[0] < span[1]]
 
 
-class _Traffic(NamedTuple):
+class _ExpertRouting(NamedTuple):
     """Sorted row `i` is `x[sources[i]]`, and adds to row `targets[i]` of the result.
 
     `leading` has the result's sizes but the last. With `only_saves`, its values do not matter.
@@ -154,7 +154,7 @@ class _OneExpertAtATime(torch.autograd.Function):
     def forward(
         ctx: Any,
         op: LoraExperts,
-        traffic: _Traffic,
+        traffic: _ExpertRouting,
         dtype: torch.dtype,
         x: Tensor,
         factors: Tensor | None,
@@ -162,16 +162,18 @@ class _OneExpertAtATime(torch.autograd.Function):
     ) -> Tensor:
         operands, kernel = Operands(*tensors), kernel_for(x.device)
         groups, sources, targets, leading, only_saves = traffic
-        rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
+        rows = as_matrix(x.to(activation_dtype(op.compute_dtype)))
         y = _Results(x, (*leading, op.site.format.rows), dtype, groups, targets, factors)
         parts = list(_parts(op.site, operands, groups, len(rows if sources is None else sources)))
         projections: list[Any] = []
         for (_, span), part in zip(groups, parts, strict=True):
             own, room = _rows_at(rows, sources, span), y.room_for(span)
             if only_saves:
-                projections += kernel.forward(own, [part.a_alone()], [room[:, :0]], op.arithmetic)
+                projections += kernel.forward(
+                    own, [part.a_alone()], [room[:, :0]], op.compute_dtype
+                )
             else:
-                projections += kernel.forward(own, [part], [room], op.arithmetic)
+                projections += kernel.forward(own, [part], [room], op.compute_dtype)
                 y.accept(span, room)
 
         is_adapted = operands.a is not None
@@ -206,7 +208,9 @@ class _OneExpertAtATime(torch.autograd.Function):
             grad, room = _rows_at(grads, targets, span), dx.room_for(span) if dx else None
             x = _times(own, factors, span) if a is not None or needs_weight else None
             projection = None if a is None else _times(projections[span], factors, span)
-            pair: Any = kernel.backward(x, [part], [grad], [projection], room, ctx.op.arithmetic)[0]
+            pair: Any = kernel.backward(
+                x, [part], [grad], [projection], room, ctx.op.compute_dtype
+            )[0]
             for stack, adapter_grad in zip(stacked, pair or (), strict=True):
                 stack[expert] = adapter_grad
             if needs_factors:
@@ -254,7 +258,9 @@ class _Results:
             self._rows[span] = room
 
 
-def _parts(site: Site, operands: Operands, groups: list[_Group], tokens: int) -> Iterator[Part]:
+def _parts(
+    site: Site, operands: Operands, groups: list[_Group], tokens: int
+) -> Iterator[KernelArgs]:
     """An expert's dropout mask runs over its rows in the order in which it gets them."""
     weight, _, a, b, salt = site.own(operands)
     a, b, mask = fp32(a), fp32(b), site.mask(salt, tokens)
@@ -262,7 +268,9 @@ def _parts(site: Site, operands: Operands, groups: list[_Group], tokens: int) ->
         own_a, own_b = (None, None) if a is None or b is None else (a[expert], b[expert])
         own = mask_of_expert(mask, expert)
         matrix, in_int8 = site.matrix(weight[expert]), allows_int8()
-        yield Part(matrix, site.format, None, own_a, own_b, site.scale, own, allows_int8=in_int8)
+        yield KernelArgs(
+            matrix, site.format, None, own_a, own_b, site.scale, own, allows_int8=in_int8
+        )
 
 
 def _adapter_gradients(site: Site, groups: list[_Group], a: Tensor) -> list[Tensor]:

@@ -24,7 +24,7 @@ class LoraLinears(Op):
     """`x [..., in]` to one `[..., out]` per site. `kernels/interface.py` has the formulas."""
 
     sites: tuple[Site, ...]
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
 
     def __call__(
         self,
@@ -41,7 +41,7 @@ class LoraLinears(Op):
 
     def describe(self) -> str:
         shapes = (f"{s.format.quant} {s.format.rows}x{s.format.cols}" for s in self.sites)
-        return f"{', '.join(shapes)}; {str(self.arithmetic).removeprefix('torch.')}"
+        return f"{', '.join(shapes)}; {str(self.compute_dtype).removeprefix('torch.')}"
 
 
 class _QuickBackward(torch.autograd.Function):
@@ -53,7 +53,7 @@ class _QuickBackward(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         dtypes, live, only_saves = settings
         operands = unflatten_operands(flat)
-        rows = as_matrix(x.to(activation_dtype(op.arithmetic)))
+        rows = as_matrix(x.to(activation_dtype(op.compute_dtype)))
         parts = [
             site.part(each, len(rows), live) for site, each in zip(op.sites, operands, strict=True)
         ]
@@ -64,7 +64,7 @@ class _QuickBackward(torch.autograd.Function):
         matrices = [as_matrix(output) for output in outputs]
         computed = [part.a_alone() for part in parts] if only_saves else parts
         matrices = [matrix[:, :0] for matrix in matrices] if only_saves else matrices
-        projections = kernel_for(x.device).forward(rows, computed, matrices, op.arithmetic)
+        projections = kernel_for(x.device).forward(rows, computed, matrices, op.compute_dtype)
 
         adapters = [t for site in operands for t in (site.a, site.b) if t is not None]
         needs_x = adapters or any(site.weight.requires_grad for site in operands)
@@ -84,7 +84,7 @@ class _QuickBackward(torch.autograd.Function):
             grad_x = new_buffer(grads[0], ctx.x_shape, kernel_dtype(ctx.x_dtype))
         adapter_grads = kernel_for(grads[0].device).backward(
             rows, ctx.parts, grads, projections,
-            None if grad_x is None else as_matrix(grad_x), ctx.op.arithmetic,
+            None if grad_x is None else as_matrix(grad_x), ctx.op.compute_dtype,
         )  # fmt: skip
 
         results: list[Tensor | None] = [None, None, grad_x]

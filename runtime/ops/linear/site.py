@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorapass.runtime.core.int8_backward import allows_int8
 from lorapass.runtime.core.sharding import COLUMN, Sharding, Window
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.host_copies import constant_value
 from lorapass.runtime.quant.format import WeightFormat
@@ -118,13 +118,13 @@ class Site:
             bias = bias if bias is None else self.sharding.take(bias, 0)
             b = b if b is None else self.sharding.take(b, -2)
         else:
-            bias = None if self.sharding.peers.place else bias
+            bias = None if self.sharding.tp_group.tp_rank else bias
             a = a if a is None else self.sharding.take(a, -1)
         return Operands(weight, bias, a, b, salt)
 
-    def part(self, operands: Operands, tokens: int, live: Live | None = None) -> Part:
+    def part(self, operands: Operands, tokens: int, live: Live | None = None) -> KernelArgs:
         weight, bias, a, b, salt = self.own(operands)
-        return Part(
+        return KernelArgs(
             self.matrix(weight), self.format, fp32(bias), fp32(a), fp32(b), self.scale,
             self.mask(salt, tokens), live=live, allows_int8=allows_int8(),
         )  # fmt: skip
@@ -145,16 +145,16 @@ class Site:
         return Site(WeightFormat(**format), sharding=sharding, **fields)
 
 
-def arithmetic_for(precision: str, device: torch.device) -> torch.dtype:
+def compute_dtype_for(precision: str, device: torch.device) -> torch.dtype:
     """The dtype that matmul factors are rounded to."""
     if precision == "auto":
-        return kernel_for(device).fastest_arithmetic
+        return kernel_for(device).fastest_dtype
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
 
 
-def activation_dtype(arithmetic: torch.dtype) -> torch.dtype:
+def activation_dtype(compute_dtype: torch.dtype) -> torch.dtype:
     """The dtype in which the factors of a matmul are passed and saved."""
-    return torch.bfloat16 if arithmetic == torch.int16 else arithmetic
+    return torch.bfloat16 if compute_dtype == torch.int16 else compute_dtype
 
 
 def fp32(tensor: Tensor | None) -> Tensor | None:

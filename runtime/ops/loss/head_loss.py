@@ -26,11 +26,11 @@ from lorapass.errors import DataError
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.int8_backward import allows_int8
 from lorapass.runtime.core.op import Op
-from lorapass.runtime.core.sharding import Peers
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.core.sharding import TpGroup
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.memory.host_copies import on_host, to_device
-from lorapass.runtime.ops.collectives import Enter, group_of
+from lorapass.runtime.ops.collectives import CopyToRegion, group_of
 from lorapass.runtime.ops.linear.lora_linears import as_matrix
 from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype, fp32
 from lorapass.runtime.ops.loss.online_softmax import label_columns, scan_logits
@@ -74,7 +74,7 @@ class HeadLoss(Op):
     """
 
     site: Site
-    arithmetic: torch.dtype
+    compute_dtype: torch.dtype
     logit_map: LogitMap
     ignore_index: int
     reduction: str
@@ -93,7 +93,7 @@ class HeadLoss(Op):
             rows = all_rows.index_select(0, tokens).float()
             if (sharding := self.site.sharding) is not None:
                 targets = targets - sharding.own_ranges[0][0]
-                rows = Enter(sharding.peers)(rows)[0] if rows.requires_grad else rows
+                rows = CopyToRegion(sharding.tp_group)(rows)[0] if rows.requires_grad else rows
             projection = None
             if a is not None:
                 dropped = rows
@@ -130,7 +130,7 @@ class HeadLoss(Op):
 
 class _Chunk(NamedTuple):
     classes: slice
-    part: Part
+    part: KernelArgs
     logits: Tensor
     flattening: Tensor | None
 
@@ -153,15 +153,15 @@ class _Head(NamedTuple):
         multiple = 8 if rows.is_cuda else 1
         width = min(width, ceil_div(classes, 4 * multiple) * multiple)
         buffer = new_buffer(rows, (tokens * width,))
-        rounded = rows.to(activation_dtype(self.op.arithmetic))
+        rounded = rows.to(activation_dtype(self.op.compute_dtype))
         for start in range(0, classes, width):
             span = slice(start, min(start + width, classes))
             weight = self.weight[span]
             bias = None if self.bias is None else self.bias[span]
             format = WeightFormat("none", *weight.shape)
-            part = Part(weight, format, bias, allows_int8=allows_int8())
+            part = KernelArgs(weight, format, bias, allows_int8=allows_int8())
             logits = buffer[: tokens * len(weight)].view(tokens, len(weight))
-            kernel_for(rows.device).forward(rounded, [part], [logits], self.op.arithmetic)
+            kernel_for(rows.device).forward(rounded, [part], [logits], self.op.compute_dtype)
             if projection is not None and b is not None:
                 logits.addmm_(projection, b[span].T)
             flattening = self.op.logit_map.apply_(logits)
@@ -198,7 +198,7 @@ class _TokenLosses(torch.autograd.Function):
                 )
                 weights.mul_(chunk.flattening)
             kernel_for(rows.device).backward(
-                None, [chunk.part], [weights], [None], grad_rows.mul_(decay), head.op.arithmetic,
+                None, [chunk.part], [weights], [None], grad_rows.mul_(decay), head.op.compute_dtype,
                 accumulate=True,
             )  # fmt: skip
             if b is not None:
@@ -206,7 +206,7 @@ class _TokenLosses(torch.autograd.Function):
 
         if (sharding := head.op.site.sharding) is not None:
             own_peak = peak
-            peak, others, label_logits = _merge_ranks(sharding.peers, peak, others, label_logits)
+            peak, others, label_logits = _merge_ranks(sharding.tp_group, peak, others, label_logits)
             decay = (own_peak - peak).exp_()
             grad_rows.mul_(decay)
             grad_projection.mul_(decay)
@@ -239,10 +239,10 @@ class _TokenLosses(torch.autograd.Function):
 
 
 def _merge_ranks(
-    peers: Peers, peak: Tensor, others: Tensor, label_logits: Tensor
+    tp_group: TpGroup, peak: Tensor, others: Tensor, label_logits: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Over all classes. A label's logit is 0 on the ranks that lack its class."""
-    group, tokens = group_of(peers), len(peak)
+    group, tokens = group_of(tp_group), len(peak)
     own = torch.cat([peak, others, label_logits], 1)
     everyone = group.all_gather(own, group.spans(group.size * tokens))
     peaks, sums, logits = everyone.view(group.size, tokens, 3).split(1, 2)

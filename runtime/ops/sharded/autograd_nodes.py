@@ -13,29 +13,35 @@ from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.collectives import TokenSpans
 from lorapass.runtime.ops.linear.lora_linears import as_matrix, kernel_dtype, unflatten_operands
 from lorapass.runtime.ops.linear.site import activation_dtype
-from lorapass.runtime.ops.sharded.chunked_kernel import Narrow, Pieces
+from lorapass.runtime.ops.sharded.chunked_kernel import ChunkedKernel, RankMatrices
 
 
-def begin(ctx: Any, op: Any, tokens: TokenSpans, x: Tensor, flat: Any) -> tuple[Pieces, Tensor]:
+def begin(
+    ctx: Any, op: Any, tokens: TokenSpans, x: Tensor, flat: Any
+) -> tuple[ChunkedKernel, Tensor]:
     """The parts, and `x` as a rounded matrix."""
     operands = unflatten_operands(flat)
     parts = [
         s.part(each, tokens.count, tokens.live) for s, each in zip(op.sites, operands, strict=True)
     ]
     ctx.op, ctx.tokens, ctx.parts, ctx.x_shape, ctx.x_dtype = op, tokens, parts, x.shape, x.dtype
-    return Pieces(parts, op.arithmetic), as_matrix(x.to(activation_dtype(op.arithmetic)))
+    return ChunkedKernel(parts, op.compute_dtype), as_matrix(
+        x.to(activation_dtype(op.compute_dtype))
+    )
 
 
-def save(ctx: Any, rows: Tensor, projections: Narrow, flat: Any) -> None:
+def save(ctx: Any, rows: Tensor, projections: RankMatrices, flat: Any) -> None:
     adapters = [t for site in unflatten_operands(flat) for t in (site.a, site.b) if t is not None]
     ctx.save_for_backward(rows if adapters else None, *projections, *adapters)
 
 
-def resume(ctx: Any, grad_outputs: Sequence[Tensor]) -> tuple[Pieces, Any, Narrow, list[Tensor]]:
+def resume(
+    ctx: Any, grad_outputs: Sequence[Tensor]
+) -> tuple[ChunkedKernel, Any, RankMatrices, list[Tensor]]:
     """The parts, what `save` was given, and the gradients as matrices."""
     rows, *projections = ctx.saved_tensors[: 1 + len(ctx.parts)]
     grads = [as_matrix(grad.to(kernel_dtype(grad.dtype))) for grad in grad_outputs]
-    return Pieces(ctx.parts, ctx.op.arithmetic), rows, projections, grads
+    return ChunkedKernel(ctx.parts, ctx.op.compute_dtype), rows, projections, grads
 
 
 def new_outputs(ctx: Any, like: Tensor, dtypes: Any) -> list[Tensor]:
@@ -57,7 +63,7 @@ def needs_grad_x(ctx: Any) -> bool:
 
 
 def gradients(
-    ctx: Any, grad_x: Tensor | None, with_a: Pieces, with_b: Pieces
+    ctx: Any, grad_x: Tensor | None, with_a: ChunkedKernel, with_b: ChunkedKernel
 ) -> tuple[Tensor | None, ...]:
     results = [None, None, None, None if grad_x is None else grad_x.reshape(ctx.x_shape)]
     pairs = zip(ctx.op.sites, with_a.adapter_grads, with_b.adapter_grads, strict=True)

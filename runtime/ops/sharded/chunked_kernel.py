@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.interface import AdapterGrads
 
 # One `[tokens, rank]` matrix for each part that has an adapter.
-Narrow = Sequence[Tensor | None]
+RankMatrices = Sequence[Tensor | None]
 
 
-class Pieces:
-    """Sums each part's `dA` and `dB` over the spans. `links` are for half adapters."""
+class ChunkedKernel:
+    """Sums each part's `dA` and `dB` over the spans. `half_buffers` are for half adapters."""
 
-    def __init__(self, parts: Sequence[Part], arithmetic: torch.dtype) -> None:
-        self.parts, self.arithmetic = parts, arithmetic
+    def __init__(self, parts: Sequence[KernelArgs], compute_dtype: torch.dtype) -> None:
+        self.parts, self.compute_dtype = parts, compute_dtype
         self.adapter_grads: list[AdapterGrads] = [(None, None)] * len(parts)
 
     def forward(
@@ -25,36 +25,42 @@ class Pieces:
         span: slice,
         outputs: Sequence[Tensor],
         accumulate: bool = False,
-        links: Narrow | None = None,
+        half_buffers: RankMatrices | None = None,
     ) -> list[Tensor | None]:
-        parts = self._parts_at(span, links)
-        return kernel_for(x.device).forward(x, parts, outputs, self.arithmetic, accumulate)
+        parts = self._parts_at(span, half_buffers)
+        return kernel_for(x.device).forward(x, parts, outputs, self.compute_dtype, accumulate)
 
     def backward(
         self,
         x: Tensor | None,
         span: slice,
         grads: Sequence[Tensor],
-        projections: Narrow,
+        projections: RankMatrices,
         grad_x: Tensor | None,
         accumulate: bool = False,
-        links: Narrow | None = None,
+        half_buffers: RankMatrices | None = None,
     ) -> None:
         pairs = kernel_for(grads[0].device).backward(
-            x, self._parts_at(span, links), grads, projections, grad_x, self.arithmetic, accumulate
+            x,
+            self._parts_at(span, half_buffers),
+            grads,
+            projections,
+            grad_x,
+            self.compute_dtype,
+            accumulate,
         )
         for index, pair in enumerate(pairs):
             if pair is not None:
                 grad_a, grad_b = map(_added, self.adapter_grads[index], pair)
                 self.adapter_grads[index] = grad_a, grad_b
 
-    def new_narrow(self, like: Tensor, tokens: int) -> list[Tensor | None]:
+    def new_rank_matrices(self, like: Tensor, tokens: int) -> list[Tensor | None]:
         return [
             like.new_empty((tokens, part.rank), dtype=torch.float32) if part.rank else None
             for part in self.parts
         ]
 
-    def halves(self, weight_has_a: bool) -> tuple["Pieces", "Pieces"]:
+    def halves(self, weight_has_a: bool) -> tuple["ChunkedKernel", "ChunkedKernel"]:
         """The weights with one factor of their adapters, and the other factors alone."""
         if weight_has_a:
             weights = [part._replace(b=None) for part in self.parts]
@@ -62,24 +68,26 @@ class Pieces:
         else:
             weights = [part._replace(a=None, mask=None) for part in self.parts]
             others = [part.a_alone() for part in self.parts]
-        return Pieces(weights, self.arithmetic), Pieces(others, self.arithmetic)
+        return ChunkedKernel(weights, self.compute_dtype), ChunkedKernel(others, self.compute_dtype)
 
-    def _parts_at(self, span: slice, links: Narrow | None) -> list[Part]:
+    def _parts_at(self, span: slice, half_buffers: RankMatrices | None) -> list[KernelArgs]:
         return [
             part._replace(
                 mask=part.mask and part.mask.skipping(span.start),
-                link=link,
+                half_buffer=half_buffer,
                 live=part.live and part.live.skipping(span.start),
             )
-            for part, link in zip(self.parts, links or [None] * len(self.parts), strict=True)
+            for part, half_buffer in zip(
+                self.parts, half_buffers or [None] * len(self.parts), strict=True
+            )
         ]
 
 
-def rows_of(matrices: Narrow, span: slice) -> list[Tensor | None]:
+def rows_of(matrices: RankMatrices, span: slice) -> list[Tensor | None]:
     return [None if matrix is None else matrix[span] for matrix in matrices]
 
 
-def write_each(targets: Narrow, sources: Narrow, accumulate: bool = False) -> None:
+def write_each(targets: RankMatrices, sources: RankMatrices, accumulate: bool = False) -> None:
     for target, source in zip(targets, sources, strict=True):
         if target is not None and source is not None:
             (target.add_ if accumulate else target.copy_)(source)

@@ -36,7 +36,7 @@ class ShardedEmbedding(Op):
         with torch.no_grad():
             rows_here = F.embedding((ids - first) * is_own, table)
             term = rows_here.masked_fill_(~is_own.unsqueeze(-1), 0)
-            return group_of(self.sharding.peers).all_reduce(term).to(dtype).detach()
+            return group_of(self.sharding.tp_group).all_reduce(term).to(dtype).detach()
 
     def describe(self) -> str:
         return f"{self.sharding.own_count} of {self.sharding.features} rows"

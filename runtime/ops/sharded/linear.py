@@ -1,6 +1,6 @@
 """Sharded linears with their collectives, adapter included: the ops that MC2 fuses.
 
-Adapters come in whole, and their gradients are this rank's terms, for an `Enter` to sum.
+Adapters come in whole, and their gradients are this rank's terms, for an `CopyToRegion` to sum.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lorapass.errors import ModelError
-from lorapass.runtime.core.sharding import COLUMN, Peers, Sharding
+from lorapass.runtime.core.sharding import COLUMN, Sharding, TpGroup
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.ops.collectives import TokenSpans, group_of
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
@@ -46,8 +46,8 @@ class ShardedLinears(LoraLinears):
         return self.sharding.role == COLUMN
 
     @property
-    def peers(self) -> Peers:
-        return self.sharding.peers
+    def tp_group(self) -> TpGroup:
+        return self.sharding.tp_group
 
     def __call__(
         self,
@@ -63,13 +63,15 @@ class ShardedLinears(LoraLinears):
         frozen = (tensor for site in operands for tensor in site[:2] if tensor is not None)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in frozen):
             raise ModelError("a sharded linear's own weight and bias cannot be trained")
-        tokens = TokenSpans(self.peers, tuple(x.shape[:-1] if leading is None else leading), live)
+        tokens = TokenSpans(
+            self.tp_group, tuple(x.shape[:-1] if leading is None else leading), live
+        )
         nodes = sequence_parallel if self.splits_tokens else tensor_parallel
-        function = nodes.Column if self.is_column else nodes.Row
+        function = nodes.ColumnLinear if self.is_column else nodes.RowLinear
         return function.apply(self, dtypes, tokens, x, *(t for site in operands for t in site))
 
     def transport(self, like: Tensor, tokens: int) -> Transport:
-        group = group_of(self.peers)
+        group = group_of(self.tp_group)
         return group.transport(like, tokens >= self.fused_from[not group.shares_memory(like)])
 
     def describe(self) -> str:

@@ -20,24 +20,26 @@ from lorapass.runtime.ops.collectives import TokenSpans
 from lorapass.runtime.ops.linear.lora_linears import as_matrix
 from lorapass.runtime.ops.linear.site import activation_dtype
 from lorapass.runtime.ops.sharded import autograd_nodes
-from lorapass.runtime.ops.sharded.chunked_kernel import Narrow, rows_of, write_each
+from lorapass.runtime.ops.sharded.chunked_kernel import RankMatrices, rows_of, write_each
 
 
-class Column(torch.autograd.Function):
+class ColumnLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
-        pieces, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
-        weights, a_alone = pieces.halves(weight_has_a=False)
+        kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
+        weights, a_alone = kernel.halves(weight_has_a=False)
         outputs, projections = (
             autograd_nodes.new_outputs(ctx, x, dtypes),
-            pieces.new_narrow(x, tokens.count),
+            kernel.new_rank_matrices(x, tokens.count),
         )
         matrices = [as_matrix(output) for output in outputs]
 
-        def multiply(some_rows: Tensor, links: Narrow, span: slice) -> None:
-            weights.forward(some_rows, span, [matrix[span] for matrix in matrices], links=links)
+        def multiply(some_rows: Tensor, half_buffers: RankMatrices, span: slice) -> None:
+            weights.forward(
+                some_rows, span, [matrix[span] for matrix in matrices], half_buffers=half_buffers
+            )
 
         own = a_alone.forward(rows, tokens.own, [rows[:, :0]] * len(outputs))
         _gather(ctx, rows, own, projections, multiply)
@@ -47,17 +49,17 @@ class Column(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        pieces, rows, projections, grads = autograd_nodes.resume(ctx, grad_outputs)
-        weights, a_alone = pieces.halves(weight_has_a=False)
+        kernel, rows, projections, grads = autograd_nodes.resume(ctx, grad_outputs)
+        weights, a_alone = kernel.halves(weight_has_a=False)
         width = ctx.x_shape[-1] if autograd_nodes.needs_grad_x(ctx) else 0
 
-        def multiply(target: Tensor, span: slice, accumulate: bool) -> Narrow:
-            links = pieces.new_narrow(target, len(target))
+        def multiply(target: Tensor, span: slice, accumulate: bool) -> RankMatrices:
+            half_buffers = kernel.new_rank_matrices(target, len(target))
             weights.backward(
                 None, span, [grad[span] for grad in grads], rows_of(projections, span),
-                target if width else None, accumulate, links,
+                target if width else None, accumulate, half_buffers,
             )  # fmt: skip
-            return links
+            return half_buffers
 
         sums, own = _scatter(ctx, multiply, grads[0], width)
         grad_x, count = sums if width else None, len(grads)
@@ -67,15 +69,15 @@ class Column(torch.autograd.Function):
         return autograd_nodes.gradients(ctx, grad_x, a_alone, weights)
 
 
-class Row(torch.autograd.Function):
+class RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
-        pieces, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
-        weights, b_alone = pieces.halves(weight_has_a=True)
+        kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
+        weights, b_alone = kernel.halves(weight_has_a=True)
 
-        def multiply(target: Tensor, span: slice, accumulate: bool) -> Narrow:
+        def multiply(target: Tensor, span: slice, accumulate: bool) -> RankMatrices:
             return weights.forward(rows[span], span, [target], accumulate)
 
         sums, own = _scatter(ctx, multiply, x, op.sites[0].format.rows)
@@ -88,27 +90,27 @@ class Row(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        pieces, rows, projections, (grad,) = autograd_nodes.resume(ctx, [grad_output])
-        weights, b_alone = pieces.halves(weight_has_a=True)
+        kernel, rows, projections, (grad,) = autograd_nodes.resume(ctx, [grad_output])
+        weights, b_alone = kernel.halves(weight_has_a=True)
         tokens, grad_x = ctx.tokens, autograd_nodes.new_grad_x(ctx, grad)
 
-        def multiply(some_grads: Tensor, links: Narrow, span: slice) -> None:
+        def multiply(some_grads: Tensor, half_buffers: RankMatrices, span: slice) -> None:
             x, target = rows_of((rows, grad_x), span)
-            weights.backward(x, span, [some_grads], [None], target, links=links)
+            weights.backward(x, span, [some_grads], [None], target, half_buffers=half_buffers)
 
-        rounded = grad.to(activation_dtype(ctx.op.arithmetic))
-        own = pieces.new_narrow(grad, len(grad))
-        b_alone.backward(None, tokens.own, [rounded], projections, None, links=own)
-        _gather(ctx, rounded, own, pieces.new_narrow(grad, tokens.count), multiply)
+        rounded = grad.to(activation_dtype(ctx.op.compute_dtype))
+        own = kernel.new_rank_matrices(grad, len(grad))
+        b_alone.backward(None, tokens.own, [rounded], projections, None, half_buffers=own)
+        _gather(ctx, rounded, own, kernel.new_rank_matrices(grad, tokens.count), multiply)
         return autograd_nodes.gradients(ctx, grad_x, weights, b_alone)
 
 
 def _gather(
     ctx: Any,
     wide: Tensor,
-    narrow: Narrow,
-    gathered: Narrow,
-    consume: Callable[[Tensor, Narrow, slice], None],
+    narrow: RankMatrices,
+    gathered: RankMatrices,
+    consume: Callable[[Tensor, RankMatrices, slice], None],
 ) -> None:
     """Every rank's `narrow` ends up in `gathered`. It travels as its bits, so it is not rounded."""
     bits = [None if each is None else each.view(wide.dtype) for each in narrow]
@@ -117,17 +119,23 @@ def _gather(
 
     def unpack(message: Tensor, span: slice) -> None:
         rows, *arrived = message.split(widths, 1)
-        links = rows_of(gathered, span)
-        write_each([None if link is None else link.view(wide.dtype) for link in links], arrived)
-        consume(rows, links, span)
+        half_buffers = rows_of(gathered, span)
+        write_each(
+            [
+                None if half_buffer is None else half_buffer.view(wide.dtype)
+                for half_buffer in half_buffers
+            ],
+            arrived,
+        )
+        consume(rows, half_buffers, span)
 
     message = torch.cat(sent, 1) if len(sent) > 1 else wide
     ctx.op.transport(wide, ctx.tokens.count).gather(message, ctx.tokens.spans, unpack)
 
 
 def _scatter(
-    ctx: Any, produce: Callable[[Tensor, slice, bool], Narrow], like: Tensor, width: int
-) -> tuple[Tensor, Narrow]:
+    ctx: Any, produce: Callable[[Tensor, slice, bool], RankMatrices], like: Tensor, width: int
+) -> tuple[Tensor, RankMatrices]:
     """For this rank's tokens, the sums of what `produce` writes and of what it returns."""
     widths = [width, *(part.rank for part in ctx.parts)]
 

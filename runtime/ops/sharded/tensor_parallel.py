@@ -12,45 +12,45 @@ from lorapass.runtime.ops.sharded import autograd_nodes
 from lorapass.runtime.ops.sharded.chunked_kernel import rows_of, write_each
 
 
-class Column(torch.autograd.Function):
+class ColumnLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
-        pieces, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
+        kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
         outputs = autograd_nodes.new_outputs(ctx, x, dtypes)
-        projections = pieces.forward(rows, slice(0, tokens.count), [*map(as_matrix, outputs)])
+        projections = kernel.forward(rows, slice(0, tokens.count), [*map(as_matrix, outputs)])
         autograd_nodes.save(ctx, rows, projections, flat)
         return tuple(output.to(dtype) for output, dtype in zip(outputs, dtypes, strict=True))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        pieces, rows, projections, grads = autograd_nodes.resume(ctx, grad_outputs)
+        kernel, rows, projections, grads = autograd_nodes.resume(ctx, grad_outputs)
         tokens, like, grad_x = ctx.tokens, grads[0], None
 
         def multiply(target: Tensor | None, span: slice, accumulate: bool) -> None:
             x, some_grads = None if rows is None else rows[span], [grad[span] for grad in grads]
-            pieces.backward(x, span, some_grads, rows_of(projections, span), target, accumulate)
+            kernel.backward(x, span, some_grads, rows_of(projections, span), target, accumulate)
 
         if autograd_nodes.needs_grad_x(ctx):
             transport = ctx.op.transport(like, tokens.count)
             grad_x = transport.reduce(multiply, tokens.spans, like, ctx.x_shape[-1])
         else:
             multiply(None, slice(0, tokens.count), False)
-        return autograd_nodes.gradients(ctx, grad_x, pieces, pieces)
+        return autograd_nodes.gradients(ctx, grad_x, kernel, kernel)
 
 
-class Row(torch.autograd.Function):
+class RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
-        pieces, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
-        projections, width = pieces.new_narrow(x, tokens.count), op.sites[0].format.rows
+        kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
+        projections, width = kernel.new_rank_matrices(x, tokens.count), op.sites[0].format.rows
 
         def multiply(target: Tensor, span: slice, accumulate: bool) -> None:
-            found = pieces.forward(rows[span], span, [target], accumulate)
+            found = kernel.forward(rows[span], span, [target], accumulate)
             write_each(rows_of(projections, span), found)
 
         result = op.transport(x, tokens.count).reduce(multiply, tokens.spans, x, width)
@@ -61,7 +61,7 @@ class Row(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        pieces, rows, projections, grads = autograd_nodes.resume(ctx, [grad_output])
+        kernel, rows, projections, grads = autograd_nodes.resume(ctx, [grad_output])
         grad_x = autograd_nodes.new_grad_x(ctx, grads[0])
-        pieces.backward(rows, slice(0, ctx.tokens.count), grads, projections, grad_x)
-        return autograd_nodes.gradients(ctx, grad_x, pieces, pieces)
+        kernel.backward(rows, slice(0, ctx.tokens.count), grads, projections, grad_x)
+        return autograd_nodes.gradients(ctx, grad_x, kernel, kernel)

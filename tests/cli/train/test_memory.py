@@ -48,7 +48,7 @@ def test_a_long_row_that_will_not_fit_is_refused_by_name(cli, checkpoint, tmp_pa
 
 def test_a_run_with_room_is_not_even_traced(notices_until_loading, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda ranks: 2**32)
-    monkeypatch.setattr(memory, "Study", lambda *_, **__: pytest.fail("it was estimated"))
+    monkeypatch.setattr(memory, "PlanEvaluator", lambda *_, **__: pytest.fail("it was estimated"))
     assert "not fit" not in notices_until_loading()
 
 

@@ -55,16 +55,16 @@ def check(operations, inputs, mask=None, is_causal=False, scale=None, label=""):
 
 
 @pytest.fixture(params=ROUNDED, ids=str)
-def arithmetic(request, operations):
-    if request.param not in native_kernels()[operations.name].arithmetics:
+def compute_dtype(request, operations):
+    if request.param not in native_kernels()[operations.name].compute_dtypes:
         pytest.skip(f"{operations.name} has no {request.param}")
     return request.param
 
 
-def rounding_errors(operations, arithmetic, inputs, grad, mask=None):
+def rounding_errors(operations, compute_dtype, inputs, grad, mask=None):
     """Of the result and of each gradient, against float64."""
     ranges = None if mask is None else KeyRanges(operations)(mask)
-    op = functools.partial(Attention(operations, False, arithmetic), mask=mask, ranges=ranges)
+    op = functools.partial(Attention(operations, False, compute_dtype), mask=mask, ranges=ranges)
     formula = functools.partial(F.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
     found = map(torch.detach, result_and_grads(op, inputs, grad))
     exact = map(torch.detach, result_and_grads(formula, [each.double() for each in inputs], grad))
@@ -74,9 +74,9 @@ def rounding_errors(operations, arithmetic, inputs, grad, mask=None):
     ]
 
 
-def test_random_cases_in_sixteen_bits(operations, arithmetic):
+def test_random_cases_in_sixteen_bits(operations, compute_dtype):
     stays_in_fp32 = operations.name == "avx512"
-    least, most = (0, 1e-5) if stays_in_fp32 else (1e-5, ROUNDED[arithmetic])
+    least, most = (0, 1e-5) if stays_in_fp32 else (1e-5, ROUNDED[compute_dtype])
     for seed in range(30):
         rng = random.Random(seed)
         torch.set_num_threads(rng.choice([1, 1, 3]))
@@ -91,22 +91,22 @@ def test_random_cases_in_sixteen_bits(operations, arithmetic):
         )
         mask = random_mask(rng, batch, queries, keys) if rng.random() < 0.8 else None
         grad = torch.randn(batch, key_heads * group, queries, value_width)
-        errors = rounding_errors(operations, arithmetic, inputs, grad, mask)
+        errors = rounding_errors(operations, compute_dtype, inputs, grad, mask)
         assert least < max(errors) < most, f"seed {seed}"
 
 
 @pytest.mark.parametrize("size", [1e-25, 1, 1e15])
-def test_sixteen_bits_suit_any_magnitude_and_equal_values(operations, arithmetic, size):
+def test_sixteen_bits_suit_any_magnitude_and_equal_values(operations, compute_dtype, size):
     query, key = torch.randn(2, 1, 2, 200, 16)
     value, grad = torch.randn(2, 1, 2, 200, 16)
     # Even weights on equal values give the largest integer sums.
     query[:, 0], value[:, 0], grad[:, 0] = 0, 1, 1
-    errors = rounding_errors(operations, arithmetic, [query, key, value], grad * size)
-    assert max(errors) < ROUNDED[arithmetic]
+    errors = rounding_errors(operations, compute_dtype, [query, key, value], grad * size)
+    assert max(errors) < ROUNDED[compute_dtype]
 
 
-def test_in_sixteen_bits_no_query_feels_a_key_that_it_does_not_see(operations, arithmetic):
-    inputs, attend = torch.randn(3, 1, 2, 150, 16), Attention(operations, True, arithmetic)
+def test_in_sixteen_bits_no_query_feels_a_key_that_it_does_not_see(operations, compute_dtype):
+    inputs, attend = torch.randn(3, 1, 2, 150, 16), Attention(operations, True, compute_dtype)
     before = attend(*inputs)
     inputs[:, :, :, 101:] *= 1000
     assert torch.equal(attend(*inputs)[:, :, :101], before[:, :, :101])

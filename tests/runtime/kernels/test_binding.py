@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from lorapass.runtime.core.sharding import Window
-from lorapass.runtime.kernels import Part
+from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.select import native_kernels
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.random.dropout_hash import Mask
 
 FORMAT = WeightFormat("int8", 6, 8, 32)
 DENSE = WeightFormat("none", 6, 8)
-PART = Part(
+PART = KernelArgs(
     torch.zeros(FORMAT.sections.end, dtype=torch.uint8),
     FORMAT,
     torch.zeros(6),
@@ -66,11 +66,11 @@ def test_a_wrong_part_is_refused(kernel, change, message):
         ({"outputs": [torch.zeros(3, 6)]}, r"output must be .* shape \[4, 6\]"),
         ({"outputs": [torch.zeros(6).expand(4, 6)]}, "overlapping rows"),
         ({"outputs": []}, "shorter"),
-        ({"arithmetic": torch.float64}, "arithmetic must be"),
+        ({"compute_dtype": torch.float64}, "compute_dtype must be"),
     ],
 )
 def test_a_wrong_forward_is_refused(kernel, change, message):
-    call = {"x": torch.zeros(4, 8), "outputs": [torch.zeros(4, 6)], "arithmetic": torch.float32}
+    call = {"x": torch.zeros(4, 8), "outputs": [torch.zeros(4, 6)], "compute_dtype": torch.float32}
     with pytest.raises(ValueError, match=message):
         kernel.forward(parts=[PART], **call | change)
 
@@ -95,7 +95,7 @@ def test_a_wrong_backward_is_refused(kernel, change, message):
         "grad_x": torch.zeros(4, 8),
     }
     with pytest.raises(ValueError, match=message):
-        kernel.backward(parts=[PART], arithmetic=torch.float32, **call | change)
+        kernel.backward(parts=[PART], compute_dtype=torch.float32, **call | change)
 
 
 def test_scratch_that_cannot_be_allocated_raises(kernel, monkeypatch):
@@ -108,7 +108,7 @@ def test_scratch_that_cannot_be_allocated_raises(kernel, monkeypatch):
 def test_a_larger_weight_faults_in_no_more_memory(kernel):
     def page_faults(size):
         format = WeightFormat("int8", size, size)
-        part = Part(torch.full((format.sections.end,), 0, dtype=torch.uint8), format)
+        part = KernelArgs(torch.full((format.sections.end,), 0, dtype=torch.uint8), format)
         x, y = torch.ones(16, size), torch.ones(16, size)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         for _ in range(5):

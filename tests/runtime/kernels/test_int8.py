@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from lorapass.runtime.kernels import Part
+from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.kernels.select import native_kernels
 from lorapass.runtime.quant.format import WeightFormat
@@ -24,8 +24,8 @@ def seeded():
 
 def product(kernel, grad, weight):
     dx = torch.empty(len(grad), weight.shape[1])
-    part = Part(weight, WeightFormat("none", *weight.shape), allows_int8=True)
-    kernel.backward(None, [part], [grad], [None], dx, kernel.fastest_arithmetic)
+    part = KernelArgs(weight, WeightFormat("none", *weight.shape), allows_int8=True)
+    kernel.backward(None, [part], [grad], [None], dx, kernel.fastest_dtype)
     return dx
 
 
@@ -50,7 +50,7 @@ def test_it_is_off_by_about_one_percent(kernel):
 
 
 def test_random_cases_change_only_dx_and_that_little(kernel):
-    arithmetic, rounded = kernel.fastest_arithmetic, 0
+    compute_dtype, rounded = kernel.fastest_dtype, 0
     for seed in range(50):
         rng = random.Random(seed)
 
@@ -60,7 +60,7 @@ def test_random_cases_change_only_dx_and_that_little(kernel):
         heights = [size() for _ in range(rng.randint(1, 3))]
         ranks = [rng.choice([0, 1, 16, 50]) for _ in heights]
         case = Case.draw(rng, rng.randint(20, 130), rng.randint(1, 500), heights, ranks)
-        plain, found = case.run(kernel, arithmetic), in_int8(case).run(kernel, arithmetic)
+        plain, found = case.run(kernel, compute_dtype), in_int8(case).run(kernel, compute_dtype)
         if case.grad_x is not None:
             exact, dx = case.reference()["dx"], found.pop("dx")
             rounded += not torch.equal(dx, plain.pop("dx"))
@@ -74,12 +74,12 @@ def test_random_cases_change_only_dx_and_that_little(kernel):
 def test_neither_threads_nor_dead_tokens_change_a_row(kernel):
     case = in_int8(Case.draw(random.Random(1), 301, 500, [900, 70, 35], [16, 0, 70]))
     case.accumulate = False
-    expected = case.run(kernel, kernel.fastest_arithmetic)["dx"]
+    expected = case.run(kernel, kernel.fastest_dtype)["dx"]
     torch.set_num_threads(3)
     flags = (torch.arange(301) >= 17) & (torch.arange(301) < 290)
     live = Live(torch.tensor([[17, 290]]), flags)
     case.parts = [part._replace(live=live) for part in case.parts]
-    assert torch.equal(case.run(kernel, kernel.fastest_arithmetic)["dx"], expected * flags[:, None])
+    assert torch.equal(case.run(kernel, kernel.fastest_dtype)["dx"], expected * flags[:, None])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from lorapass.runtime.core.sharding import Window
-from lorapass.runtime.kernels import Part, kernel_for
+from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.cpu.abi import PATHS
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.kernels.select import KERNEL_NAMES, native_kernels
-from lorapass.runtime.ops.sharded.chunked_kernel import Pieces
+from lorapass.runtime.ops.sharded.chunked_kernel import ChunkedKernel
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
 from lorapass.runtime.random.dropout_hash import Mask
@@ -27,14 +27,14 @@ GUARD = 12345.0
 
 every_kernel = pytest.mark.parametrize("kernel", KERNEL_NAMES, indirect=True)
 native_only = pytest.mark.parametrize("kernel", PATHS, indirect=True)
-every_arithmetic = pytest.mark.parametrize("arithmetic", [FP32, BF16, INT16], ids=str)
+every_compute_dtype = pytest.mark.parametrize("compute_dtype", [FP32, BF16, INT16], ids=str)
 
 
 @pytest.fixture
 def kernel(request, monkeypatch):
     if request.param in PATHS and request.param not in native_kernels():
         pytest.skip(f"this CPU cannot run {request.param}")
-    is_int16 = request.node.callspec.params.get("arithmetic") == INT16
+    is_int16 = request.node.callspec.params.get("compute_dtype") == INT16
     if is_int16 and request.param in ("amx", "onednn", "amx_emulated"):
         pytest.skip(f"{request.param} computes int16 in fp32, which has tests of its own")
     monkeypatch.setenv("LORAPASS_KERNEL", request.param)
@@ -57,10 +57,10 @@ def quantized_part(quant, double_quant, rows, cols, block_size, sharded):
     values = torch.randn(whole.rows, whole.cols) * (0.5 + torch.rand(whole.rows, 1))
     stored = quantize(values / cols**0.5, whole)
     if not sharded:
-        return Part(stored, whole)
+        return KernelArgs(stored, whole)
     ranges = ((1, 1 + rows // 2), (4 + rows // 2, 4 + rows))
     shard = shard_format(whole, Window(whole.rows, whole.cols, ranges, 3), cols)
-    return Part(take_shard(stored, whole, shard), shard)
+    return KernelArgs(take_shard(stored, whole, shard), shard)
 
 
 def padded(rng, rows, cols, dtype):
@@ -78,7 +78,7 @@ def random_part(rng, rows, cols, rank):
         dtype = rng.choice([FP32, BF16, torch.float16])
         by_row = rng.random() < 0.5
         weight = padded(rng, rows, cols, dtype) if by_row else padded(rng, cols, rows, dtype).T
-        part = Part(weight.div_(max(cols, 1) ** 0.5), WeightFormat("none", rows, cols))
+        part = KernelArgs(weight.div_(max(cols, 1) ** 0.5), WeightFormat("none", rows, cols))
     if rng.random() < 0.5:
         part = part._replace(bias=torch.randn(rows))
     if rank:
@@ -116,12 +116,14 @@ class Case:
             rng.random() < 0.4,
         )
 
-    def run(self, kernel, arithmetic):
+    def run(self, kernel, compute_dtype):
         outputs = [self.target(output) for output in self.outputs]
         grad_x = None if self.grad_x is None else self.target(self.grad_x)
-        hs = kernel.forward(self.x, self.parts, outputs, arithmetic, self.accumulate)
+        hs = kernel.forward(self.x, self.parts, outputs, compute_dtype, self.accumulate)
         x = self.x if any(h is not None for h in hs) else None
-        pairs = kernel.backward(x, self.parts, self.grads, hs, grad_x, arithmetic, self.accumulate)
+        pairs = kernel.backward(
+            x, self.parts, self.grads, hs, grad_x, compute_dtype, self.accumulate
+        )
         results = {} if grad_x is None else {"dx": grad_x}
         for index, (output, h, pair) in enumerate(zip(outputs, hs, pairs, strict=True)):
             results[f"y{index}"] = output
@@ -158,22 +160,22 @@ class Case:
             results["dx"] = results["dx"] + self.grad_x * self.accumulate
         return {name: value.detach() for name, value in results.items()}
 
-    def check(self, kernel, arithmetic, label):
-        actual, expected = self.run(kernel, arithmetic), self.reference()
+    def check(self, kernel, compute_dtype, label):
+        actual, expected = self.run(kernel, compute_dtype), self.reference()
         assert actual.keys() == expected.keys()
         for name, wanted in expected.items():
             assert actual[name].shape == wanted.shape
             if wanted.numel():
                 # Terms are about 1 in size, so a small sum is a cancellation and no more exact.
-                bound = TOLERANCE[arithmetic] * wanted.abs().max().clamp_min(2)
+                bound = TOLERANCE[compute_dtype] * wanted.abs().max().clamp_min(2)
                 rounding = wanted.abs() * 2**-8 * (actual[name].dtype == BF16)
                 error = (actual[name].double() - wanted).abs()
                 assert (error <= bound + rounding).all(), f"{name} of {label}: {error.max()}"
 
 
 @every_kernel
-@every_arithmetic
-def test_random_cases_match_autograd(kernel, arithmetic):
+@every_compute_dtype
+def test_random_cases_match_autograd(kernel, compute_dtype):
     for seed in range(80):
         rng = random.Random(seed)
 
@@ -183,11 +185,11 @@ def test_random_cases_match_autograd(kernel, arithmetic):
         count = rng.randint(1, 3)
         ranks = [rng.choice([0, 1, 7, 16, 33]) for _ in range(count)]
         case = Case.draw(rng, size(), size(), [size() for _ in range(count)], ranks)
-        case.check(kernel, arithmetic, f"seed {seed}")
+        case.check(kernel, compute_dtype, f"seed {seed}")
 
 
 @native_only
-@every_arithmetic
+@every_compute_dtype
 @pytest.mark.parametrize(
     ("tokens", "width", "heights", "ranks"),
     [
@@ -205,25 +207,25 @@ def test_random_cases_match_autograd(kernel, arithmetic):
         pytest.param(9, 40, [0], [0], id="no-outputs"),
     ],
 )
-def test_shapes_beyond_one_block(kernel, arithmetic, tokens, width, heights, ranks):
+def test_shapes_beyond_one_block(kernel, compute_dtype, tokens, width, heights, ranks):
     for seed in range(3):
         case = Case.draw(random.Random(seed), tokens, width, heights, ranks)
-        case.check(kernel, arithmetic, f"seed {seed}")
+        case.check(kernel, compute_dtype, f"seed {seed}")
 
 
 @native_only
 @pytest.mark.parametrize(("quant", "double_quant"), QUANTIZED)
 def test_decoded_weights_are_bit_equal(kernel, quant, double_quant):
     shapes = [(131, 129, size) for size in BLOCK_SIZES] + [(150, 128, 64), (70, 96, 64), (9, 5, 32)]
-    arithmetics = [FP32, BF16] if kernel.fastest_arithmetic == BF16 else [FP32]
+    compute_dtypes = [FP32, BF16] if kernel.fastest_dtype == BF16 else [FP32]
     for rows, cols, block_size in shapes:
         for sharded in (False, True):
             part = quantized_part(quant, double_quant, rows, cols, block_size, sharded)
-            for arithmetic in arithmetics:
-                expected = dequantize(part.weight, part.format).to(arithmetic).float()
+            for compute_dtype in compute_dtypes:
+                expected = dequantize(part.weight, part.format).to(compute_dtype).float()
                 y, dx = torch.empty(cols, rows), torch.empty(rows, cols)
-                kernel.forward(torch.eye(cols), [part], [y], arithmetic)
-                kernel.backward(None, [part], [torch.eye(rows)], [None], dx, arithmetic)
+                kernel.forward(torch.eye(cols), [part], [y], compute_dtype)
+                kernel.backward(None, [part], [torch.eye(rows)], [None], dx, compute_dtype)
                 assert torch.equal(y.T, expected)
                 assert torch.equal(dx, expected)
 
@@ -233,7 +235,9 @@ def test_every_finite_float16_is_read_exactly(kernel):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     weight = values[values.isfinite()].view(-1, 16)
     y = torch.empty(16, len(weight))
-    kernel.forward(torch.eye(16), [Part(weight, WeightFormat("none", *weight.shape))], [y], FP32)
+    kernel.forward(
+        torch.eye(16), [KernelArgs(weight, WeightFormat("none", *weight.shape))], [y], FP32
+    )
     assert torch.equal(y.T, weight.float())
 
 
@@ -245,15 +249,15 @@ def test_bfloat16_outputs_round_as_torch_does(kernel):
         :, None
     ]
     y = torch.empty(len(x), 32, dtype=BF16)
-    kernel.forward(x, [Part(torch.ones(32, 1), WeightFormat("none", 32, 1))], [y], FP32)
+    kernel.forward(x, [KernelArgs(torch.ones(32, 1), WeightFormat("none", 32, 1))], [y], FP32)
     torch.testing.assert_close(y, x.to(BF16).expand_as(y), rtol=0, atol=0, equal_nan=True)
 
 
 @native_only
 def test_backward_rounds_once_after_summing_parts(kernel):
     format = WeightFormat("none", 2000, 16)
-    large = Part(torch.ones(2000, 16), format)
-    parts = [large, Part(torch.eye(2000, 16), format), large]
+    large = KernelArgs(torch.ones(2000, 16), format)
+    parts = [large, KernelArgs(torch.eye(2000, 16), format), large]
     ones = torch.ones(8, 2000)
     dx = torch.empty(8, 16, dtype=BF16)
     kernel.backward(None, parts, [ones, ones, -ones], [None] * 3, dx, BF16)
@@ -261,16 +265,16 @@ def test_backward_rounds_once_after_summing_parts(kernel):
 
 
 @native_only
-@every_arithmetic
-def test_results_do_not_depend_on_the_thread_count(kernel, arithmetic):
+@every_compute_dtype
+def test_results_do_not_depend_on_the_thread_count(kernel, compute_dtype):
     # The last has rows enough for threads to help each other, and dA needs no packing there.
     for seed, (tokens, width) in enumerate([(2, 200), (40, 200), (301, 200), (1100, 256)]):
         case = Case.draw(random.Random(seed), tokens, width, [900, 70, 35], [16, 0, 70])
         torch.set_num_threads(1)
-        expected = case.run(kernel, arithmetic)
+        expected = case.run(kernel, compute_dtype)
         for threads in (2, 7):
             torch.set_num_threads(threads)
-            torch.testing.assert_close(case.run(kernel, arithmetic), expected, rtol=0, atol=0)
+            torch.testing.assert_close(case.run(kernel, compute_dtype), expected, rtol=0, atol=0)
 
 
 @native_only
@@ -283,9 +287,9 @@ def test_python_threads_do_not_share_scratch(kernel):
 
 
 @every_kernel
-@every_arithmetic
+@every_compute_dtype
 @pytest.mark.parametrize("weight_has_a", [False, True])
-def test_two_half_adapters_make_a_whole_one(kernel, arithmetic, weight_has_a):
+def test_two_half_adapters_make_a_whole_one(kernel, compute_dtype, weight_has_a):
     rng = random.Random(7)
     for tokens, width, rows, rank in [
         (70, 96, 50, 16),
@@ -297,10 +301,10 @@ def test_two_half_adapters_make_a_whole_one(kernel, arithmetic, weight_has_a):
         y, grad_x = torch.zeros(tokens, rows), torch.zeros(tokens, width)
         case = dataclasses.replace(case, outputs=[y], grad_x=grad_x, accumulate=False)
         x, (grad,), span = case.x, case.grads, slice(0, tokens)
-        halves = Pieces(case.parts, arithmetic).halves(weight_has_a)
+        halves = ChunkedKernel(case.parts, compute_dtype).halves(weight_has_a)
         with_a, with_b = halves if weight_has_a else halves[::-1]
         outs, ins = (rows, 0) if weight_has_a else (0, width)
-        u = with_b.new_narrow(x, tokens)
+        u = with_b.new_rank_matrices(x, tokens)
 
         h = with_a.forward(x, span, [y[:, :outs]])
         with_b.forward(x[:, :ins], span, [y], True, h)
@@ -310,13 +314,13 @@ def test_two_half_adapters_make_a_whole_one(kernel, arithmetic, weight_has_a):
         found = {"y0": y, "h0": h[0], "dx": grad_x}
         found |= {"dA0": with_a.adapter_grads[0][0], "dB0": with_b.adapter_grads[0][1]}
         for name, exact in case.reference().items():
-            bound = TOLERANCE[arithmetic] * float(exact.abs().max()) if exact.numel() else 0
+            bound = TOLERANCE[compute_dtype] * float(exact.abs().max()) if exact.numel() else 0
             torch.testing.assert_close(found[name].double(), exact, rtol=0, atol=bound)
 
 
 @native_only
-@every_arithmetic
-def test_dead_tokens_are_left_out_and_change_no_sum(kernel, arithmetic):
+@every_compute_dtype
+def test_dead_tokens_are_left_out_and_change_no_sum(kernel, compute_dtype):
     for seed in range(24):
         rng = random.Random(seed)
         torch.set_num_threads(rng.choice([1, 3]))
@@ -331,9 +335,9 @@ def test_dead_tokens_are_left_out_and_change_no_sum(kernel, arithmetic):
         for grad in case.grads:
             grad.mul_(flags[:, None])
 
-        actual = case.run(kernel, arithmetic)
+        actual = case.run(kernel, compute_dtype)
         for name, exact in case.reference().items():
             wanted = exact if name.startswith(("dA", "dB")) else exact * flags[:, None]
-            bound = TOLERANCE[arithmetic] * wanted.abs().max().clamp_min(2)
+            bound = TOLERANCE[compute_dtype] * wanted.abs().max().clamp_min(2)
             bound = bound + wanted.abs() * 2**-8 * (actual[name].dtype == BF16)
             assert ((actual[name] - wanted).abs() <= bound).all(), f"{name} of seed {seed}"

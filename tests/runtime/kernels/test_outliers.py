@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lorapass
-from lorapass.runtime.kernels import Part
+from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.kernels.select import native_kernels
 from lorapass.runtime.quant.format import WeightFormat
@@ -26,7 +26,7 @@ def kernels_that(have):
     return pytest.mark.parametrize("kernel", kernels.values(), ids=kernels)
 
 
-with_int16 = kernels_that(lambda kernel: INT16 in kernel.arithmetics)
+with_int16 = kernels_that(lambda kernel: INT16 in kernel.compute_dtypes)
 with_int8 = kernels_that(lambda kernel: kernel.has_int8)
 
 
@@ -47,7 +47,7 @@ def error(found, exact, dim=None):
 def stored(weight, quant):
     """A part, and what it decodes to."""
     format = WeightFormat(quant, *weight.shape)
-    part = Part(quantize(weight, format) if format.is_quantized else weight, format)
+    part = KernelArgs(quantize(weight, format) if format.is_quantized else weight, format)
     return part, dequantize(part.weight, format).double()
 
 
@@ -94,7 +94,7 @@ def test_a_huge_token_with_a_tiny_gradient_does_not_drown_the_others(kernel):
     x, grad = torch.randn(200, 96), torch.randn(200, 80)
     x[0], grad[0] = x[0] * 1e4, grad[0] / 1e4
     a, b = torch.randn(64, 96), torch.randn(80, 64)
-    parts = [Part(torch.zeros(80, 96), WeightFormat("none", 80, 96), None, a, b)]
+    parts = [KernelArgs(torch.zeros(80, 96), WeightFormat("none", 80, 96), None, a, b)]
     hs = kernel.forward(x, parts, [torch.empty(200, 80)], INT16)
     ((grad_a, grad_b),) = kernel.backward(x, parts, [grad], hs, None, INT16)
     assert error(grad_a, (grad @ b).T @ x) < 1e-3
@@ -134,7 +134,7 @@ def test_neither_threads_nor_other_tokens_change_a_row(kernel):
 @every_size
 @pytest.mark.parametrize("pair", ["query and key", "value and gradient"])
 def test_attention_is_as_exact_as_without_them(operations, size, pair):
-    if INT16 not in native_kernels()[operations.name].arithmetics:
+    if INT16 not in native_kernels()[operations.name].compute_dtypes:
         pytest.skip(f"{operations.name} has no int16")
     query, key, value, grad = torch.randn(4, 1, 2, 100, 64)
     grown, shrunk = (query, key) if pair == "query and key" else (grad, value)

@@ -84,7 +84,7 @@ def xeon(monkeypatch):
         missing=set(),
         lorapass_request_tiles=lambda: True,
         lorapass_try_torch=lambda: abi.ON_TILES,
-        lorapass_can_run=lambda path, arithmetic: abi.PATHS[path] not in fake.missing,
+        lorapass_can_run=lambda path, compute_dtype: abi.PATHS[path] not in fake.missing,
     )
     monkeypatch.setattr(select, "_library", functools.cache(lambda: fake))
     monkeypatch.setattr(select, "processor_of", lambda library: processor(INTEL, "amx"))
@@ -93,7 +93,7 @@ def xeon(monkeypatch):
 
 def test_with_amx_torch_multiplies_unless_the_tile_path_is_asked_for(xeon, monkeypatch, caplog):
     assert kernel_for(CPU).name == "onednn"
-    assert kernel_for(CPU).fastest_arithmetic == torch.bfloat16
+    assert kernel_for(CPU).fastest_dtype == torch.bfloat16
     monkeypatch.setenv("LORAPASS_KERNEL", "amx")
     assert kernel_for(CPU).name == "amx"
     assert not caplog.text

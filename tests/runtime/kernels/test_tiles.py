@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lorapass
-from lorapass.runtime.kernels import Part, kernel_for, select
+from lorapass.runtime.kernels import KernelArgs, kernel_for, select
 from lorapass.runtime.kernels.cpu import abi
 from lorapass.runtime.kernels.cpu.library import find_library
 from lorapass.runtime.kernels.cpu.matrix_units import connect_torch
@@ -82,7 +82,9 @@ def test_torch_gets_whole_tiles_and_is_released(on_tiles):
 def test_new_lengths_soon_need_no_new_shapes(on_tiles):
     """torch compiles each shape, and keeps it for good."""
     kernel = select.native_kernels()["onednn"]
-    part = Part(torch.ones(16, 16), WeightFormat("none", 16, 16), None, *torch.ones(2, 16, 16))
+    part = KernelArgs(
+        torch.ones(16, 16), WeightFormat("none", 16, 16), None, *torch.ones(2, 16, 16)
+    )
 
     def shapes_after(lengths):
         for length in lengths:
@@ -139,7 +141,7 @@ def test_gradients_are_nearer_to_fp32_than_those_of_a_model_in_bf16(
     if path not in select.native_kernels():
         pytest.skip(f"this CPU cannot run {path}")
     monkeypatch.setenv("LORAPASS_KERNEL", path)
-    assert kernel_for(torch.device("cpu")).fastest_arithmetic == BF16
+    assert kernel_for(torch.device("cpu")).fastest_dtype == BF16
     batch, plan = ragged_batch((45, 23, 38)), lorapass.Plan(quant="none", int8_backward=int8)
     exact, half, model = (tiny_model(family, num_hidden_layers=1).bfloat16() for _ in range(3))
     lorapass.step(lorapass.transform(model.float(), plan), batch)

@@ -160,8 +160,8 @@ void multiply_block(const MixedChunk& chunk, const Block& deep, const float* col
 }
 
 template <class Format>
-void compute(const Product& product, const Region& whole, Desk& desk) {
-  auto& scratch = *reinterpret_cast<Scratch<Format>*>(desk.scratch);
+void compute(const Product& product, const Region& whole, WorkQueue& queue) {
+  auto& scratch = *reinterpret_cast<Scratch<Format>*>(queue.scratch);
   const bool is_one_chunk = MixedChunks<Format>(product).next().shallow.is_last;
   const Partials partials = is_one_chunk ? kNoPartials : kPartials;
   for_each_region(whole, block_cols<Format>(product), partials, [&](const Region& region) {
@@ -175,7 +175,7 @@ void compute(const Product& product, const Region& whole, Desk& desk) {
       const Results results(product, chunk.shallow, region, scratch.floats.partials);
       pack_block<Float32>(chunk.shallow, shallow);
       if (deep.words) pack_rounded<Format>(chunk.deep, deep, scratch.staged, scratch.column_steps);
-      share_live<Scratch<Format>>(desk, product, region, [&](const Region& rows, auto& own) {
+      share_live<Scratch<Format>>(queue, product, region, [&](const Region& rows, auto& own) {
         if (deep.words) {
           multiply_block(chunk, deep, scratch.column_steps, shallow, rows, results, own);
         } else {

@@ -135,8 +135,8 @@ void multiply_strip(const Chunk& chunk, const Block& block, const Region& strip,
 }
 
 template <class Unit>
-void compute_blocked(const Product& product, const Region& whole, Desk& desk) {
-  Scratch& scratch = *reinterpret_cast<Scratch*>(desk.scratch);
+void compute_blocked(const Product& product, const Region& whole, WorkQueue& queue) {
+  Scratch& scratch = *reinterpret_cast<Scratch*>(queue.scratch);
   const Partials partials = chunks_of(product).next().is_last ? kNoPartials : kPartials;
   for_each_region(whole, block_cols(product), partials, [&](const Region& region) {
     Chunks<Bfloat16> chunks = chunks_of(product);
@@ -146,7 +146,7 @@ void compute_blocked(const Product& product, const Region& whole, Desk& desk) {
       const Block block{scratch.block, padded_words(chunk), region.col, region.cols};
       pack_padded(chunk, block);
       const Results results(product, chunk, region, scratch.partials);
-      share_live<Scratch, kStripRows>(desk, product, region, [&](const Region& strip, Scratch& own) {
+      share_live<Scratch, kStripRows>(queue, product, region, [&](const Region& strip, Scratch& own) {
         multiply_strip<Unit>(chunk, block, strip, results, own);
       });
     } while (!chunk.is_last);

@@ -148,9 +148,9 @@ inline void multiply_int8_strip(const Piece& piece, const Block& deep, const flo
   });
 }
 
-inline void compute_int8(const Product& product, const Region& whole, Desk& desk) {
+inline void compute_int8(const Product& product, const Region& whole, WorkQueue& queue) {
   using MixedChunks = integer::MixedChunks<Int8Format>;
-  auto& scratch = *reinterpret_cast<Int8Scratch*>(desk.scratch);
+  auto& scratch = *reinterpret_cast<Int8Scratch*>(queue.scratch);
   const Partials partials = MixedChunks(product).next().shallow.is_last ? kNoPartials : kPartials;
   for_each_region(whole, int8_block_cols(product), partials, [&](const Region& region) {
     MixedChunks chunks(product);
@@ -166,7 +166,7 @@ inline void compute_int8(const Product& product, const Region& whole, Desk& desk
       if (deep.words) {
         integer::pack_rounded<Int8Format>(chunk.deep, deep, scratch.staged, scratch.means);
       }
-      share_live<Int8Scratch, kStripRows>(desk, product, region, [&](const Region& strip, auto& own) {
+      share_live<Int8Scratch, kStripRows>(queue, product, region, [&](const Region& strip, auto& own) {
         if (!deep.words) return multiply_strip<TileUnit>(rest, shallow, strip, results, own.floats);
         multiply_int8_strip(chunk.deep, deep, scratch.means, rest, shallow, strip, results, own);
       });

@@ -24,7 +24,7 @@ RANK_STEP = tl.constexpr(16)
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """What is constant about a weight. Each `run` columns share a scale."""
 
     width: int

@@ -9,7 +9,7 @@
 namespace lorapass {
 
 // One thread's scratch memory, and the rows that it is working through.
-class alignas(64) Desk {
+class alignas(64) WorkQueue {
  public:
   // `scratch` is that of the thread that calls it.
   using Work = void (*)(const void* context, const Region& rows, char* scratch);
@@ -18,8 +18,8 @@ class alignas(64) Desk {
   void share(const Region& region, int64_t unit_rows, Work work, const void* context);
   // The owner will share nothing more.
   void close();
-  // Works for the others until all `count` desks are closed.
-  void help(Desk* desks, int64_t count);
+  // Works for the others until all `count` queues are closed.
+  void help(WorkQueue* queues, int64_t count);
 
   char* scratch = nullptr;
 

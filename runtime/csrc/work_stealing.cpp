@@ -1,4 +1,4 @@
-#include "desk.h"
+#include "work_stealing.h"
 
 #include <thread>
 
@@ -14,7 +14,7 @@ int64_t end_of(int64_t units) { return units / kOneAtEnd; }
 
 }  // namespace
 
-void Desk::share(const Region& region, int64_t unit_rows, Work work, const void* context) {
+void WorkQueue::share(const Region& region, int64_t unit_rows, Work work, const void* context) {
   region_ = region, unit_rows_ = unit_rows, work_ = work, context_ = context;
   const int64_t count = ceil_div(region.rows, unit_rows);
   helped_ = 0;
@@ -25,13 +25,13 @@ void Desk::share(const Region& region, int64_t unit_rows, Work work, const void*
   while (helped_ < count - end_of(units)) std::this_thread::yield();
 }
 
-void Desk::close() { is_closed_ = true; }
+void WorkQueue::close() { is_closed_ = true; }
 
-void Desk::help(Desk* desks, int64_t count) {
+void WorkQueue::help(WorkQueue* queues, int64_t count) {
   for (bool is_any_open = true; is_any_open;) {
     is_any_open = false;
     for (int64_t i = 1; i < count; ++i) {
-      Desk& other = desks[(this - desks + i) % count];
+      WorkQueue& other = queues[(this - queues + i) % count];
       while (other.give_unit(scratch)) continue;
       is_any_open |= !other.is_closed_;
     }
@@ -39,7 +39,7 @@ void Desk::help(Desk* desks, int64_t count) {
   }
 }
 
-bool Desk::give_unit(char* helper_scratch) {
+bool WorkQueue::give_unit(char* helper_scratch) {
   int64_t units = left_;
   do {
     if (end_of(units) - first_of(units) <= kOwnersUnits) return false;
@@ -49,7 +49,7 @@ bool Desk::give_unit(char* helper_scratch) {
   return true;
 }
 
-void Desk::work_on(int64_t unit, char* own_scratch) const {
+void WorkQueue::work_on(int64_t unit, char* own_scratch) const {
   const int64_t row = unit * unit_rows_;
   work_(context_,
         {region_.row + row, least(unit_rows_, region_.rows - row), region_.col, region_.cols},
