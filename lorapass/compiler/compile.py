@@ -10,6 +10,7 @@ from torch import fx
 from lorapass.capture.dynamo import as_program, break_reason, guard_global_hooks
 from lorapass.compiler.auto_recompute import MemoryBudget, RecomputeChoice
 from lorapass.compiler.bf16_imitation import function_of
+from lorapass.compiler.local_target import local_target, mark_host_tensors, traced_device
 from lorapass.compiler.stage_runner import RecordedCall, StagedGraph
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions
@@ -19,7 +20,6 @@ from lorapass.passes.manager import Options, run_passes, standard_passes
 from lorapass.passes.padding.skip_dead_tokens import SOME_PADDING
 from lorapass.passes.precision.scale_gradients import needs_scaling, with_scaled_gradients
 from lorapass.passes.recompute import Recompute, copy_of
-from lorapass.passes.target import device_of
 from lorapass.runtime.ops.gradient_scale import is_loss_scaled
 from lorapass.runtime.ops.linear.site import compute_dtype_for
 
@@ -52,13 +52,15 @@ def rewrite(
 ) -> Program:
     """Run the plan's passes on a graph from Dynamo. `observe` sees it as traced and after each."""
     program = as_program(module, inputs, names)
+    program.target = local_target(plan.precision, traced_device(program))
+    mark_host_tensors(program)
     if holders:
         program.holders = {n: holders[name] for n, name in program.names.items() if name in holders}
     if reason := break_reason(module):
         program.skipped.append(Skip("graph break", "trace", f"{reason}; no pass works across it"))
     if observe is not None:
         observe("trace", program)
-    passes = passes_for(plan, device_of(program), is_foreign)
+    passes = passes_for(plan, traced_device(program), is_foreign)
     run_passes(program, [each for each in passes if not isinstance(each, Recompute)], observe)
     if before_recompute is not None:
         before_recompute(program)
