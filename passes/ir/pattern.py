@@ -1,0 +1,330 @@
+"""Patterns over the IR, and the driver that rewrites what they match.
+
+A pattern is written like the computation that it looks for:
+
+    gate, up = capture("gate"), capture("up")
+    swiglu = op("silu", gate).used_once() * up
+
+    def fuse(match: Match) -> fx.Node:
+        return call(match.root, my_swiglu, (match.gate, match.up), type_of(match.root))
+
+    fuse_swiglu = RulePass("fuse-swiglu", [Rule(swiglu, fuse)])
+
+Wherever a pattern is expected, a constant stands for itself and a list for a list or tuple of that
+length. Matching backtracks: if a later part fails, an earlier part tries its next alternative.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from lorapass.passes.ir.ops import MODE_SWITCHES, op_name
+from lorapass.passes.ir.program import (
+    Pass,
+    Program,
+    argument,
+    erase_unused,
+    has_result_between,
+    replace,
+    tensor_inputs,
+    types_in,
+)
+
+
+@dataclass(frozen=True)
+class Match:
+    """One way in which a pattern fits a graph. `match.x` is what the name `"x"` captured.
+
+    `root` is the value that was matched, and `steps` are the nodes that the pattern's ops matched.
+    """
+
+    root: Any
+    captures: Mapping[str, Any] = field(default_factory=dict)
+    steps: tuple[fx.Node, ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        captures = vars(self).get("captures", {})
+        if name not in captures:
+            raise AttributeError(f"the pattern captured {sorted(captures)}, and no {name!r}")
+        return captures[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """A capture that only some of a pattern's alternatives make."""
+        return self.captures.get(name, default)
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        """The nodes that the steps read from outside the match."""
+        sources = (source for step in self.steps for source in step.all_input_nodes)
+        return [source for source in dict.fromkeys(sources) if source not in self.steps]
+
+    def _capturing(self, name: str, value: Any) -> "Match":
+        return Match(self.root, {**self.captures, name: value}, self.steps)
+
+    def _with_steps(self, *nodes: fx.Node) -> "Match":
+        return Match(self.root, self.captures, (*self.steps, *nodes))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A description of a value. Make one with `op`, `capture`, `through` or `ANY`.
+
+    `a | b` is either of two. `+`, `-`, `*`, `/` and `**` stand for those ops, and `+` and `*`
+    match their operands in either order.
+    """
+
+    # Given a value and the match so far, yields each way to extend that match over the value.
+    extend: Callable[[Any, Match], Iterator[Match]]
+
+    def matches(self, value: Any) -> Iterator[Match]:
+        """Every way in which it fits `value`, earlier alternatives first."""
+        return self.extend(value, Match(value))
+
+    def match(self, value: Any) -> Match | None:
+        """The first way in which it fits `value`, if there is one."""
+        return next(self.matches(value), None)
+
+    def named(self, name: str) -> "Pattern":
+        """Capture the value. A name that is used twice must stand for the same value."""
+
+        def extend(value: Any, match: Match) -> Iterator[Match]:
+            for found in self.extend(value, match):
+                if name not in found.captures:
+                    yield found._capturing(name, value)
+                elif _is_same(found.captures[name], value):
+                    yield found
+
+        return Pattern(extend)
+
+    def where(self, *predicates: Callable[[Any], Any]) -> "Pattern":
+        """Require something of the value. The predicates see only values that fit so far."""
+
+        def extend(value: Any, match: Match) -> Iterator[Match]:
+            for found in self.extend(value, match):
+                if all(predicate(value) for predicate in predicates):
+                    yield found
+
+        return Pattern(extend)
+
+    def given(self, condition: Callable[[Match], Any]) -> "Pattern":
+        """Require something of the captures: this pattern's, and those to its left."""
+        return Pattern(lambda value, match: filter(condition, self.extend(value, match)))
+
+    def used_once(self) -> "Pattern":
+        """Require a node that only one other node reads."""
+        return self.where(lambda value: only_user(value) is not None)
+
+    def tagged(self, name: str, constant: Any) -> "Pattern":
+        """Capture `constant`, to tell which alternative matched."""
+        return Pattern(
+            lambda value, match: (m._capturing(name, constant) for m in self.extend(value, match))
+        )
+
+    def __or__(self, other: Any) -> "Pattern":
+        return one_of(self, other)
+
+    def __ror__(self, other: Any) -> "Pattern":
+        return one_of(other, self)
+
+    def __add__(self, other: Any) -> "Pattern":
+        return either_order("add", self, other)
+
+    def __radd__(self, other: Any) -> "Pattern":
+        return either_order("add", other, self)
+
+    def __mul__(self, other: Any) -> "Pattern":
+        return either_order("mul", self, other)
+
+    def __rmul__(self, other: Any) -> "Pattern":
+        return either_order("mul", other, self)
+
+    def __sub__(self, other: Any) -> "Pattern":
+        return op("sub", self, other)
+
+    def __rsub__(self, other: Any) -> "Pattern":
+        return op("sub", other, self)
+
+    def __truediv__(self, other: Any) -> "Pattern":
+        return op("div", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Pattern":
+        return op("div", other, self)
+
+    def __pow__(self, exponent: Any) -> "Pattern":
+        return op("pow", self, exponent)
+
+    def __neg__(self) -> "Pattern":
+        return op("neg", self)
+
+
+ANY = Pattern(lambda value, match: iter([match]))
+
+
+def capture(name: str, *predicates: Callable[[Any], Any]) -> Pattern:
+    """Any node or constant that the `predicates` accept, as `match.<name>`."""
+    return ANY.where(*predicates).named(name)
+
+
+def op(kind: str | Collection[str] | type, /, *operands: Any, **keywords: Any) -> Pattern:
+    """A call of an op: `op("softmax", scores, dim=-1)`.
+
+    Args:
+        kind: A name as `op_name` gives it, several names, or the class of one of lorapass's ops.
+        operands: Patterns for its first arguments. A method's `self` is the first. The call may
+            have no arguments but those in the pattern, unless the last of these is `...`.
+        keywords: Patterns for the arguments after those, in the order of the op's signature. The
+            call may give each by position or by name. One that it leaves out counts as None.
+    """
+    is_open = bool(operands) and operands[-1] is ...
+    operands = operands[:-1] if is_open else operands
+    patterns = [_as_pattern(each) for each in (*operands, *keywords.values())]
+    names = {kind} if isinstance(kind, str) else kind
+
+    def extend(node: Any, match: Match) -> Iterator[Match]:
+        if not isinstance(node, fx.Node) or len(node.args) < len(operands):
+            return
+        if not (
+            isinstance(node.target, names) if isinstance(names, type) else op_name(node) in names
+        ):
+            return
+        if is_open or (len(node.args) <= len(patterns) and node.kwargs.keys() <= keywords.keys()):
+            named = (argument(node, at, name) for at, name in enumerate(keywords, len(operands)))
+            values = (*node.args[: len(operands)], *named)
+            yield from _extend_all(patterns, values, match._with_steps(node))
+
+    return Pattern(extend)
+
+
+def either_order(kind: str | Collection[str], first: Any, second: Any) -> Pattern:
+    """A commutative op of two operands, such as `"maximum"`."""
+    return op(kind, first, second) | op(kind, second, first)
+
+
+def one_of(*alternatives: Any) -> Pattern:
+    """Any of several patterns or constants, tried from left to right."""
+    patterns = [_as_pattern(each) for each in alternatives]
+    return Pattern(lambda value, match: (m for each in patterns for m in each.extend(value, match)))
+
+
+def through(step: Pattern, inner: Any, name: str | None = None) -> Pattern:
+    """`inner`, behind any number of ops that fit `step`: `through(op(CASTS, ...), x)`.
+
+    It follows each step's first tensor input, and tries the longest chain first. `name` captures
+    the chain's nodes in the order in which they run. What `step` itself captures is not kept.
+    """
+    pattern = _as_pattern(inner)
+
+    def extend(value: Any, match: Match) -> Iterator[Match]:
+        chain = [value]
+        while step.match(chain[0]) and (sources := tensor_inputs(chain[0])):
+            chain.insert(0, sources[0])
+        for at, source in enumerate(chain):
+            steps = tuple(chain[at + 1 :])
+            for found in pattern.extend(source, match._with_steps(*steps)):
+                yield found if name is None else found._capturing(name, steps)
+
+    return Pattern(extend)
+
+
+def only_user(value: Any) -> fx.Node | None:
+    """The node that reads `value`, if exactly one does: the way to look forward from a match."""
+    return next(iter(value.users)) if isinstance(value, fx.Node) and len(value.users) == 1 else None
+
+
+def _as_pattern(description: Any) -> Pattern:
+    if isinstance(description, Pattern):
+        return description
+    if not isinstance(description, list | tuple):
+        return ANY.where(lambda value: _is_same(value, description))
+    items = [_as_pattern(each) for each in description]
+
+    def extend(value: Any, match: Match) -> Iterator[Match]:
+        if isinstance(value, list | tuple) and len(value) == len(items):
+            yield from _extend_all(items, value, match)
+
+    return Pattern(extend)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Equality under which 2 is 2.0, but 1 is not True."""
+    return isinstance(first, bool) == isinstance(second, bool) and bool(first == second)
+
+
+def _extend_all(
+    patterns: Sequence[Pattern], values: Sequence[Any], match: Match
+) -> Iterator[Match]:
+    if not patterns:
+        yield match
+        return
+    for found in patterns[0].extend(values[0], match):
+        yield from _extend_all(patterns[1:], values[1:], found)
+
+
+def fusion_hazard(match: Match) -> str | None:
+    """Why one op on the match's inputs, in its root's place, could differ from its steps."""
+    if any(each.mutated for node in (*match.steps, *match.inputs) for each in types_in(node)):
+        return "one of its tensors is changed in place"
+    if has_result_between(match.inputs, match.root):
+        return "one of its steps is returned"
+    if switches_mode(min(match.steps, default=match.root), match.root):
+        return "the gradient or autocast mode changes between its steps"
+    return None
+
+
+def switches_mode(first: fx.Node, last: fx.Node) -> bool:
+    """Whether the gradient or autocast mode changes between two nodes."""
+    while first < last and op_name(first) not in MODE_SWITCHES:
+        first = first.next
+    return first < last
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A pattern, and what to put in its place.
+
+    Args:
+        pattern: What to look for.
+        rewrite: Inserts nodes before `match.root`, and returns the one that replaces it. It may
+            also change the root and return that, or change nothing and return None.
+        hazard: Gives the reason to leave a match alone, which is reported as a skip. Pass None
+            where the pattern or the rewrite makes its own checks.
+    """
+
+    pattern: Pattern
+    rewrite: Callable[[Match], fx.Node | None]
+    hazard: Callable[[Match], str | None] | None = fusion_hazard
+
+
+def apply_rules(program: Program, rules: Sequence[Rule], by: Pass) -> int:
+    """Rewrite each node, from first to last, by the first rule that takes it. Returns how many.
+
+    A later match sees the earlier rewrites. The replaced steps stay in the graph for any other
+    reader, until `erase_unused`. Skips are reported as those of the pass `by`.
+    """
+    return sum(_rewrite(program, node, rules, by) for node in program.nodes if not node._erased)
+
+
+def _rewrite(program: Program, node: fx.Node, rules: Sequence[Rule], by: Pass) -> bool:
+    for rule in rules:
+        for match in rule.pattern.matches(node):
+            if rule.hazard is not None and (reason := rule.hazard(match)):
+                program.skip(node.name, by, f"it is left as it is: {reason}")
+            elif (new := rule.rewrite(match)) is not None:
+                if new is not node:
+                    replace(node, new)
+                return True
+    return False
+
+
+@dataclass(frozen=True)
+class RulePass:
+    """A pass that applies its `rules` once, and erases what they leave unused."""
+
+    name: str
+    rules: Sequence[Rule]
+
+    def apply(self, program: Program) -> None:
+        if apply_rules(program, self.rules, self):
+            erase_unused(program)
