@@ -18,6 +18,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--update-expected", action="store_true", help="write tests/passes/expected/ anew"
+    )
+
+
 def pytest_collection_finish():
     shorten_traces()
 
