@@ -1,6 +1,5 @@
 """The IR: an FX graph of torch-level ops whose tensors carry a `TensorType`."""
 
-import dataclasses
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,27 +10,7 @@ import torch
 from torch import fx, nn
 
 from lorapass.passes.ir.ops import LAYOUT, PURE, op_name, write_targets
-
-# A dynamic size is an expression, so comparing two of them adds no guard to the trace.
-Shape = tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class TensorType:
-    """`mutated` says that some op writes to this tensor, or to a view of it, in place."""
-
-    shape: Shape
-    dtype: torch.dtype
-    requires_grad: bool = False
-    mutated: bool = False
-    is_parameter: bool = False
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def but(self, **changes: Any) -> "TensorType":
-        return dataclasses.replace(self, **{"is_parameter": False, **changes})
+from lorapass.passes.ir.types import TensorType
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from torch import fx
 from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import ALONG_DIMS, PERMUTES, RESHAPES, op_name
 from lorapass.passes.ir.program import (
-    Shape,
     TensorType,
     argument,
     is_tensor,
@@ -19,6 +18,7 @@ from lorapass.passes.ir.program import (
     type_of,
 )
 from lorapass.passes.ir.sizes import shard_of
+from lorapass.passes.ir.types import Shape
 from lorapass.passes.tensor_parallel.propagation.rules import (
     ELEMENTWISE,
     dims_worked_along,

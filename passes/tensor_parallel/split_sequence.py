@@ -11,7 +11,6 @@ from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, RESHAPES, op_name
 from lorapass.passes.ir.program import (
     Program,
-    Shape,
     TensorType,
     after,
     call,
@@ -20,6 +19,7 @@ from lorapass.passes.ir.program import (
     type_of,
 )
 from lorapass.passes.ir.sizes import Sizes, shard_of
+from lorapass.passes.ir.types import Shape
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
 from lorapass.passes.tensor_parallel.propagation.rules import ELEMENTWISE, dims_worked_along
 from lorapass.passes.tensor_parallel.sharded_linear import entered

@@ -6,9 +6,7 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.indexing import WHOLE_DIM
-from lorapass.passes.ir.program import (
-    Shape,
-)
+from lorapass.passes.ir.types import Shape
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Split
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from lorapass.passes.ir.program import Shape
+from lorapass.passes.ir.types import Shape
 from lorapass.passes.tensor_parallel.propagation.demands import Split
 
 
