@@ -33,16 +33,36 @@ _SETTINGS_FOR_EVERY_TRACE = (
     "skip_nnmodule_hook_guards",
 )
 
-torch._dynamo.config.nontraceable_tensor_subclasses.update(
-    (LazyTensor, LazyLogits, LazyWeight, LazyStack)
-)
-if torch.__version__ < "2.13":
-    # Its metrics cannot hold `ignore_logging_functions`, and print a traceback at each trace.
-    torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
-# transformers' models ask for torch's version through a cache. Tracing past it is harmless.
-warnings.filterwarnings(
-    "ignore", r"Dynamo detected a call to a `functools.lru_cache`.* '(moe|modeling_\w+)\.py"
-)
+
+def set_up_dynamo() -> None:
+    """Make the settings that must hold for the whole process. A second call changes nothing."""
+    lazy_tensors = (LazyTensor, LazyLogits, LazyWeight, LazyStack)
+    torch._dynamo.config.nontraceable_tensor_subclasses.update(lazy_tensors)
+    if torch.__version__ < "2.13":
+        # Its metrics cannot hold `ignore_logging_functions`, and print a traceback at each trace.
+        torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
+    # transformers' models ask for torch's version through a cache. Tracing past it is harmless.
+    warnings.filterwarnings(
+        "ignore", r"Dynamo detected a call to a `functools.lru_cache`.* '(moe|modeling_\w+)\.py"
+    )
+
+
+@contextlib.contextmanager
+def watching_traces(on_start: Callable[[], None], on_end: Callable[[], None]) -> Iterator[None]:
+    """Call `on_start` and `on_end` around each trace and its passes, on the thread that traces.
+
+    A model that breaks its graph has several traces in one call.
+    """
+    handler = torch._dynamo.callback_handler
+    start = handler.register_start_callback(lambda _: on_start())
+    end = handler.register_end_callback(lambda _: on_end())
+    try:
+        yield
+    finally:
+        # torch.compiler.reset() removes them too.
+        with contextlib.suppress(ValueError):
+            handler.remove_start_callback(start)
+            handler.remove_end_callback(end)
 
 
 class TraceError(Exception):
@@ -62,6 +82,8 @@ class Traced:
         whole: bool = False,
         keep: Callable[[Any], Any] | None = None,
     ) -> None:
+        set_up_dynamo()
+
         def entry(*args: Any, **kwargs: Any) -> Any:
             output = function(*args, **kwargs)
             return output if keep is None else keep(output)
@@ -109,6 +131,7 @@ def own_size_history() -> Iterator[None]:
 
 def help_other_traces() -> None:
     """For a user's own torch.compile, which would break the graph and miss hooks that come late."""
+    set_up_dynamo()
     for name, value in _settings().items():
         if name in _SETTINGS_FOR_EVERY_TRACE:
             setattr(torch._dynamo.config, name, value)
