@@ -9,17 +9,10 @@ from dataclasses import dataclass
 from torch import fx
 
 from lorapass.passes.analysis.residual_blocks import segments
+from lorapass.passes.ir.edit import call, extract, item
 from lorapass.passes.ir.ops import CASTS, RESHAPES, is_linear, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    call,
-    extract,
-    is_tensor,
-    item,
-    type_of,
-    types_in,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of, types_in, value_of
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 from lorapass.runtime.ops.live_tokens import LiveTokens

@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, is_tensor, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.runtime.kernels import Operations, PointwiseOperations, operations_for
 
 _DTYPES = (torch.float32, torch.bfloat16)

@@ -8,8 +8,10 @@ from torch import fx
 from lorapass.errors import PassError
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.printer import format_node
-from lorapass.passes.ir.program import Program, TensorType, is_tensor, type_of, value_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
 from lorapass.passes.tensor_parallel.layouts import LayoutError, check_layouts
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 from lorapass.runtime.ops.linear.site import Operands, Site

@@ -17,7 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.capture.dynamo import first_line
 from lorapass.capture.weightless import is_stub, stub_like
-from lorapass.passes.ir.program import Program, annotate, describe_value, item
+from lorapass.passes.ir.edit import item
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import annotate, describe_value
 from lorapass.passes.manager import CANONICAL, run_passes
 from lorapass.runtime.eager.lazy_experts import is_choice, is_grouped_mm
 

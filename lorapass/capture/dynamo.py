@@ -17,7 +17,8 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from lorapass.errors import LorapassError
-from lorapass.passes.ir.program import Program, annotate
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import annotate
 from lorapass.runtime.core.lazy_tensor import LazyTensor
 from lorapass.runtime.eager.lazy_experts import LazyStack
 from lorapass.runtime.eager.lazy_weight import LazyWeight

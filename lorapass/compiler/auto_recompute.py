@@ -26,8 +26,9 @@ from lorapass.decide.decisions import Decisions
 from lorapass.distributed.agreement import from_everyone
 from lorapass.distributed.mesh import mesh_of
 from lorapass.notices import notice
-from lorapass.passes.ir.program import Program, is_tensor, type_of
+from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import SizeValues, known_sizes
+from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.recompute import Recompute
 from lorapass.runtime.ops.recompute import Recomputed
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from lorapass.passes.ir.ops import is_linear, op_name
-from lorapass.passes.ir.program import Program, is_tensor, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.recompute import Recomputed
 

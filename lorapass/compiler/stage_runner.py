@@ -14,11 +14,13 @@ from lorapass.compiler.auto_recompute import RecomputeChoice
 from lorapass.compiler.bf16_imitation import function_of
 from lorapass.decide.decisions import Decisions
 from lorapass.errors import PlanError
-from lorapass.passes.ir.program import Program, TensorType, is_tensor
+from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import SizeValues, known_sizes
+from lorapass.passes.ir.values import is_tensor
 from lorapass.passes.manager import run_passes
 from lorapass.passes.pipeline_parallel.cut_stages import Stage, common_part, cut_stages
 from lorapass.passes.recompute import Recompute
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.pipeline_schedules import StageWork
 
 

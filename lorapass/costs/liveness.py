@@ -15,7 +15,8 @@ from torch import fx
 from lorapass.costs.ops import OpCost, Work, cost_of, total
 from lorapass.costs.values import Values, item_index, needs_gradient
 from lorapass.passes.analysis.residual_blocks import segments
-from lorapass.passes.ir.program import Program, is_tensor, tensor_inputs, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.pipeline_parallel.crossings import find_crossings
 from lorapass.passes.recompute import can_recompute, last_linears
 from lorapass.passes.tensor_parallel.traffic import (

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from lorapass.costs.values import Values, item_index, needs_gradient, share_of
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import (
     ACTIVATIONS,
     CASTS,
@@ -23,14 +24,7 @@ from lorapass.passes.ir.ops import (
     RESHAPES,
     op_name,
 )
-from lorapass.passes.ir.program import (
-    argument,
-    is_tensor,
-    tensor_inputs,
-    type_of,
-    types_in,
-    value_of,
-)
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.passes.tensor_parallel.traffic import labelled_tokens
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.sharding import ROW

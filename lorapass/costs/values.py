@@ -11,8 +11,9 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import TensorType, tensor_inputs, types_in, value_of
 from lorapass.passes.ir.sizes import SizeValues
+from lorapass.passes.ir.values import tensor_inputs, types_in, value_of
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.collectives import GatherFeatures
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts
 from lorapass.runtime.ops.linear.site import Site

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.ops import CASTS, op_name
-from lorapass.passes.ir.program import is_tensor, type_of
+from lorapass.passes.ir.values import is_tensor, type_of
 
 _CONJUNCTIONS = ("and", "and_", "logical_and", "bitwise_and", "mul")
 # Each relation, and the one that holds with its operands swapped.

@@ -6,8 +6,9 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, is_tensor, type_of
+from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.target import Target
+from lorapass.passes.ir.values import is_tensor, type_of
 
 
 def is_kernel_operand(node: Any, target: Target) -> bool:

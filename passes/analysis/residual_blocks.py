@@ -5,7 +5,8 @@ import itertools
 from torch import fx
 
 from lorapass.passes.ir.ops import MATMUL_OPS, MODE_SWITCHES, op_name
-from lorapass.passes.ir.program import Program, is_tensor, tensor_inputs, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 
 # A value that outlives this many linears, like an encoder's output, is no part of the stream.
 _LONG_LIFE = 8

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import CASTS, LAYOUT, LIFTED, POINTWISE, op_name
-from lorapass.passes.ir.program import Program, argument, tensor_inputs, types_in
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import tensor_inputs, types_in
 
 _SCORING = CASTS | LAYOUT | POINTWISE | {"softmax", "log_softmax"}
 _LOSSES = {"cross_entropy", "nll_loss"}

@@ -6,17 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import has_result_between
+from lorapass.passes.ir.edit import call, erase_unused, item, replace
 from lorapass.passes.ir.ops import CASTS, MODE_SWITCHES, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    call,
-    erase_unused,
-    has_result_between,
-    is_tensor,
-    item,
-    replace,
-    type_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.edit import call, cast, erase_unused, replace
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, call, cast, erase_unused, replace, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of
 from lorapass.runtime.ops.linear.dora import AdapterDropout
 from lorapass.runtime.ops.linear.site import Site
 

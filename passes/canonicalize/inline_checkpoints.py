@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from lorapass.passes.ir.edit import replace
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, replace
+from lorapass.passes.ir.program import Program
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,11 @@ import torch
 from torch import fx
 
 from lorapass.passes.canonicalize.lift_linears import lifted_linear
+from lorapass.passes.ir.edit import after, call, erase_unused, replace
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import (
-    Program,
-    TensorType,
-    after,
-    call,
-    erase_unused,
-    replace,
-    type_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.bitsandbytes import JoinPacked
 from lorapass.runtime.quant.format import WeightFormat

@@ -6,18 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from lorapass.passes.ir.edit import call, cast, erase_unused, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import CASTS, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    argument,
-    call,
-    cast,
-    erase_unused,
-    is_tensor,
-    replace,
-    type_of,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
 from lorapass.runtime.eager.lazy_experts import einsum_layout
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts, Routing
 from lorapass.runtime.ops.linear.site import Operands, Site

@@ -7,17 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from lorapass.passes.analysis.aliasing import is_returned
+from lorapass.passes.ir.edit import call, erase_unused, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import CASTS, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    argument,
-    call,
-    erase_unused,
-    is_returned,
-    is_tensor,
-    replace,
-    type_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.runtime.quant.format import FLOAT_DTYPES
 
 

@@ -7,18 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.ir.edit import erase_unused, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import CASTS, POINTWISE, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    argument,
-    erase_unused,
-    is_tensor,
-    replace,
-    tensor_inputs,
-    type_of,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
 
 _OUT_OF_PLACE: dict[str, Any] = {
     "add_": operator.add,

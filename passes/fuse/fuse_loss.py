@@ -8,20 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.ir.edit import call, erase_unused, extract, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import CASTS, MODE_SWITCHES, PERMUTES, RESHAPES, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    TensorType,
-    argument,
-    call,
-    erase_unused,
-    extract,
-    is_tensor,
-    replace,
-    tensor_inputs,
-    type_of,
-)
+from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 from lorapass.runtime.ops.linear.site import Operands
 from lorapass.runtime.ops.loss.head_loss import HeadLoss, LogitMap, token_numbers

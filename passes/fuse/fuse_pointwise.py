@@ -7,19 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import has_result_between
+from lorapass.passes.ir.edit import call, cast, erase_unused, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import CASTS, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    argument,
-    call,
-    cast,
-    erase_unused,
-    has_result_between,
-    is_tensor,
-    replace,
-    type_of,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
 from lorapass.passes.target import (
     device_of,
     is_last_dim,

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.edit import call
 from lorapass.passes.ir.ops import MODE_SWITCHES, op_name
-from lorapass.passes.ir.program import Program, call, type_of, value_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of, value_of
 from lorapass.runtime.core.sharding import ROW
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 

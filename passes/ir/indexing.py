@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from lorapass.passes.ir.program import (
-    is_tensor,
-)
+from lorapass.passes.ir.values import is_tensor
 
 WHOLE_DIM = slice(None)
 

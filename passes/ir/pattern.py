@@ -20,17 +20,12 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import has_result_between
+from lorapass.passes.ir.edit import erase_unused, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import MODE_SWITCHES, op_name
-from lorapass.passes.ir.program import (
-    Pass,
-    Program,
-    argument,
-    erase_unused,
-    has_result_between,
-    replace,
-    tensor_inputs,
-    types_in,
-)
+from lorapass.passes.ir.program import Pass, Program
+from lorapass.passes.ir.values import tensor_inputs, types_in
 
 
 @dataclass(frozen=True)

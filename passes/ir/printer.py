@@ -9,8 +9,10 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, TensorType, value_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import value_of
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.tensor_type import TensorType
 
 # Dynamo spells an input's path into its name.
 _PATH_NOISE = re.compile(

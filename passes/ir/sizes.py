@@ -9,11 +9,11 @@ import sympy
 import torch
 from torch import fx
 
-from lorapass.passes.ir.program import Program, call, is_tensor, type_of, value_of
+from lorapass.passes.ir.edit import call
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.runtime.core.tensor_type import shard_of
 from lorapass.runtime.transports.interface import even_spans, length
-
-# The number of tokens that this rank has, of so many.
-shard_of = sympy.Function("shard", integer=True)
 
 _OPERATORS = {
     "Add": operator.add,

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.ir.edit import call, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, argument, call, replace, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of
 from lorapass.passes.target import has_gpu_forms
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.ops.attention.causal import is_causal_mask, masked_attention

@@ -6,18 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import has_result_between
 from lorapass.passes.analysis.attention_mask import terms_of
+from lorapass.passes.ir.edit import call, cast, erase_unused, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import RESHAPES, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    argument,
-    call,
-    cast,
-    erase_unused,
-    has_result_between,
-    replace,
-    type_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of
 from lorapass.passes.target import has_gpu_forms, is_plain, operations_of, relax_views
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.kernels import Operations

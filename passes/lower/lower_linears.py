@@ -7,8 +7,11 @@ import torch
 from torch import fx
 
 from lorapass.passes.canonicalize.lift_experts import plain_stack_site
+from lorapass.passes.ir.edit import call, erase_unused, item, replace
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, argument, call, erase_unused, item, replace, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of
 from lorapass.passes.tensor_parallel.sharded_linear import lower_sharded, lower_sharded_experts
 from lorapass.runtime.eager.lazy_weight import lazy_weight
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts

@@ -6,18 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.ir.edit import call, erase_unused, item
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import (
-    Program,
-    call,
-    erase_unused,
-    is_tensor,
-    item,
-    tensor_inputs,
-    type_of,
-    types_in,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.passes.target import has_gpu_forms
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.memory.host_copies import on_host

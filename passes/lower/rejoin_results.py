@@ -5,18 +5,12 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import is_inserted_copy, writes_to
 from lorapass.passes.fuse.fuse_loss import HEAD
+from lorapass.passes.ir.edit import after, call, replace
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import (
-    Program,
-    after,
-    call,
-    is_inserted_copy,
-    is_tensor,
-    replace,
-    type_of,
-    writes_to,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.tensor_parallel.sharded_linear import entered
 from lorapass.runtime.core.sharding import indices_in
 from lorapass.runtime.ops.collectives import SplitTokens, TakeShard

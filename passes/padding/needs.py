@@ -5,18 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import PURE, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    TensorType,
-    argument,
-    is_tensor,
-    tensor_inputs,
-    type_of,
-    types_in,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.passes.padding.token_dims import Dims, dims_in_source, leading_dims, token_count
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
 # Each includes the one before: tokens with a label, those that they attend to at any depth, all.

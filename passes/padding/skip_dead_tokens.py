@@ -8,18 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.ir.edit import call, item, replace
 from lorapass.passes.ir.ops import CASTS, LAYOUT, POINTWISE, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    Skip,
-    call,
-    is_tensor,
-    item,
-    replace,
-    type_of,
-    types_in,
-)
+from lorapass.passes.ir.program import Program, Skip
 from lorapass.passes.ir.sizes import Sizes
+from lorapass.passes.ir.values import is_tensor, type_of, types_in
 from lorapass.passes.padding.needs import ALL, Needs, is_linear, mask_of
 from lorapass.passes.target import has_gpu_forms, operations_of
 from lorapass.runtime.ops.attention.native import Attention

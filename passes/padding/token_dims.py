@@ -9,21 +9,15 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.indexing import spelt_out
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import ALONG_DIMS, PERMUTES, RESHAPES, op_name
-from lorapass.passes.ir.program import (
-    TensorType,
-    argument,
-    is_tensor,
-    tensor_inputs,
-    type_of,
-)
-from lorapass.passes.ir.sizes import shard_of
-from lorapass.passes.ir.types import Shape
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.propagation.rules import (
     ELEMENTWISE,
     dims_worked_along,
     permutation_of,
 )
+from lorapass.runtime.core.tensor_type import Shape, TensorType, shard_of
 
 # The dims whose indices, in this order, number the tokens. Those of size 1 are left out.
 Dims = tuple[int, ...]

@@ -12,7 +12,8 @@ import networkx as nx
 from torch import fx
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, is_tensor, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.pipeline_parallel.crossings import Crossings, find_crossings
 
 # A stage may be this much slower than the best balance allows, if that lets fewer bytes cross.

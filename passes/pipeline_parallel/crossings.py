@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import is_tensor, type_of, types_in
+from lorapass.passes.ir.values import is_tensor, type_of, types_in
 
 _RANDOM = ("dropout", "rand", "bernoulli", "multinomial")
 # Stands for each dynamic size when bytes are compared.

@@ -8,9 +8,12 @@ from typing import Any
 from torch import fx
 
 from lorapass.errors import PlanError
+from lorapass.passes.ir.edit import erase_unused
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, TensorType, erase_unused, type_of, value_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of, value_of
 from lorapass.passes.pipeline_parallel.crossings import Crossings, find_crossings
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.collectives import CopyToRegion
 
 

@@ -10,20 +10,13 @@ import networkx as nx
 import torch
 from torch import fx
 
+from lorapass.passes.ir.edit import after, cast
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import LAYOUT, POINTWISE, is_linear, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    TensorType,
-    after,
-    argument,
-    cast,
-    is_tensor,
-    tensor_inputs,
-    type_of,
-    types_in,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.passes.target import operations_of
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.attention.native import Attention
 from lorapass.runtime.ops.linear.site import activation_dtype
 

@@ -8,17 +8,11 @@ import networkx as nx
 import torch
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import may_alias, writes_to
+from lorapass.passes.ir.edit import after, call
 from lorapass.passes.ir.ops import op_name, write_targets
-from lorapass.passes.ir.program import (
-    Program,
-    after,
-    call,
-    is_tensor,
-    may_alias,
-    type_of,
-    types_in,
-    writes_to,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of, types_in
 from lorapass.passes.recompute import copy_of
 from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.ops.gradient_scale import NewGradientScale, ScaleGradient

@@ -9,18 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from lorapass.passes.ir.edit import after, cast
 from lorapass.passes.ir.ops import CASTS, PERMUTES, POINTWISE, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    TensorType,
-    after,
-    cast,
-    is_tensor,
-    tensor_inputs,
-    type_of,
-    types_in,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.quant.format import HALF_DTYPES
 
 # Their first argument is an activation; they read the other tensors in any dtype.

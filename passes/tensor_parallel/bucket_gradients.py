@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lorapass.passes.ir.program import Program, after, call, item, replace, type_of
+from lorapass.passes.ir.edit import after, call, item, replace
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of
 from lorapass.runtime.ops.collectives import CopyToRegion
 
 

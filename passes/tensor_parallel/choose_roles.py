@@ -8,7 +8,8 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.ops import LIFTED, op_name
-from lorapass.passes.ir.program import Program, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Split, even_split
 from lorapass.passes.tensor_parallel.propagation.regions import Region, RegionFinder
 from lorapass.passes.tensor_parallel.spell_slices import SpellSlices

@@ -5,9 +5,12 @@ from collections.abc import Callable
 
 from torch import fx
 
+from lorapass.passes.ir.edit import call
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Shape, TensorType, argument, call, type_of
 from lorapass.passes.ir.sizes import Sizes
+from lorapass.passes.ir.values import type_of
+from lorapass.runtime.core.tensor_type import Shape, TensorType
 from lorapass.runtime.ops.sharded.dropout import attention_with_factors, dropout_factors
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import tensor_inputs, types_in
+from lorapass.passes.ir.values import tensor_inputs, types_in
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.ops.collectives import (
     CopyToRegion,

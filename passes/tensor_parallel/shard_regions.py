@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.edit import call, erase_unused
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Program, call, erase_unused, type_of
+from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
+from lorapass.passes.ir.values import type_of
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
 from lorapass.passes.tensor_parallel.propagation.demands import (
     Demand,

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir.program import TensorType, call, cast, item, type_of
+from lorapass.passes.ir.edit import call, cast, item
+from lorapass.passes.ir.values import type_of
 from lorapass.runtime.core.sharding import COLUMN, Sharding, TpGroup, indices_in
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.collectives import (
     CopyToRegion,
     GatherFeatures,

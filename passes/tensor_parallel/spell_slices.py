@@ -7,18 +7,12 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.edit import call, erase_unused, replace
 from lorapass.passes.ir.indexing import WHOLE_DIM
+from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import (
-    Program,
-    argument,
-    call,
-    erase_unused,
-    is_tensor,
-    replace,
-    type_of,
-    value_of,
-)
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
 
 
 @dataclass(frozen=True)

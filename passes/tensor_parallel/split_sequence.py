@@ -7,23 +7,17 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.edit import after, call
 from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, RESHAPES, op_name
-from lorapass.passes.ir.program import (
-    Program,
-    TensorType,
-    after,
-    call,
-    is_tensor,
-    tensor_inputs,
-    type_of,
-)
-from lorapass.passes.ir.sizes import Sizes, shard_of
-from lorapass.passes.ir.types import Shape
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.sizes import Sizes
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
 from lorapass.passes.tensor_parallel.propagation.rules import ELEMENTWISE, dims_worked_along
 from lorapass.passes.tensor_parallel.sharded_linear import entered
 from lorapass.runtime.core.sharding import TpGroup
+from lorapass.runtime.core.tensor_type import Shape, TensorType, shard_of
 from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens
 from lorapass.runtime.ops.sharded.linear import ShardedLinears
 

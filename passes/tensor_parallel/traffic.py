@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.ops import CASTS, LAYOUT, MATMUL_OPS, op_name
-from lorapass.passes.ir.program import TensorType, is_tensor, type_of, value_of
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.collectives import (
     CopyToRegion,
     GatherFeatures,

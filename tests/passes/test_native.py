@@ -9,7 +9,7 @@ from lorapass.capture.dynamo import Traced, as_program
 from lorapass.passes.canonicalize.simplify import Simplify
 from lorapass.passes.fuse.fuse_pointwise import FusePointwise
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import type_of
+from lorapass.passes.ir.values import type_of
 from lorapass.passes.lower.lower_attention import LowerAttention
 from lorapass.passes.manager import run_passes
 from lorapass.passes.precision.narrow_interiors import NarrowInteriors

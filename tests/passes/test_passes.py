@@ -11,7 +11,7 @@ import lorapass
 from lorapass.compiler import compile as rewriter
 from lorapass.errors import PassError
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import type_of
+from lorapass.passes.ir.values import type_of
 
 
 class Block(nn.Module):

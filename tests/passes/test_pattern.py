@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from lorapass.passes.ir.edit import call
 from lorapass.passes.ir.ops import CASTS, op_name
 from lorapass.passes.ir.pattern import ANY, Rule, RulePass, apply_rules, capture, op, through
-from lorapass.passes.ir.program import Program, annotate, call, type_of
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import annotate, type_of
 
 X, Y = capture("x"), capture("y")
 

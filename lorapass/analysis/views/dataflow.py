@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lorapass.passes.ir.printer import input_label
-from lorapass.passes.ir.program import TensorType
-from lorapass.passes.ir.sizes import shard_of
 from lorapass.passes.ir.snapshots import CUT_STAGES, Graphs, NodeRecord, Snapshot
 from lorapass.runtime.core.sharding import COLUMN
+from lorapass.runtime.core.tensor_type import TensorType, shard_of
 
 WHOLE, LOCAL, TOKENS, COLLECTIVE = "whole", "local", "tokens", "collective"
 COLLECTIVES = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lorapass.passes.ir.types import Shape
+from lorapass.runtime.core.tensor_type import Shape
 from lorapass.runtime.transports.interface import even_spans
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.indexing import WHOLE_DIM
-from lorapass.passes.ir.types import Shape
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Split
+from lorapass.runtime.core.tensor_type import Shape
 
 
 def through_index(shape: Shape, entries: list[Any], wanted: Demand, ranks: int) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from lorapass.passes.ir.program import is_tensor, tensor_inputs, type_of
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Split, union
 from lorapass.passes.tensor_parallel.propagation.rules import Local, local_form
 

@@ -4,8 +4,8 @@ import functools
 import math
 from typing import Any
 
-from lorapass.passes.ir.types import Shape
 from lorapass.passes.tensor_parallel.propagation.demands import Split
+from lorapass.runtime.core.tensor_type import Shape
 
 
 @functools.lru_cache(maxsize=256)  # Every layer asks the same, for thousands of positions.

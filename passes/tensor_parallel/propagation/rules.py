@@ -8,16 +8,9 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.indexing import spelt_out
-from lorapass.passes.ir.ops import (
-    ALONG_DIMS,
-    CASTS,
-    LAYOUT,
-    PERMUTES,
-    POINTWISE,
-    RESHAPES,
-    op_name,
-)
-from lorapass.passes.ir.program import argument, is_tensor, listed_arguments, tensor_inputs, type_of
+from lorapass.passes.ir.operands import argument, listed_arguments
+from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, LAYOUT, PERMUTES, POINTWISE, RESHAPES, op_name
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Everything, Split
 from lorapass.passes.tensor_parallel.propagation.indexing import through_index
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape

@@ -4,7 +4,11 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
+
+# The number of tokens that this rank has, of so many.
+shard_of = sympy.Function("shard", integer=True)
 
 # A dynamic size is an expression, so comparing two of them adds no guard to the trace.
 Shape = tuple[Any, ...]

@@ -1,0 +1,81 @@
+"""Insert, replace and erase nodes, keeping their types."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from lorapass.passes.ir.ops import PURE, op_name
+from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.values import type_of, value_of
+
+
+def call(
+    before: fx.Node,
+    target: Callable[..., Any] | str,
+    args: Sequence[Any],
+    value: Any,
+    kwargs: Mapping[str, Any] | None = None,
+) -> fx.Node:
+    """Insert a call of a function, or of a method by name, whose result is described by `value`."""
+    kind = "call_method" if isinstance(target, str) else "call_function"
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node(kind, target, tuple(args), dict(kwargs or {}))
+    node.meta["value"] = value
+    for key in ("recompute", "nn_module_stack"):
+        if key in before.meta:
+            node.meta[key] = before.meta[key]
+    return node
+
+
+def item(before: fx.Node, source: fx.Node, index: int) -> fx.Node:
+    """Insert `source[index]`, for a tuple."""
+    return call(before, operator.getitem, (source, index), value_of(source)[index])
+
+
+def cast(before: fx.Node, source: fx.Node, dtype: torch.dtype) -> fx.Node:
+    if type_of(source).dtype == dtype:
+        return source
+    return call(before, "to", (source, dtype), type_of(source).but(dtype=dtype))
+
+
+def after(node: fx.Node) -> fx.Node:
+    """Insert before this to stand right behind `node`, in its gradient mode."""
+    following = node.next
+    while following.op == "placeholder":
+        following = following.next
+    return following
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def erase_unused(program: Program, also: Callable[[fx.Node], bool] = lambda node: False) -> None:
+    """Erase the unused nodes that are known to have no effect, and those that `also` accepts."""
+    for node in reversed(program.nodes):
+        if not node.users and (op_name(node) in PURE or also(node)):
+            program.graph.erase_node(node)
+
+
+def extract(
+    program: Program, nodes: Sequence[fx.Node], results: Any, first: Sequence[fx.Node] = ()
+) -> tuple[fx.GraphModule, list[fx.Node]]:
+    """Copy `nodes` into a module that returns `results`. Also give the nodes that it takes.
+
+    Those begin with `first`.
+    """
+    inside = set(nodes)
+    sources = (source for node in nodes for source in node.all_input_nodes)
+    inputs = list(dict.fromkeys([*first, *(source for source in sources if source not in inside)]))
+    graph = fx.Graph()
+    copies = {source: graph.placeholder(source.name) for source in inputs}
+    for source, placeholder in copies.items():
+        placeholder.meta["value"] = value_of(source)
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(fx.map_arg(results, copies.__getitem__))
+    return fx.GraphModule(program.module, graph), inputs

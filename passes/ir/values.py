@@ -1,0 +1,75 @@
+"""The type of each node's value: how it is found from a trace, and how passes read it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from lorapass.passes.ir.ops import write_targets
+from lorapass.runtime.core.tensor_type import TensorType
+
+
+def describe_value(value: Any, is_written: Callable[[Any], Any] = lambda tensor: False) -> Any:
+    """A `TensorType`, a size, or a tuple of these; None for anything else."""
+    if isinstance(value, torch.Tensor):
+        shape = tuple(describe_value(size) for size in value.shape)
+        mutated, is_parameter = bool(is_written(value)), isinstance(value, nn.Parameter)
+        return TensorType(shape, value.dtype, value.requires_grad, mutated, is_parameter)
+    if isinstance(value, torch.SymInt):
+        expression = value.node.expr
+        return int(expression) if expression.is_number else expression
+    if isinstance(value, tuple | list):
+        return tuple(describe_value(item, is_written) for item in value)
+    return value if type(value) is int else None
+
+
+def annotate(examples: Mapping[fx.Node, Any]) -> None:
+    """Describe a graph's nodes by the values, real or fake, that they had while it was traced."""
+
+    def memory_of(tensor: Any) -> Any:
+        is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+        # Under vmap, a tensor only wraps the one that has memory.
+        has_memory = is_dense and torch._C._has_storage(tensor)
+        return tensor.untyped_storage()._cdata if has_memory else None
+
+    targets = (examples.get(target) for node in examples for target in write_targets(node))
+    writers = Counter(map(memory_of, targets))
+
+    def writes_to(tensor: torch.Tensor) -> int:
+        # A version also counts the writes of the op that made the tensor.
+        version = 2**31 if tensor.is_inference() else tensor._version
+        return min(version, writers[memory_of(tensor)])
+
+    for node, example in examples.items():
+        node.meta["value"] = describe_value(example, writes_to)
+        if isinstance(example, torch.Tensor):
+            node.meta.update(device=example.device, writes=writes_to(example))
+
+
+def value_of(node: Any) -> Any:
+    """What `describe_value` gave for this node. Constants stand for themselves."""
+    return node.meta.get("value") if isinstance(node, fx.Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value_of(node), TensorType)
+
+
+def type_of(node: Any) -> TensorType:
+    value = value_of(node)
+    assert isinstance(value, TensorType), f"{node} is no tensor"
+    return value
+
+
+def types_in(node: fx.Node) -> Iterator[TensorType]:
+    """The type of a tensor, or those in a tuple."""
+    value = value_of(node)
+    items = value if isinstance(value, tuple) else (value,)
+    return (item for item in items if isinstance(item, TensorType))
+
+
+def tensor_inputs(node: fx.Node) -> list[fx.Node]:
+    """The inputs that are tensors or tuples of tensors."""
+    return [source for source in node.all_input_nodes if any(types_in(source))]
