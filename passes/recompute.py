@@ -63,7 +63,9 @@ def copy_of(program: Program) -> Program:
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     graph.output(graph.graph_copy(program.graph, copies))
     names = {copies[node]: name for node, name in program.names.items()}
-    return Program(fx.GraphModule(program.module, graph), names)
+    holders = {copies[node]: stages for node, stages in program.holders.items() if node in copies}
+    module = fx.GraphModule(program.module, graph)
+    return Program(module, names, list(program.skipped), program.is_stage, holders, program.target)
 
 
 def _has_interior(segment: Sequence[fx.Node]) -> bool:

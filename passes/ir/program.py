@@ -6,6 +6,8 @@ from typing import Protocol
 
 from torch import fx
 
+from lorapass.passes.ir.target import Target
+
 
 @dataclass(frozen=True)
 class Skip:
@@ -29,6 +31,9 @@ class Program:
     is_stage: bool = False
     # The stages that have each weight, under a pipeline.
     holders: Mapping[fx.Node, tuple[int, ...]] = field(default_factory=dict)
+    target: Target = field(default_factory=Target)
+    # Set by `cut-stages`: then these programs run, one after another, in place of this one.
+    stages: list["Program"] = field(default_factory=list)
 
     @property
     def graph(self) -> fx.Graph:
