@@ -13,8 +13,9 @@ from lorapass.cli.commands.train import train
 from lorapass.cli.commands.verify import verify
 from lorapass.cli.foreign_text import escaping_foreign_text
 from lorapass.cli.memory_errors import reporting_memory_errors
-from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, printable, say, showing_notices
+from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, say, showing_notices
 from lorapass.errors import LorapassError
+from lorapass.utils.text import printable
 from lorapass.version import version
 
 

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from lorapass.cli.terminal import printable, say
+from lorapass.cli.terminal import say
+from lorapass.utils.text import printable
 
 
 class _PrintableRecord(logging.LogRecord):

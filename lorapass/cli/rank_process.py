@@ -9,7 +9,6 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from lorapass.cli.memory_errors import reporting_memory_errors
@@ -18,11 +17,12 @@ from lorapass.cli.terminal import (
     EXIT_FAULT,
     EXIT_INTERRUPTED,
     mute_notices,
-    printable,
     say,
 )
+from lorapass.distributed import launch_env
 from lorapass.errors import LorapassError, PeerError
-from lorapass.training.ranks import is_first_rank
+from lorapass.utils.files import replace_file
+from lorapass.utils.text import printable
 
 LAUNCHER_VARIABLE = "LORAPASS_LAUNCHER_PID"
 _PR_SET_PDEATHSIG = 1
@@ -38,7 +38,7 @@ class ReportedError(NamedTuple):
 def acting_as_a_rank() -> Iterator[None]:
     """A failure ends the process at once: an orderly exit could wait on a peer that hangs."""
     _die_with_launcher()
-    if not is_first_rank():
+    if not launch_env.is_first_rank():
         mute_notices()
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
@@ -48,7 +48,7 @@ def acting_as_a_rank() -> Iterator[None]:
         _report(error)
         _exit(EXIT_BAD_INPUT)
     except KeyboardInterrupt:
-        if is_first_rank():
+        if launch_env.is_first_rank():
             say("\nInterrupted.")
         _exit(EXIT_INTERRUPTED)
     except Exception:
@@ -67,15 +67,13 @@ def _report(error: LorapassError) -> None:
     report = ReportedError(printable(str(error)), time.time(), isinstance(error, PeerError))
     details = {"py_callstack": report.message, "timestamp": str(int(report.time))}
     content = {"message": {"message": report.message, "extraInfo": details}, "lorapass": report}
-    with contextlib.suppress(KeyError, OSError):
-        path = Path(os.environ["TORCHELASTIC_ERROR_FILE"])
-        if path.parent.is_dir() and path.suffix == ".json":
-            draft = path.with_suffix(".draft")  # The agent fails on half a file.
-            draft.write_text(json.dumps(content))
-            draft.replace(path)
+    path = launch_env.error_file()
+    with contextlib.suppress(OSError):
+        if path and path.parent.is_dir() and path.suffix == ".json":
+            replace_file(path, json.dumps(content).encode())  # The agent fails on half a file.
             if LAUNCHER_VARIABLE in os.environ:
                 return
-    say(f"Error on rank {os.environ['RANK']}: {error}")
+    say(f"Error on rank {launch_env.rank()}: {error}")
 
 
 def _exit(status: int) -> NoReturn:
@@ -86,7 +84,7 @@ def _exit(status: int) -> NoReturn:
 
 def _die_with_launcher() -> None:
     """The agent starts ranks in sessions of their own, where they would outlive it."""
-    if sys.platform != "linux" or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if sys.platform != "linux" or not launch_env.has_elastic_agent():
         return
     launcher = os.environ.get(LAUNCHER_VARIABLE, str(os.getppid()))
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -3,28 +3,20 @@
 import contextlib
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 
 from lorapass.notices import logger
+from lorapass.utils.text import printable
 
 EXIT_FAULT = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
-# Control characters but tab and newline, overrides of text direction, and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
 
 def exit_status_of_signal(number: int) -> int:
     """As a shell gives it."""
     return 128 + number
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def say(line: str) -> None:

@@ -6,6 +6,7 @@ import re
 
 import torch
 
+from lorapass.distributed import launch_env
 from lorapass.errors import PlanError, did_you_mean
 
 AUTO = "auto"
@@ -23,8 +24,7 @@ def choose_device(
     device = checked_device(wanted, ranks, flag)
     if device.type == "cuda":
         if device.index is None:
-            is_launched = _ranks_here(1) > 1
-            index = int(os.environ["LOCAL_RANK"]) if is_launched else torch.cuda.current_device()
+            index = launch_env.local_rank() if _ranks_here(1) > 1 else torch.cuda.current_device()
             device = torch.device("cuda", index)
         torch.cuda.set_device(device)
     return device
@@ -51,7 +51,7 @@ def checked_device(wanted: str | torch.device, ranks: int, flag: str) -> torch.d
         )
     if device.index is not None and device.index >= count:
         raise PlanError(f"{flag}{name} does not exist: this host has {gpus}, numbered from 0")
-    if device.index is not None and ranks > 1 and "LOCAL_RANK" not in os.environ:
+    if device.index is not None and ranks > 1 and launch_env.local_rank() is None:
         raise PlanError(
             f"{flag}{name} is one GPU, but {ranks} ranks need one each: use {flag}cuda, and choose "
             "them with CUDA_VISIBLE_DEVICES"
@@ -78,11 +78,11 @@ def identity_of(device: torch.device) -> str | None:
 
 
 def _ranks_here(default: int) -> int:
-    text = os.environ.get("LOCAL_WORLD_SIZE", "")
-    if text.isdecimal() and os.environ.get("LOCAL_RANK", "").isdecimal():
-        return int(text)
+    """How many ranks must each find a GPU on this host."""
+    if (ranks := launch_env.local_world_size()) and launch_env.local_rank() is not None:
+        return ranks
     # Another launcher has started the ranks, and has chosen their GPUs.
-    return 1 if "RANK" in os.environ and "WORLD_SIZE" in os.environ else default
+    return 1 if launch_env.is_launched() else default
 
 
 def _why_no_gpu() -> str:

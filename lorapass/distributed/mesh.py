@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from lorapass.config.plan import Plan
+from lorapass.distributed import launch_env
 from lorapass.distributed.agreement import require_same
 from lorapass.distributed.backends import own_group, timeout
 from lorapass.distributed.coordinate import MeshCoordinate
@@ -36,7 +36,7 @@ _MESHES: dict[tuple[Any, ...], Mesh] = {}
 
 def join(plan: Plan) -> Mesh:
     """A collective call. It starts the process group under torchrun, and checks the plan."""
-    if not dist.is_initialized() and _launched_ranks() > 1:
+    if not dist.is_initialized() and launch_env.world_size() > 1:
         with reporting_peers():
             start_process_group(timeout())
         atexit.register(_leave)
@@ -76,11 +76,6 @@ def _new_mesh(plan: Plan) -> Mesh:
         # Stages only ever send through torch's own schedules.
         groups[dim] = open_group(process_group, "off" if dim == "pp" else plan.mc2)
     return Mesh(MeshCoordinate.of(dist.get_rank(), plan), **groups)
-
-
-def _launched_ranks() -> int:
-    size = os.environ.get("WORLD_SIZE", "")
-    return int(size) if size.isdecimal() and "RANK" in os.environ else 1
 
 
 def _leave() -> None:

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from lorapass.errors import RunError
 from lorapass.pretrained.tensors.safetensors_files import INDEX_FILE, SINGLE_FILE
+from lorapass.utils.files import draft_folder
 
 # One shard is all that is held in memory.
 SHARD_BYTES = 2**29
@@ -22,16 +21,11 @@ SHARD_BYTES = 2**29
 def new_folder(out: Path) -> Iterator[Path]:
     """A draft, which becomes `out` if the block succeeds."""
     target = out.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise RunError(f"{out} already exists and is not empty: choose a new folder")
-        draft.mkdir(parents=True)
-        try:
+        with draft_folder(target) as draft:
             yield draft
-            draft.replace(target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
 

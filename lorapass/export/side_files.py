@@ -15,9 +15,9 @@ from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.errors import DataError, ModelError
 from lorapass.notices import notice
 from lorapass.pretrained.config import GENERATION_FILE
-from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
 from lorapass.training.run_folder import SETTINGS_FILE
+from lorapass.utils.text import one_line
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|keras|msgpack|nemo|ot|npz|onnx\w*|tflite|mlmodel)"

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lorapass.capture.dynamo import first_line
 from lorapass.capture.example_inputs import LABELS
 from lorapass.capture.synthetic_run import SyntheticRun
 from lorapass.capture.transformers_calls import training_defaults
@@ -37,6 +36,7 @@ from lorapass.notices import notice
 from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.memory.host_copies import is_index_like
 from lorapass.utils.loss_output import loss_in
+from lorapass.utils.text import first_line
 
 _TOLERANCE = 5e-6
 _PLAIN = (Tensor, int, float, str, type(None))

@@ -1,7 +1,6 @@
 """PEFT's adapter folder: `adapter_config.json` and `adapter_model.safetensors`."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -15,6 +14,7 @@ from torch import Tensor
 from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import AdapterError
 from lorapass.peft_format.lora_config import QUANTIZATION
+from lorapass.utils.files import replace_files
 from lorapass.utils.json_object import read_object
 
 CONFIG_FILE = ADAPTER_CONFIG_FILE
@@ -87,21 +87,10 @@ def write_adapter(
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """All are written in full before any replaces an earlier one."""
-    drafts = {name: folder / f".{name}.{os.getpid()}.draft" for name in contents}
+    """Write files into an adapter's folder, all or none."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            for name, draft in drafts.items():
-                with draft.open("wb") as file:
-                    file.write(contents[name])
-                    file.flush()
-                    os.fsync(file.fileno())
-            for name, draft in drafts.items():
-                draft.replace(folder / name)
-        finally:
-            for draft in drafts.values():
-                draft.unlink(missing_ok=True)
+        replace_files(folder, contents)
     except OSError as error:
         raise AdapterError(f"cannot write an adapter to {folder}: {error.strerror}") from None
 

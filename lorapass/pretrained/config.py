@@ -7,8 +7,8 @@ import transformers
 
 from lorapass.errors import ModelError, did_you_mean
 from lorapass.pretrained.limits import MAX_FILE_BYTES, check_settings
-from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
+from lorapass.utils.text import one_line
 
 GENERATION_FILE = "generation_config.json"
 

@@ -12,13 +12,13 @@ from torch import nn
 from lorapass.errors import ModelError
 from lorapass.pretrained.config import read_config, read_generation_config
 from lorapass.pretrained.declared import whole_around
-from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.repository import Repository, find_repository
 from lorapass.pretrained.skeleton import build_skeleton, set_parameter_dtypes
 from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
 from lorapass.pretrained.tensors.checkpoint_weights import Weights
 from lorapass.pretrained.tensors.safetensors_files import INDEX_FILE, SINGLE_FILE, TensorFiles
 from lorapass.pretrained.tensors.unexpected_keys import stray_keys
+from lorapass.utils.text import one_line
 
 
 class Pretrained:

@@ -11,8 +11,8 @@ from huggingface_hub.utils import validate_repo_id
 
 from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.errors import ModelError
-from lorapass.pretrained.messages import one_line
 from lorapass.utils.json_object import read_object
+from lorapass.utils.text import one_line
 
 CONFIG_FILE = "config.json"
 

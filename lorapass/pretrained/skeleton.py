@@ -10,7 +10,7 @@ from torch import nn
 
 from lorapass.errors import ModelError
 from lorapass.pretrained.limits import check_skeleton, limited_modules
-from lorapass.pretrained.messages import one_line
+from lorapass.utils.text import one_line
 
 
 def build_skeleton(config: Any, kind: Any = None) -> Any:

@@ -2,24 +2,16 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from lorapass.config.plan import Plan
+from lorapass.distributed import launch_env
+from lorapass.distributed.launch_env import is_first_rank, is_launched  # noqa: F401
 from lorapass.errors import LorapassError
 from lorapass.notices import logger, notice
 
 Value = TypeVar("Value")
-
-
-def is_launched() -> bool:
-    """Whether torchrun, or anything that sets its variables, started this process."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
-def is_first_rank() -> bool:
-    return not is_launched() or os.environ["RANK"] == "0"
 
 
 class _NoticeCollector(logging.Handler):
@@ -41,13 +33,13 @@ class Ranks:
         self._shown: set[str] = set()
 
     def __enter__(self) -> Self:
-        if is_launched():
+        if launch_env.is_launched():
             logger.addHandler(self._notices)
 
             from lorapass.distributed.mesh import join
 
             join(self._plan)
-            self.rank, self.count = int(os.environ["RANK"]), self._plan.world_size
+            self.rank, self.count = launch_env.rank(), self._plan.world_size
         return self
 
     def __exit__(self, *exception: object) -> None:

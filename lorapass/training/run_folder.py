@@ -15,7 +15,7 @@ from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from lorapass.errors import RunError
 from lorapass.training.checkpoint.checkpoints import Checkpoints
 from lorapass.training.folder_lock import locked
-from lorapass.utils.files import append_line, rename_folder, replace_file
+from lorapass.utils.files import append_line, remove_drafts, rename_folder, replace_files
 
 EVENT_FILE_SUFFIX = ".lorapass"
 
@@ -97,10 +97,8 @@ class RunFolder:
                 self.working.mkdir()
             self.checkpoints.set_aside_after(self._resumed_step)
             remove_event_files(self.working / TENSORBOARD_FOLDER)
-            for left_by_a_kill in self.working.glob(".adapter_*.draft"):
-                left_by_a_kill.unlink()
-            for name, content in self._unwritten.items():
-                replace_file(self.working / name, content)
+            remove_drafts(self.working)
+            replace_files(self.working, self._unwritten)
         self._unwritten = {}
 
     def record(self, metrics: Metrics) -> None:

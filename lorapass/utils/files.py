@@ -1,23 +1,53 @@
-"""File operations that a kill or a power cut leaves either done or not begun."""
+"""Atomic file operations: a kill or a power cut leaves each either done or not begun."""
 
+import contextlib
 import os
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.draft")
+    """Write a file, which holds either its old content or all of the new."""
+    replace_files(path.parent, {path.name: content})
+
+
+def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Write several files of a folder. All are on disk before any replaces its old one."""
+    drafts = {name: _draft_of(folder / name) for name in contents}
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        for name, draft in drafts.items():
+            with draft.open("wb") as file:
+                file.write(contents[name])
+                file.flush()
+                os.fsync(file.fileno())
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def draft_folder(target: Path) -> Iterator[Path]:
+    """A new folder to fill, which becomes `target` if the block succeeds and is removed if not."""
+    draft = _draft_of(target)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        rename_folder(draft, target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete the half-written files that killed processes left in a folder that is now locked."""
+    for draft in filter(Path.is_file, folder.glob(".*.[0-9]*.draft")):
+        draft.unlink()
 
 
 def append_line(path: Path, line: str) -> None:
-    """A full disk leaves no part of the line."""
+    """Add a line to a file. A full disk leaves no part of it."""
     size = path.stat().st_size
     try:
         with path.open("a", encoding="utf-8") as file:
@@ -28,9 +58,14 @@ def append_line(path: Path, line: str) -> None:
 
 
 def rename_folder(source: Path, target: Path) -> None:
+    """Rename a folder once its entries are on disk, and put its new name there too."""
     _sync_folder(source)
     source.rename(target)
     _sync_folder(target.parent)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.draft")
 
 
 def _sync_folder(folder: Path) -> None:

@@ -21,8 +21,8 @@ from lorapass.distributed.mesh import join
 from lorapass.errors import PassError, PeerError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.notices import logger, notice
-from lorapass.pretrained.messages import one_line
 from lorapass.runtime.eager import lazy_weight
+from lorapass.utils.text import one_line
 from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.samples import ragged_batch
 from lorapass.verifying.subjects import in_memory, shrunken_model

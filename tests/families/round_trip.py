@@ -10,8 +10,8 @@ from transformers.models.auto.modeling_auto import (
 
 import lorapass
 from lorapass.export.merged_checkpoint import merge_checkpoint
-from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.skeleton import build_skeleton
+from lorapass.utils.text import one_line
 from lorapass.verifying.samples import ragged_batch, randomize_adapter, randomize_weights
 from lorapass.verifying.shrinking import shrunken_configs
 from tests.adapters.subjects import read_json, tensors_in

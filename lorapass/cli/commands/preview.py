@@ -10,9 +10,10 @@ import click
 
 from lorapass.chat.chat_format import ChatFormat, Rendered
 from lorapass.cli.flags.data import with_data_options
-from lorapass.cli.terminal import printable, say, write_result
+from lorapass.cli.terminal import say, write_result
 from lorapass.data.options import DataOptions
 from lorapass.errors import DataError
+from lorapass.utils.text import printable
 
 _MARKS = ("⟦", "⟧")
 _ASCII_MARKS = ("[[", "]]")

@@ -114,7 +114,7 @@ def train(
         os.environ["LORAPASS_TIMEOUT"] = str(timeout)
 
     from lorapass.cli.rank_process import acting_as_a_rank
-    from lorapass.training.ranks import is_launched
+    from lorapass.distributed.launch_env import is_launched
 
     if is_launched():
         with acting_as_a_rank():
@@ -127,7 +127,7 @@ def train(
 
 
 def _plan_of(settings: TrainingSettings, file: Path | None, flags: dict[str, Any]) -> Plan:
-    from lorapass.training.ranks import is_first_rank
+    from lorapass.distributed.launch_env import is_first_rank
 
     if settings.adapter is not None:
         from lorapass.training.starting_adapter import plan_from_adapter
@@ -146,8 +146,8 @@ def _plan_of(settings: TrainingSettings, file: Path | None, flags: dict[str, Any
 
 def _train_here(settings: TrainingSettings, plan: Plan, out: Path) -> int:
     from lorapass.cli.progress import showing_progress
+    from lorapass.distributed.launch_env import is_first_rank
     from lorapass.training import run
-    from lorapass.training.ranks import is_first_rank
 
     with showing_progress(out) if is_first_rank() else contextlib.nullcontext() as observer:
         outcome = run.train(settings, plan, out, observer)

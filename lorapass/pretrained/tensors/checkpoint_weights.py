@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from lorapass.errors import ModelError
 from lorapass.notices import notice
-from lorapass.pretrained.messages import FLOATS_ONLY, one_line
 from lorapass.pretrained.tensors.bitsandbytes_files import PackedFiles
 from lorapass.pretrained.tensors.conversion import Conversion, find_conversions
-from lorapass.pretrained.tensors.safetensors_files import TensorFiles
+from lorapass.pretrained.tensors.safetensors_files import FLOATS_ONLY, TensorFiles
 from lorapass.runtime.quant.bitsandbytes import Packed
 from lorapass.runtime.quant.quantization import dequantize
+from lorapass.utils.text import one_line
 
 
 class Weights:

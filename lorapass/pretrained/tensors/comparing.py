@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from lorapass.errors import ModelError
 from lorapass.notices import notice
-from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
 from lorapass.pretrained.tensors.conversion import find_conversions
 from lorapass.pretrained.tensors.pickled_files import PickledFiles
 from lorapass.pretrained.tensors.safetensors_files import INDEX_FILE, SINGLE_FILE, TensorFiles
 from lorapass.runtime.quant.bitsandbytes import Packed
 from lorapass.runtime.quant.format import HALF_DTYPES
+from lorapass.utils.text import one_line
 
 
 def local_repository(model: Any) -> Repository | None:

@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorapass.errors import ModelError
-from lorapass.pretrained.messages import FLOATS_ONLY
 from lorapass.pretrained.repository import Repository, read_json_object
 
 SINGLE_FILE = "model.safetensors"
+FLOATS_ONLY = "Name its fp32, bf16 or fp16 original: lorapass quantizes while it loads"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLE_FILE = "pytorch_model.bin"
 PICKLE_INDEX_FILE = "pytorch_model.bin.index.json"

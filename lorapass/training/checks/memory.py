@@ -9,7 +9,6 @@ import torch
 
 from lorapass.analysis.evaluator import PlanEvaluator
 from lorapass.analysis.find_plan import as_advice, breakdown, remedies
-from lorapass.capture.dynamo import first_line
 from lorapass.config.plan import Plan
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.free_memory import format_size, free_memory, ranks_on_this_host, stated_memory
@@ -22,6 +21,7 @@ from lorapass.pretrained import Pretrained
 from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
 from lorapass.training.inputs import Inputs
 from lorapass.training.settings import TrainingSettings
+from lorapass.utils.text import first_line
 
 # Memory is the same on any of them.
 _ANY_GPU = Hardware(gpu="h100")
