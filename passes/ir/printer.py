@@ -82,7 +82,9 @@ def _format(value: Any) -> str:
         is_input = value.op == "placeholder"
         return "%" + (input_label(value.name) if is_input else value.name)
     if isinstance(value, TensorType):
-        return f"{_format(value.dtype)}[{', '.join(map(_format_size, value.shape))}]"
+        tokens = value.token_dims or ()
+        sizes = ("@" * (dim in tokens) + _format_size(size) for dim, size in enumerate(value.shape))
+        return f"{_format(value.dtype)}[{', '.join(sizes)}]"
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, tuple | list):
