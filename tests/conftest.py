@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from lorapass.notices import logger, notice
+from lorapass.notices import forget_notices, logger
 from tests.support.tracing_speed import shorten_traces
 
 # pytest's log capture would switch on Dynamo's structured logs, which slow each trace.
@@ -31,7 +31,7 @@ def pytest_collection_finish():
 @pytest.fixture
 def notices():
     """A function that gives the notices so far, also those that an earlier test has seen."""
-    notice.cache_clear()
+    forget_notices()
     handler = logging.handlers.BufferingHandler(10_000)
     logger.addHandler(handler)
     yield lambda: [record.getMessage() for record in handler.buffer]

@@ -26,8 +26,16 @@ from lorapass.utils.loss_output import loss_in
 def step(model: nn.Module, batch: Batch) -> Tensor:
     """Run forward and backward on the model's keyword arguments, and return the loss.
 
-    Gradients accumulate in `.grad`. Under `no_grad` it runs forward alone. The batch may be on the
-    host or on the model's device.
+    Gradients accumulate in `.grad`. Under `no_grad` it runs forward alone.
+
+    Args:
+        model: From `transform` or `load`.
+        batch: The model's keyword arguments, on the host or on its device. Every rank passes the
+            whole batch.
+
+    Example:
+        loss = lorapass.step(model, {"input_ids": ids, "labels": ids})
+        optimizer.step()
     """
     compiled = compiled_of(model)
     if not isinstance(batch, Mapping):
@@ -38,19 +46,34 @@ def step(model: nn.Module, batch: Batch) -> Tensor:
         compiled.one_step(batch),
     ):
         _require_labels(batch)
-        compiled.int8.settle(model, device, batch, lambda few: _attempt(model, compiled, few, 1))
-        with compiled.int8.applied(device):
+        with compiled.int8.for_step(device, batch, lambda few: _attempt(model, compiled, few, 1)):
             return _complete(model, compiled, batch)
 
 
 def evaluate(model: nn.Module, batch: Batch) -> Tensor:
-    """The loss that `step` would return, in eval mode and without gradients."""
+    """The loss that `step` would return, in eval mode and without gradients.
+
+    Args:
+        model: From `transform` or `load`. It goes back to the mode that it was in.
+        batch: As for `step`.
+
+    Example:
+        perplexity = lorapass.evaluate(model, {"input_ids": ids, "labels": ids}).exp()
+    """
     with compiled_of(model).in_eval_mode(), torch.no_grad():
         return step(model, batch)
 
 
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
-    """Scale the gradients so that their norm is at most `max_norm`. Return the norm before."""
+    """Scale the gradients so that their norm is at most `max_norm`. Return the norm before.
+
+    Args:
+        model: From `transform` or `load`. Under a pipeline, the norm is that of all stages.
+        max_norm: At least 0. Infinity only measures.
+
+    Example:
+        norm = lorapass.clip_grad_norm_(model, 1.0)
+    """
     compiled, trained = compiled_of(model), _trained(model)
     if not max_norm >= 0:
         raise PlanError(f"max_norm={max_norm!r} is invalid: it must be at least 0")
@@ -61,7 +84,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 
 def _complete(model: nn.Module, compiled: CompiledModel, batch: Batch) -> Tensor:
-    """Leaves gradients that are summed over the replicas and free of the loss's scale."""
+    """Run a step, leaving gradients that are summed over replicas and free of the loss's scale."""
     scale = compiled.loss_scale
     if not torch.is_grad_enabled() or (scale is None and compiled.mesh.dp is None):
         return _attempt(model, compiled, batch, 1)
@@ -78,7 +101,7 @@ def _complete(model: nn.Module, compiled: CompiledModel, batch: Batch) -> Tensor
 def _unscale(
     compiled: CompiledModel, trained: Sequence[nn.Parameter], loss: Tensor, scale: LossScale
 ) -> bool:
-    """False, on every rank, if a gradient has overflowed on any."""
+    """Divide the gradients by the loss's scale. False on every rank if one overflowed on any."""
     if grads := _gradients(trained):
         torch._foreach_mul_(grads, 1 / scale.value)
     both = torch.stack([loss.float().reshape(()), _gradient_norm(compiled, trained).float()])
@@ -91,7 +114,7 @@ def _attempt(model: nn.Module, compiled: CompiledModel, batch: Batch, scale: flo
     """The whole batch's loss. This replica's gradients are those of `scale` times its share."""
     plan, mesh, device = compiled.decisions.plan, compiled.mesh, compiled.device
     if not plan.divides_batches:
-        with compiled.randomness():
+        with compiled.dropout.masks():
             return _run(model, _on_device(batch, device), 1, scale)
     division = compiled.divisions.of(
         compiled.model,
@@ -125,7 +148,7 @@ def _run_in_turn(
 ) -> list[Tensor]:
     losses = []
     for microbatch in microbatches:
-        with compiled.randomness(microbatch.rows):
+        with compiled.dropout.masks(microbatch.rows):
             losses.append(_run(model, microbatch.batch, microbatch.weight, scale).reshape(()))
     return losses
 
@@ -140,7 +163,7 @@ def _run_stages(
     work = calls[-1].graph.work(
         calls,
         loss_in(outputs[-1], microbatches[-1].batch),
-        lambda number, stage: compiled.randomness(microbatches[number].rows, stage),
+        lambda number, stage: compiled.dropout.masks(microbatches[number].rows, stage),
     )
     assert compiled.mesh.pp is not None
     weights = [microbatch.weight * scale for microbatch in microbatches]
@@ -165,7 +188,7 @@ def _gradient_norm(compiled: CompiledModel, trained: Sequence[nn.Parameter]) -> 
 
 
 def _with_indices_on_host(batch: Batch) -> Batch:
-    """Ids, masks and labels decide shapes. If they are on a GPU, this is the step's wait for it."""
+    """The batch with its ids, masks and labels on the host. This is a step's one wait for a GPU."""
     keys = [key for key, value in batch.items() if is_index_like(value)]
     return {**batch, **dict(zip(keys, on_host(*(batch[key] for key in keys)), strict=True))}
 

@@ -1,5 +1,6 @@
 """The backend for a user's own `torch.compile` of a bound model."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from torch import Tensor, fx
 
 from lorapass.capture import transformers_calls
-from lorapass.capture.dynamo import help_other_traces
 from lorapass.errors import ModelError
 from lorapass.execution.compiled_model import CompiledModel
 
@@ -15,7 +15,7 @@ _NO_TRIAL = "under your own torch.compile, except by lorapass.step"
 
 
 class OuterBackend:
-    """Dynamo's caches hold on to it, so it holds the model weakly."""
+    """What `lorapass.backend` returns. It holds the model weakly, as Dynamo's caches keep it."""
 
     __name__ = "lorapass"
 
@@ -23,8 +23,7 @@ class OuterBackend:
         self._reference = weakref.ref(compiled)
         transformers_calls.adopt_checkpointing(compiled.model)
         transformers_calls.prepare_router_outputs(compiled.model, {})
-        compiled.prepare_tracing()
-        help_other_traces()
+        compiled.traces.prepare(compiled.device, user_compiles=True)
 
     @property
     def _compiled(self) -> CompiledModel:
@@ -33,12 +32,18 @@ class OuterBackend:
         return compiled
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph = self._compiled.rewriter(module, inputs)
+        graph = self._compiled.traces.rewriter(module, inputs)
 
         def run(*values: Any) -> Any:
             # Weights are shards, and differ by rank. The batch is what has rows and tokens.
             batch = [v for v in values if type(v) is Tensor and v.ndim > 1]
-            with self._compiled.one_call(batch), self._compiled.own_int8(_NO_TRIAL):
+            compiled = self._compiled
+            int8 = (
+                contextlib.nullcontext()
+                if compiled.is_in_step
+                else compiled.int8.without_trial(compiled.device, _NO_TRIAL)
+            )
+            with compiled.one_call(batch), int8:
                 return graph(*values)
 
         return run

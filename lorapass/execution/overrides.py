@@ -1,15 +1,47 @@
 """Attributes set on the instances of a model's modules, so that they can be taken off again."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import nn
+
+
+class _Owner(Protocol):
+    def original(self, path: str, name: str) -> Callable[..., Any]: ...
+
+
+class MethodOverride:
+    """A stand-in for a module's method, which calls its `owner`'s method of that name instead.
+
+    It shows the original's signature. A closure could not be copied with the model.
+    """
+
+    def __init__(self, owner: _Owner, path: str, name: str) -> None:
+        self._owner, self._path = owner, path
+        self.__name__ = name
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._owner.original(self._path, self.__name__)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    # An outer torch.compile must leave the model to lorapass's passes.
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._owner, self.__name__)(self._path, *args, **kwargs)
 
 
 @dataclass(eq=False)
 class Overrides:
+    """The attributes that have been put on a model's modules, with what they replaced."""
+
     model: nn.Module
     # By a module's path and an attribute's name, what the instance had in its place.
     replaced: dict[tuple[str, str], Any] = field(default_factory=dict)
@@ -29,12 +61,12 @@ class Overrides:
         return self.replaced.get((path, name)) or getattr(type(module), name).__get__(module)
 
     @contextlib.contextmanager
-    def hidden_in_submodules(self, kind: type) -> Iterator[None]:
-        """Inside, only the model itself keeps its overrides of this `kind`."""
+    def hidden_in_submodules(self) -> Iterator[None]:
+        """A scope in which only the model itself keeps its overridden methods."""
         hidden = {}
         for path, name in self.replaced:
             value = self._instance(path).get(name)
-            if path and isinstance(value, kind):
+            if path and isinstance(value, MethodOverride):
                 hidden[path, name] = value
                 self._restore(path, name)
         try:

@@ -165,7 +165,7 @@ def check_inspecting_on_one_rank():
         lorapass.inspect(model, plan)
     lorapass.transform(model, plan)
     losses = [float(lorapass.step(model, batch_of(*shape))) for shape in ((4, 16), (3, 9))]
-    return losses, compiled_of(model).rewriter.graphs_traced
+    return losses, compiled_of(model).traces.rewriter.graphs_traced
 
 
 def test_inspecting_on_one_rank_leaves_the_ranks_in_step():

@@ -58,16 +58,16 @@ def test_changing_shapes_need_few_traces():
     shapes = [(5, 5, 5, 5, 5), (9, 4), (6,), (48, 20, 3), (33,), (4, 4, 4, 4), (12, 3), (131, 7)]
     for lengths in shapes:
         assert_same_step(model, reference, ragged_batch(lengths))
-    assert compiled_of(model).rewriter.graphs_traced <= 3
+    assert compiled_of(model).traces.rewriter.graphs_traced <= 3
 
 
 def test_generate_matches_and_traces_nothing(pair):
     model, reference = pair
-    traces = compiled_of(model).rewriter.graphs_traced
+    traces = compiled_of(model).traces.rewriter.graphs_traced
     ids = ragged_batch((6, 6))["input_ids"]
     ours, theirs = (m.generate(ids, max_new_tokens=6) for m in (model, reference.model))
     assert torch.equal(ours, theirs)
-    assert compiled_of(model).rewriter.graphs_traced == traces
+    assert compiled_of(model).traces.rewriter.graphs_traced == traces
 
 
 def test_inference_mode_and_a_cache(pair):

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 import lorapass
 from lorapass.cli import main
-from lorapass.notices import notice
+from lorapass.notices import forget_notices
 from tests.cli.runs import curve_of
 from tests.support.checkpoints import save_checkpoint, write_rows
 
@@ -48,7 +48,7 @@ def assert_curve_of_one_process(cli, exact_train, tmp_path_factory):
 @pytest.fixture(scope="session")
 def cli():
     def invoke(*arguments):
-        notice.cache_clear()
+        forget_notices()
         return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
     return invoke

@@ -38,7 +38,7 @@ def check_our_backend(**layout):
     reference.step(ragged_batch())
     reference.mask_of = masks_of_step(2, 0.2)
     assert_same_step(compiled, reference, {**ragged_batch(), "use_cache": False})
-    assert compiled_of(model).rewriter.graphs_run == 2
+    assert compiled_of(model).traces.rewriter.graphs_run == 2
 
 
 def test_a_backend_from_a_plan():

@@ -1,8 +1,8 @@
 import pytest
 
-from lorapass.notices import notice
+from lorapass.notices import forget_notices
 
 
 @pytest.fixture(autouse=True)
 def fresh_notices():
-    notice.cache_clear()
+    forget_notices()

@@ -100,7 +100,7 @@ def check_against_peft(kind, plain, folder, rows=3, **layout):
     expected = theirs(**batch).loss
     expected.backward()
     torch.testing.assert_close(lorapass.step(model, batch), expected, atol=1e-4, rtol=1e-4)
-    assert compiled_of(model).rewriter.graphs_run == 1 or plan.pp > 1
+    assert compiled_of(model).traces.rewriter.graphs_run == 1 or plan.pp > 1
     grads = {
         re.sub(r"(\.modules_to_save)?\.default", "", key): parameter.grad
         for key, parameter in theirs.named_parameters()

@@ -31,7 +31,7 @@ def test_ragged_steps_accumulate_around_an_evaluation(family, notices):
     model.train(), reference.model.train()
 
     assert_same_step(model, reference, ragged_batch((17, 17, 17, 17), seed=2))
-    assert compiled_of(model).rewriter.graphs_traced == 2
+    assert compiled_of(model).traces.rewriter.graphs_traced == 2
     assert notices() == []
 
 

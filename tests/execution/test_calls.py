@@ -95,7 +95,7 @@ def test_overlapping_generations_leave_the_model_as_it_was():
             lorapass.step(model, BATCH)
     assert model.training
     lorapass.step(model, BATCH)
-    assert compiled_of(model).rewriter.graphs_run == 1
+    assert compiled_of(model).traces.rewriter.graphs_run == 1
 
 
 def test_a_hook_for_all_modules_may_come_after_the_first_call():

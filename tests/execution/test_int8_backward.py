@@ -78,7 +78,7 @@ def test_auto_is_never_further_from_fp32_than_a_bf16_model(is_touchy, notices):
     batch = ragged_batch(LENGTHS)
     lorapass.step(model, batch), reference.step(batch)
     assert verdict_of(model) is is_touchy
-    assert compiled_of(model).rewriter.graphs_traced == 1
+    assert compiled_of(model).traces.rewriter.graphs_traced == 1
     assert sum("changes this batch's gradients" in message for message in notices()) == 1
 
     exact = flat(reference.grads)

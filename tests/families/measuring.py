@@ -20,7 +20,7 @@ from lorapass.distributed.agreement import from_everyone
 from lorapass.distributed.mesh import join
 from lorapass.errors import PassError, PeerError
 from lorapass.execution.compiled_model import compiled_of
-from lorapass.notices import logger, notice
+from lorapass.notices import forget_notices, logger
 from lorapass.runtime.eager import lazy_weight
 from lorapass.utils.text import one_line
 from lorapass.verifying.running import run_and_compare
@@ -97,7 +97,7 @@ def measure(family, layout):
             "loss_error": comparison.loss_error,
             "gradient_error": comparison.gradient_error,
             "where": comparison.where,
-            "graphs": compiled_of(model).rewriter.graphs_traced,
+            "graphs": compiled_of(model).traces.rewriter.graphs_traced,
             "notices": [record.getMessage() for record in notices],
         }
     )
@@ -138,7 +138,7 @@ def _shares(model, linears, decoded):
     if decisions.plan.world_size > 1:
         whole = set().union(*from_everyone(whole))
     sites = {site.shared_as: site for site in decisions.sites}
-    has_graph = compiled.rewriter.graphs_traced > 0
+    has_graph = compiled.traces.rewriter.graphs_traced > 0
     tests = {
         "quantized": lambda each: each.site.format.is_quantized,
         "fused": lambda each: has_graph and each.changes_layer and each.name not in whole,
@@ -172,7 +172,7 @@ def _watching_decodes():
 
 @contextlib.contextmanager
 def _notices():
-    notice.cache_clear()
+    forget_notices()
     handler = logging.handlers.BufferingHandler(10_000)
     logger.addHandler(handler)
     try:

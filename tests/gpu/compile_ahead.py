@@ -114,11 +114,11 @@ def call_all(kernel, half):
         call_linear(kernel, part, tokens, dtype, accumulate=dtype == FP32)
     for part, dtype in itertools.product(parts[:3], (half, FP32)):
         call_experts(kernel, part, dtype, is_routed=dtype == half)
-    link = torch.zeros(40, 16)
+    half_buffer = torch.zeros(40, 16)
     for part in (
-        adapted(nf4, a=None, link=link),
-        adapted(WeightFormat("none", 0, WIDTH), b=None, link=link),
-        adapted(WeightFormat("none", HEIGHT, 0), a=None, link=link),
+        adapted(nf4, a=None, half_buffer=half_buffer),
+        adapted(WeightFormat("none", 0, WIDTH), b=None, half_buffer=half_buffer),
+        adapted(WeightFormat("none", HEIGHT, 0), a=None, half_buffer=half_buffer),
     ):
         call_linear(kernel, part, 40, half)
     call_linear(kernel, adapted(nf4), 40, half, wants_grad_x=False)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import lorapass
 import lorapass.api.load
 from lorapass.execution.describe import describe
-from lorapass.notices import logger, notice
+from lorapass.notices import forget_notices, logger
 from lorapass.runtime.kernels import select
 from tests.gpu.pretending import GPU, pretending
 from tests.support.models import ragged_batch, tiny_model
@@ -106,7 +106,8 @@ def main(cases):
     lorapass.api.load.choose_device = lambda *_: GPU
     logger.addHandler(notices := logging.handlers.BufferingHandler(10_000))
     for case in cases:
-        for cached in (notice, select._choose, select.has_bf16):
+        forget_notices()
+        for cached in (select._choose, select.has_bf16):
             cached.cache_clear()
         notices.flush()
         with tempfile.TemporaryDirectory() as folder:

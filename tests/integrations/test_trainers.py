@@ -97,7 +97,7 @@ def test_sft_trainer_runs_the_backbone_as_a_rewritten_graph(tmp_path, notices):
         trainers[-1].train()
     torch.testing.assert_close(*map(losses_of, trainers), atol=1e-3, rtol=0)
     torch.testing.assert_close(*(t.evaluate()["eval_loss"] for t in trainers), atol=1e-3, rtol=0)
-    assert compiled_of(trainers[0].model).rewriter.graphs_run == 4 * 2 + 2
+    assert compiled_of(trainers[0].model).traces.rewriter.graphs_run == 4 * 2 + 2
     assert notices() == []
 
 

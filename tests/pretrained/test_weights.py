@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from lorapass.errors import ModelError
-from lorapass.notices import notice
+from lorapass.notices import forget_notices
 from tests.pretrained.checkpoints import (
     assert_loads_as_transformers_does,
     edit_config,
@@ -101,7 +101,7 @@ def test_a_tied_weight_may_have_either_name(tmp_path, stored_as):
 
 
 def test_tied_weights_that_differ_are_untied(tmp_path, caplog):
-    notice.cache_clear()
+    forget_notices()
     edit_tensors(save(tiny("llama"), tmp_path), lambda all: all | {HEAD: all[EMBEDDING] + 1})
     _, weights = assert_loads_as_transformers_does(tmp_path, CAUSAL)
     assert {HEAD, EMBEDDING} <= set(weights.names)

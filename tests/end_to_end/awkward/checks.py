@@ -60,7 +60,7 @@ def check_slope_under_dropout(name, **settings):
         with torch.no_grad():
             for key, parameter in parameters_by_key(model).items():
                 parameter += distance * grads[key] / norm
-        compiled_of(model).dropout_steps = 0
+        compiled_of(model).dropout.steps = 0
         return lorapass.step(model, BATCH)
 
     slope = (loss_after_moving(2e-3) - loss_after_moving(-4e-3)) / 4e-3

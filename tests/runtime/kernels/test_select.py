@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lorapass.errors import PlanError
-from lorapass.notices import notice
+from lorapass.notices import forget_notices
 from lorapass.runtime.kernels import kernel_for, select
 from lorapass.runtime.kernels.cpu import abi, library, matrix_units
 from lorapass.runtime.kernels.cpu.processor import Processor, preferred_paths, processor_of
@@ -22,7 +22,8 @@ INTEL, AMD = "GenuineIntel", "AuthenticAMD"
 @pytest.fixture(autouse=True)
 def fresh_choice(monkeypatch, caplog):
     def forget():
-        for cached in (select._choose, select.native_kernels, select._library, notice):
+        forget_notices()
+        for cached in (select._choose, select.native_kernels, select._library):
             cached.cache_clear()
 
     monkeypatch.delenv("LORAPASS_KERNEL", raising=False)

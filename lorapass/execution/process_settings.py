@@ -1,0 +1,18 @@
+"""Every setting that lorapass changes for the whole process. Importing it changes none."""
+
+import torch
+
+from lorapass.capture.dynamo import help_other_traces
+from lorapass.runtime.memory.glibc import keep_freed_pages
+
+
+def apply_process_settings(device: torch.device, user_compiles: bool = False) -> None:
+    """Prepare the process for a model's first trace. It may be called any number of times.
+
+    On a CPU, glibc keeps the pages of freed tensors. If the `user_compiles` the model, the settings
+    of Dynamo that our own traces have only while they last become permanent.
+    """
+    if device.type == "cpu":
+        keep_freed_pages()
+    if user_compiles:
+        help_other_traces()

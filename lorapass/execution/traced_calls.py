@@ -1,0 +1,87 @@
+"""A model's calls as compiled graphs: trace them, keep the traces, and tell when there is none."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lorapass.bind.bind import weight_names
+from lorapass.bind.devices import move_stubs
+from lorapass.capture import transformers_calls
+from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
+from lorapass.compiler.compile import Rewriter
+from lorapass.compiler.stage_runner import RecordedCall
+from lorapass.decide.decisions import Decisions
+from lorapass.errors import PlanError
+from lorapass.execution.process_settings import apply_process_settings
+from lorapass.notices import notice
+from lorapass.utils.loss_output import loss_or_output
+
+_WHY_NO_GRAPH = f"Dynamo is switched off, skipped the model, or has traced it {MAX_TRACES} times"
+_COST = (
+    "It runs op by op, which is slower, and takes more memory since the loss is not fused and "
+    "nothing is recomputed"
+)
+
+
+class TracedCalls:
+    """The traces of one model. `forward_of` gives a module's untraced `forward` by its path."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decisions: Decisions,
+        forward_of: Callable[[str], Callable[..., Any]],
+    ) -> None:
+        self.rewriter = Rewriter(decisions)
+        self._model, self._decisions, self._forward_of = model, decisions, forward_of
+        self._traces: dict[tuple[str, bool], Traced] = {}
+
+    def prepare(self, device: torch.device, user_compiles: bool = False) -> None:
+        """Make the process and the model ready for a trace."""
+        apply_process_settings(device, user_compiles)
+        move_stubs(self._model, device)
+        self.rewriter.names = weight_names(self._model, self._decisions)
+
+    def call(self, path: str, args: Any, kwargs: Any, loss_alone: bool = False) -> Any:
+        """Call the module at `path` through its graph, or with a notice as it is.
+
+        A graph that returns the `loss_alone` needs only the tokens that the loss depends on.
+        """
+        graphs_run = self.rewriter.graphs_run
+        try:
+            result = self._call_traced(path, args, kwargs, loss_alone)
+        except TraceError as error:
+            reason = str(error)
+        else:
+            if self.rewriter.graphs_run == graphs_run:
+                notice(f"this call ran no rewritten graph ({_WHY_NO_GRAPH}). {_COST}")
+            return result
+        # If the call itself is wrong, this raises the model's own error.
+        result = self._forward_of(path)(*args, **kwargs)
+        notice(f"Dynamo cannot trace this call ({reason}). {_COST}")
+        return result
+
+    def record(self, batch: Mapping[str, Any]) -> tuple[RecordedCall, Any]:
+        """Under a pipeline: the graph that a batch runs, and an output of stand-ins."""
+        self.rewriter.recorded.clear()
+        try:
+            output = self._call_traced("", (), dict(batch), loss_alone=True)
+        except TraceError as error:
+            raise PlanError(f"pp needs the model as one graph, but Dynamo says: {error}") from None
+        if len(self.rewriter.recorded) != 1:
+            raise PlanError(f"pp needs a traced graph, but {_WHY_NO_GRAPH}")
+        return self.rewriter.recorded.pop(), output
+
+    def _call_traced(self, path: str, args: Any, kwargs: Any, loss_alone: bool) -> Any:
+        model = self._model
+        transformers_calls.adopt_checkpointing(model)
+        transformers_calls.prepare_router_outputs(model, kwargs)
+        kwargs = kwargs | transformers_calls.training_defaults(model.get_submodule(path), kwargs)
+        if (key := (path, loss_alone)) not in self._traces:
+            self.prepare(next(model.parameters()).device)
+            is_staged = self._decisions.plan.pp > 1
+            keep = loss_or_output if loss_alone else None
+            self._traces[key] = Traced(self._forward_of(path), self.rewriter, is_staged, keep)
+        return self._traces[key](*args, **kwargs)
