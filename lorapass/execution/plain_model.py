@@ -6,11 +6,11 @@ from torch import nn
 from lorapass.bind.bind import PLACEHOLDER, owner_of
 from lorapass.bind.bitsandbytes import is_linear_4bit, make_plain
 from lorapass.bind.weight_property import unbind_weights
-from lorapass.capture.dynamo import first_line
 from lorapass.capture.transformers_calls import drop_hub_kernels
 from lorapass.capture.weightless import weightless_copy
 from lorapass.errors import ModelError
 from lorapass.execution.compiled_model import compiled_of, is_transformed
+from lorapass.utils.text import first_line
 
 
 def check_model(model: nn.Module) -> None:

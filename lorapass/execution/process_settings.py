@@ -2,16 +2,18 @@
 
 import torch
 
-from lorapass.capture.dynamo import help_other_traces
+from lorapass.capture.dynamo import help_other_traces, set_up_dynamo
 from lorapass.runtime.memory.glibc import keep_freed_pages
 
 
 def apply_process_settings(device: torch.device, user_compiles: bool = False) -> None:
     """Prepare the process for a model's first trace. It may be called any number of times.
 
-    On a CPU, glibc keeps the pages of freed tensors. If the `user_compiles` the model, the settings
-    of Dynamo that our own traces have only while they last become permanent.
+    Dynamo learns to leave our lazy tensors alone. On a CPU, glibc keeps the pages of freed tensors.
+    If the `user_compiles` the model, the settings of Dynamo that our own traces have only while
+    they last become permanent.
     """
+    set_up_dynamo()
     if device.type == "cpu":
         keep_freed_pages()
     if user_compiles:

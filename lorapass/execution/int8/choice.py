@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from lorapass.bind.bind import weight_names
-from lorapass.capture.dynamo import first_line
 from lorapass.decide.decisions import Decisions, measures_int8
 from lorapass.distributed.agreement import from_everyone
 from lorapass.execution.int8.trial import (
@@ -27,6 +26,7 @@ from lorapass.notices import notice
 from lorapass.runtime.core.int8_backward import allowing_int8
 from lorapass.runtime.kernels import kernel_for
 from lorapass.utils.loss_output import find_loss
+from lorapass.utils.text import first_line
 
 # Two runs that round independently are the root of 2 further apart than each is from the truth.
 _LARGEST_SHARE = math.sqrt(0.5)
