@@ -55,6 +55,8 @@ _MODULE_OF = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "passes":
+        return importlib.import_module("lorapass.passes")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'lorapass' has no attribute {name!r}")
     return getattr(importlib.import_module(f"lorapass.{_MODULE_OF[name]}"), name)

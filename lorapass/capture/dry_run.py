@@ -15,13 +15,13 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lorapass.capture.dynamo import first_line
 from lorapass.capture.weightless import is_stub, stub_like
 from lorapass.passes.ir.edit import item
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import annotate, describe_value
 from lorapass.passes.manager import CANONICAL, run_passes
 from lorapass.runtime.eager.lazy_experts import is_choice, is_grouped_mm
+from lorapass.utils.text import first_line
 
 _LARGE = 2**16
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)

@@ -1,7 +1,7 @@
 """What becomes of a model under a plan, as plain data. `inspect` prints it and `bind` obeys it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from lorapass.config.plan import Plan
 from lorapass.distributed.coordinate import MeshCoordinate
 from lorapass.passes.analysis.weight_usage import Labelling
-from lorapass.passes.ir.program import Skip
+from lorapass.passes.ir.program import Pass, Skip
 from lorapass.runtime.ops.linear.site import Site
 
 # Below this many weights in its linears, a model's steps are mostly other work.
@@ -83,6 +83,8 @@ class Decisions:
     labelling: Labelling | None
     parameters: Mapping[str, Parameter]
     trained: tuple[str, ...]
+    # The user's function from the standard passes to those that run.
+    passes: Callable[[list[Pass]], Sequence[Pass]] | None = None
 
     @property
     def own_stages(self) -> range:

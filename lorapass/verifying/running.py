@@ -19,7 +19,7 @@ from lorapass.distributed.mesh import join
 from lorapass.errors import DataError, ModelError, PassError, PlanError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.notices import notice
-from lorapass.pretrained.messages import one_line
+from lorapass.utils.text import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
 from lorapass.verifying.reference import Reference, StepResult
 from lorapass.verifying.samples import nudged, ragged_batch, randomize_adapter, silence_randomness

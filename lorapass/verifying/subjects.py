@@ -22,10 +22,10 @@ from lorapass.distributed.agreement import from_everyone
 from lorapass.errors import DataError, ModelError
 from lorapass.execution.plain_model import check_model
 from lorapass.pretrained import Pretrained, open_pretrained
-from lorapass.pretrained.messages import one_line
 from lorapass.pretrained.skeleton import build_skeleton
 from lorapass.runtime.quant.quantization import dequantize
 from lorapass.utils.loss_output import loss_in
+from lorapass.utils.text import one_line
 from lorapass.verifying.samples import ragged_batch, randomize_weights, silence_randomness
 from lorapass.verifying.shrinking import shrunken_configs
 

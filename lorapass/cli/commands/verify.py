@@ -10,8 +10,10 @@ import lorapass
 from lorapass.cli.flags.device import FLAG, with_device
 from lorapass.cli.flags.plan import with_plan
 from lorapass.cli.relaunch import RemembersArguments, relaunch
-from lorapass.cli.terminal import printable, write_result
+from lorapass.cli.terminal import write_result
 from lorapass.config.plan import Plan
+from lorapass.distributed.launch_env import is_first_rank, is_launched
+from lorapass.utils.text import printable
 
 EXIT_MISMATCH = 1
 
@@ -45,7 +47,6 @@ def verify(
     """
     from lorapass.cli.rank_process import acting_as_a_rank
     from lorapass.distributed.devices import checked_device
-    from lorapass.training.ranks import is_launched
 
     checked_device(device, plan.world_size, FLAG)
     if is_launched():
@@ -62,8 +63,6 @@ def verify(
 
 
 def _verify_here(model: str, plan: Plan, shrink: bool | None, as_json: bool, device: str) -> int:
-    from lorapass.training.ranks import is_first_rank
-
     result = lorapass.verify(model, plan, shrink=shrink, device=device)
     if not is_first_rank():
         return 0
