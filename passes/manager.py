@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lorapass.passes.analysis.token_dims import mark_token_dims
 from lorapass.passes.canonicalize.absorb_adapters import AbsorbAdapters
 from lorapass.passes.canonicalize.expand_dora import ExpandDora
 from lorapass.passes.canonicalize.inline_checkpoints import InlineCheckpoints
@@ -90,9 +91,11 @@ def run_passes(
     after_each: Callable[[str, Program], None] | None = None,
 ) -> None:
     """Rewrite `program` in place, verifying it after each pass."""
+    mark_token_dims(program)
     verifier = Verifier(program)
     for step in passes:
         step.apply(program)
+        mark_token_dims(program)
         verifier.check(after=step.name)
         if after_each is not None:
             after_each(step.name, program)

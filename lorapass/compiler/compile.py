@@ -15,6 +15,7 @@ from lorapass.compiler.stage_runner import RecordedCall, StagedGraph
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions
 from lorapass.notices import notice
+from lorapass.passes.analysis.token_dims import mark_token_dims
 from lorapass.passes.ir.program import Pass, Program, Skip
 from lorapass.passes.manager import Options, run_passes, standard_passes
 from lorapass.passes.padding.skip_dead_tokens import SOME_PADDING
@@ -54,6 +55,7 @@ def rewrite(
     program = as_program(module, inputs, names)
     program.target = local_target(plan.precision, traced_device(program))
     mark_host_tensors(program)
+    mark_token_dims(program)
     if holders:
         program.holders = {n: holders[name] for n, name in program.names.items() if name in holders}
     if reason := break_reason(module):

@@ -1,16 +1,20 @@
-"""Which tokens of each value can the loss depend on? Found from the loss backwards."""
+"""Which tokens of each value the loss can depend on, found from the loss backwards."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from lorapass.passes.analysis.dim_maps import op_behind, operands_of
+from lorapass.passes.analysis.token_dims import (
+    has_attention_tokens,
+    has_leading_tokens,
+    is_tokenwise,
+)
 from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import PURE, op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
-from lorapass.passes.padding.token_dims import Dims, dims_in_source, leading_dims, token_count
-from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
 # Each includes the one before: tokens with a label, those that they attend to at any depth, all.
@@ -24,28 +28,30 @@ _EPSILON_AT = {"layer_norm": 4, "rms_norm": 3, "normalize": 3}
 
 
 class Need(NamedTuple):
-    """`cause` is the op that first needed all tokens."""
+    """The tokens of a value that are needed. `cause` is the op that first needed them all."""
 
     level: int
-    dims: Dims = ()
     cause: fx.Node | None = None
 
 
 class Needs:
-    """`attentions` are those through which a need for only some tokens has passed."""
+    """The `Need` of each value that comes from a linear, in `of`.
+
+    A level below `ALL` also says that the value's token dims number the tokens as the loss does.
+    `attentions` are those through which such a need has passed.
+    """
 
     def __init__(self, program: Program, loss: Any) -> None:
         self.of: dict[fx.Node, Need] = {}
         self.attentions: list[fx.Node] = []
-        self._tokens = token_count(type_of(loss.args[0]))
+        self._tokens = type_of(loss.args[0]).rows
         self._after_linears: set[fx.Node] = set()
         for node in program.nodes:
             if is_linear(node) or self._after_linears.intersection(node.all_input_nodes):
                 self._after_linears.add(node)
         for node in reversed(program.nodes):
             if node is loss:
-                x: Any = loss.args[0]
-                self._pass_on(node, Need(ALL), {x: Need(LABELLED, leading_dims(type_of(x)))})
+                self._pass_on(node, Need(ALL), _by_row(loss.args[0], Need(LABELLED)))
             elif node in self._after_linears and not _is_read_later(node):
                 self._visit(node)
 
@@ -61,64 +67,58 @@ class Needs:
             self._through_linears(node, need)
         elif op_name(node) == "attention":
             self._pass_on(node, need, self._through_attention(node, need))
-        elif op_name(node) == "getitem" and isinstance(value_of(node.args[0]), tuple):
+        elif op_behind(node) is not node:
             self._through_item(node, need)
-        elif is_tensor(node) and not self._may_divide_by_zero(node):
-            self._through_op(node, type_of(node), need, tensor_inputs(node))
+        elif is_tensor(node) and not self._may_fail_at_dead_tokens(node):
+            for source in tensor_inputs(node):
+                is_apart = is_tensor(source) and is_tokenwise(node, source)
+                self._add(source, need if is_apart else Need(ALL, cause=node))
         else:
             self._pass_on(node, need, {})
 
     def _pass_on(self, node: fx.Node, need: Need, found: dict[fx.Node, Need]) -> None:
+        """Give the node's inputs the needs in `found`. Of any other, it needs all tokens."""
         for source in node.all_input_nodes:
-            self._add(source, found.get(source) or Need(ALL, cause=need.cause or node), node)
+            self._add(source, found.get(source) or Need(ALL, cause=need.cause or node))
 
-    def _add(self, node: fx.Node, need: Need, reader: fx.Node) -> None:
-        known = self.of.setdefault(node, need)
-        if ALL not in (known.level, need.level) and known.dims != need.dims:
-            need = Need(ALL, cause=reader)
-        if need.level > known.level:
+    def _add(self, node: fx.Node, need: Need) -> None:
+        if need.level > self.of.setdefault(node, need).level:
             self.of[node] = need
 
-    def _through_op(self, op: Any, result: TensorType, need: Need, sources: list[fx.Node]) -> None:
-        for source in sources:
-            dims = dims_in_source(op, result, need.dims, source)
-            self._add(source, Need(ALL, cause=op) if dims is None else Need(need.level, dims), op)
-
-    def _through_item(self, node: Any, need: Need) -> None:
-        group, index = node.args
+    def _through_item(self, node: fx.Node, need: Need) -> None:
+        group, operands = op_behind(node), operands_of(node)
         if is_linear(group):
-            self._add(group, need, node)
-        elif is_tensor(node) and op_name(group) in ("copy_to_region", "split", "chunk"):
-            source = (
-                group.args[index] if op_name(group) == "copy_to_region" else tensor_inputs(group)[0]
-            )
-            self._through_op(group, type_of(node), need, [source])
+            self._add(group, need)
+        elif len(operands) == 1 and is_tokenwise(node, operands[0]):
+            self._add(operands[0], need)
         else:
-            self._add(group, Need(ALL, cause=group), node)
+            self._add(group, Need(ALL, cause=group))
 
     def _through_linears(self, node: Any, need: Need) -> None:
-        x, result = node.args[0], value_of(node)[0]
-        has_all_tokens = self._tokens in (token_count(type_of(x)), token_count(result))
-        if has_all_tokens and need.dims == leading_dims(result):
-            self._pass_on(node, need, {x: Need(need.level, leading_dims(type_of(x)))})
+        x = node.args[0]
+        # Under sequence parallelism, one side is a shard.
+        if self._tokens in (type_of(x).rows, value_of(node)[0].rows):
+            self._pass_on(node, need, _by_row(x, need))
         else:
             self.of[node] = Need(ALL, cause=node)
             self._pass_on(node, need, {})
 
     def _through_attention(self, node: Any, need: Need) -> dict[fx.Node, Need]:
         query, *shared = (argument(node, i, n) for i, n in enumerate(("query", "key", "value")))
-        shape = type_of(node).shape
-        if len(shape) != 4 or need.dims != tuple(dim for dim in (0, 2) if shape[dim] != 1):
+        types = [type_of(each) for each in (node, query, *shared)]
+        if not all(map(has_attention_tokens, types)):
             return {}
-        grids = {type_of(each).shape[:-1][::2] for each in (node, query, *shared)}
-        if len(grids) > 1 or not _hides_keys(node, self._after_linears):
+        is_self_attention = len({(each.shape[0], each.shape[2]) for each in types}) == 1
+        if not is_self_attention or not _hides_keys(node, self._after_linears):
             return {}
         self.attentions.append(node)
-        return {query: need} | dict.fromkeys(shared, Need(SEEN, need.dims))
+        return {query: need} | dict.fromkeys(shared, Need(SEEN))
 
-    def _may_divide_by_zero(self, node: Any) -> bool:
-        """Linears may give zeros for the other tokens, and a NaN there would reach gradients."""
+    def _may_fail_at_dead_tokens(self, node: Any) -> bool:
+        """Whether the zeros that linears give there could make a NaN, or an index out of range."""
         name = op_name(node)
+        if name == "embedding":
+            return True
         if name == "frozen_rms_norm":
             return not node.target.epsilon
         if name in _EPSILON_AT:
@@ -136,6 +136,11 @@ class Needs:
             for each in (*divisor.args[:2], divisor.kwargs.get("min"))
         )
         return divisor in self._after_linears and not has_epsilon
+
+
+def _by_row(x: fx.Node, need: Need) -> dict[fx.Node, Need]:
+    """The need of an op that takes each row of `x` for a token."""
+    return {x: need} if has_leading_tokens(type_of(x)) else {}
 
 
 def is_linear(node: Any) -> bool:

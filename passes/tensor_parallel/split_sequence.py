@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.analysis.token_dims import has_leading_tokens, is_tokenwise
 from lorapass.passes.ir.edit import after, call
 from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, RESHAPES, op_name
@@ -24,7 +25,11 @@ from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 @dataclass(frozen=True)
 class SplitSequence:
-    """A row's all-reduce becomes a reduce-scatter, and the all-gather moves to the next columns."""
+    """Divides the tokens among the ranks between two tensor-parallel regions.
+
+    A row-parallel linear's all-reduce becomes a reduce-scatter. The ops that work token by token
+    then run on a shard, and the all-gather moves to the next column-parallel linears.
+    """
 
     name = "split-sequence"
 
@@ -32,7 +37,7 @@ class SplitSequence:
         rows: list[Any] = [node for node in program.nodes if _is_row(node)]
         if not rows:
             return
-        rewrite = _Rewrite(Sizes(program), rows[0].target.tp_group)
+        rewrite = _Rewrite(program, rows[0].target.tp_group)
         streams = {value.shape for row in rows for value in row.meta["value"]}
         node: Any
         for node in program.nodes:
@@ -51,15 +56,49 @@ def _is_row(node: fx.Node) -> bool:
 
 
 def _shard_type(tensor_type: TensorType, leading: Shape | None = None) -> TensorType:
+    """The type of a rank's tokens, after broadcasting to the `leading` sizes."""
     leading = tensor_type.shape[:-1] if leading is None else leading
     return tensor_type.but(
         shape=(*[1] * (len(leading) - 1), shard_of(math.prod(leading)), tensor_type.shape[-1])
     )
 
 
+def _splittable_operands(node: fx.Node) -> set[fx.Node]:
+    """The operands of which `node` could take a token shard, and give one."""
+    sources = tensor_inputs(node)
+    if not all(map(is_tensor, [node, *sources])) or not has_leading_tokens(type_of(node)):
+        return set()
+    if not _is_spelt_without_tokens(node):
+        return set()
+    return {
+        source
+        for source in sources
+        if has_leading_tokens(type_of(source))
+        and is_tokenwise(node, source)
+        and (op_name(node) in RESHAPES or type_of(source).ndim == type_of(node).ndim)
+    }
+
+
+def _is_spelt_without_tokens(node: Any) -> bool:
+    """Whether its arguments also fit a shard, which has other sizes. A reshape is spelt anew."""
+    name = op_name(node)
+    if name == "getitem":
+        entries = spelt_out(node.args[1], type_of(node).ndim) or [None]
+        return all(entry in (slice(None), slice(0, None)) for entry in entries)
+    if name in ALONG_DIMS:
+        return dims_worked_along(node) == {type_of(node).ndim - 1}
+    if name in CASTS:
+        return len(tensor_inputs(node)) == 1
+    return name in RESHAPES or name in ELEMENTWISE
+
+
 class _Rewrite:
-    def __init__(self, sizes: Sizes, tp_group: TpGroup) -> None:
-        self._sizes, self._tp_group = sizes, tp_group
+    """Moves a graph's nodes onto token shards, from the first to the last."""
+
+    def __init__(self, program: Program, tp_group: TpGroup) -> None:
+        self._sizes, self._tp_group = Sizes(program), tp_group
+        # Found first, while all types are whole.
+        self._splittable = {node: _splittable_operands(node) for node in program.nodes}
         # The whole type of each node that now gives a token shard.
         self._split: dict[fx.Node, TensorType] = {}
         self._gathered: dict[fx.Node, fx.Node] = {}
@@ -72,12 +111,14 @@ class _Rewrite:
         )
 
     def scatter(self, row: Any) -> None:
+        """Let a row-parallel linear give a token shard."""
         row.target = dataclasses.replace(row.target, splits_tokens=True)
         row.meta["value"] = (_shard_type(row.meta["value"][0]),)
         for result in row.users:
             self._mark(result)
 
     def split_from_the_start(self, embedding: fx.Node) -> None:
+        """Give an embedding's readers a shard of it, so that the first norm runs on one too."""
         if self.can_split(type_of(embedding)):
             shard = self._shard_of(embedding, type_of(embedding).shape[:-1], after(embedding))
             embedding.replace_all_uses_with(shard, lambda user: user is not shard)
@@ -91,27 +132,16 @@ class _Rewrite:
         if isinstance(node.target, ShardedLinears) and shards == [node.args[0]]:
             node.target = dataclasses.replace(node.target, splits_tokens=True)
             node.args = (*node.args, self._sizes.build(self._split[shards[0]].shape[:-1]))
-        elif self._is_tokenwise(node, shards):
+        elif self._can_run_on(node, shards):
             self._run_on_shards(node)
         else:
             for shard in shards:
                 node.replace_input_with(shard, self._whole_of(shard))
 
-    def _is_tokenwise(self, node: fx.Node, shards: list[fx.Node]) -> bool:
-        sources, name = tensor_inputs(node), op_name(node)
-        if not all(map(is_tensor, [node, *sources])) or not self.can_split(type_of(node)):
-            return False
-        result, wholes = type_of(node), [self._split[shard] for shard in shards]
-        if name in RESHAPES:
-            return (result.shape[-1], result.dtype) == (wholes[0].shape[-1], wholes[0].dtype)
-        if any(whole.shape[:-1] != result.shape[:-1] for whole in wholes):
-            return False
-        if name == "getitem":
-            entries = spelt_out(node.args[1], result.ndim) or [None]
-            return all(entry in (slice(None), slice(0, None)) for entry in entries)
-        if name in ALONG_DIMS:
-            return shards == sources[:1] and dims_worked_along(node) == {result.ndim - 1}
-        return name in ELEMENTWISE and not (name in CASTS and len(sources) > 1)
+    def _can_run_on(self, node: fx.Node, shards: list[fx.Node]) -> bool:
+        # An embedding's shard is a new node, which stands for the embedding.
+        originals = (each if each in self._splittable else self._gathered[each] for each in shards)
+        return self._splittable[node].issuperset(originals) and self.can_split(type_of(node))
 
     def _run_on_shards(self, node: Any) -> None:
         leading, mask_shape = type_of(node).shape[:-1], dropout_shape(node)
@@ -136,8 +166,8 @@ class _Rewrite:
 
     def _shard_of(self, whole: fx.Node, leading: Shape, before: fx.Node) -> fx.Node:
         arguments = (whole, self._sizes.build(leading))
-        kind = _shard_type(type_of(whole), leading)
-        return call(before, SplitTokens(self._tp_group), arguments, kind)
+        shard_type = _shard_type(type_of(whole), leading)
+        return call(before, SplitTokens(self._tp_group), arguments, shard_type)
 
     def _whole_of(self, shard: fx.Node) -> fx.Node:
         if shard not in self._gathered:

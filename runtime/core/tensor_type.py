@@ -1,6 +1,7 @@
 """The type of a tensor in the IR."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,8 +24,8 @@ class TensorType:
 
     `token_dims` are the dims whose indices number its tokens, the slowest first: `(0, 1)` for
     `[rows, length, features]`, `(0, 2)` for `[rows, heads, length, features]`, and None for a
-    weight. Dims of size 1 are left out. Passes only read them: `mark_token_dims` sets them before
-    each pass. They follow from the graph, so two types that differ only in them are equal.
+    weight. Dims of size 1 are left out. Passes only read them: `mark_token_dims` sets them between
+    passes. They follow from the graph, so two types that differ only in them are equal.
     """
 
     shape: Shape
@@ -42,6 +43,11 @@ class TensorType:
     def leading_dims(self) -> Dims:
         """The token dims of a tensor that is `[*tokens, features]`."""
         return tuple(dim for dim, size in enumerate(self.shape[:-1]) if size != 1)
+
+    @property
+    def rows(self) -> Any:
+        """Its number of rows as a matrix: the product of all sizes but the last."""
+        return math.prod(self.shape[:-1])
 
     def but(self, **changes: Any) -> "TensorType":
         """The type of a tensor that is computed from this one, and differs in these fields."""
