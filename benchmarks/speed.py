@@ -1,4 +1,4 @@
-"""The table of speed and memory: lorapass beside PEFT with bitsandbytes, on six kinds of work."""
+"""The table of speed and memory: lorapass beside PEFT and Unsloth, on six kinds of work."""
 
 import dataclasses
 import random
@@ -42,6 +42,14 @@ def compare(
     return results
 
 
+def against_each(work: str, ours: Measurement, peers: Sequence[Measurement]) -> Iterator[Row]:
+    for peer in peers:
+        yield Row(work, SPEED, ours.tokens_per_s, peer.name, peer.tokens_per_s)
+        yield Row(
+            work, "peak MiB", ours.peak_over_imports_mib, peer.name, peer.peak_over_imports_mib
+        )
+
+
 def against_tuned(work: str, ours: Measurement, tuned: Sequence[Measurement]) -> Row:
     best = max(each.tokens_per_s for each in tuned)
     return Row(work, SPEED, ours.tokens_per_s, "tuned PEFT", best)
@@ -53,32 +61,30 @@ def against_peaks(work: str, ours: Measurement, config: object, length: int) -> 
         yield Row(work, "GFLOP/s", rate / 1e9, f"{compute_dtype} peak", most / 1e9)
 
 
-def small(steps: int) -> Iterator[Row]:
+def small(steps: int, others: Sequence[Contender]) -> Iterator[Row]:
     work, batches = "135M, 2 x 512", workloads.full_batches(SMALL, 2, 512, steps, warmup=2)
-    ours, stock, *tuned = compare(batches, [LORAPASS, STOCK_PEFT, *TUNED])
-    yield Row(work, SPEED, ours.tokens_per_s, stock.name, stock.tokens_per_s)
-    yield against_tuned(work, ours, tuned)
+    ours, *peers = compare(batches, [LORAPASS, *TUNED, STOCK_PEFT, *others])
+    yield from against_each(work, ours, peers[len(TUNED) :])
+    yield against_tuned(work, ours, peers[: len(TUNED)])
     yield from against_peaks(work, ours, open_pretrained(SMALL).config, 512)
-    yield Row(work, "peak MiB", ours.peak_over_imports_mib, stock.name, stock.peak_over_imports_mib)
-    yield Row(work, "s to end of step 1", ours.first_step_s, stock.name, stock.first_step_s)
 
 
-def medium(steps: int) -> Iterator[Row]:
+def medium(steps: int, others: Sequence[Contender]) -> Iterator[Row]:
     batches = workloads.full_batches(MEDIUM, 1, 1024, steps, warmup=1)
-    ours, stock = compare(batches, [LORAPASS, STOCK_PEFT])
-    yield Row("360M, 1 x 1024", SPEED, ours.tokens_per_s, stock.name, stock.tokens_per_s)
+    ours, *peers = compare(batches, [LORAPASS, STOCK_PEFT, *others])
+    yield from against_each("360M, 1 x 1024", ours, peers)
 
 
-def padded(steps: int) -> Iterator[Row]:
+def padded(steps: int, others: Sequence[Contender]) -> Iterator[Row]:
     if not GSM8K.exists():
         print("No padded batches: ../shared/data/gsm8k is absent.")
         return
     batches = workloads.gsm8k_batches(SMALL, 8, steps, warmup=1)
-    ours, stock = compare(batches, [LORAPASS, STOCK_PEFT])
-    yield Row("135M, 8 GSM8K rows", SPEED, ours.tokens_per_s, stock.name, stock.tokens_per_s)
+    ours, *peers = compare(batches, [LORAPASS, STOCK_PEFT, *others])
+    yield from against_each("135M, 8 GSM8K rows", ours, peers)
 
 
-def wide(steps: int) -> Iterator[Row]:
+def wide(steps: int, others: Sequence[Contender]) -> Iterator[Row]:
     work = "4 layers of 7B, 1 x 512"
     batches = workloads.random_model(WIDE, 1, 512, steps, warmup=1)
     ours, *tuned = compare(batches, [LORAPASS, *TUNED])
@@ -86,17 +92,14 @@ def wide(steps: int) -> Iterator[Row]:
     yield from against_peaks(work, ours, WIDE, 512)
 
 
-def long(steps: int) -> Iterator[Row]:
+def long(steps: int, others: Sequence[Contender]) -> Iterator[Row]:
     work, batches = "135M, 1 x 2048, recompute", workloads.full_batches(SMALL, 1, 2048, steps, 1)
     recomputing = dataclasses.replace(LORAPASS, plan=Plan(recompute="full"))
-    ours, theirs = compare(batches, [recomputing, measurement.CHECKPOINTED_PEFT])
-    yield Row(work, SPEED, ours.tokens_per_s, theirs.name, theirs.tokens_per_s)
-    yield Row(
-        work, "peak MiB", ours.peak_over_imports_mib, theirs.name, theirs.peak_over_imports_mib
-    )
+    ours, *peers = compare(batches, [recomputing, measurement.CHECKPOINTED_PEFT])
+    yield from against_each(work, ours, peers)
 
 
-def growth(steps: int) -> Iterator[Row]:
+def growth(steps: int, others: Sequence[Contender]) -> Iterator[Row]:
     """Peaks only rise, so one process takes the short rows first."""
     corpus, tokenizer, rng = real_text(), open_pretrained(SMALL).tokenizer(), random.Random(0)
     lengths = [[rng.randint(8, 32), rng.randint(8, 32)] for _ in range(_MANY_STEPS)]
@@ -132,19 +135,33 @@ def save_chart(rows: Sequence[Row], file: Path) -> None:
     figure.savefig(file)
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--only", type=click.Choice(list(WORK)), multiple=True, help="May be repeated.")
-@click.option("--steps", type=click.IntRange(1), default=3, help="Steps that are timed.")
-@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="A PNG to write.")
-def main(only: tuple[str, ...], steps: int, chart: Path | None) -> None:
-    rows = [row for name in only or WORK for row in WORK[name](steps)]
+def print_rows(rows: Sequence[Row], digits: int = 0) -> None:
+    style = f".{digits}f"
     report.print_table(
         ["work", "figure", "lorapass", "against", "its figure", "ratio"],
         (
-            [work, figure, f"{ours:.0f}", against, f"{theirs:.0f}", f"{ours / theirs:.2f}"]
+            [work, figure, f"{ours:{style}}", against, f"{theirs:{style}}", f"{ours / theirs:.2f}"]
             for work, figure, ours, against, theirs in rows
         ),
     )
+
+
+unsloth_option = click.option(
+    "--unsloth",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The Python of an environment with Unsloth.",
+)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--only", type=click.Choice(list(WORK)), multiple=True, help="May be repeated.")
+@click.option("--steps", type=click.IntRange(1), default=3, help="Steps that are timed.")
+@unsloth_option
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="A PNG to write.")
+def main(only: tuple[str, ...], steps: int, unsloth: Path | None, chart: Path | None) -> None:
+    others = measurement.unsloth_contenders(unsloth)
+    rows = [row for name in only or WORK for row in WORK[name](steps, others)]
+    print_rows(rows)
     if chart is not None:
         save_chart(rows, chart)
 

@@ -1,6 +1,6 @@
 """A model under training, and the loop that every contender goes through."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,20 @@ class Learner:
     clip: Callable[[float], Tensor]
     gradients: Callable[[], dict[str, Tensor]]  # Under the keys of PEFT's files.
     save: Callable[[Path], None]
+
+    def fit(self, batches: Sequence[Batch], on_step: Callable[[float], None]) -> None:
+        """Train on the batches, and hand each step's loss to `on_step`."""
+        for loss in train(self, batches):
+            on_step(loss)
+
+
+@dataclass(frozen=True)
+class TrainerLearner:
+    """A contender that brings its own loop."""
+
+    model: nn.Module
+    description: str
+    fit: Callable[[Sequence[Batch], Callable[[float], None]], None]
 
 
 def train(

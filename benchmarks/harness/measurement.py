@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness.learner import Batch, train
+from benchmarks.harness.learner import Batch
 from benchmarks.harness.memory import MIB, counting_saved, frozen_mib, process_mib
 from lorapass import Plan
 
@@ -36,6 +36,7 @@ class Contender:
     plan: Plan = field(default_factory=Plan)
     environment: Mapping[str, str] = field(default_factory=dict)
     wrapper: tuple[str, ...] = ()  # A command that runs the contender's.
+    python: str = sys.executable
 
 
 LORAPASS = Contender("lorapass", "benchmarks.harness.ours:learner")
@@ -49,6 +50,18 @@ UNQUANTIZED_PEFT = Contender(
 PEFT_WITH_INDUCTOR = Contender(
     "PEFT keeping pages, Inductor", "benchmarks.harness.peer:inductor", environment=_KEEP_PAGES
 )
+
+
+def unsloth_contenders(python: Path | None) -> list[Contender]:
+    """Unsloth, if the `python` of an environment with it is given."""
+    if python is None:
+        print("Unsloth is left out: --unsloth names its Python.", file=sys.stderr)
+        return []
+    environment = {"UNSLOTH_FORCE_CPU": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
+    # It would write its generated code into the current folder.
+    environment["UNSLOTH_COMPILE_LOCATION"] = str(python.absolute().parents[1] / "compiled")
+    builder = "benchmarks.harness.unsloth_peer:learner"
+    return [Contender("Unsloth", builder, environment=environment, python=str(python))]
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,7 @@ class Measurement:
     losses: list[float]
     tokens_per_s: float  # The median of the steps after warm-up.
     first_step_s: float  # From the start of the process.
+    after_imports_s: float  # The same, from the end of the imports.
     peak_mib: float
     peak_over_imports_mib: float
     loading_peak_mib: float  # Over imports.
@@ -135,7 +149,7 @@ def _started(contender: Contender, workload: Workload) -> Iterator[_Job]:
         (folder / "job").write_bytes(pickle.dumps((contender, workload, time.monotonic())))
         program = f"import sys, {__name__} as this; this.work(sys.argv[1])"
         process = subprocess.Popen(
-            [*contender.wrapper, sys.executable, *launcher, "-c", program, folder],
+            [*contender.wrapper, contender.python, *launcher, "-c", program, folder],
             env={**os.environ, **threads, **contender.environment},
             stdout=sys.stderr,
         )
@@ -147,21 +161,26 @@ def work(folder: str) -> None:
     """The child's side of `measure`. The monotonic clock is the same in every process."""
     contender, workload, launched = pickle.loads(Path(folder, "job").read_bytes())
     build, rank = pkgutil.resolve_name(contender.builder), os.environ.get("RANK", "0")
-    imports_mib = process_mib("VmRSS")
+    imports_mib, imported = process_mib("VmRSS"), time.monotonic()
     learner = build(workload.model_name, workload.adapter, contender.plan)
     loading_peak_mib = process_mib("VmHWM")
-    steps = train(learner, workload.batches)
-    counter = counting_saved(learner.model) if workload.counts_saved else contextlib.nullcontext({})
-    with counter as saved:
-        losses, first_step_s, speeds = [next(steps)], time.monotonic() - launched, []
-    peaks_mib = [process_mib("VmHWM")]
-    for batch in workload.batches[1:]:
-        _pass_turn(folder, rank)
-        began = time.monotonic()
-        losses.append(next(steps))
-        speeds.append(_real_tokens(batch) / (time.monotonic() - began))
-        peaks_mib.append(process_mib("VmHWM"))
-    _pass_turn(folder, rank)
+    losses, starts, ends, peaks_mib = [], [], [], []
+    with contextlib.ExitStack() as first_step:
+        saved = (
+            first_step.enter_context(counting_saved(learner.model)) if workload.counts_saved else {}
+        )
+
+        def on_step(loss: float) -> None:
+            ends.append(time.monotonic())
+            first_step.close()
+            losses.append(loss)
+            peaks_mib.append(process_mib("VmHWM"))
+            _pass_turn(folder, rank)
+            starts.append(time.monotonic())
+
+        learner.fit(workload.batches, on_step)
+    later_steps = zip(workload.batches[1:], starts, ends[1:], strict=False)
+    speeds = [_real_tokens(batch) / (end - start) for batch, start, end in later_steps]
     peak_mib = process_mib("VmHWM")
     embedding = [*learner.model.get_input_embeddings().parameters()]
     embedding += learner.model.get_output_embeddings().parameters()
@@ -170,7 +189,8 @@ def work(folder: str) -> None:
         learner.description,
         losses,
         tokens_per_s=statistics.median(speeds[workload.warmup_steps - 1 :]),
-        first_step_s=first_step_s,
+        first_step_s=ends[0] - launched,
+        after_imports_s=ends[0] - imported,
         peak_mib=peak_mib,
         peak_over_imports_mib=peak_mib - imports_mib,
         loading_peak_mib=loading_peak_mib - imports_mib,
