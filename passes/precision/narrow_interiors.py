@@ -102,7 +102,7 @@ def _is_attention(node: fx.Node) -> bool:
     if op_name(node) != "attention" or not _is_fp32(node):
         return False
     mask = argument(node, 3, "attn_mask")
-    return mask is None or type_of(mask).dtype == torch.bool
+    return not is_tensor(mask) or type_of(mask).dtype == torch.bool
 
 
 def _is_linear_result(node: fx.Node) -> bool:
