@@ -1,5 +1,6 @@
 """Trade time for memory: drop a region's activations and compute them again in backward."""
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -33,8 +34,10 @@ class Recompute:
     name = "recompute"
 
     def apply(self, program: Program) -> None:
-        regions = self._regions(program)
-        if self.everything and not regions and sum(map(is_linear, program.nodes)) > 2:
+        chosen = program.variant.recomputed if self.chosen is None else self.chosen
+        everything = self.everything or chosen is not None
+        regions = _regions(program, everything)
+        if everything and not regions and sum(map(is_linear, program.nodes)) > 2:
             program.skip(
                 "graph", self, "it has no block of linears whose interior could be dropped"
             )
@@ -45,13 +48,14 @@ class Recompute:
                 reason = f"its input {changed[0].name} is changed in place, so it is kept"
                 program.skip(f"region from {region[0].name}", self, reason)
             else:
-                _wrap(program, region, self.chosen)
+                _wrap(program, region, chosen)
 
-    def _regions(self, program: Program) -> list[list[fx.Node]]:
-        if self.everything:
-            return list(filter(_has_interior, segments(program)))
-        runs = itertools.groupby(program.nodes, key=lambda node: node.meta.get("recompute"))
-        return [list(run) for mark, run in runs if mark is not None]
+
+def _regions(program: Program, everything: bool) -> list[list[fx.Node]]:
+    if everything:
+        return list(filter(_has_interior, segments(program)))
+    runs = itertools.groupby(program.nodes, key=lambda node: node.meta.get("recompute"))
+    return [list(run) for mark, run in runs if mark is not None]
 
 
 def can_recompute(segment: Sequence[fx.Node]) -> bool:
@@ -65,7 +69,9 @@ def copy_of(program: Program) -> Program:
     names = {copies[node]: name for node, name in program.names.items()}
     holders = {copies[node]: stages for node, stages in program.holders.items() if node in copies}
     module = fx.GraphModule(program.module, graph)
-    return Program(module, names, list(program.skipped), program.is_stage, holders, program.target)
+    return dataclasses.replace(
+        program, module=module, names=names, holders=holders, skipped=list(program.skipped)
+    )
 
 
 def _has_interior(segment: Sequence[fx.Node]) -> bool:

@@ -20,7 +20,6 @@ from lorapass.passes.target import (
     pointwise_operations_of,
     relax_views,
 )
-from lorapass.runtime.kernels import PointwiseOperations
 from lorapass.runtime.ops.pointwise import FrozenRmsNorm, GatedActivation, Rotary
 
 # The op that replaces a node, and its arguments.
@@ -34,15 +33,16 @@ class FusePointwise:
     name = "fuse-pointwise"
 
     def apply(self, program: Program) -> None:
-        if (operations := pointwise_operations_of(program)) is None:
+        if pointwise_operations_of(program) is None:
             return
+        kernel = program.target.kernel
         _drop_idle_casts(program)
         has_fused, kind = False, device_of(program).type
         for node in program.nodes:
             if _kind_of_device(node, kind) != kind:
                 continue
             for fuse in (_fuse_norm, _absorb_norm_weight, _fuse_gate, _fuse_rotary):
-                if not is_plain(node) or (fusion := fuse(node, operations)) is None:
+                if not is_plain(node) or (fusion := fuse(node, kernel)) is None:
                     continue
                 op, arguments = fusion
                 if has_result_between(arguments, node):
@@ -110,11 +110,11 @@ class _Norm(NamedTuple):
     weight: fx.Node | None = None
 
 
-def _fuse_norm(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
+def _fuse_norm(node: fx.Node, kernel: str) -> _Fusion | None:
     norm = _torch_norm(node) if op_name(node) == "rms_norm" else _spelt_out_norm(node)
     if norm is None:
         return None
-    return FrozenRmsNorm(operations, norm.epsilon), (norm.x, norm.weight, type_of(node).dtype)
+    return FrozenRmsNorm(kernel, norm.epsilon), (norm.x, norm.weight, type_of(node).dtype)
 
 
 def _torch_norm(node: fx.Node) -> _Norm | None:
@@ -158,7 +158,7 @@ def _is_mean_square(node: Any, x: fx.Node) -> bool:
     )
 
 
-def _absorb_norm_weight(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
+def _absorb_norm_weight(node: fx.Node, kernel: str) -> _Fusion | None:
     for norm, weight in _either_order(node, "mul"):
         x, own_weight, _ = _operands(norm, "frozen_rms_norm", 3)
         if x is None or own_weight is not None or len(norm.users) > 1 or not _is_frozen(weight):
@@ -174,7 +174,7 @@ def _before_widening(weight: fx.Node) -> fx.Node:
     return source if dtype == torch.float32 and is_plain(source) else weight
 
 
-def _fuse_gate(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
+def _fuse_gate(node: fx.Node, kernel: str) -> _Fusion | None:
     for activated, up in _either_order(node, "mul"):
         activation = _activation_of(activated)
         if activation is None or len(activated.users) > 1:
@@ -184,7 +184,7 @@ def _fuse_gate(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None
             is_plain(each) and type_of(each).shape == shape for each in (gate, activated, up)
         )
         if fits and shape and _pass_gradients(gate, activated):
-            return GatedActivation(operations, activation), (gate, up)
+            return GatedActivation(kernel, activation), (gate, up)
     return None
 
 
@@ -194,7 +194,7 @@ def _activation_of(node: Any) -> str | None:
     return "silu" if op_name(node) == "silu" else None
 
 
-def _fuse_rotary(node: fx.Node, operations: PointwiseOperations) -> _Fusion | None:
+def _fuse_rotary(node: fx.Node, kernel: str) -> _Fusion | None:
     matches = (
         (x, cos, sin)
         for direct, crossed in _either_order(node, "add")
@@ -209,7 +209,7 @@ def _fuse_rotary(node: fx.Node, operations: PointwiseOperations) -> _Fusion | No
             for t in (cos, sin)
         )
         if all(fit) and len(shape) == 4 and shape == type_of(node).shape:
-            return Rotary(operations), (x, cos, sin)
+            return Rotary(kernel), (x, cos, sin)
     return None
 
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir.ops import PURE, op_name
+from lorapass.passes.ir.infer_type import infer_type
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of, value_of
+from lorapass.runtime.core.traits import Trait
 
 
 def call(
@@ -27,6 +29,23 @@ def call(
     for key in ("recompute", "nn_module_stack"):
         if key in before.meta:
             node.meta[key] = before.meta[key]
+    return node
+
+
+def insert(before: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Insert `op(*args, **kwargs)`, with the type that the op's rule gives.
+
+    Args:
+        before: The node that the new one stands before.
+        op: An `Op`, a declared function, or any function. One without a type rule is run on
+            tensors that have no data, to see what it gives.
+        args: Its operands, as nodes and constants. So are `kwargs`.
+
+    Example:
+        replace(node, insert(node, SquaredRelu(), operands(node).x))
+    """
+    node = call(before, op, args, None, kwargs)
+    node.meta["value"] = infer_type(node)
     return node
 
 
@@ -57,7 +76,7 @@ def replace(old: fx.Node, new: fx.Node) -> None:
 def erase_unused(program: Program, also: Callable[[fx.Node], bool] = lambda node: False) -> None:
     """Erase the unused nodes that are known to have no effect, and those that `also` accepts."""
     for node in reversed(program.nodes):
-        if not node.users and (op_name(node) in PURE or also(node)):
+        if not node.users and (has_trait(node, Trait.PURE) or also(node)):
             program.graph.erase_node(node)
 
 

@@ -1,4 +1,4 @@
-"""One name for every spelling of an op, and the classes of ops that passes reason about."""
+"""Which op a node calls, however it is spelt, and what that op declares."""
 
 import functools
 import inspect
@@ -6,31 +6,122 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.runtime.core.op import Op
+from lorapass.passes.ir.torch_ops import ALIASES, torch_op
+from lorapass.runtime.core.op import Declaration, Op, declaration_of, signature_of
+from lorapass.runtime.core.traits import Trait, with_implied
 from lorapass.runtime.eager.lazy_experts import is_grouped_mm
 
 _TORCH_MODULES = {
     *("torch", "torch.functional", "torch.nn.functional", "torch._C", "torch._C._nn"),
     *("torch._tensor", "torch.amp.autocast_mode", "_operator", "builtins", None),
 }
-_ALIASES = {
-    **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
-    **dict.fromkeys(("multiply", "rmul"), "mul"),
-    **dict.fromkeys(("concat", "concatenate"), "cat"),
-    "radd": "add",
-    "subtract": "sub",
-    "negative": "neg",
-    "clip": "clamp",
-    "iadd": "add_",
-    "isub": "sub_",
-    "imul": "mul_",
-    "itruediv": "div_",
-    "swapaxes": "transpose",
-    "swapdims": "transpose",
-    "broadcast_to": "expand",
-    "scaled_dot_product_attention": "attention",
-    "masked_attention": "attention",
+_NOWHERE = 2**31
+
+
+def op_of(node: Any) -> Op | None:
+    """The declaration of the op that a node calls. None for a function that nobody declared."""
+    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
+        return None
+    target = node.target
+    if isinstance(target, Op):
+        return target
+    if target is getattr:
+        return torch_op(str(node.args[1]))
+    if (declaration := declaration_of(target) or _pending(target)) is not None:
+        return declaration
+    name, inplace_position = _torch_name(target)
+    if not name:
+        return None
+    inplace = node.kwargs.get("inplace") or any(node.args[inplace_position:][:1])
+    return torch_op(f"{name}_" if inplace or node.kwargs.get("out") is not None else name)
+
+
+def op_name(node: Any) -> str:
+    """`"add"` for `+`, `Tensor.add` and `torch.add` alike. In-place forms end in `_`.
+
+    Empty for an undeclared function, whatever it calls itself.
+    """
+    op = op_of(node)
+    return "" if op is None else op.__name__
+
+
+def traits_of(node: Any) -> Trait:
+    """The traits of a node's op, with those that they imply. A constant or an input has none."""
+    op = op_of(node)
+    if op is not None and not op.traits and op.__name__ in _PENDING:
+        return with_implied(_PENDING[op.__name__])
+    return Trait.NONE if op is None else with_implied(op.traits)
+
+
+def has_trait(node: Any, traits: Trait) -> bool:
+    """Whether a node's op has any of these: `has_trait(node, Trait.CAST | Trait.RESHAPE)`."""
+    return bool(traits_of(node) & traits)
+
+
+def is_opaque(node: fx.Node) -> bool:
+    """Whether nothing is known of a node's op: it is undeclared, or declares no trait."""
+    return not traits_of(node)
+
+
+def subgraph_of(node: fx.Node) -> fx.GraphModule | None:
+    """The graph that a node's op holds, such as a recomputed region."""
+    field = node.target.subgraph_field if isinstance(node.target, Op) else None
+    return None if field is None else getattr(node.target, field)
+
+
+def write_targets(node: fx.Node) -> list[fx.Node]:
+    """The inputs that the op could change."""
+    if not node.op.startswith("call"):
+        return []
+    if is_opaque(node) or has_trait(node, Trait.WRITES_ANY) or "out" in node.kwargs:
+        return node.all_input_nodes
+    return node.all_input_nodes[:1] if has_trait(node, Trait.IN_PLACE) else []
+
+
+@functools.cache
+def _torch_name(target: Any) -> tuple[str, int]:
+    """The name of a function or method of torch's, and the position of its `inplace` argument."""
+    if is_grouped_mm(target):
+        return "grouped_mm", _NOWHERE
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    module = None if isinstance(target, str) else getattr(target, "__module__", None)
+    if module not in _TORCH_MODULES:
+        return "", _NOWHERE
+    if name.startswith("__"):
+        name = name.strip("_")
+    is_python = inspect.isfunction(inspect.unwrap(target))
+    parameters = list(inspect.signature(target).parameters) if is_python else []
+    position = parameters.index("inplace") if "inplace" in parameters else _NOWHERE
+    return ALIASES.get(name, name), position
+
+
+# Everything below goes once each op is declared and each pass asks traits.
+
+_PENDING = {
+    "lifted_linear": Trait.LIFTED_LINEAR | Trait.RANK_LOCAL,
+    "lifted_expert_linear": Trait.LIFTED_LINEAR | Trait.EXPERTS | Trait.RANK_LOCAL,
+    "site_weight": Trait.WEIGHT | Trait.PURE | Trait.RANK_LOCAL,
+    "lazy_weight": Trait.WEIGHT | Trait.RANK_LOCAL,
+    "join_packed": Trait.ANY_DTYPE | Trait.RANK_LOCAL,
+    "attention": Trait.ATTENTION,
 }
+
+
+@functools.cache
+def _pending(target: Any) -> Op | None:
+    if "lorapass" not in str(getattr(target, "__module__", "")).split("."):
+        return None
+    name = getattr(target, "__name__", "").removesuffix(".default")
+    if name == "masked_attention":
+        return Declaration("attention", torch_op("attention").signature, Trait.ATTENTION)
+    if hasattr(target, "_schema"):
+        from lorapass.runtime.core.op import Operand
+
+        names = [each.name for each in target._schema.arguments]
+        signature: Any = {each: Operand(at, (each,)) for at, each in enumerate(names)}
+    else:
+        signature = signature_of(target) if inspect.isfunction(target) else {}
+    return Declaration(name, signature, _PENDING.get(name, Trait.RANK_LOCAL))
 
 
 def _names(words: str) -> frozenset[str]:
@@ -64,7 +155,6 @@ LIFTED = _names("lifted_linear lifted_expert_linear")
 MATMUL_OPS = _names("lora_linears lora_experts")
 # They change how the ops after them run.
 MODE_SWITCHES = _names("_set_grad_enabled _enter_autocast _exit_autocast")
-_WRITE_WITHOUT_SAYING = _names("setitem iand ior ixor ipow imod ifloordiv ilshift irshift")
 # Unused, they can be erased.
 PURE = (LAYOUT | POINTWISE | CASTS) | _names(
     "size shape numel floordiv arange _log_api_usage_once site_weight gather_features "
@@ -72,56 +162,5 @@ PURE = (LAYOUT | POINTWISE | CASTS) | _names(
 )
 
 
-def op_name(node: Any) -> str:
-    """`"add"` for `+`, `Tensor.add` and `torch.add` alike. In-place forms end in `_`.
-
-    Empty for whatever is neither torch's nor ours, whatever it calls itself.
-    """
-    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
-        return ""
-    if node.target is getattr:
-        return str(node.args[1])
-    if isinstance(node.target, Op):
-        return node.target.__name__
-    name, inplace_position = _name_of_target(node.target)
-    inplace = node.kwargs.get("inplace") or any(node.args[inplace_position:][:1])
-    return f"{name}_" if inplace or node.kwargs.get("out") is not None else name
-
-
 def is_linear(node: Any) -> bool:
     return op_name(node) in MATMUL_OPS
-
-
-def write_targets(node: fx.Node) -> list[fx.Node]:
-    """The inputs that the op could change."""
-    name = op_name(node)
-    if not node.op.startswith("call"):
-        return []
-    if (
-        not name
-        or name in ("batch_norm", "instance_norm")
-        or "out" in node.kwargs
-        or "foreach" in name
-    ):
-        return node.all_input_nodes
-    return node.all_input_nodes[:1] if name.endswith("_") or name in _WRITE_WITHOUT_SAYING else []
-
-
-@functools.cache
-def _name_of_target(target: Any) -> tuple[str, int]:
-    """The op's name, and the position of its `inplace` argument."""
-    nowhere = 2**31
-    if is_grouped_mm(target):
-        return "grouped_mm", nowhere
-    name = target if isinstance(target, str) else getattr(target, "__name__", "")
-    module = None if isinstance(target, str) else getattr(target, "__module__", None)
-    if module is not None and "lorapass" in module.split("."):
-        name = name.removesuffix(".default")
-    elif module not in _TORCH_MODULES:
-        return "", nowhere
-    if name.startswith("__"):
-        name = name.strip("_")
-    is_python = inspect.isfunction(inspect.unwrap(target))
-    parameters = list(inspect.signature(target).parameters) if is_python else []
-    position = parameters.index("inplace") if "inplace" in parameters else nowhere
-    return _ALIASES.get(name, name), position

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import fx
 
 from lorapass.passes.ir.target import Target
+from lorapass.passes.ir.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Program:
     # The stages that have each weight, under a pipeline.
     holders: Mapping[fx.Node, tuple[int, ...]] = field(default_factory=dict)
     target: Target = field(default_factory=Target)
+    variant: Variant = field(default_factory=Variant)
     # Set by `cut-stages`: then these programs run, one after another, in place of this one.
     stages: list["Program"] = field(default_factory=list)
 

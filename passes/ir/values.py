@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from lorapass.passes.ir.ops import write_targets
+from lorapass.passes.ir.ops import op_name, write_targets
 from lorapass.runtime.core.tensor_type import TensorType
 
 
@@ -73,3 +73,17 @@ def types_in(node: fx.Node) -> Iterator[TensorType]:
 def tensor_inputs(node: fx.Node) -> list[fx.Node]:
     """The inputs that are tensors or tuples of tensors."""
     return [source for source in node.all_input_nodes if any(types_in(source))]
+
+
+def needs_gradient(node: Any) -> bool:
+    """Whether it is a tensor that requires a gradient, or a tuple that has one."""
+    return isinstance(node, fx.Node) and any(each.requires_grad for each in types_in(node))
+
+
+def tuple_item(node: Any) -> tuple[Any, int] | None:
+    """If the node takes one result of an op that gives several: that op's node, and the index."""
+    if op_name(node) != "getitem":
+        return None
+    source, index = node.args
+    is_item = isinstance(index, int) and isinstance(value_of(source), tuple)
+    return (source, index) if is_item else None

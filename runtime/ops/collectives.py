@@ -1,16 +1,30 @@
 """Collectives as autograd pairs: each op's backward is the transpose of its forward."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.first_order import once_differentiable
-from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.op import Op, result_like
+from lorapass.runtime.core.rules import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    BACKWARD,
+    FORWARD,
+    SUM_BYTES,
+    Call,
+    Collective,
+    Layout,
+    Layouts,
+)
 from lorapass.runtime.core.sharding import Sharding, TpGroup, indices_on
+from lorapass.runtime.core.tensor_type import Shape, TensorType, shard_of
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.transports.group import Group, find_group
@@ -18,10 +32,13 @@ from lorapass.runtime.transports.interface import even_spans, length
 
 
 def group_of(tp_group: TpGroup) -> Group:
+    """The running process group that an op's constant names."""
     return find_group(tp_group.ranks, tp_group.mc2)
 
 
 class _Pair(torch.autograd.Function):
+    """A linear map, given as two functions: itself, and its transpose."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Any, backward: Any) -> Tensor:
         ctx.transpose = backward
@@ -39,11 +56,24 @@ class CopyToRegion(Op):
     """Lets whole values into local computation. Backward: one all-reduce for all of them."""
 
     tp_group: TpGroup
+    traits = Trait.COLLECTIVE | Trait.ALIGNED | Trait.PURE
+    cost = staticmethod(op_costs.view)
 
     def __call__(self, *values: Tensor) -> tuple[Tensor, ...]:
         # A bucket stands at the top of its graph, whose own code may enable gradients later.
         with torch.enable_grad():
             return _CopyToRegion.apply(self.tp_group, *values)
+
+    def result_type(self, call: Call) -> tuple[TensorType, ...]:
+        return tuple(value.but() for value in call.values)
+
+    def layouts(self, call: Call) -> Layouts:
+        return Layouts(Layout.ENTERED, dict.fromkeys(call.values, Layout.WHOLE))
+
+    def collectives(self, call: Call) -> Iterator[Collective]:
+        is_bucket = all(value.is_parameter for value in call.values)
+        name = "adapter gradients" if is_bucket else call.values[0].name
+        yield Collective(name, ALL_REDUCE, BACKWARD, call.result.elements * SUM_BYTES)
 
 
 class _CopyToRegion(torch.autograd.Function):
@@ -72,9 +102,20 @@ class ReduceFromRegion(Op):
     """The whole value that is the sum of every rank's term."""
 
     tp_group: TpGroup
+    traits = Trait.COLLECTIVE
+    cost = staticmethod(op_costs.saves_nothing)
 
-    def __call__(self, term: Tensor) -> Tensor:
-        return _Pair.apply(term, group_of(self.tp_group).all_reduce, lambda grad: grad)
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Pair.apply(x, group_of(self.tp_group).all_reduce, lambda grad: grad)
+
+    def result_type(self, call: Call) -> TensorType:
+        return result_like(call)
+
+    def layouts(self, call: Call) -> Layouts:
+        return Layouts(Layout.WHOLE, {call.x: Layout.LOCAL})
+
+    def collectives(self, call: Call) -> Iterator[Collective]:
+        yield Collective("", ALL_REDUCE, FORWARD, call.result.bytes)
 
 
 @dataclass(frozen=True)
@@ -84,6 +125,8 @@ class TakeShard(Op):
     dim: int
     period: int
     indices: tuple[int, ...]
+    traits = Trait.MOVES_DATA | Trait.ALIGNED | Trait.RANK_LOCAL
+    cost = staticmethod(op_costs.part)
 
     def __call__(self, x: Tensor) -> Tensor:
         periods = x.unflatten(self.dim, (x.shape[self.dim] // self.period, self.period))
@@ -94,6 +137,18 @@ class TakeShard(Op):
                 self.dim + 1, constant_on(x.device, torch.tensor, self.indices)
             )
         return taken.flatten(self.dim, self.dim + 1)
+
+    def result_type(self, call: Call) -> TensorType:
+        shape = list(call.x.shape)
+        size = shape[self.dim]
+        periods = size // self.period if isinstance(size, int) else size / self.period
+        shape[self.dim] = periods * len(self.indices)
+        return call.x.but(shape=tuple(shape))
+
+    def layouts(self, call: Call) -> Layouts:
+        summed = Layout.LOCAL | Layout.ENTERED
+        allowed = summed if call.x.requires_grad else summed | Layout.WHOLE
+        return Layouts(Layout.LOCAL, {call.x: allowed})
 
     @property
     def _is_run(self) -> bool:
@@ -109,9 +164,23 @@ class GatherFeatures(Op):
     """A column-parallel linear's local result, made whole."""
 
     sharding: Sharding
+    traits = Trait.GATHERS | Trait.ALIGNED_TOKENS | Trait.PURE
+    cost = staticmethod(op_costs.saves_nothing)
 
-    def __call__(self, local: Tensor) -> Tensor:
-        return _Pair.apply(local, self._gather, self._own_gradient)
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Pair.apply(x, self._gather, self._own_gradient)
+
+    def result_type(self, call: Call) -> TensorType:
+        return result_like(call, shape=(*call.x.shape[:-1], self.sharding.features))
+
+    def layouts(self, call: Call) -> Layouts:
+        return Layouts(Layout.WHOLE, {call.x: Layout.LOCAL})
+
+    def collectives(self, call: Call) -> Iterator[Collective]:
+        """Each rank sends as much as the one with the most features."""
+        widest = max(sum(stop - start for start, stop in own) for own in self.sharding.ranges)
+        values = math.prod(call.x.shape[:-1]) * widest * self.sharding.tp_group.size
+        yield Collective("", ALL_GATHER, FORWARD, values * call.x.dtype.itemsize)
 
     def _gather(self, local: Tensor) -> Tensor:
         shares = [indices_on(local.device, ranges) for ranges in self.sharding.ranges]
@@ -135,10 +204,23 @@ class SplitTokens(Op):
     """`[..., features]`, broadcast to the `leading` sizes, to `[1, ..., own tokens, features]`."""
 
     tp_group: TpGroup
+    traits = Trait.COLLECTIVE
+    cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
         tokens = TokenSpans(self.tp_group, tuple(leading))
         return _Pair.apply(x.expand(*leading, x.shape[-1]), tokens.split, tokens.gather)
+
+    def result_type(self, call: Call) -> TensorType:
+        return result_like(call, shape=(*token_shard_shape(call.leading), call.x.shape[-1]))
+
+    def layouts(self, call: Call) -> Layouts:
+        return Layouts(Layout.TOKEN_SHARD, {call.x: Layout.WHOLE})
+
+    def collectives(self, call: Call) -> Iterator[Collective]:
+        if call.result.requires_grad:
+            whole = math.prod(call.leading) * call.x.shape[-1] * call.x.dtype.itemsize
+            yield Collective(call.x.name, ALL_GATHER, BACKWARD, whole)
 
 
 @dataclass(frozen=True)
@@ -146,10 +228,26 @@ class GatherTokens(Op):
     """The inverse of `SplitTokens`."""
 
     tp_group: TpGroup
+    traits = Trait.GATHERS
+    cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
         tokens = TokenSpans(self.tp_group, tuple(leading))
         return _Pair.apply(x, tokens.gather, tokens.split)
+
+    def result_type(self, call: Call) -> TensorType:
+        return result_like(call, shape=(*call.leading, call.x.shape[-1]))
+
+    def layouts(self, call: Call) -> Layouts:
+        return Layouts(Layout.WHOLE, {call.x: Layout.TOKEN_SHARD})
+
+    def collectives(self, call: Call) -> Iterator[Collective]:
+        yield Collective(call.x.name, ALL_GATHER, FORWARD, call.result.bytes)
+
+
+def token_shard_shape(leading: Shape) -> Shape:
+    """A token shard's sizes but the last, from those of the whole value."""
+    return (*[1] * (len(leading) - 1), shard_of(math.prod(leading)))
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.rules import Call
 from lorapass.runtime.core.sharding import TpGroup
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.collectives import group_of
 
 # The largest entry comes to between 8 and 16: it may grow 4,000 times within the stretch.
@@ -39,8 +43,8 @@ def loss_is_scaled() -> Iterator[None]:
 def is_loss_scaled() -> bool:
     """Under autocast to fp16 that is left to the caller's `GradScaler`, as for any model."""
     return _is_scaled.get() or any(
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
-        for kind in ("cpu", "cuda")
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+        for device in ("cpu", "cuda")
     )
 
 
@@ -66,7 +70,10 @@ class GradientScale:
 
 @dataclass(frozen=True)
 class NewGradientScale(Op):
+    """Starts one run of a stretch."""
+
     tp_group: TpGroup | None
+    traits = Trait.METADATA
 
     def __call__(self) -> GradientScale:
         return GradientScale(self.tp_group)
@@ -77,10 +84,15 @@ class ScaleGradient(Op):
     """The identity, at a result of a stretch or else at an input."""
 
     is_result: bool
+    traits = Trait.RANK_LOCAL
+    cost = staticmethod(op_costs.view)
 
     def __call__(self, value: Tensor, scale: GradientScale) -> Tensor:
         is_tracked = value.requires_grad and torch.is_grad_enabled()
         return _Scaled.apply(value, scale, self.is_result) if is_tracked else value
+
+    def result_type(self, call: Call) -> TensorType:
+        return call.value.but()
 
 
 class _Scaled(torch.autograd.Function):

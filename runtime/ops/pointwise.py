@@ -1,4 +1,7 @@
-"""Chains of pointwise ops as single ops, which save only their inputs for backward."""
+"""Chains of pointwise ops as single ops, which save only their inputs for backward.
+
+Each names the `kernel` that runs it, as a `Target` does.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.first_order import once_differentiable
-from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.op import Op, result_like
+from lorapass.runtime.core.rules import Call
 from lorapass.runtime.core.strides import with_contiguous_features
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels import PointwiseOperations
+from lorapass.runtime.kernels.by_name import pointwise_operations
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.linear.lora_linears import as_matrix
 from lorapass.runtime.ops.linear.site import fp32
@@ -19,13 +27,21 @@ from lorapass.runtime.ops.linear.site import fp32
 class FrozenRmsNorm(Op):
     """`x / sqrt(mean(x^2) + epsilon) * weight` as `dtype`, for a weight that needs no gradient."""
 
-    operations: PointwiseOperations
+    kernel: str
     epsilon: float
+    traits = Trait.TOKENWISE | Trait.FINITE
+
+    def __post_init__(self) -> None:
+        if not self.epsilon:  # Then a token of zeros is divided by 0.
+            object.__setattr__(self, "traits", Trait.TOKENWISE)
 
     def __call__(self, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
         # The Triton program reads any dtype, which saves a launch.
         weight = weight.contiguous() if weight is not None and weight.is_cuda else fp32(weight)
         return _RmsNorm.apply(self, x, weight, dtype)
+
+    def result_type(self, call: Call) -> TensorType:
+        return result_like(call, dtype=call.dtype)
 
     def describe(self) -> str:
         return f"epsilon {self.epsilon:g}"
@@ -37,7 +53,9 @@ class _RmsNorm(torch.autograd.Function):
         ctx: Any, op: FrozenRmsNorm, x: Tensor, weight: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         result = new_buffer(x, x.shape, dtype)
-        op.operations.rms_norm(as_matrix(x), weight, op.epsilon, as_matrix(result))
+        pointwise_operations(op.kernel).rms_norm(
+            as_matrix(x), weight, op.epsilon, as_matrix(result)
+        )
         ctx.save_for_backward(x, weight)
         ctx.op = op
         return result
@@ -47,7 +65,7 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         grad_x = new_buffer(x, x.shape)
-        ctx.op.operations.rms_norm(
+        pointwise_operations(ctx.op.kernel).rms_norm(
             as_matrix(x), weight, ctx.op.epsilon, as_matrix(grad_x), as_matrix(grad)
         )
         return None, grad_x, None, None
@@ -57,8 +75,9 @@ class _RmsNorm(torch.autograd.Function):
 class GatedActivation(Op):
     """`activation(gate) * up`, for tensors of one shape."""
 
-    operations: PointwiseOperations
+    kernel: str
     activation: str
+    traits = Trait.POINTWISE | Trait.FINITE
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         return _Gate.apply(self, gate, up)
@@ -71,7 +90,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: GatedActivation, gate: Tensor, up: Tensor) -> Tensor:
         result = new_buffer(gate, gate.shape, torch.promote_types(gate.dtype, up.dtype))
-        op.operations.gate(op.activation, *map(as_matrix, (gate, up, result)))
+        pointwise_operations(op.kernel).gate(op.activation, *map(as_matrix, (gate, up, result)))
         ctx.save_for_backward(gate, up)
         ctx.op = op
         return result
@@ -82,7 +101,7 @@ class _Gate(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         grads = new_buffer(gate, gate.shape), new_buffer(up, up.shape)
         matrices = map(as_matrix, (gate, up, grad, *grads))
-        ctx.op.operations.gate_backward(ctx.op.activation, *matrices)
+        pointwise_operations(ctx.op.kernel).gate_backward(ctx.op.activation, *matrices)
         return None, *grads
 
 
@@ -90,10 +109,12 @@ class _Gate(torch.autograd.Function):
 class Rotary(Op):
     """`x * cos + cat(-x2, x1) * sin` in the dtype of a 4-D `x`. The tables get no gradient."""
 
-    operations: PointwiseOperations
+    kernel: str
+    traits = Trait.TOKENWISE | Trait.FINITE
+    cost = staticmethod(op_costs.saves_frozen)
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return _Rotary.apply(self.operations, x, cos, sin)
+        return _Rotary.apply(pointwise_operations(self.kernel), x, cos, sin)
 
 
 class _Rotary(torch.autograd.Function):

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.traits import Trait
 
 # Whether a region is running again, only for what its ops save.
 is_rerun = contextvars.ContextVar("is_rerun", default=False)
@@ -23,6 +24,8 @@ class Recomputed(Op):
 
     body: Any
     is_wanted: Callable[[], bool] | None = None
+    traits = Trait.REGION
+    subgraph_field = "body"
 
     def __call__(self, *inputs: Any) -> Any:
         if self.is_wanted is not None and not self.is_wanted():

@@ -24,7 +24,7 @@ def on(device, op):
 @pytest.mark.parametrize(("width", "has_weight"), [(48, True), (2100, True), (1, False)])
 def test_norm(kernel, device, dtype, width, has_weight):
     weight = torch.randn(width) if has_weight else None
-    norm = FrozenRmsNorm(kernel.operations, 1e-5)
+    norm = FrozenRmsNorm(kernel.name, 1e-5)
     assert_matches(
         on(device, lambda x: norm(x[..., 3:], weight.to(device) if has_weight else None, dtype)),
         lambda x: F.rms_norm(x[..., 3:], (width,), weight.double() if has_weight else None, 1e-5),
@@ -35,7 +35,7 @@ def test_norm(kernel, device, dtype, width, has_weight):
 @every_dtype
 @pytest.mark.parametrize("activation", ["silu", "tanh_gelu"])
 def test_gate(kernel, device, dtype, activation):
-    gate = GatedActivation(kernel.operations, activation)
+    gate = GatedActivation(kernel.name, activation)
     activate = F.silu if activation == "silu" else lambda x: F.gelu(x, approximate="tanh")
     assert_matches(
         on(device, lambda both: gate(*both.chunk(2, -1))),
@@ -48,7 +48,7 @@ def test_gate(kernel, device, dtype, activation):
 @pytest.mark.parametrize("width", [12, 128])
 def test_rotary(kernel, device, dtype, width):
     cos, sin = torch.randn(2, 1, 7, width), torch.randn(1, 1, 7, width)
-    rotate = Rotary(kernel.operations)
+    rotate = Rotary(kernel.name)
 
     def formula(x):
         x = x.transpose(1, 2)

@@ -8,21 +8,38 @@ The norms need no `[out, in]` matrix: `|V|^2 = |W|^2 + sum of B * (2 s W A^T + s
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lorapass.runtime.core.op import Op
+from lorapass.runtime.core import op_costs
+from lorapass.runtime.core.op import Op, declare, result_like
+from lorapass.runtime.core.rules import ALL_REDUCE, FORWARD, Call, Collective, Layout, Layouts
 from lorapass.runtime.core.sharding import COLUMN, Sharding
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.ops.collectives import group_of
 from lorapass.runtime.ops.linear.site import Operands, Site
 
 
+def _norms_collectives(call: Call) -> Iterator[Collective]:
+    if Site.decode(call.site).sharding is not None:
+        yield Collective(f"norms of {call.stored.name}", ALL_REDUCE, FORWARD, call.result.bytes)
+
+
 @torch.library.custom_op("lorapass::adapted_norms", mutates_args=())
+@declare(
+    Trait.ANY_DTYPE | Trait.PURE,
+    result_type=lambda call: TensorType(call.b.shape[:1], torch.float32),
+    layouts=lambda call: Layouts(Layout.WHOLE, {}),
+    collectives=_norms_collectives,
+    cost=op_costs.saves_nothing,
+)
 def adapted_norms(stored: Tensor, a: Tensor, b: Tensor, base_norms: Tensor, site: str) -> Tensor:
     """`|V|` for all rows. `base_norms` holds fp32 `|W|` as int32, which no cast can round.
 
@@ -68,6 +85,8 @@ class AdapterDropout(Op):
     """`x'`: a whole input under the mask that the site's own op would use."""
 
     site: Site
+    traits = Trait.ALIGNED | Trait.FINITE | Trait.RANK_LOCAL
+    cost = staticmethod(op_costs.saves_frozen)
 
     def __call__(self, x: Tensor, salt: Tensor) -> Tensor:
         tokens = math.prod(x.shape[:-1])
@@ -75,3 +94,6 @@ class AdapterDropout(Op):
         assert mask is not None
         factors = mask._replace(first_feature=0).factors(tokens, x.shape[-1], x.device)
         return (x * factors.view(x.shape)).to(x.dtype)
+
+    def result_type(self, call: Call) -> TensorType:
+        return result_like(call)

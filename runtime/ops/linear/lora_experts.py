@@ -11,8 +11,10 @@ from torch import Tensor
 from lorapass.errors import ModelError
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.int8_backward import allows_int8
-from lorapass.runtime.core.op import Op
-from lorapass.runtime.core.sharding import COLUMN, TpGroup
+from lorapass.runtime.core.op_costs import OpCost, Rank
+from lorapass.runtime.core.rules import Call, Layout, Layouts
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
 from lorapass.runtime.memory.heap import new_buffer
@@ -25,6 +27,7 @@ from lorapass.runtime.ops.linear.grouped_experts import (
 )
 from lorapass.runtime.ops.linear.lora_linears import as_matrix, kernel_dtype
 from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype, fp32
+from lorapass.runtime.ops.linear.site_op import SiteOp
 from lorapass.runtime.ops.recompute import is_rerun
 from lorapass.runtime.transports.interface import length
 
@@ -52,7 +55,7 @@ class _Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LoraExperts(Op):
+class LoraExperts(SiteOp):
     """Each expert's linear on its own rows. It is called as `LoraLinears` is, with one site.
 
     The weight and the adapter have a first dim for the expert. A sharded site takes and gives local
@@ -61,18 +64,19 @@ class LoraExperts(Op):
 
     site: Site
     compute_dtype: torch.dtype
+    traits = Trait.LINEAR | Trait.EXPERTS | Trait.RANK_LOCAL
 
     def __call__(
         self,
         x: Tensor,
-        operands: Sequence[Sequence[Any]],
+        site_operands: Sequence[Sequence[Any]],
         dtypes: Sequence[torch.dtype],
         routing: Sequence[Any],
         *,
         ends_region: bool = False,
     ) -> tuple[Tensor]:
         ends, sources, picks, slots, weights = routing
-        (tensors,), (dtype,), experts = operands, dtypes, self.site.experts
+        (tensors,), (dtype,), experts = site_operands, dtypes, self.site.experts
         trains_weight = tensors[0].requires_grad and torch.is_grad_enabled()
         if self.site.sharding is not None and trains_weight:
             raise ModelError("a sharded expert's own weight cannot be trained")
@@ -105,16 +109,33 @@ class LoraExperts(Op):
 
     @property
     def sharding(self) -> Any:
-        """None unless the site is sharded."""
         return self.site.sharding
 
-    @property
-    def tp_group(self) -> TpGroup:
-        return self.sharding.tp_group
+    def sites_with_operands(self, call: Any) -> list[tuple[Site, Operands]]:
+        return [(self.site, Operands(*tensors)) for tensors in call.site_operands]
 
-    @property
-    def is_row(self) -> bool:
-        return self.site.sharding is not None and self.sharding.role != COLUMN
+    def result_type(self, call: Call) -> tuple[TensorType, ...]:
+        routing, leading = Routing(*call.routing), call.x.shape[:-1]
+        if routing.weights is not None:
+            leading = routing.weights.shape[:1]
+        elif routing.sources is not None:
+            leading = routing.sources.shape
+        return self._result_types(call, leading, call.dtypes, routing.weights)
+
+    def layouts(self, call: Call) -> Layouts | None:
+        if self.sharding is None:
+            return None
+        required = dict.fromkeys(self._trained_adapters(call), Layout.ENTERED)
+        if (weights := Routing(*call.routing).weights) is not None and weights.requires_grad:
+            required[weights] = Layout.ENTERED
+        whole = Layout.ENTERED if call.x.requires_grad else Layout.WHOLE
+        return Layouts(Layout.LOCAL, {call.x: Layout.LOCAL if self.is_row else whole, **required})
+
+    def cost(self, call: Call, rank: Rank) -> OpCost:
+        routing = Routing(*call.routing)
+        indices = routing.sources or routing.slots
+        trains_router = routing.weights is not None and routing.weights.requires_grad
+        return self._linears_cost(call, rank, indices and indices.shape[0], trains_router)
 
     def describe(self) -> str:
         format, role = self.site.format, f"; {self.sharding.role}" if self.site.sharding else ""

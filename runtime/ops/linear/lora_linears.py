@@ -9,35 +9,57 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.core.first_order import once_differentiable
-from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.op_costs import OpCost, Rank
+from lorapass.runtime.core.rules import Call, OperandError
+from lorapass.runtime.core.sharding import Sharding
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype
+from lorapass.runtime.ops.linear.site_op import SiteOp
 from lorapass.runtime.ops.recompute import is_rerun
 
 _OPERANDS = len(Operands._fields)
 
 
 @dataclass(frozen=True)
-class LoraLinears(Op):
+class LoraLinears(SiteOp):
     """`x [..., in]` to one `[..., out]` per site. `kernels/interface.py` has the formulas."""
 
     sites: tuple[Site, ...]
     compute_dtype: torch.dtype
+    traits = Trait.LINEAR | Trait.RANK_LOCAL
 
     def __call__(
         self,
         x: Tensor,
-        operands: Sequence[Sequence[Any]],
+        site_operands: Sequence[Sequence[Any]],
         dtypes: Sequence[torch.dtype],
         *,
         live: Live | None = None,
         ends_region: bool = False,
     ) -> tuple[Tensor, ...]:
         """`ends_region` says that no op of its recomputed region saves anything of its results."""
-        flat = [tensor for site in operands for tensor in site]
+        flat = [tensor for site in site_operands for tensor in site]
         return _QuickBackward.apply(self, (dtypes, live, ends_region and is_rerun.get()), x, *flat)
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return self.sites[0].sharding
+
+    def sites_with_operands(self, call: Any) -> list[tuple[Site, Operands]]:
+        if len(self.sites) != len(call.site_operands):
+            raise OperandError("sites and operands differ in number")
+        pairs = zip(self.sites, call.site_operands, strict=True)
+        return [(site, Operands(*tensors)) for site, tensors in pairs]
+
+    def result_type(self, call: Call) -> tuple[TensorType, ...]:
+        return self._result_types(call, call.x.shape[:-1], call.dtypes)
+
+    def cost(self, call: Call, rank: Rank) -> OpCost:
+        return self._linears_cost(call, rank)
 
     def describe(self) -> str:
         shapes = (f"{s.format.quant} {s.format.rows}x{s.format.cols}" for s in self.sites)
@@ -45,7 +67,7 @@ class LoraLinears(Op):
 
 
 class _QuickBackward(torch.autograd.Function):
-    """Saves `x`, rounded to the arithmetic, and each `x A^T`. Never a decoded weight or a mask."""
+    """Saves `x`, rounded to the compute dtype, and each `x A^T`. No decoded weight or mask."""
 
     @staticmethod
     def forward(

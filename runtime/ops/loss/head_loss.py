@@ -23,16 +23,32 @@ import torch
 from torch import Tensor
 
 from lorapass.errors import DataError
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.int8_backward import allows_int8
-from lorapass.runtime.core.op import Op
-from lorapass.runtime.core.sharding import TpGroup
+from lorapass.runtime.core.op import declare
+from lorapass.runtime.core.op_costs import FP32_BYTES, OpCost, Rank, Work, total
+from lorapass.runtime.core.rules import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    BACKWARD,
+    FORWARD,
+    SUM_BYTES,
+    Call,
+    Collective,
+    Layout,
+    Layouts,
+)
+from lorapass.runtime.core.sharding import Sharding, TpGroup
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.memory.host_copies import on_host, to_device
 from lorapass.runtime.ops.collectives import CopyToRegion, group_of
 from lorapass.runtime.ops.linear.lora_linears import as_matrix
 from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype, fp32
+from lorapass.runtime.ops.linear.site_op import SiteOp, share_of
 from lorapass.runtime.ops.loss.online_softmax import label_columns, scan_logits
 from lorapass.runtime.quant.format import WeightFormat, ceil_div
 
@@ -67,7 +83,7 @@ class LogitMap:
 
 
 @dataclass(frozen=True)
-class HeadLoss(Op):
+class HeadLoss(SiteOp):
     """`cross_entropy(f(linear(x)), labels)` for `x [..., in]` and an unquantized head.
 
     `tokens`, shaped like `labels`, says which row of the flattened `x` each label belongs to.
@@ -78,16 +94,23 @@ class HeadLoss(Op):
     logit_map: LogitMap
     ignore_index: int
     reduction: str
+    traits = Trait.FUSED_LOSS
     host_arguments = (3,)
+    host_operands = ("labels",)
 
     def __call__(
-        self, x: Tensor, operands: Sequence[Any], tokens: Tensor, labels: Tensor, dtype: torch.dtype
+        self,
+        x: Tensor,
+        site_operands: Sequence[Any],
+        tokens: Tensor,
+        labels: Tensor,
+        dtype: torch.dtype,
     ) -> Tensor:
         if tokens.shape != labels.shape:
             raise DataError(f"{tuple(labels.shape)} labels for {tuple(tokens.shape)} tokens")
-        weight, bias, a, b, salt = self.site.own(Operands(*operands))
-        places, targets = to_device(self._labelled(labels), x.device)
-        tokens = to_device(tokens, x.device).flatten().index_select(0, places)
+        weight, bias, a, b, salt = self.site.own(Operands(*site_operands))
+        positions, targets = to_device(self._labelled(labels), x.device)
+        tokens = to_device(tokens, x.device).flatten().index_select(0, positions)
         with torch.autocast(x.device.type, enabled=False):
             all_rows = as_matrix(x)
             rows = all_rows.index_select(0, tokens).float()
@@ -107,28 +130,83 @@ class HeadLoss(Op):
         if self.reduction == "none":
             return (
                 losses.new_zeros(labels.numel())
-                .index_copy(0, places, losses)
+                .index_copy(0, positions, losses)
                 .view(labels.shape)
                 .to(dtype)
             )
         return (losses.mean() if self.reduction == "mean" else losses.sum()).to(dtype)
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return self.site.sharding
+
+    def sites_with_operands(self, call: Any) -> list[tuple[Site, Operands]]:
+        return [(self.site, Operands(*call.site_operands))]
+
+    def result_type(self, call: Call) -> TensorType:
+        (logits,) = self._result_types(call, call.x.shape[:-1], [call.dtype])
+        return logits.but(shape=call.labels.shape if self.reduction == "none" else ())
+
+    def layouts(self, call: Call) -> Layouts:
+        layout = Layout.WHOLE if self.sharding is None else Layout.ENTERED
+        adapters = dict.fromkeys(self._trained_adapters(call), layout)
+        return Layouts(Layout.WHOLE, {call.x: Layout.WHOLE, **adapters})
+
+    def collectives(self, call: Call) -> Iterator[Collective]:
+        """Each rank's three running values for each token, and the sum of `dx`."""
+        if self.sharding is not None:
+            name, tokens = call.site_operands[0].name, call.labels.unpadded
+            yield Collective(name, ALL_GATHER, FORWARD, 3 * self.tp_group.size * tokens * SUM_BYTES)
+            if call.x.requires_grad:
+                yield Collective(name, ALL_REDUCE, BACKWARD, tokens * call.x.shape[-1] * SUM_BYTES)
+
+    def cost(self, call: Call, rank: Rank) -> OpCost:
+        """`dx` is summed in forward, so backward scans the classes only for a head that trains."""
+        tokens, classes, features = (
+            call.labels.unpadded,
+            self.site.format.rows,
+            self.site.format.cols,
+        )
+        weights = classes * features * share_of(self.site, rank.tp_rank)
+        rows = FP32_BYTES * tokens * features
+        width = chunk_width(tokens, classes, rank.on_gpu)
+        chunks, chunk = classes / width, FP32_BYTES * tokens * width
+        scan = Work(2 * tokens * weights, 0, rows * chunks, weights, 3 * chunks)
+        rescans = any(each is not None and each.requires_grad for each in call.site_operands)
+        return OpCost(
+            total([scan] * (2 if call.result.requires_grad else 1)),
+            total([scan] * 2) if rescans else Work(0, 0, 4 * rows + call.x.bytes, 0, 4),
+            extra=rows * (2 if rescans else 1),
+            scratch=(2.5 * rows + chunk, rows + (chunk if rescans else 0)),
+        )
 
     def describe(self) -> str:
         cap = "" if self.logit_map.cap is None else f", soft cap {self.logit_map.cap:g}"
         return f"{self.site.whole_format.rows} classes, {self.reduction}{cap}"
 
     def _labelled(self, labels: Tensor) -> Tensor:
-        """`[2, n]` on the host: the places of the labels that count, and those labels."""
+        """`[2, n]` on the host: the positions of the labels that count, and those labels."""
         flat = on_host(labels)[0].flatten().long()
-        (places,) = (flat != self.ignore_index).nonzero(as_tuple=True)
-        targets, classes = flat[places], self.site.whole_format.rows
+        (positions,) = (flat != self.ignore_index).nonzero(as_tuple=True)
+        targets, classes = flat[positions], self.site.whole_format.rows
         outside = targets[(targets < 0) | (targets >= classes)]
         if outside.numel():
             raise DataError(f"label {int(outside[0])} is outside the model's {classes} classes")
-        return torch.stack([places, targets])
+        return torch.stack([positions, targets])
+
+
+def chunk_width(tokens: int, classes: int, on_gpu: bool) -> int:
+    """How many classes the scan takes at a time."""
+    elements = _GPU_CHUNK_ELEMENTS if on_gpu else _CHUNK_ELEMENTS
+    width = max(_MIN_CHUNK_WIDTH, elements // max(tokens, 1) // 256 * 256)
+    # cuBLAS is several times slower on rows that do not start on 16 bytes.
+    multiple = 8 if on_gpu else 1
+    return min(width, ceil_div(classes, 4 * multiple) * multiple)
 
 
 class _Chunk(NamedTuple):
+    """The logits of some classes, and `f'` over the slope for each, unless that is 1."""
+
     classes: slice
     part: KernelArgs
     logits: Tensor
@@ -139,6 +217,8 @@ class _Chunk(NamedTuple):
 
 
 class _Head(NamedTuple):
+    """This rank's part of the head, for one call."""
+
     op: HeadLoss
     weight: Tensor
     bias: Tensor | None
@@ -147,11 +227,7 @@ class _Head(NamedTuple):
     def chunks(self, rows: Tensor, projection: Tensor | None, b: Tensor | None) -> Iterator[_Chunk]:
         """The logits, a few classes at a time, each chunk in the memory of the one before."""
         tokens, classes = len(rows), len(self.weight)
-        elements = _GPU_CHUNK_ELEMENTS if rows.is_cuda else _CHUNK_ELEMENTS
-        width = max(_MIN_CHUNK_WIDTH, elements // max(tokens, 1) // 256 * 256)
-        # cuBLAS is several times slower on rows that do not start on 16 bytes.
-        multiple = 8 if rows.is_cuda else 1
-        width = min(width, ceil_div(classes, 4 * multiple) * multiple)
+        width = chunk_width(tokens, classes, rows.is_cuda)
         buffer = new_buffer(rows, (tokens * width,))
         rounded = rows.to(activation_dtype(self.op.compute_dtype))
         for start in range(0, classes, width):
@@ -169,6 +245,8 @@ class _Head(NamedTuple):
 
 
 class _TokenLosses(torch.autograd.Function):
+    """The scan: one loss for each of the `rows`. It saves their gradients, not their logits."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -213,12 +291,12 @@ class _TokenLosses(torch.autograd.Function):
         total = others + (label_logits - peak).exp()
         log_total = peak + total.log()
         if wants_grad:
-            places = targets.clamp(0, len(head.weight) - 1)
-            label_weight = others * label_flattening * (places == targets)[:, None]
+            positions = targets.clamp(0, len(head.weight) - 1)
+            label_weight = others * label_flattening * (positions == targets)[:, None]
             factor = head.op.logit_map.slope / total
-            grad_rows.sub_(label_weight * head.weight[places]).mul_(factor)
+            grad_rows.sub_(label_weight * head.weight[positions]).mul_(factor)
             if b is not None:
-                grad_projection.sub_(label_weight * b[places]).mul_(factor)
+                grad_projection.sub_(label_weight * b[positions]).mul_(factor)
             is_trained = any(ctx.needs_input_grad[4:])
             rescan = (log_total, targets, rows, projection, b) if is_trained else ()
             ctx.save_for_backward(grad_rows, grad_projection, *rescan)
@@ -279,6 +357,11 @@ def _head_grads(
     return [*grads[:2], None if grads[2] is None else grads[2][:, 0]]
 
 
+@declare(
+    Trait.RANK_LOCAL,
+    result_type=lambda call: TensorType((*call.x.shape[:-1], 1), torch.int64),
+    cost=op_costs.saves_nothing,
+)
 def token_numbers(x: Tensor) -> Tensor:
     """`[..., 1]` for `x [..., in]`: views of it tell where each token ends up."""
     return torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)

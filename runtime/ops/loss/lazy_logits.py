@@ -11,7 +11,7 @@ Both are computed from a snapshot, so nothing that happens after the call can ch
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.errors import StaleResultError
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.lazy_tensor import (
     METADATA_READS,
@@ -28,7 +29,10 @@ from lorapass.runtime.core.lazy_tensor import (
     is_within_a_function,
     saving_unseen,
 )
-from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.op import Op, result_like
+from lorapass.runtime.core.rules import Call, Collective
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 
 # A frozen head beyond this size would cost each call much of the memory that the fused loss saves.
 _LARGEST_COPIED_BYTES = 2**24
@@ -49,6 +53,9 @@ class Deferred(Op):
     compute: Callable[..., Tensor]
     loss_of: Callable[..., Tensor]
     copies_head: bool
+    traits = Trait.LAZY
+    subgraph_field = "compute"
+    cost = staticmethod(op_costs.view)
 
     def __call__(
         self,
@@ -67,6 +74,13 @@ class Deferred(Op):
         logits.loss_of = functools.partial(self._loss, list(map(_copied, loss_inputs)))
         return logits
 
+    def result_type(self, call: Call) -> TensorType:
+        return result_like(call, shape=tuple(call.shape), dtype=call.dtype)
+
+    def collectives(self, call: Call) -> Iterable[Collective]:
+        """None in a step, which does not read the logits."""
+        return ()
+
     def _logits(self, dtype: torch.dtype, sums: dict[int, Tensor], *inputs: Any) -> Tensor:
         if not all(torch.equal(_row_sums(inputs[at]), earlier) for at, earlier in sums.items()):
             raise StaleResultError(
@@ -83,9 +97,15 @@ class Deferred(Op):
 class ThroughLogits(Op):
     """The fused `loss`, with a second way for its gradient: through the lazy `logits`."""
 
+    traits = Trait.RANK_LOCAL | Trait.READS_LAZILY
+    cost = staticmethod(op_costs.view)
+
     def __call__(self, loss: Tensor, logits: "LazyLogits") -> Tensor:
         with saving_unseen():
             return _EitherWay.apply(loss, logits) if logits.requires_grad else loss
+
+    def result_type(self, call: Call) -> TensorType:
+        return call.loss.but()
 
 
 def _copied(value: Any) -> Any:

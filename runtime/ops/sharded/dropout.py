@@ -11,13 +11,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorapass.runtime.core import op_costs
+from lorapass.runtime.core.op import attention_type, declare
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 
+
+@declare(
+    Trait.RANDOM | Trait.RANK_LOCAL,
+    result_type=lambda call: TensorType(tuple(call.shape), call.dtype),
+    cost=op_costs.saves_nothing,
+)
 def dropout_factors(
     shape: Sequence[int], probability: float, dtype: torch.dtype, device: torch.device | None
 ) -> Tensor:
+    """What dropout would multiply a tensor of this shape by."""
     return F.dropout(torch.ones(shape, dtype=dtype, device=device), probability)
 
 
+@declare(
+    Trait.RANK_LOCAL,
+    result_type=lambda call: attention_type(call).but(dtype=call.query.dtype),
+    cost=lambda call, rank: op_costs.spelt_out_attention(call, call.factors),
+)
 def attention_with_factors(
     query: Tensor,
     key: Tensor,

@@ -1,5 +1,6 @@
 """An embedding whose table is divided by vocabulary, as the head that is tied to it is."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -7,8 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorapass.errors import DataError
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.rules import (
+    ALL_REDUCE,
+    FORWARD,
+    SUM_BYTES,
+    Call,
+    Collective,
+    Layout,
+    Layouts,
+)
 from lorapass.runtime.core.sharding import Sharding
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.memory.host_copies import on_host, to_device
 from lorapass.runtime.ops.collectives import group_of
 
@@ -18,25 +31,37 @@ class ShardedEmbedding(Op):
     """Each rank looks up the ids that it has, and an all-reduce fills in the rest."""
 
     sharding: Sharding
+    traits = Trait.EMBEDDING
     host_arguments = (0,)
+    host_operands = ("ids",)
+    cost = staticmethod(op_costs.embedding)
 
     @property
     def __name__(self) -> str:
         return "embedding"
 
-    def __call__(self, ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+    def __call__(self, ids: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         (ids,) = on_host(ids)
         outside = ids[(ids < 0) | (ids >= self.sharding.features)]
         if outside.numel():
             rows = self.sharding.features
             raise DataError(f"id {int(outside[0])} is outside the embedding's {rows} rows")
-        ids = to_device(ids, table.device)
+        ids = to_device(ids, weight.device)
         ((first, stop),) = self.sharding.own_ranges
         is_own = (ids >= first) & (ids < stop)
         with torch.no_grad():
-            rows_here = F.embedding((ids - first) * is_own, table)
+            rows_here = F.embedding((ids - first) * is_own, weight)
             term = rows_here.masked_fill_(~is_own.unsqueeze(-1), 0)
             return group_of(self.sharding.tp_group).all_reduce(term).to(dtype).detach()
+
+    def result_type(self, call: Call) -> TensorType:
+        return TensorType((*call.ids.shape, call.weight.shape[-1]), call.dtype)
+
+    def layouts(self, call: Call) -> Layouts:
+        return Layouts(Layout.WHOLE, {call.ids: Layout.WHOLE})
+
+    def collectives(self, call: Call) -> Iterator[Collective]:
+        yield Collective("embedding", ALL_REDUCE, FORWARD, call.result.elements * SUM_BYTES)
 
     def describe(self) -> str:
         return f"{self.sharding.own_count} of {self.sharding.features} rows"

@@ -35,7 +35,7 @@ def activation(rng, *shape):
 def test_rms_norm(operations):
     for rng, tokens, width, label in cases():
         weight = rng.choice([None, torch.randn(width), torch.randn(width).bfloat16()])
-        op = FrozenRmsNorm(operations, 0.3)
+        op = FrozenRmsNorm(operations.name, 0.3)
         assert_matches(
             functools.partial(op, weight=weight, dtype=rng.choice([FP32, BF16])),
             lambda x, w=weight: F.rms_norm(x, x.shape[-1:], w if w is None else w.double(), 0.3),
@@ -48,14 +48,14 @@ def test_rms_norm(operations):
 def test_gated_activation(operations, name):
     for rng, tokens, width, label in cases():
         inputs = 3 * activation(rng, 2, tokens, width), activation(rng, 2, tokens, width)
-        op = GatedActivation(operations, name)
+        op = GatedActivation(operations.name, name)
         assert_matches(op, lambda gate, up: ACTIVATIONS[name](gate) * up, inputs, label)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_a_gate_is_right_far_from_zero(operations, name):
     gate = torch.tensor([-1e10, -200, -30, -1e-30, 0, 1e-30, 30, 200, 1e10, torch.nan])
-    result = GatedActivation(operations, name)(gate, torch.ones_like(gate))
+    result = GatedActivation(operations.name, name)(gate, torch.ones_like(gate))
     expected = ACTIVATIONS[name](gate.double()).float()
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-35, equal_nan=True)
 
@@ -69,7 +69,9 @@ def test_rotary(operations):
             return x * cos + torch.cat((-second, first), -1) * sin
 
         x = activation(rng, 2, tokens, 3, 2 * half).transpose(1, 2)
-        assert_matches(functools.partial(Rotary(operations), cos=cos, sin=sin), formula, [x], label)
+        assert_matches(
+            functools.partial(Rotary(operations.name), cos=cos, sin=sin), formula, [x], label
+        )
 
 
 def check_scan():
