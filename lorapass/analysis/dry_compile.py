@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from lorapass.bind.bind import weight_names
-from lorapass.capture.dynamo import Traced, first_line, own_size_history, placeholder_results
+from lorapass.capture.dynamo import Traced, own_size_history, placeholder_results
 from lorapass.capture.repeated_layers import LayerPattern, leaving_out
 from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_router_outputs
 from lorapass.compiler.compile import rewrite
@@ -25,6 +25,7 @@ from lorapass.passes.ir.sizes import SizeValues, known_sizes
 from lorapass.passes.ir.snapshots import Graphs
 from lorapass.passes.recompute import Recompute, copy_of
 from lorapass.utils.loss_output import loss_or_output
+from lorapass.utils.text import first_line
 
 # No other size of a model is likely to be one of these, or to follow from them by chance.
 _ODD_ROWS, _ODD_TOKENS = (5, 13), (11, 17)

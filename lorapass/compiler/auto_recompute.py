@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorapass.capture.dynamo import first_line
 from lorapass.capture.weightless import is_stub
 from lorapass.config.plan import Plan
 from lorapass.costs.free_memory import (
@@ -31,6 +30,7 @@ from lorapass.passes.ir.sizes import SizeValues, known_sizes
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.recompute import Recompute
 from lorapass.runtime.ops.recompute import Recomputed
+from lorapass.utils.text import first_line
 
 
 class MemoryBudget:

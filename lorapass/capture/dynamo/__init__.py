@@ -1,0 +1,33 @@
+"""The Dynamo front end. Every private Dynamo API that lorapass uses is in this package."""
+
+from lorapass.capture.dynamo.graphs import (
+    as_program,
+    break_reason,
+    guard_global_hooks,
+    placeholder_results,
+)
+from lorapass.capture.dynamo.settings import (
+    MAX_TRACES,
+    has_saved_tensor_hooks,
+    help_other_traces,
+    own_size_history,
+    set_up_dynamo,
+    watching_traces,
+)
+from lorapass.capture.dynamo.traced import Backend, Traced, TraceError
+
+__all__ = [
+    "MAX_TRACES",
+    "Backend",
+    "TraceError",
+    "Traced",
+    "as_program",
+    "break_reason",
+    "guard_global_hooks",
+    "has_saved_tensor_hooks",
+    "help_other_traces",
+    "own_size_history",
+    "placeholder_results",
+    "set_up_dynamo",
+    "watching_traces",
+]
