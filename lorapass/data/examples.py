@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from lorapass.chat.chat_format import ChatFormat
 from lorapass.data.lengths import Example, Lengths
 from lorapass.data.limits import ModelLimits
+from lorapass.data.locations import RowLocation, Tally, count_of, within
 from lorapass.data.options import DataOptions
-from lorapass.data.places import Place, Tally, count_of, within
 from lorapass.data.rows import read_rows
 from lorapass.data.sources import Sources, paths_of
 from lorapass.data.token_store import token_store
@@ -35,7 +35,7 @@ class Examples:
     overlong_rows: int  # left out, with all of their labels cut off
     unusable_rows: int  # left out for any other cause
     fingerprint: str  # a hash of every row's tokens and labels
-    longest_place: Place  # where the longest row came from
+    longest_location: RowLocation  # where the longest row came from
     template_date: str | None  # if the chat template printed one
     end_token_ids: frozenset[int]  # those that the rows teach the model to stop at
 
@@ -88,18 +88,18 @@ def load_examples(
     limits, tally = ModelLimits.of(config), Tally()
     lengths = Lengths(limits, max_length, tally)
     chat = ChatFormat(tokenizer, config, generation_config, day=options.template_date)
-    longest, end_token_ids = (0, Place(source, 1)), set()
+    longest, end_token_ids = (0, RowLocation(source, 1)), set()
     is_excluded = _among(unlike)
     with token_store() as store:
         for row in tokenize_rows(read_rows(path, options, tally), chat, tally):
             for ids, is_label in lengths.pieces(row, tokenizer.bos_token_id):
-                with within(row.place):
+                with within(row.location):
                     limits.check_token(int(ids.max()), tokenizer)
                 if is_excluded(ids):
-                    tally.skip("it is also a training row, so it is not held out", row.place)
+                    tally.skip("it is also a training row, so it is not held out", row.location)
                 else:
                     store.append(ids, is_label)
-                    longest = max(longest, (len(ids), row.place), key=lambda each: each[0])
+                    longest = max(longest, (len(ids), row.location), key=lambda each: each[0])
             ends = row.is_label & ~np.append(row.is_label[1:], False)
             end_token_ids.update(row.ids[ends].tolist())
         lengths.check_some_row_fits(source)
@@ -119,7 +119,7 @@ def load_examples(
             overlong_rows=lengths.skipped,
             unusable_rows=tally.skipped,
             fingerprint=store.fingerprint(),
-            longest_place=longest[1],
+            longest_location=longest[1],
             template_date=chat.printed_day(),
             end_token_ids=frozenset(end_token_ids),
         )

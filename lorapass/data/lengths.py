@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorapass.data.limits import ModelLimits
-from lorapass.data.places import Tally
+from lorapass.data.locations import Tally
 from lorapass.data.tokenizing import Tokenized
 from lorapass.errors import DataError
 
@@ -30,11 +30,11 @@ class Lengths:
             self.truncated += 0 < kept < whole
             return [(row.ids[:kept], row.is_label[:kept])] if kept else []
         if not row.is_text:
-            raise row.place.error(
+            raise row.location.error(
                 f"its {whole:,} tokens are beyond the model's {positions:,} positions, and a chat "
                 f"cannot be split. Shorten it, or give --max-length {positions} to cut such rows"
             )
-        self._tally.note(f"of text split to fit the model's {positions:,} positions", row.place)
+        self._tally.note(f"of text split to fit the model's {positions:,} positions", row.location)
         # Nothing predicts a piece's first token, so it is BOS or else the last one's end again.
         pieces = []
         for first in range(0, whole - 1, max(positions - 1, 1)):

@@ -7,8 +7,8 @@ from pathlib import Path
 from lorapass.chat.conversations import Conversation, Message, Row, is_trained
 from lorapass.data.layouts.messages import Note
 from lorapass.data.layouts.records import RecordReader
+from lorapass.data.locations import RowLocation, Tally, within
 from lorapass.data.options import DataOptions
-from lorapass.data.places import Place, Tally, within
 from lorapass.data.readers import read_records
 from lorapass.data.sources import Sources, data_files, is_pipe, paths_of
 from lorapass.data.values import FileError, check_value
@@ -17,7 +17,7 @@ from lorapass.errors import DataError
 
 def read_rows(
     sources: Sources, options: DataOptions | None = None, tally: Tally | None = None
-) -> Iterator[tuple[Place, Row]]:
+) -> Iterator[tuple[RowLocation, Row]]:
     """Each row, in file order. The first broken one raises `DataError`; `tally` counts the rest."""
     for path in paths_of(sources):
         yield from _source_rows(path, options or DataOptions(), tally or Tally())
@@ -29,28 +29,30 @@ def check_rows(sources: Sources, options: DataOptions | None = None) -> None:
         pass
 
 
-def _source_rows(path: Path, options: DataOptions, tally: Tally) -> Iterator[tuple[Place, Row]]:
+def _source_rows(
+    path: Path, options: DataOptions, tally: Tally
+) -> Iterator[tuple[RowLocation, Row]]:
     reader, is_empty, skipped_before = RecordReader(options), True, tally.skipped
     for file in data_files(path, options):
-        for place, value in read_records(file, options, reader.fields, tally):
-            with within(place):
+        for location, value in read_records(file, options, reader.fields, tally):
+            with within(location):
                 check_value(value)
-            note = functools.partial(tally.note, place=place)
+            note = functools.partial(tally.note, location=location)
             try:
-                rows = reader.read(value, place, note)
+                rows = reader.read(value, location, note)
             except DataError as error:
                 if not options.skip_broken_rows or isinstance(error, FileError):
-                    raise place.error(error) from None
-                tally.skip("broken", f"{place}: {error}")
+                    raise location.error(error) from None
+                tally.skip("broken", f"{location}: {error}")
                 continue
             if not rows:
-                tally.skip("its weight is 0", place)
+                tally.skip("its weight is 0", location)
             for row in rows:
                 if lack := _lack(row):
-                    tally.skip(lack, place)
+                    tally.skip(lack, location)
                 else:
                     is_empty = False
-                    yield place, row if isinstance(row, str) else _without_blanks(row, note)
+                    yield location, row if isinstance(row, str) else _without_blanks(row, note)
     if is_empty and tally.skipped > skipped_before:
         raise DataError(f"{path} has no row to train on. {tally.causes()}")
     if is_empty:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lorapass.data.options import DataOptions, flag_of
-from lorapass.data.readers.streams import format_suffix
+from lorapass.data.readers.text_file import format_suffix
 from lorapass.data.splits import DATA_SUFFIXES, choose_files
 from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice

@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from lorapass.data.locations import count_of
 from lorapass.data.options import DataOptions
-from lorapass.data.places import count_of
 from lorapass.data.readers import COLUMNAR_SUFFIXES, LINED_SUFFIXES, TEXT_SUFFIXES
-from lorapass.data.readers.streams import format_suffix
+from lorapass.data.readers.text_file import format_suffix
 from lorapass.data.values import first_of, listed
 from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lorapass.chat.chat_format import ChatFormat, Rendered
 from lorapass.chat.conversations import Row
 from lorapass.chat.markers import LITERAL, Span
-from lorapass.data.places import Place, Tally, within
+from lorapass.data.locations import RowLocation, Tally, within
 from lorapass.errors import ModelError
 
 # Enough text for the tokenizer's threads, and little enough that its offsets stay small.
@@ -18,7 +18,7 @@ _CHARACTERS_PER_CALL = 200_000
 
 @dataclass(frozen=True, eq=False)
 class Tokenized:
-    place: Place
+    location: RowLocation
     is_text: bool  # and not a conversation
     rendered: Rendered
     ids: NDArray[np.int32]
@@ -40,7 +40,7 @@ class Tokenized:
 
 
 def tokenize_rows(
-    rows: Iterable[tuple[Place, Row]], chat: ChatFormat, tally: Tally
+    rows: Iterable[tuple[RowLocation, Row]], chat: ChatFormat, tally: Tally
 ) -> Iterator[Tokenized]:
     if not getattr(chat.tokenizer, "is_fast", False):
         raise ModelError(
@@ -50,31 +50,31 @@ def tokenize_rows(
     for chunk in _rendered_chunks(rows, chat, tally):
         texts = [rendered.text for *_, rendered in chunk]
         encodings = chat.tokenizer(texts, add_special_tokens=False, verbose=False).encodings
-        for (place, is_text, rendered), encoding in zip(chunk, encodings, strict=True):
+        for (location, is_text, rendered), encoding in zip(chunk, encodings, strict=True):
             id_list, offsets = encoding.ids, encoding.offsets
             if rendered.escaped:
-                with within(place):
+                with within(location):
                     id_list, offsets = chat.encoder.encode_escaped(rendered.escaped)
                 kept = np.cumsum([0, *(character != LITERAL for character in rendered.escaped)])
                 offsets = [(int(kept[start]), int(kept[end])) for start, end in offsets]
             ids = np.array(id_list, np.int32)
             is_label = _labelled(ids, offsets, rendered.spans, chat.special_ids)
             if not (labels := np.flatnonzero(is_label)).size:
-                raise place.error("the tokenizer leaves no token to train on")
-            yield Tokenized(place, is_text, rendered, ids, offsets, is_label, labels)
+                raise location.error("the tokenizer leaves no token to train on")
+            yield Tokenized(location, is_text, rendered, ids, offsets, is_label, labels)
 
 
 def _rendered_chunks(
-    rows: Iterable[tuple[Place, Row]], chat: ChatFormat, tally: Tally
-) -> Iterator[list[tuple[Place, bool, Rendered]]]:
+    rows: Iterable[tuple[RowLocation, Row]], chat: ChatFormat, tally: Tally
+) -> Iterator[list[tuple[RowLocation, bool, Rendered]]]:
     chunk, characters = [], 0
-    for place, row in rows:
-        with within(place):
+    for location, row in rows:
+        with within(location):
             texts = chat.render(row)
         for rendered in texts:
             for note in rendered.notes:
-                tally.note(note, place)
-            chunk.append((place, isinstance(row, str), rendered))
+                tally.note(note, location)
+            chunk.append((location, isinstance(row, str), rendered))
             characters += len(rendered.text)
             if characters >= _CHARACTERS_PER_CALL:
                 yield chunk

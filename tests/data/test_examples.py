@@ -213,7 +213,7 @@ def test_a_chat_is_whole_by_default_and_refused_beyond_the_positions(load):
     long = {"question": "x" * 1100, "answer": "y" * 900}
     examples = load([EXCHANGE, {"text": ""}, long])
     assert (examples[1][1].sum(), examples.truncated_rows) == (901, 0)
-    assert "row 3 (line 3)" in str(examples.longest_place)
+    assert "row 3 (line 3)" in str(examples.longest_location)
     with pytest.raises(DataError, match=r"row 2.*32 positions.*--max-length 32"):
         load([EXCHANGE, long], config=LEARNED)
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorapass.data.readers import streams
+from lorapass.data.readers import text_file as streams
 from lorapass.data.rows import check_rows
 from lorapass.data.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.errors import DataError

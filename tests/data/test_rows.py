@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 from lorapass.data.layouts.messages import MAX_MESSAGES
+from lorapass.data.locations import Tally
 from lorapass.data.options import DataOptions
-from lorapass.data.places import Tally
 from lorapass.data.rows import check_rows, read_rows
 from lorapass.data.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.errors import DataError
@@ -40,7 +40,7 @@ def test_encodings_and_line_ends_give_the_same_rows(path, encoding, newline):
     text = "é\u2028\u0085\u010a 😀"
     lines = [json.dumps({"text": text}, ensure_ascii=False), "", " \t", '\ufeff{"text": "b"}']
     path.write_bytes(newline.join(lines).encode(encoding))
-    assert [(place.row, row) for place, row in read_rows(path)] == [(1, text), (4, "b")]
+    assert [(location.row, row) for location, row in read_rows(path)] == [(1, text), (4, "b")]
 
 
 @pytest.mark.parametrize(

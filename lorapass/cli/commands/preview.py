@@ -45,7 +45,7 @@ def preview(
     from lorapass.data.examples import losses
     from lorapass.data.lengths import Lengths
     from lorapass.data.limits import ModelLimits
-    from lorapass.data.places import Tally, count_of
+    from lorapass.data.locations import Tally, count_of
     from lorapass.data.rows import check_rows, read_rows
     from lorapass.data.tokenizing import tokenize_rows
 
@@ -70,12 +70,12 @@ def preview(
         try:
             lengths.pieces(row)
         except DataError:
-            tally.note("beyond the model's positions, refused without --max-length", row.place)
+            tally.note("beyond the model's positions, refused without --max-length", row.location)
         rendered = row.rendered_within(max_length)
         if rendered and as_json:
             _show_json(rendered)
         elif rendered:
-            _show_marked(str(row.place), rendered, color)
+            _show_marked(str(row.location), rendered, color)
     lengths.check_some_row_fits(file)
     tally.report()
     cut = losses(max_length, lengths.truncated, lengths.skipped, tally.skipped)

@@ -38,7 +38,7 @@ OPTIONAL = (*_INPUTS, *_SYSTEM[:2], "history", "passage", "choices")
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """Field names, as `plain_name` spells them or as a flag gave them."""
 
     messages: str | None = None
@@ -74,13 +74,15 @@ def known_fields(options: DataOptions) -> frozenset[str]:
     return frozenset((*_NAMES, *map(plain_name, options.columns().values())))
 
 
-def detect_layout(record: dict[str, Any], options: DataOptions, previous: Layout | None) -> Layout:
+def detect_layout(
+    record: dict[str, Any], options: DataOptions, previous: RowLayout | None
+) -> RowLayout:
     """The layout of a record whose keys are plain names. That of the row before breaks ties."""
     filled = {name for name, value in record.items() if value is not None}
     named = {part: plain_name(name) for part, name in options.columns().items()}
     free = filled.difference(named.values())
     if "text_column" in named:
-        return Layout(text=named["text_column"])
+        return RowLayout(text=named["text_column"])
     layout = _chat_layout(record, free, named)
     if layout is None and previous and len(filled.intersection(previous.required)) == 1:
         # Half of the file's own layout is a broken row, even if it also has a `text` column.
@@ -99,22 +101,24 @@ def detect_layout(record: dict[str, Any], options: DataOptions, previous: Layout
     )
 
 
-def _chat_layout(record: dict[str, Any], free: set[str], named: dict[str, str]) -> Layout | None:
+def _chat_layout(record: dict[str, Any], free: set[str], named: dict[str, str]) -> RowLayout | None:
     if "messages_column" in named:
-        return Layout(messages=named["messages_column"])
+        return RowLayout(messages=named["messages_column"])
     name = next((name for name in MESSAGES if name in free and holds_list(record[name])), None)
     if name is None or named.keys() & {"prompt_column", "input_column"}:
         return None
     if "completion_column" in named:
         has_request = not free.isdisjoint(_USUAL_ANSWERS)
-        return None if has_request else Layout(prompt=name, completion=named["completion_column"])
+        return (
+            None if has_request else RowLayout(prompt=name, completion=named["completion_column"])
+        )
     answer = first_of(("completion", "response", "answer", "output", "chosen"), free)
     last = read_messages(list_of(record[name], name)[-1:], name, lambda _: None) if answer else []
     if last and last[-1]["role"] != "assistant":
         if answer == "chosen":
             raise preference_error()
-        return Layout(prompt=name, completion=answer)
-    return Layout(messages=name)
+        return RowLayout(prompt=name, completion=answer)
+    return RowLayout(messages=name)
 
 
 def _pairs(free: set[str], named: dict[str, str]) -> list[tuple[str, str]]:
@@ -130,7 +134,7 @@ def _pairs(free: set[str], named: dict[str, str]) -> list[tuple[str, str]]:
 
 def _exchange_layout(
     record: dict[str, Any], free: set[str], named: dict[str, str]
-) -> Layout | None:
+) -> RowLayout | None:
     pairs = _pairs(free, named)
     if not pairs:
         if named.keys() - {"system_column"}:
@@ -148,10 +152,10 @@ def _exchange_layout(
             )
     inputs = [name for name in _INPUTS + _PASSAGES if name in free and name != request]
     inputs = [named["input_column"]] if "input_column" in named else inputs
-    return Layout(prompt=request, inputs=tuple(inputs), completion=answer)
+    return RowLayout(prompt=request, inputs=tuple(inputs), completion=answer)
 
 
-def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None) -> Layout:
+def _last_resort(record: dict[str, Any], free: set[str], previous: RowLayout | None) -> RowLayout:
     """Plain text, or else the layout whose reading will say what the record lacks."""
     half = first_of((*_USUAL_ANSWERS, "input", *_ANSWERS), free - {"user", "target"})
     if "text" in free and half:
@@ -160,16 +164,16 @@ def _last_resort(record: dict[str, Any], free: set[str], previous: Layout | None
             "--text-column, or --prompt-column and --completion-column"
         )
     if "text" in free or ("text" in record and not half):
-        return Layout(text="text")
+        return RowLayout(text="text")
     if {"chosen", "rejected"} <= free:
         raise preference_error()
     chats = [name for name, value in record.items() if opens_with_message(value)]
     if name := chats[0] if len(chats) == 1 and not half else first_of(MESSAGES[:2], record):
-        return Layout(messages=name)
+        return RowLayout(messages=name)
     if previous and any(name in record for name in previous.required):
         return previous
     if pairs := _pairs(set(record), {}):
-        return Layout(prompt=pairs[0][0], completion=pairs[0][1])
+        return RowLayout(prompt=pairs[0][0], completion=pairs[0][1])
     if half in _USUAL_ANSWERS:
         raise DataError(
             f"{_USUAL_ANSWERS[half][0]!r} is missing; the fields are {listed(record)}. "

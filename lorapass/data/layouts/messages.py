@@ -8,7 +8,7 @@ from typing import Any
 from lorapass.chat.conversations import Function, Message, ToolCall
 from lorapass.data import values
 from lorapass.data.layouts.other_tasks import refuse_false_answer, refuse_media
-from lorapass.data.places import within
+from lorapass.data.locations import within
 from lorapass.data.values import as_text, dict_of, list_of, listed, parsed, plain_name, string_of
 from lorapass.errors import DataError, did_you_mean
 

@@ -11,7 +11,7 @@ from lorapass.data import values
 from lorapass.data.layouts import messages as chats
 from lorapass.data.layouts import other_tasks
 from lorapass.data.layouts.choices import choices_text
-from lorapass.data.layouts.detect import OPTIONAL, Layout, detect_layout, known_fields
+from lorapass.data.layouts.detect import OPTIONAL, RowLayout, detect_layout, known_fields
 from lorapass.data.layouts.messages import (
     Note,
     holds_parts,
@@ -19,8 +19,8 @@ from lorapass.data.layouts.messages import (
     read_content,
     read_messages,
 )
+from lorapass.data.locations import RowLocation
 from lorapass.data.options import DataOptions, flag_of
-from lorapass.data.places import Place
 from lorapass.data.values import is_blank, json_kind, list_of, listed, plain_name, string_of
 from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice
@@ -37,14 +37,14 @@ class RecordReader:
     def __init__(self, options: DataOptions) -> None:
         self.fields = known_fields(options)
         self._options = options
-        self._layout: Layout | None = None
+        self._layout: RowLayout | None = None
         self._named = set(map(plain_name, options.columns().values()))
         self._first_kinds: dict[str, str] = {}  # of the fields that have had a value
         self._first_names: list[str] = []
         self._unmet = options.columns()  # the flags whose column no row has had
         self._unused: set[str] = set()
 
-    def read(self, value: Any, place: Place, note: Note) -> list[Row]:
+    def read(self, value: Any, location: RowLocation, note: Note) -> list[Row]:
         record, is_first = self._record(value), self._layout is None
         self._unmet = {k: name for k, name in self._unmet.items() if plain_name(name) not in record}
         if is_first:
@@ -57,14 +57,14 @@ class RecordReader:
         for name in layout.required:
             if name not in record:
                 raise DataError(f"{name!r} is missing; the fields are {listed(record)}")
-        self._check_unused(record, layout, place, is_first)
+        self._check_unused(record, layout, location, is_first)
         if layout.text:
             is_trained = is_blank(record.get(_WEIGHT)) or is_weighted(record[_WEIGHT], _WEIGHT)
             return [self._string(record, layout.text, note)] if is_trained else []
         if layout.completion != "instances":
             return [self._conversation(record, layout, note)]
         # Self-Instruct keeps an instruction once, with a list of inputs and outputs.
-        layout = Layout(prompt=layout.prompt, inputs=("input",), completion="output")
+        layout = RowLayout(prompt=layout.prompt, inputs=("input",), completion="output")
         instances = list_of(record["instances"], "instances") or [{}]
         rows = (record | {"output": None} | values.dict_of(e, "instances") for e in instances)
         return [self._conversation(each, layout, note) for each in rows]
@@ -94,7 +94,9 @@ class RecordReader:
                 raise DataError(f"the field {name!r} appears twice, with different values")
         return record
 
-    def _check_unused(self, record: _Record, layout: Layout, place: Place, is_first: bool) -> None:
+    def _check_unused(
+        self, record: _Record, layout: RowLayout, location: RowLocation, is_first: bool
+    ) -> None:
         """Refuse a field that changes what the row means. Name any other when it is first met."""
         used = (*layout.used, _WEIGHT, _VARIABLES)
         unused = {n: value for n, value in record.items() if n not in used and not is_blank(value)}
@@ -112,12 +114,12 @@ class RecordReader:
                 raise DataError(f"no earlier row has {name!r}. Did you mean {meant[0]!r}?")
         if new and len(self._unused) < _MAX_LISTED_FIELDS:
             self._unused.update(new)
-            where = place.file if is_first else place
+            where = location.file if is_first else location
             has_classes = layout.text and not {*other_tasks.CLASS_LABELS, "target"}.isdisjoint(new)
             caveat = ". The model learns to write the text: no classifier is learnt"
             notice(f"{where}: {layout}; not used: {listed(new)}{caveat if has_classes else ''}")
 
-    def _conversation(self, record: _Record, layout: Layout, note: Note) -> Conversation:
+    def _conversation(self, record: _Record, layout: RowLayout, note: Note) -> Conversation:
         if layout.messages:
             messages = read_messages(record[layout.messages], layout.messages, note)
         else:
@@ -139,7 +141,7 @@ class RecordReader:
             may_be_rendered=len(messages) == 2 and isinstance(record.get(layout.prompt or ""), str),
         )
 
-    def _exchange(self, record: _Record, layout: Layout, note: Note) -> list[Message]:
+    def _exchange(self, record: _Record, layout: RowLayout, note: Note) -> list[Message]:
         assert layout.prompt and layout.completion
         request = self._turns(record, layout.prompt, "user", note)
         answer = self._turns(record, layout.completion, "assistant", note)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
+from lorapass.data.locations import RowLocation, Tally
 from lorapass.data.options import DataOptions
-from lorapass.data.places import Place, Tally
 from lorapass.data.readers.json_files import OPENS_AS_JSON, JsonFile
 from lorapass.data.readers.plain_text import read_plain_text
-from lorapass.data.readers.streams import Text, format_suffix, open_bytes
 from lorapass.data.readers.tables import find_header, read_table
+from lorapass.data.readers.text_file import Text, format_suffix, open_bytes
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
@@ -29,7 +29,7 @@ _UNREAD_OPENINGS = {
 
 def read_records(
     path: Path, options: DataOptions, fields: Set[str], tally: Tally
-) -> Iterator[tuple[Place, Any]]:
+) -> Iterator[tuple[RowLocation, Any]]:
     """Each row of one file as it is stored. `fields` are the names that a row may have."""
     suffix = format_suffix(path.name)
     with open_bytes(path) as file:
@@ -45,9 +45,9 @@ def read_records(
             text = Text(str(path), file, options.encoding)
             try:
                 for value in _text_values(text, suffix, options, fields, tally):
-                    yield text.place, value
+                    yield text.location, value
             except DataError as error:
-                raise text.place.error(error) from None
+                raise text.location.error(error) from None
 
 
 def _text_values(

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from lorapass.data.places import Place
+from lorapass.data.locations import RowLocation
 from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -18,8 +18,8 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _MAX_ROW_BYTES = 16 * MAX_ROW_CHARACTERS
 
 
-def read_columnar(name: str, file: Any) -> Iterator[tuple[Place, dict[str, Any]]]:
-    place = Place(name, 1)
+def read_columnar(name: str, file: Any) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
+    location = RowLocation(name, 1)
     try:
         for batch in _batches(file):
             # Times are never trained on, and Python cannot represent all of them.
@@ -27,13 +27,13 @@ def read_columnar(name: str, file: Any) -> Iterator[tuple[Place, dict[str, Any]]
             readable, is_large = batch.select(kept), batch.nbytes > _MAX_ROW_BYTES
             for row in (readable.slice(index, 1) for index in range(len(readable))):
                 if is_large and row.nbytes > _MAX_ROW_BYTES:
-                    raise place.error(TOO_LONG)
+                    raise location.error(TOO_LONG)
                 (record,) = row.to_pylist(maps_as_pydicts="strict")
-                yield place, {key: _without_nulls(value) for key, value in record.items()}
-                place = Place(name, place.row + 1)
+                yield location, {key: _without_nulls(value) for key, value in record.items()}
+                location = RowLocation(name, location.row + 1)
     except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
         cause = str(error).partition("\n")[0]
-        raise place.error(f"damaged, or not Parquet or Arrow: {cause}") from None
+        raise location.error(f"damaged, or not Parquet or Arrow: {cause}") from None
 
 
 def _batches(file: Any) -> Iterator[Any]:

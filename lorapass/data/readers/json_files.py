@@ -10,7 +10,7 @@ from typing import Any
 
 from lorapass.data.layouts.detect import MESSAGES
 from lorapass.data.layouts.messages import is_message
-from lorapass.data.readers.streams import Text
+from lorapass.data.readers.text_file import Text
 from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, decode_json, object_of, plain_name
 from lorapass.errors import DataError
 from lorapass.notices import notice
@@ -88,7 +88,7 @@ class JsonFile:
         elif not (self._rows or self._next()) and (rows := _table_rows(record, self._fields)):
             notice(f"{name}: its one object is read as a table of {len(rows):,} rows")
             for row in rows:
-                self._text.place = self._text.place._replace(row=self._rows + 1, line=None)
+                self._text.location = self._text.location._replace(row=self._rows + 1, line=None)
                 yield row
         else:
             yield record

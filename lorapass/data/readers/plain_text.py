@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from lorapass.data.readers.streams import LINE_END, Text
+from lorapass.data.readers.text_file import LINE_END, Text
 from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG
 from lorapass.errors import DataError
 from lorapass.notices import notice
@@ -25,4 +25,4 @@ def read_plain_text(text: Text, unit: str | None) -> Iterator[dict[str, str]]:
                 if len(passage) > MAX_ROW_CHARACTERS:
                     raise DataError(f"{TOO_LONG}; see --text-rows")
             yield {"text": passage.strip("\n")}
-        text.begin_row(text.place.row + bool(passage.strip()))
+        text.begin_row(text.location.row + bool(passage.strip()))

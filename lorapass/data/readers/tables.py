@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from lorapass.data.places import Tally, count_of
-from lorapass.data.readers.streams import LINE_END, Text
+from lorapass.data.locations import Tally, count_of
+from lorapass.data.readers.text_file import LINE_END, Text
 from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, listed, object_of, plain_name
 from lorapass.errors import DataError
 from lorapass.notices import notice
@@ -59,9 +59,9 @@ def read_table(
         else:
             cells = _cells(line, text, header, is_spaced, quoting == "unclear")
         if quoting == "bare" and '"' in line:
-            tally.note("with bare quotes, kept as text", text.place)
+            tally.note("with bare quotes, kept as text", text.location)
         if _is_header(cells, header.names, fields):
-            tally.skip("a repeat of the header", text.place)
+            tally.skip("a repeat of the header", text.location)
             header = header._replace(names=cells)
         elif "".join(cells).strip() and not (above and line.strip() == "```"):
             yield _record(cells, header)

@@ -14,7 +14,7 @@ from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.free_memory import format_size, free_memory, ranks_on_this_host, stated_memory
 from lorapass.costs.hardware import Hardware
 from lorapass.data.examples import Examples
-from lorapass.data.places import Place
+from lorapass.data.locations import RowLocation
 from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.notices import notice
 from lorapass.pretrained import Pretrained
@@ -38,25 +38,25 @@ def check_memory(
     `--max-length` the user has chosen the length, and gets only a notice.
     """
     room = _Room(Pretrained(inputs.repository), plan, device)
-    place, shape = _longest_batch(inputs.examples, settings.batch_size)
+    location, shape = _longest_batch(inputs.examples, settings.batch_size)
     if shortage := room.shortage(shape):
         if settings.max_length is None and shape[1] > _LONG_ROW:
             raise RunError(
-                f"{place} is too long for the memory: {shortage} To try all the same, pass "
+                f"{location} is too long for the memory: {shortage} To try all the same, pass "
                 f"--max-length {shape[1]}."
             )
-        notice(f"this run will probably not fit in memory at {place}, its longest: {shortage}")
+        notice(f"this run will probably not fit in memory at {location}, its longest: {shortage}")
     elif inputs.held_out is not None:
-        place, held_out_shape = _longest_batch(inputs.held_out, settings.batch_size)
+        location, held_out_shape = _longest_batch(inputs.held_out, settings.batch_size)
         if held_out_shape[1] > shape[1] and (shortage := room.shortage(held_out_shape)):
             notice(
-                f"evaluation may not fit in memory at {place}, as training would not: {shortage}"
+                f"evaluation may not fit in memory at {location}, as training would not: {shortage}"
             )
 
 
-def _longest_batch(examples: Examples, batch_size: int) -> tuple[Place, tuple[int, int]]:
+def _longest_batch(examples: Examples, batch_size: int) -> tuple[RowLocation, tuple[int, int]]:
     length = int(np.diff(examples.bounds).max())
-    return examples.longest_place, (min(batch_size, len(examples)), length)
+    return examples.longest_location, (min(batch_size, len(examples)), length)
 
 
 class _Room:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lorapass.data.places import Place
+from lorapass.data.locations import RowLocation
 from lorapass.data.values import LONE_SURROGATE, MAX_ROW_CHARACTERS, TOO_LONG
 from lorapass.errors import DataError
 
@@ -52,7 +52,7 @@ class Text:
     def __init__(self, name: str, file: io.BufferedReader, encoding: str | None) -> None:
         self.name, self.buffer, self.at = name, "", 0
         self.taken, self.line = 0, 1  # before the next character, and its line
-        self.place = Place(name, 1, 1)  # of the row that is being read
+        self.location = RowLocation(name, 1, 1)  # of the row that is being read
         encoding = encoding or json.detect_encoding(file.peek(4)[:4])
         # Bad bytes become surrogates, to be reported in their own row and not a block early.
         errors = "surrogatepass" if "16" in encoding or "32" in encoding else "surrogateescape"
@@ -61,7 +61,7 @@ class Text:
         self.take(self.ahead(1) == "\ufeff")
 
     def begin_row(self, number: int) -> None:
-        self.place = Place(self.name, number, self.line)
+        self.location = RowLocation(self.name, number, self.line)
 
     def ahead(self, count: int = 1 << 16) -> str:
         """The next characters, which stay to be taken."""

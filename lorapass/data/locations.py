@@ -9,7 +9,7 @@ from lorapass.errors import DataError
 from lorapass.notices import notice
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     file: str
     row: int
     line: int | None = None
@@ -39,11 +39,11 @@ class Tally:
         self._first: dict[str, object] = {}
         self._last: dict[str, object] = {}
 
-    def note(self, what: str, place: object, may_repeat: bool = False) -> None:
-        """Count the row at `place`, once however many of its messages give cause."""
-        self._rows[what] += may_repeat or self._last.get(what) != place
-        self._first.setdefault(what, place)
-        self._last[what] = place
+    def note(self, what: str, location: object, may_repeat: bool = False) -> None:
+        """Count the row at `location`, once however many of its messages give cause."""
+        self._rows[what] += may_repeat or self._last.get(what) != location
+        self._first.setdefault(what, location)
+        self._last[what] = location
 
     def skip(self, why: str, where: object) -> None:
         self.skipped += 1
