@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lorapass.chat.conversations import Conversation, Message, is_trained
 from lorapass.chat.markers import Span
-from lorapass.chat.reasoning import Reasoning
+from lorapass.chat.reasoning import ReasoningFormat
 from lorapass.chat.template import ANSWER, REQUEST, Template, shared_length
 from lorapass.errors import DataError
 from lorapass.notices import notice
@@ -22,11 +22,15 @@ _TAG = re.compile(r"<[^<>\s]+>")  # A distilled model's tokenizer has no tokens 
 
 @dataclass
 class Transcript:
+    """A rendered conversation, and the spans of it that are trained."""
+
     text: str
     spans: list[Span] = field(default_factory=list)
 
 
 class Answer(NamedTuple):
+    """Where an assistant turn stands in the template's text."""
+
     text: str  # of the conversation that ends with it
     start: int
     end: int
@@ -34,7 +38,7 @@ class Answer(NamedTuple):
 
 
 class CallFrame(NamedTuple):
-    """What a turn of tool calls needs. DeepSeek's templates write it for only some turns."""
+    """The tags around a turn of tool calls. DeepSeek's templates write them for only some."""
 
     opening_tags: frozenset[str] = frozenset()
     closing: str = ""  # if the template writes it only after a second call
@@ -46,14 +50,16 @@ class CallFrame(NamedTuple):
         one, two = (template.probe(REQUEST, call | {"tool_calls": calls * n}) for n in (1, 2))
         opening = one.rpartition(REQUEST["content"])[2].partition(name)[0]
         one, two = (text.rpartition(name)[2] for text in (one, two))
-        tags = frozenset(find(opening)).difference(find(template.as_last[0] + template.asking))
+        of_any_answer = find(template.last_frame[0] + template.generation_prompt)
+        tags = frozenset(find(opening)).difference(of_any_answer)
         return cls(tags, two.removeprefix(one) if two.startswith(one) else "")
 
 
 def trained_texts(
-    template: Template, reasoning: Reasoning, frame: CallFrame, row: Conversation
+    template: Template, reasoning: ReasoningFormat, frame: CallFrame, row: Conversation
 ) -> list[Transcript]:
-    history = [reasoning.handed(message, is_last=False)[0] for message in row.messages]
+    """The fewest texts in which each trained answer follows the prompt that it will get."""
+    history = reasoning.history(row.messages)
     is_unanswered = not is_trained(row.messages[-1])
     texts = [Transcript(template.write(row.with_messages(history)))] if is_unanswered else []
     for turn, message in reversed(list(enumerate(row.messages))):
@@ -61,24 +67,24 @@ def trained_texts(
         is_blank = not (message["content"] or "tool_calls" in message)
         is_open = message["role"] == "assistant" and not is_blank and not template.ending[0]
         if is_trained(message) or is_open:
-            last, reasoned = reasoning.handed(message, is_last=True)
+            last, reasoned = reasoning.for_template(message, is_last=True)
             so_far = row.with_messages([*history[:turn], last])
             answer = read_answer(template, frame, so_far, reasoned)
             if answer.lacking and answer.lacking == template.eos:
                 notice(f"the chat template writes no end token, so {template.eos!r} is added")
             # Later turns are asked for after the template's own text, in which a call stays open.
             fits = texts and (not answer.lacking or answer.lacking != frame.closing)
-            is_placed = fits and _place(template, answer, texts[-1], is_trained(message))
-            if is_trained(message) and not is_placed:
+            is_marked = fits and _mark(template, answer, texts[-1], is_trained(message))
+            if is_trained(message) and not is_marked:
                 texts.append(Transcript(answer.text))
-                _place(template, answer, texts[-1], is_trained=True)
+                _mark(template, answer, texts[-1], is_trained=True)
     return [text for text in reversed(texts) if text.spans]
 
 
 def read_answer(
     template: Template, frame: CallFrame, row: Conversation, reasoned: str = ""
 ) -> Answer:
-    """The last message of `row`. `reasoned` is reasoning that the template cannot write."""
+    """Find the last message of `row`. `reasoned` is reasoning that the template cannot write."""
     text, prompt = template.write(row), _prompt(template, row)
     start = len(prompt) if prompt and text.startswith(prompt) else _plain_start(template, row, text)
     if reasoned:
@@ -126,23 +132,23 @@ def _plain_start(template: Template, row: Conversation, text: str) -> int:
     return next(split, start)
 
 
-def _place(template: Template, answer: Answer, into: Transcript, is_trained: bool) -> bool:
+def _mark(template: Template, answer: Answer, into: Transcript, is_trained: bool) -> bool:
     """Mark the answer in a text that holds it in its place. Later answers are marked already."""
     head, start = answer.text[: answer.end], answer.start
-    stop, other_stop = template.ending[0], template.marker.match(template.as_earlier[1])
+    stop, other_stop = template.ending[0], template.marker.match(template.earlier_frame[1])
     differs = stop and head.endswith(stop) and not into.text.startswith(head)
     if differs and other_stop and other_stop.group() in template.stops:
         head = head.removesuffix(stop) + other_stop.group()  # Generation stops at both.
     if not into.text.startswith(head):
         # It is no loss if only the last answer gets, say, an empty reasoning block.
-        as_last, as_earlier = template.as_last[0], template.as_earlier[0]
+        last, earlier = template.last_frame[0], template.earlier_frame[0]
         # The first half of what they share ends the request, which may also be a tool's result.
-        shared = shared_length(as_last, as_earlier) // 2
-        as_last, as_earlier = as_last[shared:], as_earlier[shared:]
-        if as_last == as_earlier or not as_last or as_last not in head:
+        shared = shared_length(last, earlier) // 2
+        last, earlier = last[shared:], earlier[shared:]
+        if last == earlier or not last or last not in head:
             return False
-        start = max(start, head.rindex(as_last) + len(as_last))
-        before = head[:start].replace(as_last, as_earlier)
+        start = max(start, head.rindex(last) + len(last))
+        before = head[:start].replace(last, earlier)
         head, start = before + head[start:], len(before)
         if not into.text.startswith(head):
             return False

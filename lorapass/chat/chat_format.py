@@ -9,9 +9,9 @@ from typing import Any, Self
 from lorapass.chat.answers import CallFrame, read_answer, trained_texts
 from lorapass.chat.conversations import Conversation, Message, Row
 from lorapass.chat.markers import LITERAL, Encoder, Escaper, Span, refuse_reserved
-from lorapass.chat.reasoning import Reasoning
+from lorapass.chat.reasoning import ReasoningFormat
 from lorapass.chat.template import ANSWER, REQUEST, Template, shared_length
-from lorapass.chat.template_fallbacks import Fitter
+from lorapass.chat.template_fallbacks import TemplateFallbacks
 from lorapass.errors import DataError, LorapassError
 
 _TOOL_TAGS = ("<tool_call>", "</tool_call>")
@@ -28,6 +28,7 @@ class Rendered:
 
     @classmethod
     def of(cls, escaped: str, spans: Sequence[Span], notes: tuple[str, ...]) -> Self:
+        """From a text, and spans in it, that may hold `LITERAL`."""
         if LITERAL not in escaped:
             return cls(escaped, tuple(spans), notes)
         moved = [
@@ -56,11 +57,11 @@ class ChatFormat:
         stop_ids = [i for ids in stated for i in (ids if isinstance(ids, list) else [ids])]
         self.tokenizer, self.encoder = tokenizer, Encoder(tokenizer)
         self._template = Template(tokenizer, stop_ids, day)
-        self._fitter = Fitter(self._template)
+        self._fallbacks = TemplateFallbacks(self._template)
         self.special_ids = tokenizer.convert_tokens_to_ids(sorted(self._template.specials))
 
     def render(self, row: Row) -> list[Rendered]:
-        """One text, or several if the template rewrites earlier turns."""
+        """The row's text, or several texts if the template rewrites earlier turns."""
         if isinstance(row, str):
             return [self._render_text("", row, self._template.bos, self._template.eos)]
         if row.may_be_rendered and self._is_prompt(row.messages[0]["content"]):
@@ -71,17 +72,17 @@ class ChatFormat:
             return [self._render_text(prompt, answer, bos, stop)]
         escaped = self._escaped(row)
         try:
-            return self._render_conversation(*self._fitter.fit(escaped))
+            return self._render_conversation(*self._fallbacks.fit(escaped))
         except DataError:
             # A template that takes tools may still fail on these, such as one with no description.
             if not row.tools:
                 raise
-        return self._render_conversation(*self._fitter.fit(escaped, lists_tools_as_text=True))
+        return self._render_conversation(*self._fallbacks.fit(escaped, lists_tools_as_text=True))
 
     def prompt(self, messages: list[Message], **variables: Any) -> list[int]:
         """The tokens after which the model writes the next answer."""
-        row, _ = self._fitter.fit(self._escaped(Conversation(messages, [], variables)))
-        history = [self._reasoning.handed(message, is_last=False)[0] for message in row.messages]
+        row, _ = self._fallbacks.fit(self._escaped(Conversation(messages, [], variables)))
+        history = self._reasoning.history(row.messages)
         text = self._template.write(row.with_messages(history), add_generation_prompt=True)
         if LITERAL in text:
             return self.encoder.encode_escaped(text)[0]
@@ -120,11 +121,11 @@ class ChatFormat:
 
     def _is_prompt(self, text: str) -> bool:
         """Whether the template has been applied: a marker opens `text`, and a header ends it."""
-        opening, asking = self._template.marker.match(text), self._template.asking
+        opening, ending = self._template.marker.match(text), self._template.generation_prompt
         if not opening or opening.group() in self._end_tokens:
             return False
-        header = asking[: shared_length(asking, self._template.as_earlier[0])].strip()
-        return bool(header) and header in text[-2 * len(asking) - 20 :]
+        header = ending[: shared_length(ending, self._template.earlier_frame[0])].strip()
+        return bool(header) and header in text[-2 * len(ending) - 20 :]
 
     def _escaped(self, row: Conversation) -> Conversation:
         refuse_reserved([row.messages, row.tools])
@@ -133,11 +134,11 @@ class ChatFormat:
         for message, original in zip(messages, row.messages, strict=True):
             if message["role"] == "assistant":
                 message["content"] = escape_answer(self._unended(original["content"]))
-        messages = list(map(self._reasoning.apart_from_speech, messages))
+        messages = list(map(self._reasoning.split_from_text, messages))
         return dataclasses.replace(row, messages=messages, tools=escape(row.tools))
 
     def _unended(self, answer: str) -> str:
-        """Data that was prepared for another trainer has the end token attached to each answer."""
+        """The answer without the end token that data for another trainer has attached."""
         for token in filter(None, (*self._end_tokens, self.tokenizer.eos_token)):
             rest, found, after = answer.rpartition(token)
             # After a space, it is a word of the answer.
@@ -146,19 +147,19 @@ class ChatFormat:
         return answer
 
     @functools.cached_property
-    def _reasoning(self) -> Reasoning:
-        return Reasoning(self._template, self._fitter.sample_call)
+    def _reasoning(self) -> ReasoningFormat:
+        return ReasoningFormat(self._template, self._fallbacks.sample_call)
 
     @functools.cached_property
     def _call_frame(self) -> CallFrame:
-        call = self._fitter.sample_call
+        call = self._fallbacks.sample_call
         return CallFrame.of(self._template, call) if call else CallFrame()
 
     @functools.cached_property
     def _sample_answers(self) -> list[str]:
         """What the model writes, up to its end token, for a plain answer and for a tool call."""
         samples = []
-        for message in filter(None, (ANSWER, self._fitter.sample_call)):
+        for message in filter(None, (ANSWER, self._fallbacks.sample_call)):
             try:
                 answer = read_answer(
                     self._template, self._call_frame, Conversation([REQUEST, message])
@@ -175,7 +176,7 @@ class ChatFormat:
 
     @functools.cached_property
     def _escapers(self) -> tuple[Escaper, Escaper]:
-        """For any text, and for an answer, which may hold the tags that the model is to write."""
+        """One for any text, and one for answers, which keep the tags that the model writes."""
         template, find = self._template, self._template.marker.findall
         system = Message(role="system", content="S")
         plain = template.probe(REQUEST, ANSWER, REQUEST) + template.probe(system, REQUEST)

@@ -1,22 +1,26 @@
-"""The one form that every layout is read into."""
+"""Conversations, the one form into which every layout of a data file is read."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, Self, TypedDict
 
 
 class Function(TypedDict):
+    """The tool that is called, and with what."""
+
     name: str
     arguments: Any
 
 
 class ToolCall(TypedDict):
+    """One call, in OpenAI's form."""
+
     type: str
     function: Function
     id: NotRequired[str]
 
 
 class Message(TypedDict):
-    """As chat templates take it. The role is system, user, assistant or tool."""
+    """One turn, as chat templates take it. The role is system, user, assistant or tool."""
 
     role: str
     content: str
@@ -30,6 +34,8 @@ class Message(TypedDict):
 
 @dataclass(frozen=True)
 class Conversation:
+    """Messages, with the tools that they may call."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
@@ -38,11 +44,6 @@ class Conversation:
 
     def with_messages(self, messages: list[Message]) -> Self:
         return replace(self, messages=messages)
-
-    @property
-    def uses_tools(self) -> bool:
-        calls = (each["role"] == "tool" or "tool_calls" in each for each in self.messages)
-        return bool(self.tools) or any(calls)
 
 
 Row = Conversation | str

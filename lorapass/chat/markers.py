@@ -5,6 +5,7 @@ tokenizer then finds no marker, and removes `LITERAL` before it splits the text.
 """
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterable
@@ -18,18 +19,19 @@ Span = tuple[int, int]
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of `tokens`."""
     longest_first = sorted(tokens, key=lambda token: (-len(token), token))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 class Escaper:
+    """Makes the given markers literal wherever a value spells them."""
+
     def __init__(self, markers: Collection[str]) -> None:
-        tokens = any_of(marker for marker in markers if len(marker) > 1)
-        self._marker = tokens
-        self._first_character = re.compile(f"(?={tokens.pattern}).", re.S)
+        self._marker = any_of(marker for marker in markers if len(marker) > 1)
+        self._first_character = re.compile(f"(?={self._marker.pattern}).", re.S)
 
     def __call__(self, value: Any) -> Any:
-        """`value` with each marker in its strings made literal."""
         if isinstance(value, dict):
             return {self(key): self(each) for key, each in value.items()}
         if isinstance(value, list):
@@ -40,6 +42,7 @@ class Escaper:
 
 
 def refuse_reserved(value: Any) -> None:
+    """Refuse data that holds `LITERAL` itself."""
     if LITERAL in json.dumps(value, ensure_ascii=False, default=str):
         raise DataError(f"it holds {LITERAL!a}, which Unicode reserves and is no character")
 
@@ -51,6 +54,7 @@ class Encoder:
         self._tokenizer = tokenizer
 
     def encode_escaped(self, text: str) -> tuple[list[int], list[Span]]:
+        """The token ids, and the span of each in the text without its `LITERAL`s."""
         encoding = self._for_escaped.encode(text, add_special_tokens=False)
         markers = self._tokenizer.added_tokens_decoder
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -60,7 +64,8 @@ class Encoder:
                 raise DataError(
                     f"it spells {marker!r}, which the tokenizer can only read as that token"
                 )
-        return encoding.ids, encoding.offsets
+        kept = [0, *itertools.accumulate(character != LITERAL for character in text)]
+        return encoding.ids, [(kept[start], kept[end]) for start, end in encoding.offsets]
 
     @functools.cached_property
     def _for_escaped(self) -> Any:

@@ -1,4 +1,4 @@
-"""Hands an answer's reasoning to a chat template in the way that the template reads it."""
+"""Gives an answer's reasoning to a chat template in the form that the template reads."""
 
 import functools
 import re
@@ -22,13 +22,18 @@ _THOUGHT = "LORAPASS0THOUGHT"
 THINKING_MODE = {"enable_thinking": True, "thinking": True}
 
 
-class _Way(NamedTuple):
-    hand: Callable[[Message, str], Any] | None  # None if the template writes no reasoning
+class _Form(NamedTuple):
+    """How reasoning is attached to a message, and the variables under which it is written."""
+
+    attach: Callable[[Message, str], Any] | None  # None if the template writes no reasoning
     variables: dict[str, Any]
 
 
-class Reasoning:
-    """`call` is an answer with a tool call as the template takes it, if it takes any."""
+class ReasoningFormat:
+    """How one template takes reasoning: in a field, as a part, between tags, or not at all.
+
+    `call` is an answer with a tool call as the template takes it, if it takes any.
+    """
 
     def __init__(self, template: Template, call: Message | None) -> None:
         self._template = template
@@ -51,39 +56,44 @@ class Reasoning:
         self._is_closed = closing in plain.rpartition(REQUEST["content"])[2]
         if self._is_closed and self._opened:
             self._opening, self._closing = self._opened, closing
-        self._way = functools.cache(self._find_way)
+        self._form = functools.cache(self._find_form)
 
     def variables(self, messages: list[Message]) -> dict[str, Any]:
         """What puts the template in the mode in which it writes these messages' reasoning."""
         reasoned = (m for m in messages if m["role"] == "assistant" and self._parts(m)[0])
-        return {k: v for m in reasoned for k, v in self._way("tool_calls" in m).variables.items()}
+        return {k: v for m in reasoned for k, v in self._form("tool_calls" in m).variables.items()}
 
-    def apart_from_speech(self, message: Message) -> Message:
-        """Reasoning before a call goes to its field, as a template may take no text beside one."""
-        if "tool_calls" not in message or self._way(True).hand == self._inline:
+    def split_from_text(self, message: Message) -> Message:
+        """Move reasoning before a call to its field: a template may take no text beside one."""
+        if "tool_calls" not in message or self._form(True).attach == self._inline:
             return message
         thought, content = self._parts(message)
         return message | {"content": content, "reasoning_content": thought} if thought else message
 
-    def handed(self, message: Message, is_last: bool) -> tuple[Message, str]:
+    def history(self, messages: list[Message]) -> list[Message]:
+        """The messages for the template, where a later answer follows them."""
+        return [self.for_template(message, is_last=False)[0] for message in messages]
+
+    def for_template(self, message: Message, is_last: bool) -> tuple[Message, str]:
         """The message for the template, and what must be put before the answer that it writes."""
         if message["role"] != "assistant":
             return message, ""
         given, (thought, content) = message["content"], self._parts(message)
-        hand, has_field = self._way("tool_calls" in message).hand, "reasoning_content" in message
+        attach = self._form("tool_calls" in message).attach
+        has_field = "reasoning_content" in message
         plain = message.copy()
         plain.pop("reasoning_content", None)
-        if hand == self._inline:
+        if attach == self._inline:
             is_as_needed = not has_field and given.startswith(self._opened)
             if thought is None or is_as_needed:
                 return plain, ""
             return self._inline({**plain, "content": content}, thought), ""
-        if not (hand or is_last or has_field) and thought and self._closing.strip() in given:
+        if not (attach or is_last or has_field) and thought and self._closing.strip() in given:
             return plain, ""  # The template cuts it off in its own way.
         # A template would cut the answer at a tag that is only spoken of.
         plain["content"] = self._escape(content)
-        if hand or not (thought or (self._opened and thought == "")):
-            return hand(plain, self._escape(thought)) if hand and thought else plain, ""
+        if attach or not (thought or (self._opened and thought == "")):
+            return attach(plain, self._escape(thought)) if attach and thought else plain, ""
         if self._is_closed and not self._opened:
             raise DataError("it has reasoning, but the model's chat template only writes it empty")
         return plain, self._opening + self._escape(thought) + self._closing
@@ -96,19 +106,19 @@ class Reasoning:
                 return match[1].strip(), content[match.end() :]
         return given, content
 
-    def _find_way(self, has_calls: bool) -> _Way:
-        for hand in (_in_fields, _as_part, self._inline):
+    def _find_form(self, has_calls: bool) -> _Form:
+        for attach in (_in_fields, _as_part, self._inline):
             written = []
             for variables in ({}, THINKING_MODE):
-                prompt, text = self._probe(hand(self._answers[has_calls], _THOUGHT), variables)
+                prompt, text = self._probe(attach(self._answers[has_calls], _THOUGHT), variables)
                 before, found, _ = text.rpartition(REQUEST["content"])[2].partition(_THOUGHT)
                 # Not in a list that was printed whole, nor after an empty block.
                 if found and before[-1:] not in ("'", '"') and self._closing.strip() not in before:
                     written.append((not text.startswith(prompt), variables))
             if written:  # at best in a mode whose generation prompt leads to it
-                return _Way(hand, min(written, key=lambda each: each[0])[1])
+                return _Form(attach, min(written, key=lambda each: each[0])[1])
         has_modes = self._probe(ANSWER, {}) != self._probe(ANSWER, THINKING_MODE)
-        return _Way(None, THINKING_MODE if has_modes else {})
+        return _Form(None, THINKING_MODE if has_modes else {})
 
     def _probe(self, answer: Any, variables: dict[str, Any]) -> tuple[str, str]:
         probe = functools.partial(self._template.probe, REQUEST, variables=variables)

@@ -4,19 +4,20 @@ import copy
 import dataclasses
 import functools
 import itertools
+import json
 from collections.abc import Callable
 
 from lorapass.chat.conversations import Conversation, Message, is_trained
-from lorapass.data.values import as_text
 from lorapass.errors import DataError
 
 Rewrite = Callable[[Conversation], Conversation]
 
 
 def tool_list_as_text(row: Conversation) -> Conversation:
+    """The tool definitions go to the end of the system prompt, as JSON."""
     if not row.tools:
         return row
-    tools = _tagged("tools", "\n".join(as_text(tool, "tools") for tool in row.tools))
+    tools = _tagged("tools", "\n".join(map(_as_json, row.tools)))
     listing = f"You can call these tools:\n{tools}"
     messages = [Message(role="system", content=listing), *row.messages]
     if row.messages[0]["role"] == "system":
@@ -35,7 +36,7 @@ def tool_calls_as_text(row: Conversation) -> Conversation:
         else:
             plain = message.copy()
             for call in plain.pop("tool_calls", []):
-                text = _tagged("tool_call", as_text(call["function"], "function"))
+                text = _tagged("tool_call", _as_json(call["function"]))
                 plain = _joined(plain, Message(role="assistant", content=text), "\n")
             messages.append(plain)
         follows_result = message["role"] == "tool"
@@ -43,16 +44,16 @@ def tool_calls_as_text(row: Conversation) -> Conversation:
 
 
 def arguments_as_strings(row: Conversation) -> Conversation:
-    """Some templates take a call's arguments as OpenAI's API sends them, already in JSON."""
+    """Each call's arguments become a JSON string, as OpenAI's API sends them."""
     messages = copy.deepcopy(row.messages)
     for message in messages:
         for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = as_text(call["function"]["arguments"], "arguments")
+            call["function"]["arguments"] = _as_json(call["function"]["arguments"])
     return row.with_messages(messages)
 
 
 def with_call_ids(row: Conversation) -> Conversation:
-    """Some templates insist that a call and its result share an id of nine characters."""
+    """Each call and its result get one id of nine characters, as Mistral's templates insist."""
     messages = copy.deepcopy(row.messages)
     numbers, waiting = itertools.count(1), list[tuple[str | None, str]]()
     for message in messages:
@@ -68,6 +69,7 @@ def with_call_ids(row: Conversation) -> Conversation:
 
 
 def with_null_content(row: Conversation) -> Conversation:
+    """A turn of calls gets null as its content, in place of an empty string."""
     null = [m | {"has_null_content": True} if "tool_calls" in m else m for m in row.messages]
     return row.with_messages(null)
 
@@ -94,8 +96,8 @@ def one_call_per_turn(row: Conversation) -> Conversation:
     return row.with_messages(messages)
 
 
-def refuse_speech(row: Conversation) -> Conversation:
-    """As a turn of its own, text beside a call would teach the model to stop before calling."""
+def refuse_text_beside_calls(row: Conversation) -> Conversation:
+    """Refuse text beside a call. As a turn of its own, it would teach stopping before a call."""
     if any("tool_calls" in message and message["content"].strip() for message in row.messages):
         raise DataError(
             "it has text beside a tool call, and the model's chat template has no place for that. "
@@ -104,8 +106,8 @@ def refuse_speech(row: Conversation) -> Conversation:
     return row
 
 
-def speech_as_reasoning(row: Conversation) -> Conversation:
-    """For a template that has one place for both before a call."""
+def text_as_reasoning(row: Conversation) -> Conversation:
+    """Text beside a call joins its reasoning, for a template that writes only one of them."""
     messages = copy.deepcopy(row.messages)
     for message in messages:
         if "tool_calls" in message and "reasoning_content" in message and message["content"]:
@@ -150,7 +152,7 @@ NOTES: dict[Rewrite, str] = {
     tool_list_as_text: "with tool definitions written into the system prompt as text",
     tool_calls_as_text: "with tool calls or results rendered as text",
     one_call_per_turn: "with parallel tool calls made one after another",
-    speech_as_reasoning: "with the text beside a tool call joined to its reasoning",
+    text_as_reasoning: "with the text beside a tool call joined to its reasoning",
     system_as_user: "with the system prompt moved into a user turn",
     later_system_as_user: "with a later system message moved into a user turn",
     alternate: "with turns joined, or an empty user turn added, so that roles alternate",
@@ -165,6 +167,10 @@ def _can_join(first: Message, second: Message) -> bool:
 def _joined(first: Message, second: Message, separator: str = "\n\n") -> Message:
     content = separator.join(filter(str.strip, (first["content"], second["content"])))
     return {**first, **second, "content": content}
+
+
+def _as_json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _tagged(tag: str, text: str) -> str:

@@ -44,7 +44,11 @@ _LOOKS_LIKE_A_TAG = re.compile(r"[^\w\s].*[^\w\s]")
 
 
 class Template:
-    """`stop_ids` are the tokens at which the model's configs say that generation stops."""
+    """A chat template, with its markers and end tokens.
+
+    `stop_ids` are the tokens at which the model's configs say that generation stops, and `day` is
+    the date that the template prints.
+    """
 
     def __init__(self, tokenizer: Any, stop_ids: Iterable[int], day: str | None) -> None:
         self._tokenizer = tokenizer
@@ -67,6 +71,7 @@ class Template:
             self.default = "{{ bos_token }}" * adds_bos + DEFAULT_TEMPLATE
 
     def write(self, row: Conversation, add_generation_prompt: bool = False) -> str:
+        """The template's text for a conversation."""
         return self._write(row, add_generation_prompt, self._takes_only_parts)
 
     def probe(self, *messages: Any, asks: bool = False, **fields: Any) -> str:
@@ -123,34 +128,34 @@ class Template:
         return str(self._tokenizer.eos_token)
 
     @functools.cached_property
-    def as_last(self) -> tuple[str, str]:
+    def last_frame(self) -> tuple[str, str]:
         """What stands between a request and its answer, and after that, at a conversation's end."""
         return _around_answer(self.probe(REQUEST, ANSWER))
 
     @functools.cached_property
-    def as_earlier(self) -> tuple[str, str]:
-        """The same where another request follows."""
+    def earlier_frame(self) -> tuple[str, str]:
+        """What stands around an answer that another request follows."""
         return _around_answer(self.probe(REQUEST, ANSWER, REQUEST))
 
     @functools.cached_property
-    def asking(self) -> str:
+    def generation_prompt(self) -> str:
         """What follows a request in a generation prompt."""
         return self.probe(REQUEST, asks=True).rpartition(REQUEST["content"])[2]
 
     @functools.cached_property
     def prompts_for_answers(self) -> bool:
-        """False if it ignores `add_generation_prompt`, although it gives answers a header."""
+        """Whether its generation prompt has the header that it gives answers, if any."""
         is_ignored = self.probe(REQUEST) == self.probe(REQUEST, asks=True)
-        return not (is_ignored and self.as_last[0].removeprefix(self.asking).strip())
+        return not (is_ignored and self.last_frame[0].removeprefix(self.generation_prompt).strip())
 
     @functools.cached_property
     def ending(self) -> tuple[str, str]:
         """The token that ends an answer, if there is one, and what the template writes after it."""
-        tail = self.as_last[1]
+        tail = self.last_frame[1]
         if not (tokens := list(self.marker.finditer(tail))):
             return "", tail[len(tail.rstrip()) :]
         # A token that only the last answer gets may end the conversation, and not the turn.
-        shared = shared_length(tail, self.as_earlier[1])
+        shared = shared_length(tail, self.earlier_frame[1])
         always = [token for token in tokens if token.end() <= shared]
         known = [token for token in always or tokens if token.group() in self.stops]
         has_only_tokens = not self.marker.sub("", tail).strip()
@@ -158,13 +163,14 @@ class Template:
         return stop.group(), tail[stop.end() :]
 
     def _find_stop_before(self, role: str) -> str:
-        """Where answers have no end token: the next turn's marker if generation stops at it."""
+        """The end for answers that get none: the next turn's marker if that stops, or EOS."""
         follower = Message(role=role, content=REQUEST["content"])
         token = self.marker.search(_around_answer(self.probe(REQUEST, ANSWER, follower))[1])
         return token.group() if token and token.group() in self.stops else self.eos
 
 
 def shared_length(first: str, second: str) -> int:
+    """The length of the texts' common beginning."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are meant)
 
 

@@ -28,6 +28,8 @@ _SPELLINGS = (rewrites.with_call_ids, rewrites.arguments_as_strings, rewrites.wi
 
 
 class _Turn(NamedTuple):
+    """The shape of a message: all that decides which rewrites it needs."""
+
     role: str
     has_content: bool = True
     calls: int = 0
@@ -39,7 +41,9 @@ _USER, _ANSWER, _RESULT = _Turn("user"), _Turn("assistant"), _Turn("tool")
 _CALL = _Turn("assistant", has_content=False, calls=1)
 
 
-class Fitter:
+class TemplateFallbacks:
+    """Rewrites conversations so that one template writes them whole."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
         self._recipe = functools.lru_cache(maxsize=256)(self._find_recipe)
@@ -87,10 +91,10 @@ class Fitter:
         if not self._is_whole((_USER, _CALL._replace(calls=2), _RESULT, _RESULT), recipe):
             recipe = (rewrites.one_call_per_turn, *recipe)
         spoken = _CALL._replace(has_content=True)
-        if not self._is_whole((_USER, spoken), recipe, with_speech=True):
-            return (rewrites.refuse_speech, *recipe)
+        if not self._is_whole((_USER, spoken), recipe, with_text=True):
+            return (rewrites.refuse_text_beside_calls, *recipe)
         if not self._is_whole((_USER, spoken._replace(has_reasoning=True)), recipe):
-            return (rewrites.speech_as_reasoning, *recipe)
+            return (rewrites.text_as_reasoning, *recipe)
         return recipe
 
     def _find_recipe(
@@ -110,17 +114,18 @@ class Fitter:
         turns: tuple[_Turn, ...],
         recipe: Recipe,
         has_tools: bool = False,
-        with_speech: bool = False,
+        with_text: bool = False,
     ) -> bool:
-        row, markers, last_answer = _marked(turns, has_tools, with_speech)
+        """Whether, after `recipe`, the template writes each part of such a conversation."""
+        row, markers, last_answer = _marked(turns, has_tools, with_text)
         row = _applied(recipe, row)
         text = self._template.probe(*row.messages, tools=row.tools)
-        places = [text.find(marker) for marker in markers]
+        positions = [text.find(marker) for marker in markers]
         # A marker after a key in single quotes is in an object that was printed in Python's way.
-        if not text or -1 in places or any(f"': '{marker}'" in text for marker in markers):
+        if not text or -1 in positions or any(f"': '{marker}'" in text for marker in markers):
             return False
         # Some templates move the system prompt to the last user turn, which no answer may then see.
-        return all(place < places[last_answer] for place in places[:last_answer])
+        return all(each < positions[last_answer] for each in positions[:last_answer])
 
 
 def _applied(recipe: Recipe, row: Conversation) -> Conversation:
@@ -128,7 +133,7 @@ def _applied(recipe: Recipe, row: Conversation) -> Conversation:
 
 
 def _marked(
-    turns: tuple[_Turn, ...], has_tools: bool, with_speech: bool = False
+    turns: tuple[_Turn, ...], has_tools: bool, with_text: bool = False
 ) -> tuple[Conversation, list[str], int]:
     """The conversation, its markers in order, and the index of the last answer's first marker.
 
@@ -149,7 +154,7 @@ def _marked(
     for turn in turns:
         if turn.role == "assistant" and (turn.has_content or turn.calls):
             last_answer = len(markers)
-        content = "" if not turn.has_content else marker() if with_speech or not turn.calls else "S"
+        content = "" if not turn.has_content else marker() if with_text or not turn.calls else "S"
         message = Message(role=turn.role, content=content, is_context=turn.is_context)
         if turn.has_reasoning:
             message["reasoning_content"] = "R"

@@ -18,7 +18,18 @@ Batch = dict[str, torch.Tensor]
 def training_batches(
     examples: Examples, batch_size: int, seed: int, first_step: int = 1
 ) -> Iterator[Batch]:
-    """The endless stream of batches that `lorapass train` takes, from `first_step` on."""
+    """The endless stream of batches that `lorapass train` takes, from `first_step` on.
+
+    Args:
+        examples: The rows, from `load_examples`.
+        batch_size: Rows in a batch. An epoch's last batch may have fewer.
+        seed: With the epoch's number, it decides the order of the rows.
+        first_step: The step to begin with, counted from 1.
+
+    Example:
+        >>> batch = next(training_batches(examples, batch_size=4, seed=0))
+        >>> model(**batch).loss.backward()
+    """
     for step in itertools.count(first_step):
         yield collate(examples, rows_of_step(step, len(examples), batch_size, seed))
 
@@ -31,7 +42,7 @@ def evaluation_batches(examples: Examples, batch_size: int) -> Iterator[Batch]:
 
 
 def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> NDArray[np.int64]:
-    """Steps count from 1. Each epoch takes every row once; its last batch may be short."""
+    """The rows of a step's batch, counting steps from 1. Each epoch takes every row once."""
     epoch, batch = divmod(step - 1, math.ceil(rows / batch_size))
     return _epoch_order(seed, epoch, rows)[batch * batch_size : (batch + 1) * batch_size].copy()
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lorapass.chat.chat_format import ChatFormat
 from lorapass.data.lengths import Example, Lengths
 from lorapass.data.limits import ModelLimits
-from lorapass.data.locations import RowLocation, Tally, count_of, within
+from lorapass.data.locations import RowLocation, Tally, within
 from lorapass.data.options import DataOptions
 from lorapass.data.rows import read_rows
 from lorapass.data.sources import Sources, paths_of
@@ -18,11 +18,12 @@ from lorapass.data.token_store import token_store
 from lorapass.data.tokenizing import tokenize_rows
 from lorapass.errors import DataError
 from lorapass.notices import notice
+from lorapass.utils.text import count_of
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """The rows of one or more sources, end to end."""
+    """The tokenized rows of one or more sources, end to end."""
 
     source: str
     tokens: NDArray[np.int32]
@@ -81,8 +82,18 @@ def load_examples(
 ) -> Examples:
     """Validate and tokenize one source, or several, for the model that `config` describes.
 
-    Rows stay whole, unless `max_length` cuts them. The configs name the model's end tokens.
-    `unlike` are the training rows, if these are to be held out: any among them is left out.
+    Args:
+        path: A file, a dataset's folder or its name on the hub; or a list of these.
+        tokenizer: The model's fast tokenizer, whose chat template renders conversations.
+        config: The model's config, for its vocabulary size, positions and end tokens.
+        max_length: Cut each row at so many tokens. By default rows stay whole.
+        options: The data flags, where the layout or the split is not to be detected.
+        generation_config: The model's, if it names further end tokens.
+        unlike: The training rows, if these are to be held out: any among them is left out.
+
+    Example:
+        >>> examples = load_examples("rows.jsonl", tokenizer, model.config)
+        >>> token_ids, is_label = examples[0]
     """
     source, options = ", ".join(map(str, paths_of(path))), options or DataOptions()
     limits, tally = ModelLimits.of(config), Tally()
@@ -126,6 +137,7 @@ def load_examples(
 
 
 def _among(examples: Examples | None) -> Callable[[NDArray[np.int32]], bool]:
+    """A test for whether token ids are those of a row of `examples`."""
     if examples is None:
         return lambda ids: False
     hashes = np.sort(np.fromiter((_hash(examples[i][0]) for i in range(len(examples))), np.int64))
@@ -137,7 +149,7 @@ def _hash(ids: NDArray[np.int32]) -> int:
 
 
 def padding_id(tokenizer: Any, limits: ModelLimits) -> int:
-    """Padding is masked by position, never by id, so any token that the model knows will do."""
+    """The id to pad with. Padding is masked by position, so any that the model knows will do."""
     ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
     stand_in = next(int(i) for i in ids if i is not None and i < (limits.vocabulary or i + 1))
     if stand_in == tokenizer.pad_token_id:

@@ -14,6 +14,8 @@ Example = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
 
 class Lengths:
+    """Cuts or splits rows to a length, and counts those that lose labels."""
+
     def __init__(self, limits: ModelLimits, max_length: int | None, tally: Tally) -> None:
         limits.check_max_length(max_length)
         self.truncated = self.skipped = 0

@@ -9,6 +9,8 @@ from lorapass.notices import notice
 
 @dataclass(frozen=True)
 class ModelLimits:
+    """A model's vocabulary size and number of positions, where its config states them."""
+
     vocabulary: int | None = None
     positions: int | None = None
     has_position_table: bool = False  # if so, a later position is an index out of range

@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from lorapass.errors import DataError
 from lorapass.notices import notice
+from lorapass.utils.text import count_of
 
 
 class RowLocation(NamedTuple):
+    """A row of a file, as messages name it."""
+
     file: str
     row: int
     line: int | None = None
@@ -46,6 +49,7 @@ class Tally:
         self._last[what] = location
 
     def skip(self, why: str, where: object) -> None:
+        """Count a row that is left out."""
         self.skipped += 1
         self.note(f"skipped: {why}", where, may_repeat=True)
 
@@ -55,7 +59,3 @@ class Tally:
 
     def causes(self) -> str:
         return "; ".join(f"{first}: {what}" for what, first in self._first.items())
-
-
-def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -13,7 +13,22 @@ TEXT_ROWS = ("line", "paragraph", "file")
 
 @dataclass(frozen=True)
 class DataOptions:
-    """Each field but `held_out` is the flag that has its name. All values are JSON's."""
+    """How to read a data source. Each field but `held_out` is the flag that has its name.
+
+    Args:
+        messages_column, text_column: The column with a list of messages, or with a whole text.
+        prompt_column, input_column, completion_column, system_column: The columns with the request,
+            what is appended to it, the answer and the system prompt.
+        subset, split, eval_split: Which part of a dataset to read.
+        encoding: That of a file which is not Unicode, such as "cp1252".
+        text_rows: What a row of plain text is: "line", "paragraph" or "file".
+        skip_broken_rows: Count and skip rows with missing or wrong fields.
+        held_out: Read the evaluation split, and not the training split.
+        template_date: The date that a chat template prints, as YYYY-MM-DD.
+
+    Example:
+        >>> DataOptions(prompt_column="ticket", completion_column="reply")
+    """
 
     messages_column: str | None = None
     prompt_column: str | None = None

@@ -48,8 +48,8 @@ def _source_rows(
             if not rows:
                 tally.skip("its weight is 0", location)
             for row in rows:
-                if lack := _lack(row):
-                    tally.skip(lack, location)
+                if reason := _skip_reason(row):
+                    tally.skip(reason, location)
                 else:
                     is_empty = False
                     yield location, row if isinstance(row, str) else _without_blanks(row, note)
@@ -61,7 +61,7 @@ def _source_rows(
         reader.check_flags()
 
 
-def _lack(row: Row) -> str | None:
+def _skip_reason(row: Row) -> str | None:
     """Why a row that is well formed has nothing to teach."""
     if isinstance(row, str):
         return None if row.strip() else "the text is empty"
@@ -77,7 +77,7 @@ def _lack(row: Row) -> str | None:
 
 
 def _without_blanks(row: Conversation, note: Note) -> Conversation:
-    """An empty system prompt is none, and an empty answer would teach the model silence."""
+    """The row without an empty system prompt, and with empty answers left untrained."""
     messages = [m for m in row.messages if m["role"] != "system" or not _is_blank(m)]
     blank_answers = [m for m in messages if is_trained(m) and _is_blank(m)]
     for message in blank_answers:

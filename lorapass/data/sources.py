@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lorapass.data.options import DataOptions, flag_of
-from lorapass.data.readers.text_file import format_suffix
+from lorapass.data.readers import format_suffix
 from lorapass.data.splits import DATA_SUFFIXES, choose_files
 from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice
+from lorapass.utils.text import one_line
 
 _HUB_PREFIX = re.compile(r"hf:(/+datasets/)?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -27,6 +28,7 @@ def paths_of(sources: Sources) -> list[Path]:
 
 
 def data_files(path: Path, options: DataOptions) -> list[Path]:
+    """The files to read for a file's path, a folder's, or a hub dataset's name."""
     try:
         is_folder = stat.S_ISDIR(path.stat().st_mode)
     except OSError as error:
@@ -44,6 +46,7 @@ def data_files(path: Path, options: DataOptions) -> list[Path]:
 
 
 def is_pipe(path: Path) -> bool:
+    """Whether the file can be read only once."""
     try:
         return path.is_fifo() or path.is_char_device()
     except OSError:
@@ -68,7 +71,7 @@ def download_split(name: str, options: DataOptions) -> list[Path]:
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise DataError(
             f"{name}: no such file or folder, and the hub did not deliver a dataset of that name "
-            f"({' '.join(str(error).split())}). For a private or gated one, run `hf auth login`. "
+            f"({one_line(error)}). For a private or gated one, run `hf auth login`. "
             f"Offline, give the folder of `hf download {name} --repo-type dataset --local-dir DIR`"
         ) from None
 

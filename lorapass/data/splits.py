@@ -9,15 +9,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from lorapass.data.locations import count_of
 from lorapass.data.options import DataOptions
-from lorapass.data.readers import COLUMNAR_SUFFIXES, LINED_SUFFIXES, TEXT_SUFFIXES
-from lorapass.data.readers.text_file import format_suffix
+from lorapass.data.readers import COLUMNAR_SUFFIXES, RECORD_SUFFIXES, TEXT_SUFFIXES, format_suffix
 from lorapass.data.values import first_of, listed
 from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice
+from lorapass.utils.text import count_of
 
-DATA_SUFFIXES = LINED_SUFFIXES + COLUMNAR_SUFFIXES + TEXT_SUFFIXES
+DATA_SUFFIXES = RECORD_SUFFIXES + COLUMNAR_SUFFIXES + TEXT_SUFFIXES
 _NOT_DATA = re.compile(
     r"/.*|(.*/)?(\..*|(readme|licen[cs]e|requirements|changelog)(\.\w+)?"
     r"|(dataset_(infos?|dict)|config|metadata|manifest|stats)\.json)",
@@ -32,7 +31,7 @@ Splits = dict[str, list[str]]
 
 
 def choose_files(source: str, names: list[str], fetch: Fetch, options: DataOptions) -> list[str]:
-    """Some of `names`, the dataset's relative paths. `fetch` gives a file that must be read."""
+    """The chosen split's files among `names`, a dataset's paths. `fetch` gives a metadata file."""
     data = [n for n in names if format_suffix(n) in DATA_SUFFIXES and not _NOT_DATA.fullmatch(n)]
     try:
         splits = _saved_splits(names, fetch)
@@ -61,7 +60,7 @@ def choose_files(source: str, names: list[str], fetch: Fetch, options: DataOptio
 
 
 def _saved_splits(names: list[str], fetch: Fetch) -> Splits:
-    """As `save_to_disk` wrote them. Its folders may also hold cached rows, which are not data."""
+    """The splits that `save_to_disk` wrote, without the cached rows that its folders may hold."""
 
     def files(folder: str) -> list[str]:
         state = json.loads(fetch(posixpath.join(folder, "state.json")).read_bytes())
@@ -75,7 +74,7 @@ def _saved_splits(names: list[str], fetch: Fetch) -> Splits:
 
 
 def _card_splits(source: str, names: list[str], card: Path, options: DataOptions) -> Splits:
-    """As the `configs` in the header of README.md list them."""
+    """The splits that the `configs` in the header of README.md list."""
     from huggingface_hub import metadata_load
 
     stated = (metadata_load(card) or {}).get("configs") or []
@@ -92,7 +91,7 @@ def _card_splits(source: str, names: list[str], card: Path, options: DataOptions
 
 
 def _subset_files(source: str, names: list[str], options: DataOptions) -> list[str]:
-    """Without metadata, folders that each have a train split of their own are subsets."""
+    """The chosen subset's files. Folders that each have a train split are subsets."""
     subsets = sorted({match[1] for match in map(_TRAIN_FILE.fullmatch, names) if match} - {None})
     if len(subsets) < 2 and not options.subset:
         return names
@@ -101,7 +100,7 @@ def _subset_files(source: str, names: list[str], options: DataOptions) -> list[s
 
 
 def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits:
-    """As words in the paths say. Whatever is not held out by its name is for training."""
+    """The splits that the paths name. Whatever is not held out by its name is for training."""
     split_of: dict[str, str] = {}
     # `datasets` stops at the first kind of name that it finds, so it is asked again.
     with contextlib.suppress(FileNotFoundError):  # No file is left.
@@ -112,9 +111,9 @@ def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits
     # Documents beside train.jsonl are notes on it.
     has_notes = any(_TRAIN_FILE.fullmatch(name) for name in set(training) - documents)
     unnamed = [n for n in names if n not in split_of and not (has_notes and n in documents)]
-    twins = [name for name in training if "train" in _words(name)]
+    training_names = [name for name in training if "train" in _words(name)]
     for name in sorted(set(split_of).difference(training)):
-        if name in documents and not _is_held_out(name, twins):
+        if name in documents and not _is_held_out(name, training_names):
             split_of[name] = "train"  # such as drug_testing.txt
         elif name not in documents and unnamed and not (options.split or options.held_out):
             is_alone = not set(_HELD_OUT).isdisjoint(re.split(r"[/.]", name.lower()))
@@ -129,9 +128,9 @@ def _named_splits(source: str, names: list[str], options: DataOptions) -> Splits
     return {split: sorted(n for n in split_of if split_of[n] == split) for split in splits}
 
 
-def _is_held_out(name: str, twins: list[str]) -> bool:
-    """Whether `test` or the like opens its name, or is all that tells it from one of `twins`."""
-    topics = [_words(twin) - {"train", "training"} for twin in twins]
+def _is_held_out(name: str, training_names: list[str]) -> bool:
+    """Whether `test` or the like opens its name, or alone tells it from a training file's."""
+    topics = [_words(other) - {"train", "training"} for other in training_names]
     return bool(_PLAINLY_HELD_OUT.search(name)) or _words(name).difference(_HELD_OUT) in topics
 
 
@@ -169,7 +168,7 @@ def _resolve(names: dict[str, str], stated: Any) -> Splits:
 def _refuse_copies(source: str, files: list[str]) -> None:
     suffixes = set(map(format_suffix, files))
     stems = {name.lower().rpartition(format_suffix(name))[0] for name in files}
-    are_akin = suffixes.issubset(LINED_SUFFIXES) or suffixes.issubset(TEXT_SUFFIXES)
+    are_akin = suffixes.issubset(RECORD_SUFFIXES) or suffixes.issubset(TEXT_SUFFIXES)
     if len(suffixes) > 1 and (len(stems) < len(files) or not are_akin):
         raise DataError(
             f"{source} is ambiguous: {listed(files)} are in several formats, and may hold the same "

@@ -14,6 +14,8 @@ from lorapass.errors import DataError
 
 
 class TokenStore:
+    """Rows of token ids and label marks, written end to end, with a hash of them all."""
+
     def __init__(self, token_file: IO[bytes], label_file: IO[bytes]) -> None:
         self.label_count = 0
         self._token_file, self._label_file = token_file, label_file
@@ -49,5 +51,5 @@ def token_store() -> Iterator[TokenStore]:
     except OSError as error:
         raise DataError(
             f"cannot keep the tokens in a temporary file: {error.strerror}. "
-            "Set TMPDIR to a folder with room"
+            "Set TMPDIR to a folder with free space"
         ) from None

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lorapass.chat.chat_format import ChatFormat, Rendered
 from lorapass.chat.conversations import Row
-from lorapass.chat.markers import LITERAL, Span
+from lorapass.chat.markers import Span
 from lorapass.data.locations import RowLocation, Tally, within
 from lorapass.errors import ModelError
 
@@ -18,6 +18,8 @@ _CHARACTERS_PER_CALL = 200_000
 
 @dataclass(frozen=True, eq=False)
 class Tokenized:
+    """A row's text and tokens, before it is cut to a length."""
+
     location: RowLocation
     is_text: bool  # and not a conversation
     rendered: Rendered
@@ -42,6 +44,7 @@ class Tokenized:
 def tokenize_rows(
     rows: Iterable[tuple[RowLocation, Row]], chat: ChatFormat, tally: Tally
 ) -> Iterator[Tokenized]:
+    """The tokens of each row. A conversation may become several texts."""
     if not getattr(chat.tokenizer, "is_fast", False):
         raise ModelError(
             f"{type(chat.tokenizer).__name__} gives no character offsets, which are needed to "
@@ -55,8 +58,6 @@ def tokenize_rows(
             if rendered.escaped:
                 with within(location):
                     id_list, offsets = chat.encoder.encode_escaped(rendered.escaped)
-                kept = np.cumsum([0, *(character != LITERAL for character in rendered.escaped)])
-                offsets = [(int(kept[start]), int(kept[end])) for start, end in offsets]
             ids = np.array(id_list, np.int32)
             is_label = _labelled(ids, offsets, rendered.spans, chat.special_ids)
             if not (labels := np.flatnonzero(is_label)).size:
@@ -86,7 +87,7 @@ def _rendered_chunks(
 def _labelled(
     ids: NDArray[np.int32], offsets: list[Span], spans: tuple[Span, ...], special_ids: list[int]
 ) -> NDArray[np.bool_]:
-    """Tokens that overlap a span, so also one that joins a space to the answer's first word."""
+    """Which tokens overlap a span, also one that joins a space to the answer's first word."""
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     is_label = np.zeros(len(ids), np.bool_)
     for start, end in spans:

@@ -10,6 +10,7 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Collection, Container, Iterable
+from decimal import Decimal
 from typing import Any
 
 from lorapass.errors import DataError
@@ -20,7 +21,8 @@ TOO_LONG = f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
-_KINDS = {str: "a string", list: "a list", dict: "an object", int: "a number", float: "a number"}
+_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "a truth value"}
+_TYPE_NAMES |= {type(None): "null", int: "a number", float: "a number", Decimal: "a number"}
 _OPENS_AS_LIST = re.compile(r"\s*\[\s*(\{\s*[\"']|\[\s*[\"']|\]\s*$)")
 _NAMES = reprlib.Repr()
 _NAMES.maxlist, _NAMES.maxstring = 12, 40
@@ -45,6 +47,7 @@ def check_value(value: Any) -> None:
 
 
 def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict of the pairs. A key that has two values is refused."""
     record: dict[str, Any] = {}
     for key, value in pairs:
         if record.setdefault(key, value) is not value and record[key] != value:
@@ -52,22 +55,17 @@ def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=object_of)
+_DECODER = json.JSONDecoder(object_pairs_hook=object_of)
 
 
-def decode_json(text: str, start: int) -> tuple[Any, int]:
-    """The value that begins at `start`, and its end. Any allowed row fits in the rest of `text`."""
+def decode_json(text: str) -> Any:
+    """The value that `text` spells as JSON."""
     try:
-        return DECODER.raw_decode(text, start)
+        return _DECODER.decode(text.strip())
     except RecursionError:
         raise DataError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        reached = len(text) if error.msg.startswith("Unterminated") else error.pos
-        if reached - start > MAX_ROW_CHARACTERS:
-            raise DataError(TOO_LONG) from None
-        where = (
-            repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the file"
-        )
+        where = repr(rest[:20]) if (rest := error.doc[error.pos :]) else "its end"
         raise DataError(f"not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
     except ValueError as error:  # also a number with too many digits
         raise DataError(str(error).partition(";")[0]) from None
@@ -78,33 +76,31 @@ def parsed(value: Any, name: str) -> Any:
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
-        value = DECODER.decode(value)
-    except RecursionError:
-        raise DataError(f"{name!r}: {TOO_DEEP}") from None
-    except ValueError as error:
+        value = decode_json(value)
+    except DataError as error:
         try:
             value = ast.literal_eval(value.strip())
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            raise DataError(f"{name!r}: not valid JSON: {error}") from None
+            raise DataError(f"{name!r}: {error}") from None
     check_value(value)
     return value
 
 
 def list_of(value: Any, name: str) -> list[Any]:
     if not isinstance(value := parsed(value, name), list):
-        raise DataError(f"{name!r} must be a list, but it is {json_kind(value)}")
+        raise DataError(f"{name!r} must be a list, but it is {json_type(value)}")
     return value
 
 
 def dict_of(value: Any, name: str) -> dict[str, Any]:
     if not isinstance(value := parsed(value, name), dict):
-        raise DataError(f"{name!r} must hold objects, but holds {json_kind(value)}")
+        raise DataError(f"{name!r} must hold objects, but holds {json_type(value)}")
     return value
 
 
 def string_of(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise DataError(f"{name!r} must be a string, but it is {json_kind(value)}")
+        raise DataError(f"{name!r} must be a string, but it is {json_type(value)}")
     if half := LONE_SURROGATE.search(value):
         raise DataError(f"{name!r} holds {half.group()!a}, a lone half of a surrogate pair")
     return value
@@ -144,8 +140,6 @@ def listed(names: Collection[Any]) -> str:
     return _NAMES.repr(list(names))
 
 
-def json_kind(value: Any) -> str:
+def json_type(value: Any) -> str:
     """What JSON calls the type of `value`, for messages."""
-    if value is None or isinstance(value, bool):
-        return json.dumps(value)
-    return _KINDS.get(type(value), f"of type {type(value).__name__}")
+    return _TYPE_NAMES.get(type(value), f"of type {type(value).__name__}")

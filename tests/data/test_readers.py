@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorapass.data.readers import text_file as streams
+from lorapass.data.readers import text_file
 from lorapass.data.rows import check_rows
 from lorapass.data.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.errors import DataError
@@ -143,7 +143,7 @@ def test_any_text_survives_any_format(tmp_path_factory, pairs, separator):
 
 @pytest.mark.parametrize("size", [90, 91, 97])
 def test_rows_do_not_depend_on_where_reads_end(saved, monkeypatch, size):
-    monkeypatch.setattr(streams, "_AHEAD", size)
+    monkeypatch.setattr(text_file, "_HEAD_CHARACTERS", size)
     many = RECORDS * 40
     files = {
         "a.json": json.dumps({"data": many}),
@@ -165,10 +165,15 @@ def test_bare_quotes_in_one_row_show_that_those_of_others_are_text(saved):
     assert rows_of(path) == [exchange("Motto?", '"Onward"'), exchange("Size?", '40"')]
 
 
-def test_a_joined_table_may_have_more_columns_or_another_order(saved):
+def test_a_joined_table_may_have_its_columns_in_another_order(saved):
     assert rows_of(saved("a.csv", "id,text\n1,x\ntext,id\ny,2\n")) == ["x", "y"]
-    wider = saved("b.csv", "question,answer\nx,y\nanswer,question,input\nA,Q,I\n")
-    assert rows_of(wider) == [exchange("x", "y"), exchange("Q\n\nI", "A")]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_document_keeps_what_only_looks_like_syntax(saved, indent):
+    texts = ['{"a": NaN}', "x NaN, ", ": NaN", "ends with {", "\U0001f600\ufeff"]
+    records = [{"text": text, "note": float("nan")} for text in texts]
+    assert rows_of(saved("a.json", json.dumps(records, indent=indent))) == texts
 
 
 def test_a_quoted_cell_keeps_its_bytes_and_another_loses_its_padding(saved):
@@ -238,12 +243,19 @@ LONG = {"text": "x" * (MAX_ROW_CHARACTERS + 1)}
 DEEP = {"text": "a", "extra": nested(MAX_NESTING)}
 BROKEN = {
     "cut.json": (lambda: json.dumps([GOOD, GOOD])[:-4], "row 2.*not valid JSON"),
-    "open.json": (lambda: json.dumps([GOOD])[:-1], "row 2.*the end of the file"),
-    "comma.json": (lambda: '[{"text": "a"}\n{"text": "b"}]', r"row 2 \(line 2\).*expected ','"),
+    "open.json": (lambda: json.dumps([GOOD])[:-1], "row 2.*Incomplete JSON"),
+    "comma.json": (
+        lambda: '[{"text": "a"}\n{"text": "b"}]',
+        r"row 2 \(line 2\).*Unexpected symbol '{'",
+    ),
     "number.json": (lambda: json.dumps([GOOD, 7], indent=1), r"row 2 \(line 6\).*a number"),
     "first.jsonl": (lambda: '{"text": "a"\n' + LINES, r"row 1 \(line 1\).*not valid JSON"),
     "beside.json": (lambda: json.dumps({"data": RECORDS, "text": "a"}), "ambiguous"),
     "lists.jsonl": (lambda: as_lines([COLUMNS] * 2), "row 1.*it is a list"),
+    "twice.json": (lambda: '[{"text": "a"}, {"text": "a", "text": "b"}]', "row 2.*twice"),
+    "half.json": (lambda: '[{"text": "a"}, {"text": "\\ud83d\\u0041"}]', "row 2.*surrogate"),
+    "last-comma.json": (lambda: '[\n{"text": "a"},\n]', "not valid JSON in line 3"),
+    "endless.json": (lambda: '[{"text": "' + "x" * 3 * MAX_ROW_CHARACTERS, "row 1.*longer"),
     "none.json": (lambda: "[ ]", "empty"),
     "long.json": (lambda: json.dumps([GOOD, LONG]), "row 2.*longer than the limit"),
     "deep.json": (lambda: json.dumps([GOOD, DEEP]), "row 2.*nested deeper"),
@@ -267,6 +279,7 @@ BROKEN = {
     "joined.parquet": (lambda: as_parquet(RECORDS) * 2, "joined"),
     "joined.feather": (lambda: as_arrow(RECORDS, pyarrow.ipc.new_file) * 2, "joined"),
     "unlike.csv": (lambda: TABLE + "prompt,completion\nQ,A\n", "row 4.*another file's header"),
+    "wider.csv": (lambda: "id,text\n1,x\ntext,id,n\ny,2,3\n", "row 3.*another file's header"),
     "unfinished.csv": (lambda: TABLE + "Q,A" + "\0" * 99, "row 4.*never finished"),
     "swallowed.tsv": (lambda: 'q\ta\n1\t"To be\n2\tb\n3\t40"\n', "row 2.*ambiguous"),
     "ragged.tsv": (lambda: 'q\ta\n1\t"To be\n2\tb\t\n3\t40"\n4\t""\n', "row 2.*ambiguous"),

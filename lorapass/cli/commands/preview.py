@@ -13,7 +13,7 @@ from lorapass.cli.flags.data import with_data_options
 from lorapass.cli.terminal import say, write_result
 from lorapass.data.options import DataOptions
 from lorapass.errors import DataError
-from lorapass.utils.text import printable
+from lorapass.utils.text import count_of, printable
 
 _MARKS = ("⟦", "⟧")
 _ASCII_MARKS = ("[[", "]]")
@@ -45,7 +45,7 @@ def preview(
     from lorapass.data.examples import losses
     from lorapass.data.lengths import Lengths
     from lorapass.data.limits import ModelLimits
-    from lorapass.data.locations import Tally, count_of
+    from lorapass.data.locations import Tally
     from lorapass.data.rows import check_rows, read_rows
     from lorapass.data.tokenizing import tokenize_rows
 

@@ -26,15 +26,15 @@ def choice_fields(record: Mapping[str, Any], free: Set[str], answer: Any) -> tup
 
 
 def choices_text(record: Mapping[str, Any], names: tuple[str, ...], answer: str) -> str:
+    """The choices in the fields `names`, one on each line."""
     value = record[names[0]] if len(names) == 1 else {n[-1].upper(): record[n] for n in names}
     with contextlib.suppress(DataError):  # Text may begin like a list.
         value = parsed(value, names[0])
     if isinstance(value, list) and all(isinstance(e, dict) and "text" in e for e in value):
         value = {key: [each[key] for each in value if key in each] for key in ("label", "text")}
     if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
-        has_labels = isinstance(labels := value.get("label", []), list) and len(labels) == len(
-            texts
-        )
+        labels = value.get("label", [])
+        has_labels = isinstance(labels, list) and len(labels) == len(texts)
         value = dict(zip(map(str, labels), texts, strict=True)) if has_labels else texts
     if isinstance(value, list):
         lines = [as_text(each, names[0]) for each in value]

@@ -39,7 +39,7 @@ OPTIONAL = (*_INPUTS, *_SYSTEM[:2], "history", "passage", "choices")
 
 @dataclass(frozen=True)
 class RowLayout:
-    """Field names, as `plain_name` spells them or as a flag gave them."""
+    """The field that plays each part of a row, as `plain_name` spells it."""
 
     messages: str | None = None
     prompt: str | None = None

@@ -42,6 +42,7 @@ def opens_with_message(value: Any) -> bool:
 
 
 def read_messages(value: Any, name: str, note: Note) -> list[Message]:
+    """The messages in the field `name`, as chat templates take them."""
     messages = []
     for number, entry in enumerate(list_of(value, name), 1):
         with within(f"message {number}"):
@@ -64,11 +65,12 @@ def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _entry(entry: Any, note: Note) -> list[Message]:
+    """One entry of a list: a message, or a request with its answer."""
     if isinstance(entry, list | tuple) and len(entry) == 2:
         entry = {"user": entry[0], "assistant": entry[1]}
     if not isinstance(entry := parsed(entry, "message"), dict):
-        kind = values.json_kind(entry)
-        raise DataError(f"it must be an object with role and content, but is {kind}")
+        found = values.json_type(entry)
+        raise DataError(f"it must be an object with role and content, but is {found}")
     fields = {plain_name(str(key)): value for key, value in entry.items()}
     if key := _first_filled(fields, _ROLE_KEYS):
         name = string_of(fields[key], key)[:40]
@@ -119,6 +121,7 @@ def _message(role: str, fields: dict[str, Any], note: Note) -> Message:
 
 
 def is_weighted(weight: Any, name: str) -> bool:
+    """Whether a weight is 1, and not 0."""
     if str(weight).lower() not in ("0", "1", "0.0", "1.0", "false", "true"):
         raise DataError(f"{name!r} must be 0 or 1, but it is {listed([weight])[1:-1]}")
     return str(weight).lower() in ("1", "1.0", "true")
@@ -131,7 +134,7 @@ def _zero_weight(fields: dict[str, Any]) -> str | None:
 
 
 def read_content(value: Any, name: str, role: str) -> str:
-    """A string, a text part or a list of them. A tool's result may also be any other value."""
+    """The text of a string, a text part or a list of them. A tool's result may be any value."""
     if value is None and role == "system":
         return ""
     if role == "tool" and not holds_parts(value):
@@ -156,8 +159,8 @@ def holds_parts(value: Any) -> bool:
 
 
 def _is_reasoning(part: Any) -> bool:
-    kinds = ("thinking", "reasoning", "reasoning_text")
-    return isinstance(part, dict) and (part.get("type") in kinds or part.get("thought") is True)
+    types = ("thinking", "reasoning", "reasoning_text")
+    return isinstance(part, dict) and (part.get("type") in types or part.get("thought") is True)
 
 
 def _part_text(part: dict[str, Any], name: str) -> str:
@@ -165,8 +168,8 @@ def _part_text(part: dict[str, Any], name: str) -> str:
     refuse_media({media[1]: True} if media else part)
     key = _first_filled(part, _PART_TEXT_KEYS)
     if part.get("type") not in (None, *_TEXT_PARTS) or key is None:
-        kind = listed([part["type"]] if "type" in part else part)[1:-1]
-        raise DataError(f"{name!r} has a part {kind} with no text, and only text is trained on")
+        found = listed([part["type"]] if "type" in part else part)[1:-1]
+        raise DataError(f"{name!r} has a part {found} with no text, and only text is trained on")
     if weight := _zero_weight(part):
         raise DataError(f"a part of {name!r} has a {weight!r} of 0, which only a message may have")
     return string_of(part[key], key)
@@ -183,8 +186,8 @@ def _call(fields: dict[str, Any]) -> ToolCall:
     arguments = function.get("arguments", function.get("parameters")) or {}
     if isinstance(arguments, str):
         # Templates want an object. Arguments that are not JSON, such as code, stay a string.
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = values.DECODER.decode(arguments)
+        with contextlib.suppress(DataError):
+            arguments = values.decode_json(arguments)
     values.check_value(arguments)
     as_text(arguments, "arguments")
     name = string_of(function.get("name"), "name")

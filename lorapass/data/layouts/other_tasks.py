@@ -6,8 +6,8 @@ from typing import Any
 from lorapass.data.values import FileError
 
 _MEDIA = {
-    f"{kind}{ending}"
-    for kind in ("image", "img", "audio", "video")
+    f"{medium}{ending}"
+    for medium in ("image", "img", "audio", "video")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_1", "_bytes", "_base64")
 }
 _VERDICTS = ("label", "kto_tag", "is_correct", "is_desirable")
@@ -16,6 +16,7 @@ CLASS_LABELS = ("label", "labels", "label_text", "label_name", "class", "categor
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
+    """Refuse a record or a message with an image, audio or video."""
     for name in sorted(_MEDIA.intersection(fields)):
         if fields[name] and str(fields[name]).strip() not in ("", "[]"):
             raise FileError(
@@ -26,7 +27,7 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 
 
 def refuse_false_answer(fields: Mapping[str, Any], label_is_index: bool) -> None:
-    """A number in `label` may be the index of a class or a choice, and is then no verdict."""
+    """Refuse an answer that is labelled false. The index of a class or choice is no verdict."""
     for name in _VERDICTS:
         falsehoods = _FALSE[:1] if label_is_index and name == "label" else _FALSE
         if str(fields.get(name)).strip().lower() in falsehoods:

@@ -21,7 +21,7 @@ from lorapass.data.layouts.messages import (
 )
 from lorapass.data.locations import RowLocation
 from lorapass.data.options import DataOptions, flag_of
-from lorapass.data.values import is_blank, json_kind, list_of, listed, plain_name, string_of
+from lorapass.data.values import is_blank, json_type, list_of, listed, plain_name, string_of
 from lorapass.errors import DataError, did_you_mean
 from lorapass.notices import notice
 
@@ -39,12 +39,13 @@ class RecordReader:
         self._options = options
         self._layout: RowLayout | None = None
         self._named = set(map(plain_name, options.columns().values()))
-        self._first_kinds: dict[str, str] = {}  # of the fields that have had a value
+        self._first_types: dict[str, str] = {}  # of the fields that have had a value
         self._first_names: list[str] = []
         self._unmet = options.columns()  # the flags whose column no row has had
         self._unused: set[str] = set()
 
     def read(self, value: Any, location: RowLocation, note: Note) -> list[Row]:
+        """The rows of one record. `note` counts a change that was made to it."""
         record, is_first = self._record(value), self._layout is None
         self._unmet = {k: name for k, name in self._unmet.items() if plain_name(name) not in record}
         if is_first:
@@ -52,7 +53,7 @@ class RecordReader:
             self.check_flags(may_come_later=("input_column", "system_column"))
         for name, each in record.items():
             if each is not None and (name in self.fields or name in OPTIONAL):
-                self._first_kinds.setdefault(name, _kind(each))
+                self._first_types.setdefault(name, json_type(each))
         layout = self._layout = detect_layout(record, self._options, self._layout)
         for name in layout.required:
             if name not in record:
@@ -82,7 +83,7 @@ class RecordReader:
         if chats.opens_with_message(value):
             return {"messages": value}
         if not isinstance(value, dict):
-            raise DataError(f"the row must be an object with fields, but it is {json_kind(value)}")
+            raise DataError(f"the row must be an object with fields, but it is {json_type(value)}")
         record: _Record = {}
         for key, each in value.items():
             name = plain_name(key)
@@ -185,22 +186,24 @@ class RecordReader:
         return self._string(record, name, note)
 
     def _string(self, record: _Record, name: str, note: Note) -> str:
-        """A number or an object is text in a column of such. Among strings it is a broken row."""
+        """The field as text. A number or an object among strings is a broken row."""
         value = record[name]
         if value is None or isinstance(value, str):
             return string_of(value, name)
-        kind = _kind(value)
-        if name not in self._named and (kind == "a list" or kind != self._first_kinds.get(name)):
+        type_name = json_type(value)
+        if name not in self._named and (
+            type_name == "a list" or type_name != self._first_types.get(name)
+        ):
             raise DataError(
-                f"{name!r} must be a string, but it is {json_kind(value)}. To read it as JSON "
+                f"{name!r} must be a string, but it is {json_type(value)}. To read it as JSON "
                 "text, name its column with a flag such as --completion-column"
             )
-        note(f"with {kind} in {name!r}, read as text")
+        note(f"with {type_name} in {name!r}, read as text")
         return str(value) if isinstance(value, Decimal) else values.as_text(value, name)
 
 
 def _apply_weights(messages: list[Message], weights: Any) -> None:
-    """One weight for all the answers, or a list with one for each answer or each message."""
+    """Mark the answers of weight 0. There is one weight, or one for each answer or message."""
     if is_blank(weights := values.parsed(weights, _WEIGHT)):
         return
     if not isinstance(weights, list):
@@ -215,15 +218,9 @@ def _apply_weights(messages: list[Message], weights: Any) -> None:
 
 
 def _holds_messages(value: Any, name: str) -> bool:
-    """A string is an answer in JSON, or begins like one, unless it spells out only messages."""
+    """Whether `value` is a list of messages, or a string that spells out only such."""
     if isinstance(value, str) and values.holds_list(value):
         with contextlib.suppress(DataError):
             keys = [set(e) if isinstance(e, dict) else set() for e in list_of(value, name)]
             return bool(keys) and all(k in ({"role", "content"}, {"from", "value"}) for k in keys)
     return chats.opens_with_message(value)
-
-
-def _kind(value: Any) -> str:
-    if isinstance(value, bool):
-        return "a truth value"
-    return "a number" if isinstance(value, Decimal) else json_kind(value)

@@ -1,23 +1,27 @@
-"""Tells a file's format by its first bytes, its suffix and its first lines, and reads it."""
+"""Opens a data file, tells its format by its first bytes, suffix and first lines, and reads it."""
 
+import bz2
+import contextlib
+import lzma
 from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
 from lorapass.data.locations import RowLocation, Tally
 from lorapass.data.options import DataOptions
-from lorapass.data.readers.json_files import OPENS_AS_JSON, JsonFile
+from lorapass.data.readers.json_files import OPENS_AS_JSON, read_json
 from lorapass.data.readers.plain_text import read_plain_text
 from lorapass.data.readers.tables import find_header, read_table
-from lorapass.data.readers.text_file import Text, format_suffix, open_bytes
+from lorapass.data.readers.text_file import TextFile
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-LINED_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab")  # text with rows and fields
+RECORD_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab")  # text with rows and fields
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _COLUMNAR_OPENINGS = (b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")
 _UNREAD_OPENINGS = {
     b"PK\x03\x04": "a zip archive or an Office file: unpack it, or save it as CSV",
@@ -27,12 +31,18 @@ _UNREAD_OPENINGS = {
 }
 
 
+def format_suffix(name: str) -> str:
+    """The suffix that names a file's format: `.jsonl` for `Rows.JSONL.gz`."""
+    path = Path(name.lower())
+    return Path(path.stem).suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix
+
+
 def read_records(
     path: Path, options: DataOptions, fields: Set[str], tally: Tally
 ) -> Iterator[tuple[RowLocation, Any]]:
     """Each row of one file as it is stored. `fields` are the names that a row may have."""
     suffix = format_suffix(path.name)
-    with open_bytes(path) as file:
+    with _decompressed(path) as file:
         head = file.peek(32)
         for opening, meaning in _UNREAD_OPENINGS.items():
             if head.startswith(opening):
@@ -42,7 +52,7 @@ def read_records(
 
             yield from read_columnar(str(path), file)
         else:
-            text = Text(str(path), file, options.encoding)
+            text = TextFile(str(path), file, options.encoding)
             try:
                 for value in _text_values(text, suffix, options, fields, tally):
                     yield text.location, value
@@ -50,16 +60,36 @@ def read_records(
                 raise text.location.error(error) from None
 
 
+@contextlib.contextmanager
+def _decompressed(path: Path) -> Iterator[Any]:
+    """The file's bytes. A failure to read them becomes a `DataError`."""
+    from xopen import xopen
+
+    try:
+        # Opened by its number, a file has no suffix for xopen to trust above its content.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            content: Any = xopen(file, "rb", threads=0)
+            if isinstance(content, bz2.BZ2File | lzma.LZMAFile):
+                # These take a damaged later stream for the end, and have no public switch.
+                vars(content)["_buffer"].raw._trailing_error = ()
+            yield content
+    except DataError:
+        raise
+    except Exception as error:  # Each codec has errors of its own.
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise DataError(f"cannot read the data file {path}: {cause}") from None
+
+
 def _text_values(
-    text: Text, suffix: str, options: DataOptions, fields: Set[str], tally: Tally
+    text: TextFile, suffix: str, options: DataOptions, fields: Set[str], tally: Tally
 ) -> Iterable[Any]:
-    has_fields, head = suffix in LINED_SUFFIXES, text.ahead()
+    has_fields, head = suffix in RECORD_SUFFIXES, text.head
     if options.text_rows and has_fields:
         notice(f"{text.name} is not plain text, so --text-rows does not apply to it")
-    elif options.text_rows or not text.buffer.strip():
+    elif options.text_rows or not head.strip():
         return read_plain_text(text, options.text_rows or "line")
     if suffix in JSON_SUFFIXES or OPENS_AS_JSON.match(head):
-        return JsonFile(text, fields, options.held_out)
+        return read_json(text, fields, options.held_out)
     header = find_header(head, suffix, fields)
     # Excel gives its tab-separated files the suffix .txt.
     if has_fields or (header.known_names > 1 and suffix != ".md"):

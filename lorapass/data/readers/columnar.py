@@ -12,6 +12,7 @@ import pyarrow.parquet
 
 from lorapass.data.locations import RowLocation
 from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG
+from lorapass.utils.text import first_line
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # A row with more bytes is over the limit whatever it holds, and is refused before it is copied.
@@ -19,6 +20,7 @@ _MAX_ROW_BYTES = 16 * MAX_ROW_CHARACTERS
 
 
 def read_columnar(name: str, file: Any) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
+    """Each row of a Parquet file, an Arrow file, or one or more Arrow streams."""
     location = RowLocation(name, 1)
     try:
         for batch in _batches(file):
@@ -32,8 +34,7 @@ def read_columnar(name: str, file: Any) -> Iterator[tuple[RowLocation, dict[str,
                 yield location, {key: _without_nulls(value) for key, value in record.items()}
                 location = RowLocation(name, location.row + 1)
     except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
-        cause = str(error).partition("\n")[0]
-        raise location.error(f"damaged, or not Parquet or Arrow: {cause}") from None
+        raise location.error(f"damaged, or not Parquet or Arrow: {first_line(error)}") from None
 
 
 def _batches(file: Any) -> Iterator[Any]:
@@ -61,7 +62,7 @@ def _batches(file: Any) -> Iterator[Any]:
 
 
 def _refuse_joined(file: Any, seam: bytes) -> None:
-    """The index at the end would give one of the joined files' rows, and no error."""
+    """Refuse files joined with `cat`, of which pyarrow would read one and give no error."""
     tail = b""
     while block := file.read(1 << 20):
         if seam in tail + block:
@@ -70,7 +71,7 @@ def _refuse_joined(file: Any, seam: bytes) -> None:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow pads each object with the keys of all others in its column."""
+    """`value` without the nulls with which Arrow pads an object to its column's keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -1,17 +1,15 @@
-"""Reads JSON a row at a time: lines, an array, an array inside an object, or objects in a row.
+"""Reads JSON a row at a time: JSON Lines with `json`, and any other document with ijson."""
 
-`json` decodes each row. ijson would refuse the NaN that Python writes for an empty cell, and would
-turn half a surrogate pair into "?" and drop a repeated key without a word.
-"""
-
+import itertools
+import json
 import re
 from collections.abc import Iterator, Set
 from typing import Any
 
 from lorapass.data.layouts.detect import MESSAGES
 from lorapass.data.layouts.messages import is_message
-from lorapass.data.readers.text_file import Text
-from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, decode_json, object_of, plain_name
+from lorapass.data.readers.text_file import TextFile
+from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_DEEP, decode_json, object_of, plain_name
 from lorapass.errors import DataError
 from lorapass.notices import notice
 
@@ -19,84 +17,104 @@ _WRAPPER_KEYS = ("data", "dataset", "rows", "records", "items", "examples", "sam
 _HELD_OUT_KEYS = ("test", "validation", "valid", "val", "dev", "eval")
 _PREAMBLE = re.compile(r"(?:[^\S\n]*+(?:(?://|#|```).*+)?\n)*+")
 OPENS_AS_JSON = re.compile(_PREAMBLE.pattern + r'\s*(\[\s*)*\{\s*"')
-_ROW_PER_LINE = re.compile(r"\s*[{\[][^\r\n]*[}\]][ \t]*[\r\n][\s\ufeff]*+[^,}\]]")
-_SPACE = re.compile(r"[\s\ufeff]*")  # Files joined with `cat` have byte-order marks in the middle.
-_OPENS_WITH_OBJECT = re.compile(r"\[\s*(?=\{)")
+_ROW_PER_LINE = re.compile(r"\s*(\{[^\r\n]*\}|\[[^\r\n]*\])[ \t]*[\r\n][\s\ufeff]*+[^,}\]]")
+_OBJECT_START_OR_LINE_END = re.compile(r'(?=\{\s*")|(?<=[\r\n])\Z')
+# Python writes NaN for an empty cell. A quote after a letter closes a string, so this is in none.
+_NAN = re.compile(r'(?<=\w":) ?NaN')
 
 
-class JsonFile:
-    """`fields` are the names that mark an object as a row, and not as a wrapper of rows."""
+def read_json(text: TextFile, fields: Set[str], held_out: bool) -> Iterator[Any]:
+    """Each row's value. `fields` are the names that mark an object as a row, not as a wrapper."""
+    preamble = _PREAMBLE.findall(text.head[: 1 << 16])[0]
+    if text.skip(preamble.count("\n")).strip():
+        notice(f"{text.name}: passing over the comment or Markdown fence on top")
+    if "```" in preamble:
+        text.chunks = (chunk for chunk in text.chunks if chunk.strip() != "```")
+    has_lines = _ROW_PER_LINE.match(text.head, len(preamble))
+    return _line_rows(text) if has_lines else iter(_Document(text, fields, held_out))
 
-    def __init__(self, text: Text, fields: Set[str], held_out: bool) -> None:
+
+def _line_rows(text: TextFile) -> Iterator[Any]:
+    text.begin_row(text.line + 1)
+    for line in text.lines():
+        if line.strip():
+            value = decode_json(line)
+            # A list of messages is one row. One of other objects is a file that was joined on.
+            first = value[0] if isinstance(value, list) and value else None
+            yield from value if isinstance(first, dict) and not is_message(first) else [value]
+        text.begin_row(text.line + 1)
+
+
+class _Document:
+    """The rows of an array, of arrays inside an object, or of objects one after another."""
+
+    def __init__(self, text: TextFile, fields: Set[str], held_out: bool) -> None:
         self._text, self._fields, self._held_out = text, fields, held_out
-        self._preamble = text.take(len(text.match(_PREAMBLE)))
-        self._has_lines = bool(text.match(_ROW_PER_LINE))
-        self._rows = 0
 
     def __iter__(self) -> Iterator[Any]:
-        if self._preamble.strip():
-            notice(f"{self._text.name}: passing over the comment or Markdown fence on top")
-        for row in self._values():
-            self._rows += 1
-            yield row
+        import ijson
 
-    def _values(self) -> Iterator[Any]:
-        while opening := self._begin_row():
-            if opening == "`" and "```" in self._preamble:
-                self._text.take(1)
-            elif opening == "{" and not self._has_lines:
-                yield from self._object()
-            elif opening == "[" and (not self._has_lines or self._line_holds_rows()):
-                yield from self._array()
-            else:
-                yield self._value()
+        # The C backends turn half a surrogate pair into "?", or into another character.
+        parse = ijson.get_backend("python").basic_parse
+        pieces = (_NAN.sub("null", self._text.take(each)).encode() for each in self._pieces())
+        self._events = parse(ijson.from_iter(pieces), multiple_values=True, use_float=True)
+        try:
+            for event, value in self._events:
+                rows = self._object_rows() if event == "start_map" else self._elements()
+                for row in rows if event in ("start_map", "start_array") else [value]:
+                    yield row
+                    self._text.begin_row(self._text.location.row + 1)
+        except RecursionError:
+            raise DataError(TOO_DEEP) from None
+        except (ijson.JSONError, json.JSONDecodeError) as error:
+            cause = str(error).partition(" at")[0][:80]  # without its offset in the whole file
+            raise DataError(f"not valid JSON in line {self._text.line}: {cause}") from None
 
-    def _line_holds_rows(self) -> bool:
-        """As where files of one array each were joined. A list of messages is one row."""
-        return self._text.ahead(2) == "[{" and not is_message(self._first_object())
+    def _pieces(self) -> Iterator[str]:
+        """The text, cut so that the parser never reads far beyond the current row."""
+        rest = ""
+        for chunk in self._text.chunks:
+            *pieces, rest = _OBJECT_START_OR_LINE_END.split(rest + chunk)
+            yield from filter(None, pieces)
+            if len(rest) > MAX_ROW_CHARACTERS:
+                break  # Taking it refuses the row.
+        yield from filter(None, [rest])
 
-    def _array(self) -> Iterator[Any]:
-        for _ in self._members("]"):
-            self._begin_row()
-            yield self._value()
-            self._begin_row()
-
-    def _object(self) -> Iterator[Any]:
-        """One row, a wrapper of rows, or a whole table."""
+    def _object_rows(self) -> Iterator[Any]:
+        """One row, the rows that the object wraps, or those of the table that it is."""
         pairs: list[tuple[str, Any]] = []
-        wrapper, own_field, name, begin = None, None, self._text.name, self._text.taken
-        for _ in self._members("}"):
-            key = str(self._value())
-            self._expect(":")
-            if not own_field and self._holds_rows(plain_name(key), wrapper):
-                wrapper = key
-                yield from self._array()
-                continue
-            pairs.append((key, self._value()))
+        wrapper, own_field, name = None, None, self._text.name
+        for _, key in self._until("end_map"):
+            event, value = next(self._events)
+            if event == "start_array":
+                location, elements = self._text.location, self._elements()
+                first = list(itertools.islice(elements, 1))
+                if first and not own_field and self._holds_rows(key, first[0], wrapper):
+                    wrapper = key
+                    yield from itertools.chain(first, elements)
+                    continue
+                value, self._text.location = [*first, *elements], location
+            pairs.append((key, value if event == "start_array" else self._value(event, value)))
             own_field = key if plain_name(key) in self._fields else own_field
-            if not wrapper and self._text.taken - begin >= MAX_ROW_CHARACTERS:
-                raise DataError(TOO_LONG)
+        record = object_of(pairs)
         if wrapper and own_field:
             raise DataError(
                 f"it is ambiguous whether the rows are in {wrapper!r} or beside it, with "
                 f"{own_field!r}: save them as JSON Lines"
             )
-        record = object_of(pairs)
         if wrapper:
             for key in (key for key, value in pairs if isinstance(value, list)):
                 notice(f"{name}: the rows are those of {wrapper!r}; {key[:40]!r} is not read")
-        elif not (self._rows or self._next()) and (rows := _table_rows(record, self._fields)):
-            notice(f"{name}: its one object is read as a table of {len(rows):,} rows")
-            for row in rows:
-                self._text.location = self._text.location._replace(row=self._rows + 1, line=None)
-                yield row
+        elif rows := _table_rows(record, self._fields):
+            notice(f"{name}: its object is read as a table of {len(rows):,} rows")
+            yield from rows
         else:
             yield record
 
-    def _holds_rows(self, key: str, earlier_wrapper: str | None) -> bool:
-        """Whether a list follows whose objects are rows to read, and not parts of one row."""
-        first = self._first_object()
-        if first is None or is_message(first) or (self._held_out and key == "train"):
+    def _holds_rows(self, key: str, first: Any, earlier_wrapper: str | None) -> bool:
+        """Whether the list that opens with `first` has rows to read, and not parts of one row."""
+        key = plain_name(key)
+        if not isinstance(first, dict) or is_message(first) or (self._held_out and key == "train"):
             return False
         if key in _HELD_OUT_KEYS:
             return self._held_out and not earlier_wrapper
@@ -104,41 +122,22 @@ class JsonFile:
             return _has_any(first, set(MESSAGES))
         return (key in _WRAPPER_KEYS and not earlier_wrapper) or _has_any(first, self._fields)
 
-    def _members(self, closing: str) -> Iterator[None]:
-        self._text.take(1)
-        while self._next() != closing:
-            yield
-            if self._next() != closing:
-                self._expect(",")
-        self._text.take(1)
+    def _elements(self) -> Iterator[Any]:
+        for event, value in self._until("end_array"):
+            self._text.location = self._text.location._replace(line=self._text.line)
+            yield self._value(event, value)
 
-    def _begin_row(self) -> str:
-        opening = self._next()
-        self._text.begin_row(self._text.line if self._has_lines else self._rows + 1)
-        return opening
-
-    def _next(self) -> str:
-        """The next character but white space, or nothing at the end."""
-        while space := self._text.match(_SPACE):
-            self._text.take(len(space))
-        return self._text.ahead(1)
-
-    def _expect(self, character: str) -> None:
-        if (found := self._next()) != character:
-            found = repr(found) if found else "the end of the file"
-            raise DataError(f"not valid JSON: expected {character!r}, but found {found}")
-        self._text.take(1)
-
-    def _first_object(self) -> Any:
-        """That of the list which follows, without taking it; or None."""
-        opening = self._next() and self._text.match(_OPENS_WITH_OBJECT)
-        return decode_json(self._text.buffer, self._text.at + len(opening))[0] if opening else None
-
-    def _value(self) -> Any:
-        self._next()
-        value, end = decode_json(self._text.buffer, self._text.at)
-        self._text.take(end - self._text.at)
+    def _value(self, event: str, value: Any) -> Any:
+        """What begins with this event. ijson's own builder would drop a repeated key."""
+        if event == "start_array":
+            return [self._value(*each) for each in self._until("end_array")]
+        if event == "start_map":
+            keys = self._until("end_map")
+            return object_of([(key, self._value(*next(self._events))) for _, key in keys])
         return value
+
+    def _until(self, closing: str) -> Iterator[tuple[str, Any]]:
+        return itertools.takewhile(lambda event: event[0] != closing, self._events)
 
 
 def _has_any(value: Any, names: Set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Reads CSV and TSV as spreadsheets save them. The header is found by its column names."""
+"""Reads CSV and TSV with `csv`. The header and the separator are found by the column names."""
 
 import csv
 import itertools
@@ -6,28 +6,32 @@ import re
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from lorapass.data.locations import Tally, count_of
-from lorapass.data.readers.text_file import LINE_END, Text
-from lorapass.data.values import MAX_ROW_CHARACTERS, TOO_LONG, listed, object_of, plain_name
+from lorapass.data.locations import Tally
+from lorapass.data.readers.text_file import TextFile
+from lorapass.data.values import MAX_ROW_CHARACTERS, listed, object_of, plain_name
 from lorapass.errors import DataError
 from lorapass.notices import notice
+from lorapass.utils.text import count_of
 
 _HEADER_LINES = 30
-_DOUBLED_QUOTE = re.compile(r'(?:^|[\t\n])"[^"\t\n]*+""')
-_QUOTED_TSV = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\r\n]*+)[\t\r\n])*+')
+_LINE_END = re.compile(r"\r\n?|\n")
+_DOUBLED_QUOTE = re.compile(r'(?:^|[\t\r\n])"[^"\t\r\n]*+""')
+_QUOTED_TSV = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\r\n]*+)(?:[\t\r\n]|\Z))*+')
 
 
 class Header(NamedTuple):
+    """The line of a table that names its columns."""
+
     line: int
     separator: str
     names: list[str]
-    known_names: int
+    known_names: int  # how many of them a layout may use
 
 
 def find_header(head: str, suffix: str, fields: Set[str]) -> Header:
     """The earliest line with two names from `fields`, or else one, or else with several cells."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = enumerate(LINE_END.split(head)[:_HEADER_LINES], 1)
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
+    lines = enumerate(_LINE_END.split(head[: 1 << 16])[:_HEADER_LINES], 1)
     separators = "\t,;|" if suffix in (".tsv", ".tab") else ",\t;|"
     found = []
     for (number, line), separator in itertools.product(lines, separators):
@@ -38,76 +42,55 @@ def find_header(head: str, suffix: str, fields: Set[str]) -> Header:
 
 
 def read_table(
-    text: Text, header: Header, fields: Set[str], tally: Tally
+    text: TextFile, header: Header, fields: Set[str], tally: Tally
 ) -> Iterator[dict[str, str]]:
     """Each row by column name. Rows are numbered as a spreadsheet numbers them."""
-    *above, heading = (text.readline() for _ in range(header.line))
-    if "".join(above).strip():
+    above, heading = text.skip(header.line - 1), text.skip(1)
+    if above.strip():
         notice(f"{text.name}: the header is line {header.line}; the lines above it are not read")
-    # Many programs write TSV with no quoting, which shows only from the first quote on.
-    quoting = None if header.separator == "\t" and '"' not in heading else "quoted"
-    is_spaced = f"{header.separator} " in heading
-    for row in itertools.count(header.line + 1):
-        text.begin_row(row)
-        # Files joined with `cat` have byte-order marks in the middle.
-        if not (line := text.readline().lstrip("\ufeff")):
-            return
-        if quoting is None and '"' in line:
-            quoting = _quoting(line + text.ahead(), len(header.names))
-        if quoting == "bare":
-            cells = [cell.strip(" ") for cell in line.rstrip("\r\n").split("\t")]
-        else:
-            cells = _cells(line, text, header, is_spaced, quoting == "unclear")
-        if quoting == "bare" and '"' in line:
-            tally.note("with bare quotes, kept as text", text.location)
-        if _is_header(cells, header.names, fields):
-            tally.skip("a repeat of the header", text.location)
-            header = header._replace(names=cells)
-        elif "".join(cells).strip() and not (above and line.strip() == "```"):
-            yield _record(cells, header)
-
-
-def _quoting(sample: str, width: int) -> str:
-    """Whether the quotes of tab-separated text are bare, quoted or unclear."""
-    lines = LINE_END.split(sample)
-    if len(sample) > 1 << 16 and len(lines) > 1:
-        lines.pop()  # The sample may have cut it short.
-    if _DOUBLED_QUOTE.search(sample := "\n".join(lines) + "\n"):
-        return "quoted"
-    return "bare" if _are_rows(lines, width) and not _QUOTED_TSV.fullmatch(sample) else "unclear"
-
-
-def _are_rows(lines: list[str], width: int) -> bool:
-    """A line that begins with a tab is more likely indented text in a cell."""
-    return all(len(each.lstrip("\t").split("\t")) >= width for each in lines if each.strip())
-
-
-def _cells(first: str, text: Text, header: Header, is_spaced: bool, is_unclear: bool) -> list[str]:
-    taken, begin, width = [first], text.taken - len(first), len(header.names)
-
-    def lines() -> Iterator[str]:
-        while taken[-1]:
-            if text.taken - begin > MAX_ROW_CHARACTERS + len("\r\n"):
-                raise DataError(f"{TOO_LONG}. Is a quote left open?")
-            yield taken[-1]
-            taken.append(text.readline())
-
-    rows = csv.reader(lines(), delimiter=header.separator, skipinitialspace=is_spaced, strict=True)
+    body = text.head[len(above + heading) :]
+    # Many programs write TSV with no quoting at all.
+    may_be_bare = header.separator == "\t" and not ('"' in heading or _DOUBLED_QUOTE.search(body))
+    is_bare = may_be_bare and _are_rows(body, header) and not _QUOTED_TSV.fullmatch(body)
+    if is_bare:
+        notice(f"{text.name}: its quotes are not valid quoting, so they are kept as text")
+    text.begin_row(header.line + 1)
     try:
-        cells = next(rows)
+        for cells in csv.reader(
+            text.lines(". Is a quote left open?"),
+            delimiter=header.separator,
+            quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+            skipinitialspace=f"{header.separator} " in heading,
+            strict=True,
+        ):
+            source = text.row_text.getvalue().rstrip("\r\n")
+            cells = _as_meant(cells, source, header, may_be_bare)
+            if _is_header(cells, header.names, fields):
+                tally.skip("a repeat of the header", text.location)
+                header = header._replace(names=cells)
+            elif "".join(cells).strip() and not (above and source.strip() == "```"):
+                yield _record(cells, header)
+            text.begin_row(text.location.row + 1)
     except csv.Error as error:
+        raise DataError("a quote is left open, or one in a cell is not doubled") from error
+
+
+def _are_rows(text: str, header: Header) -> bool:
+    """Whether each line has a whole row's tabs. Leading ones are more likely a cell's indent."""
+    lines = filter(str.strip, _LINE_END.split(text))
+    return all(line.lstrip("\t").count("\t") + 1 >= len(header.names) for line in lines)
+
+
+def _as_meant(cells: list[str], source: str, header: Header, may_be_bare: bool) -> list[str]:
+    """The cells of the row whose text is `source`, without the padding outside their quotes."""
+    is_one_line, width = not _LINE_END.search(source), len(header.names)
+    if is_one_line and width == 1 and "".join(cells[1:]).strip():
+        return [source.strip(" ")]  # A table of one column needs no quotes.
+    if may_be_bare and not is_one_line and width > 1 and _are_rows(source, header):
         raise DataError(
-            f"a quote is left open, or one in a cell is not doubled ({error})"
-        ) from None
-    if width == len(taken) == 1 and "".join(cells[1:]).strip():
-        return [first.strip(" \r\n")]
-    if is_unclear and width > 1 and len(taken) > 1 and _are_rows(taken, width):
-        raise DataError(
-            f"it is ambiguous whether a quoted cell spans {len(taken)} lines, or each is a row "
-            "and the quotes are text: save the file as CSV or JSON Lines"
+            "it is ambiguous whether a quoted cell spans several lines, or each is a row and the "
+            "quotes are text: save the file as CSV or JSON Lines"
         )
-    source = "".join(taken)
-    # Spaces around a cell are padding, unless they are inside its quotes.
     return [c if '"' + c.replace('"', '""') + '"' in source else c.strip(" ") for c in cells]
 
 
@@ -116,10 +99,10 @@ def _is_header(cells: list[str], names: list[str], fields: Set[str]) -> bool:
     if max(map(len, cells), default=0) > 100:
         return False
     new, old = ({plain_name(name) for name in each} - {""} for each in (cells, names))
-    is_reordered = len(old) > 1 and (new == old or (len(old & fields) > 1 and old & fields <= new))
-    if is_reordered or list(map(str.strip, cells)) == names:
+    if (len(old) > 1 and new == old) or list(map(str.strip, cells)) == names:
         return True
-    if sum(len(name) > 1 for name in new & fields) > 1 and all(map(str.isidentifier, new)):
+    has_known_names = sum(len(name) > 1 for name in new & fields) > 1
+    if (has_known_names and all(map(str.isidentifier, new))) or (len(old) > 1 and old <= new):
         raise DataError(f"{listed(cells)} looks like another file's header: give each as --data")
     return False
 

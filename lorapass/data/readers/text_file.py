@@ -1,92 +1,67 @@
-"""A file's bytes, decompressed, and its text, decoded, as streams that can be looked into."""
+"""A text file as a stream of decoded lines, which knows the row that is being read."""
 
-import bz2
-import contextlib
+import functools
 import io
+import itertools
 import json
-import lzma
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from lorapass.data.locations import RowLocation
 from lorapass.data.values import LONE_SURROGATE, MAX_ROW_CHARACTERS, TOO_LONG
 from lorapass.errors import DataError
 
-LINE_END = re.compile(r"\r\n?|\n")
-_LINE = re.compile(r"[^\r\n]*+\r?\n?")
-_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
-_AHEAD = MAX_ROW_CHARACTERS + 100
+_HEAD_CHARACTERS = 1 << 20
+_LINE = re.compile(r"(?=.)[^\r\n]*+\r?\n?", re.S)
 
 
-@contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
-    """The file's content. A failure to read it becomes a `DataError`."""
-    from xopen import xopen
+class TextFile:
+    """The lines of a file, with their own line ends. A reader calls `begin_row` between rows.
 
-    try:
-        # Opened by its number, a file has no suffix for xopen to trust above its content.
-        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-            content: Any = xopen(file, "rb", threads=0)
-            if isinstance(content, bz2.BZ2File | lzma.LZMAFile):
-                # These take a damaged later stream for the end, and have no public switch.
-                vars(content)["_buffer"].raw._trailing_error = ()
-            yield content
-    except DataError:
-        raise
-    except Exception as error:  # Each codec has errors of its own.
-        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
-        raise DataError(f"cannot read the data file {path}: {cause}") from None
-
-
-def format_suffix(name: str) -> str:
-    """`.jsonl` for `Rows.JSONL.gz`."""
-    path = Path(name.lower())
-    return Path(path.stem).suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix
-
-
-class Text:
-    """Decoded text with its own line ends. The longest allowed row fits in `buffer[at:]`."""
+    `head` has the first lines, by which a format is told; they are still to be read. `chunks` has
+    all lines, unchecked, and cuts one that is longer than any row may be.
+    """
 
     def __init__(self, name: str, file: io.BufferedReader, encoding: str | None) -> None:
-        self.name, self.buffer, self.at = name, "", 0
-        self.taken, self.line = 0, 1  # before the next character, and its line
-        self.location = RowLocation(name, 1, 1)  # of the row that is being read
         encoding = encoding or json.detect_encoding(file.peek(4)[:4])
         # Bad bytes become surrogates, to be reported in their own row and not a block early.
         errors = "surrogatepass" if "16" in encoding or "32" in encoding else "surrogateescape"
-        self._file = io.TextIOWrapper(file, encoding, errors, newline="")
-        self.take(0)
-        self.take(self.ahead(1) == "\ufeff")
+        text = io.TextIOWrapper(file, encoding, errors, newline="")
+        readline = functools.partial(text.readline, MAX_ROW_CHARACTERS + len("\ufeff\r\n"))
+        self.name, self.line = name, 0  # the line of the last piece that was taken
+        self.head = (text.read(_HEAD_CHARACTERS) + readline()).lstrip("\ufeff")
+        first_lines = (line.group() for line in _LINE.finditer(self.head))
+        self.chunks: Iterator[str] = itertools.chain(first_lines, iter(readline, ""))
+        self._begins_line = True
+        self.begin_row(1)
 
     def begin_row(self, number: int) -> None:
-        self.location = RowLocation(self.name, number, self.line)
+        """What is taken from now on is the text of this row."""
+        self.location = RowLocation(self.name, number, self.line + self._begins_line)
+        self.row_text = io.StringIO(newline="")
 
-    def ahead(self, count: int = 1 << 16) -> str:
-        """The next characters, which stay to be taken."""
-        return self.buffer[self.at : self.at + count]
+    def lines(self, hint: str = "") -> Iterator[str]:
+        """The remaining lines. `hint` ends the message for a row that is too long."""
+        for line in self.chunks:
+            # Files joined with `cat` have byte-order marks in the middle.
+            yield self.take(line if self.row_text.tell() else line.lstrip("\ufeff"), hint)
 
-    def match(self, pattern: re.Pattern[str]) -> str:
-        """What `pattern` matches next, which stays to be taken."""
-        return match.group() if (match := pattern.match(self.buffer, self.at)) else ""
+    def skip(self, count: int) -> str:
+        """Pass over so many lines, and return them."""
+        return "".join(itertools.islice(self.lines(), count))
 
-    def take(self, count: int) -> str:
-        if len((taken := self.ahead(count)).rstrip("\r\n")) > MAX_ROW_CHARACTERS:
-            raise DataError(TOO_LONG)
-        if not taken.isascii() and (bad := LONE_SURROGATE.search(taken)):
+    def take(self, piece: str, hint: str = "") -> str:
+        """Check a line, or a piece of one, and add it to the current row."""
+        self.line += self._begins_line
+        self._begins_line = piece.endswith(("\r", "\n"))
+        if self.row_text.tell() + len(piece.rstrip("\r\n")) > MAX_ROW_CHARACTERS:
+            raise DataError(TOO_LONG + hint)
+        if not piece.isascii() and (bad := LONE_SURROGATE.search(piece)):
             raise DataError(
                 f"character {bad.start() + 1} is not valid UTF-8 or UTF-16. Save the file as UTF-8 "
                 "text, or name its encoding: Excel on Windows often writes --encoding cp1252"
             )
-        self.at, self.taken = self.at + count, self.taken + count
-        self.line += taken.count("\n") + taken.count("\r") - taken.count("\r\n")
-        if len(self.buffer) - self.at < _AHEAD and (more := self._file.read(_AHEAD)):
-            self.buffer, self.at = self.buffer[self.at :] + more, 0
-        return taken
-
-    def readline(self) -> str:
-        """The next line with its end, or nothing at the end of the file."""
-        if "\0" in (line := self.take(len(self.match(_LINE)))):
+        if "\0" in piece:
             raise DataError("it holds a NUL character: the file is no text, or was never finished")
-        return line
+        self.row_text.write(piece)
+        return piece
