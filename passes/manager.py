@@ -1,10 +1,13 @@
-"""The passes in their order."""
+"""The standard list of passes, and the loop that runs any list."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import fx
 
+from lorapass.errors import PassError
 from lorapass.passes.analysis.token_dims import mark_token_dims
 from lorapass.passes.canonicalize.absorb_adapters import AbsorbAdapters
 from lorapass.passes.canonicalize.expand_dora import ExpandDora
@@ -18,13 +21,18 @@ from lorapass.passes.fuse.fuse_pointwise import FusePointwise
 from lorapass.passes.fuse.fuse_routing import FuseRouting
 from lorapass.passes.fuse.fuse_siblings import FuseSiblings
 from lorapass.passes.ir.program import Pass, Program
+from lorapass.passes.ir.snapshots import TRACE
+from lorapass.passes.ir.target import Target
 from lorapass.passes.lower.detect_causal_masks import DetectCausalMasks
 from lorapass.passes.lower.lower_attention import LowerAttention
 from lorapass.passes.lower.lower_linears import LowerLinears
 from lorapass.passes.lower.mirror_on_host import MirrorOnHost
 from lorapass.passes.lower.rejoin_results import RejoinResults
 from lorapass.passes.padding.skip_dead_tokens import SkipDeadTokens
+from lorapass.passes.pipeline_parallel.cut_stages import CutStages
+from lorapass.passes.pipeline_parallel.verify_stages import verify_stages
 from lorapass.passes.precision.narrow_interiors import NarrowInteriors
+from lorapass.passes.precision.scale_gradients import ScaleGradients
 from lorapass.passes.precision.widen_activations import WidenActivations
 from lorapass.passes.recompute import Recompute
 from lorapass.passes.tensor_parallel.bucket_gradients import BucketGradients
@@ -34,45 +42,53 @@ from lorapass.passes.tensor_parallel.spell_slices import SpellSlices
 from lorapass.passes.tensor_parallel.split_sequence import SplitSequence
 from lorapass.passes.verifier import Verifier
 
+# What `passes=` takes: a function from the standard list to the list to run.
+PassSelector = Callable[[list[Pass]], Iterable[Pass]]
+# Is called with the name of a pass, and the program that it has left.
+Observer = Callable[[str, Program], None]
+
 # After these, each linear is one op however the model spelt it.
 CANONICAL: tuple[Pass, ...] = (InlineCheckpoints(), Simplify(), LiftLinears(), LiftExperts())
+# The names of the passes whose work depends on `program.variant`.
+READ_THE_VARIANT = (CutStages.name, Recompute.name, ScaleGradients.name)
 
 
 @dataclass(frozen=True)
 class Options:
-    """`recompute` is False for the model's own checkpoints only, and None for not yet.
+    """What the standard list depends on: the target, and some of a plan's settings.
 
     A graph `is_foreign` if its adapters and quantized layers are another library's.
     """
 
-    compute_dtype: torch.dtype
-    autocast: bool
-    recompute: bool | None
-    is_sharded: bool
-    splits_tokens: bool
-    mc2: str
-    dora: bool
-    is_foreign: bool
+    target: Target
+    is_sharded: bool = False
+    splits_tokens: bool = False
+    mc2: str = "auto"
+    stages: int = 1
+    recomputes_everything: bool = False
+    dora: bool = False
+    is_foreign: bool = False
 
 
 def standard_passes(options: Options) -> list[Pass]:
-    compute_dtype, autocast = options.compute_dtype, options.autocast
+    """Every pass that these options need, in the order in which they run."""
+    compute_dtype, autocast = options.target.compute_dtype, options.target.autocast
 
-    def if_sharded(*passes: Pass, wanted: bool = True) -> tuple[Pass, ...]:
-        return passes if options.is_sharded and wanted else ()
+    def when(is_needed: bool, *passes: Pass) -> tuple[Pass, ...]:
+        return passes if is_needed else ()
 
     return [
         *CANONICAL,
         FuseRouting(),
-        *([ExpandDora()] if options.dora else []),
-        *([LiftBitsandbytes()] if options.is_foreign else []),
+        *when(options.dora, ExpandDora()),
+        *when(options.is_foreign, LiftBitsandbytes()),
         LowerLinears(compute_dtype),
-        *([AbsorbAdapters()] if options.is_foreign else []),
-        *if_sharded(BucketGradients(), SpellSlices(), ShardRegions()),
+        *when(options.is_foreign, AbsorbAdapters()),
+        *when(options.is_sharded, BucketGradients(), SpellSlices(), ShardRegions()),
         FuseSiblings(),
         FuseLoss(),
-        *if_sharded(SplitSequence(), wanted=options.splits_tokens),
-        *if_sharded(FuseCollectives(options.mc2)),
+        *when(options.is_sharded and options.splits_tokens, SplitSequence()),
+        *when(options.is_sharded, FuseCollectives(options.mc2)),
         WidenActivations(autocast),
         FusePointwise(),
         LowerAttention(compute_dtype),
@@ -81,21 +97,74 @@ def standard_passes(options: Options) -> list[Pass]:
         DetectCausalMasks(),
         MirrorOnHost(),
         RejoinResults(),
-        *([] if options.recompute is None else [Recompute(everything=options.recompute)]),
+        *when(options.stages > 1, CutStages(options.stages)),
+        Recompute(everything=options.recomputes_everything),
+        *when(options.target.compute_dtype == torch.float16, ScaleGradients()),
     ]
 
 
 def run_passes(
     program: Program,
     passes: Sequence[Pass],
-    after_each: Callable[[str, Program], None] | None = None,
+    observe: Observer | None = None,
+    part: slice = slice(None),
 ) -> None:
-    """Rewrite `program` in place, verifying it after each pass."""
+    """Rewrite `program` in place with `passes[part]`, and verify it after each.
+
+    Once it is cut into stages, a pass runs on each stage. A failure in a user's pass, or in any
+    pass after one, is a `PassError` that names it.
+    """
     mark_token_dims(program)
-    verifier = Verifier(program)
-    for step in passes:
-        step.apply(program)
-        mark_token_dims(program)
-        verifier.check(after=step.name)
-        if after_each is not None:
-            after_each(step.name, program)
+    labels, verifiers = labels_of(passes), [Verifier(program)]
+    for position in range(len(passes))[part]:
+        label, was_cut = labels[position], bool(program.stages)
+        try:
+            for each in program.stages or [program]:
+                _apply(passes[position], each)
+                mark_token_dims(each)
+            if program.stages and not was_cut:
+                verifiers = [Verifier(stage) for stage in program.stages]
+            for verifier in verifiers:
+                verifier.check(after=label)
+            verify_stages(program, after=label)
+        except Exception as error:
+            own = [labels[at] for at in range(position + 1) if not _is_standard(passes[at])]
+            if not own:
+                raise
+            raise PassError(_blame(error, label, own)) from error
+        if observe is not None:
+            observe(label, program)
+
+
+def labels_of(passes: Sequence[Pass]) -> list[str]:
+    """The names by which reports and errors know the passes. A second `"x"` is `"x#2"`."""
+    counts, labels = Counter([TRACE]), []
+    for name in (each.name for each in passes):
+        counts[name] += 1
+        labels.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
+    return labels
+
+
+def _apply(step: Pass, program: Program) -> None:
+    result = step.apply(program)  # type: ignore[func-returns-value]
+    is_another = all(result is not own for own in (program, program.module, program.graph))
+    if is_another and isinstance(result, Program | fx.GraphModule | fx.Graph):
+        raise TypeError(f"apply returned a new {type(result).__name__}, but must work in place")
+
+
+def _is_standard(step: Pass) -> bool:
+    """Whether it is one of the standard passes itself, and no user's of the same name."""
+    everything = Options(
+        Target(compute_dtype=torch.float16),
+        is_sharded=True, splits_tokens=True, stages=2, dora=True, is_foreign=True,
+    )  # fmt: skip
+    return any((type(s), s.name) == (type(step), step.name) for s in standard_passes(everything))
+
+
+def _blame(error: Exception, label: str, own: Sequence[str]) -> str:
+    """The message for a failure at the pass `label`, once the user's `own` passes have begun."""
+    cause = str(error) if isinstance(error, PassError) else f"{type(error).__name__}: {error}"
+    if label == own[-1]:
+        return f"your pass {label!r} failed: {cause}"
+    names = " and ".join(map(repr, own))
+    return f"the pass {label!r} failed on the graph that your pass {names} had left: {cause}"

@@ -26,15 +26,15 @@ _SAVE_NO_VALUES = CASTS | RESHAPES | {"getitem", "add", "sub", "contiguous", "dr
 class Recompute:
     """Wraps what the model itself checkpoints or, with `everything`, each segment.
 
-    With `chosen`, a region is recomputed only while that set has the names of its weights.
+    If the variant has a set `recomputed`, it wraps each segment too. One is then recomputed only
+    while that set has the names of its weights.
     """
 
     everything: bool
-    chosen: Set[str] | None = None
     name = "recompute"
 
     def apply(self, program: Program) -> None:
-        chosen = program.variant.recomputed if self.chosen is None else self.chosen
+        chosen = program.variant.recomputed
         everything = self.everything or chosen is not None
         regions = _regions(program, everything)
         if everything and not regions and sum(map(is_linear, program.nodes)) > 2:

@@ -1,4 +1,4 @@
-"""Trace a bound twin and run the passes, as a first step would, but compute nothing."""
+"""Trace a weightless model and run the passes, as a first step would, but compute nothing."""
 
 import dataclasses
 import itertools
@@ -13,8 +13,8 @@ from lorapass.bind.bind import weight_names
 from lorapass.capture.dynamo import Traced, own_size_history, placeholder_results
 from lorapass.capture.repeated_layers import LayerPattern, leaving_out
 from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_router_outputs
-from lorapass.compiler.compile import rewrite
-from lorapass.compiler.stage_runner import scalar_result, stages_of
+from lorapass.compiler.compile import compile_program, program_from_dynamo
+from lorapass.compiler.foreign import foreign_plan
 from lorapass.costs.liveness import Block, Outline
 from lorapass.costs.values import Values, share_of
 from lorapass.decide.decisions import Decisions
@@ -23,7 +23,8 @@ from lorapass.passes.fuse.fuse_siblings import FuseSiblings, sibling_groups
 from lorapass.passes.ir.program import Program, Skip
 from lorapass.passes.ir.sizes import SizeValues, known_sizes
 from lorapass.passes.ir.snapshots import Graphs
-from lorapass.passes.recompute import Recompute, copy_of
+from lorapass.passes.ir.target import Target
+from lorapass.passes.ir.variant import Variant
 from lorapass.utils.loss_output import loss_or_output
 from lorapass.utils.text import first_line
 
@@ -42,10 +43,27 @@ class _Call(NamedTuple):
 
 
 class DryCompilation:
-    """What the passes do to a model. `repeats` has what stands for each layer left out."""
+    """What the passes do to a model: its graphs, what they skip, and the blocks to cost.
 
-    def __init__(self, weightless: nn.Module, decisions: Decisions, pattern: LayerPattern) -> None:
+    Args:
+        weightless: A weightless copy of the model, bound under `decisions` unless it `is_foreign`.
+        decisions: With the plan, the example and the user's passes.
+        pattern: The model's layers. Those that repeat another are not traced: see `repeats`.
+        target_for: The target to compile for, given a plan's `precision`.
+        is_foreign: Whether the model keeps PEFT's adapters, as under `backend="lorapass"`.
+    """
+
+    def __init__(
+        self,
+        weightless: nn.Module,
+        decisions: Decisions,
+        pattern: LayerPattern,
+        target_for: Callable[[str], Target],
+        is_foreign: bool = False,
+    ) -> None:
         self._weightless, self._decisions, self._layer_pattern = weightless, decisions, pattern
+        self._target_for, self._is_foreign = target_for, is_foreign
+        self.target = target_for(decisions.plan.precision)
         self._names = weight_names(weightless, decisions)
         self._blocks: dict[Hashable, list[Block]] = {}
         sites = {each.site for each in (*decisions.tables, *decisions.sites)}
@@ -77,8 +95,21 @@ class DryCompilation:
             if skip.by == "trace" and skip.name in ("model", "example")
         ]
 
+    @property
+    def has_tokens(self) -> bool:
+        """Whether a row of the model's input is a sequence, unlike a vector or an image."""
+        if not self._calls:
+            return True
+        main = next(_tensors(self._decisions.example or {}), torch.empty(0))
+        is_traced_for_any = any(call.shape[1] in call.sizes.values() for call in self._calls)
+        return bool(self._shape[1]) and (is_traced_for_any or not main.is_floating_point())
+
+    def costed_shape(self, batch_shape: tuple[int, int]) -> tuple[int, int]:
+        """The rows and tokens that such a batch has for this model."""
+        return batch_shape if self.has_tokens else (batch_shape[0], 1)
+
     def blocks(self, rows: int, tokens: int, tp_rank: int, on_gpu: bool) -> list[Block]:
-        """Of the whole model, for a micro-batch of that shape on one tensor-parallel rank."""
+        """The whole model's blocks, for a micro-batch of that shape on one rank."""
         plan = self._decisions.plan
         has_more_tokens = plan.sp and tp_rank < rows * tokens % plan.tp
         key = rows, tokens, self._shares[tp_rank], has_more_tokens, on_gpu
@@ -91,6 +122,7 @@ class DryCompilation:
         return self._blocks[key]
 
     def record_sizes(self, rows: int, tokens: int) -> None:
+        """Let the graphs show their symbolic sizes as they are in a micro-batch of that shape."""
         for call in self._shown_calls:
             self.graphs.sizes[call.number] = self._sizes(call, rows, tokens, 0)
 
@@ -107,7 +139,7 @@ class DryCompilation:
     def _with_repeats(
         self, items: list[Any], name_of: Callable[[Any], str], renamed: Callable[..., Any]
     ) -> list[Any]:
-        """With the items of each layer that was left out, in their place."""
+        """The items, and among them a renamed copy for each layer that was left out."""
         if not self.repeats:
             return items
         layers = [self._layer_pattern.layer_of(name_of(item)) for item in items]
@@ -142,7 +174,7 @@ class DryCompilation:
         return not mixed and firsts <= set().union(*owners)
 
     def _trace(self) -> bool:
-        """Whether it has reached the end."""
+        """Trace and compile the model afresh. Returns whether it has reached the end."""
         self.graphs = Graphs()
         self.skipped: list[Skip] = []
         self.fused = []
@@ -154,11 +186,12 @@ class DryCompilation:
             self.skipped.append(Skip("model", "trace", reason))
             return True
         self._weightless.train()
-        adopt_checkpointing(self._weightless)
-        prepare_router_outputs(self._weightless, {})
-        traced = Traced(
-            self._weightless.forward, self._backend, self._decisions.plan.pp > 1, loss_or_output
-        )
+        if not self._is_foreign:
+            adopt_checkpointing(self._weightless)
+            prepare_router_outputs(self._weightless, {})
+        # A user's torch.compile returns all that the model does, and `step` only the loss.
+        keep = None if self._is_foreign else loss_or_output
+        traced = Traced(self._weightless.forward, self._backend, self._decisions.plan.pp > 1, keep)
         try:
             with (
                 torch.random.fork_rng(devices=[]),
@@ -166,7 +199,7 @@ class DryCompilation:
                 own_size_history(),
                 leaving_out(self._weightless, self._layer_pattern, self.repeats),
             ):
-                self._run(traced, _telling(example))
+                self._run(traced, _distinguishable(example))
                 if len(self._calls) > 1:
                     self._run_again(traced, example)
         except (PassError, PlanError):
@@ -198,34 +231,37 @@ class DryCompilation:
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         stand_in, decisions = placeholder_results(module), self._decisions
-        outlines: list[Outline] = []
 
         def observe(step: str, program: Program) -> None:
-            self.graphs.record(step, program)
+            for number, stage in enumerate(program.stages):
+                self.graphs.record(step, stage, number)
+            if not program.stages:
+                self.graphs.record(step, program)
             if step == FuseSiblings.name:
                 self.fused += sibling_groups(program)
 
-        program = rewrite(
-            module,
-            inputs,
-            decisions.plan,
-            self._names,
-            observe,
+        program, plan = program_from_dynamo(module, inputs, self._names), decisions.plan
+        if self._is_foreign and plan.precision == "auto":
+            plan = foreign_plan(program, recompute=plan.recompute)
+        self.target = self._target_for(plan.precision)
+        compilation = compile_program(
+            program,
+            plan,
+            passes=decisions.passes,
+            target=self.target,
             holders=decisions.holders_by_name,
-            before_recompute=lambda program: outlines.append(Outline(copy_of(program))),
+            stages=len(decisions.pipeline.costs),
+            is_foreign=self._is_foreign,
+            observe=observe,
         )
-        if decisions.plan.pp > 1:
-            recompute = Recompute(everything=decisions.plan.recompute == "full")
-            stages = stages_of(program, decisions, scalar_result(program), recompute)
-            self.graphs.record_stages([stage.program for stage in stages])
-        self.skipped += program.skipped
-        (outline,), number = outlines, self._compiled
+        self.skipped += compilation.finished(Variant(scales_gradients=self._is_foreign)).skipped
+        outline, number = Outline(compilation.shared), self._compiled
         self._compiled += 1
 
         def run(*values: Any) -> Any:
             # After a graph break, one graph may serve every layer.
-            places = zip(outline.program.graph.find_nodes(op="placeholder"), values, strict=True)
-            names = {node: self._names[id(v)] for node, v in places if id(v) in self._names}
+            given = zip(outline.program.graph.find_nodes(op="placeholder"), values, strict=True)
+            names = {node: self._names[id(v)] for node, v in given if id(v) in self._names}
             sizes = known_sizes(outline.program, values)
             self._calls.append(_Call(outline, names, sizes, self._shape, number))
             return stand_in(*values)
@@ -234,6 +270,7 @@ class DryCompilation:
 
 
 def _repeats(weightless: nn.Module, decisions: Decisions, pattern: LayerPattern) -> dict[str, str]:
+    """For each layer that need not be traced, the one that stands for it."""
     treatments: dict[str | None, list[Hashable]] = defaultdict(list)
     for each in decisions.sites:
         treatments[pattern.layer_of(each.name)].append((each.site, each.rank))
@@ -257,7 +294,7 @@ def _repeats(weightless: nn.Module, decisions: Decisions, pattern: LayerPattern)
 
 
 def _last_weight(block: Block) -> str:
-    """An embedding may come before a layer's weights, and nothing comes after them."""
+    """The weight that tells a block's layer: an embedding may come before a layer's own."""
     return block.weights[-1] if block.weights else ""
 
 
@@ -291,7 +328,7 @@ def _shape_of(example: Mapping[str, Any]) -> tuple[int, int]:
     return len(main), main.shape[1] if main.ndim > 1 + main.is_floating_point() else 0
 
 
-def _telling(example: Mapping[str, Any]) -> Mapping[str, Any]:
+def _distinguishable(example: Mapping[str, Any]) -> Mapping[str, Any]:
     """An example whose rows and tokens can be told apart. Dynamo takes a size of 1 as fixed."""
     rows, tokens = _shape_of(example)
     tokens = _ODD_TOKENS[0] if tokens == 1 else tokens
@@ -301,7 +338,7 @@ def _telling(example: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _resized(example: Mapping[str, Any], rows: int, tokens: int) -> dict[str, Any]:
-    """With its rows and tokens repeated or cut."""
+    """The example with its rows and tokens repeated or cut."""
     old = _shape_of(example)
 
     def resize(value: Any) -> Any:

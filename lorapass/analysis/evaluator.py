@@ -6,13 +6,17 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from lorapass.analysis.dry_compile import DryCompilation
+from lorapass.analysis.peft_model import describe_peft_model, peft_plan
 from lorapass.bind.bind import bind_weightless
 from lorapass.bind.bitsandbytes import packed_weights
 from lorapass.capture.dry_run import dry_run
 from lorapass.capture.repeated_layers import LayerPattern, find_layer_pattern
+from lorapass.compiler.compile import checked_passes
+from lorapass.compiler.local_target import local_target
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.costs.estimate import Estimate, estimate
 from lorapass.costs.hardware import Hardware
@@ -21,16 +25,30 @@ from lorapass.decide.decide import decide
 from lorapass.decide.decisions import Decisions, Pipeline
 from lorapass.decide.pipeline_parallel import decide_stages
 from lorapass.decide.train_modules import separate_trained
+from lorapass.distributed.devices import describe_device
 from lorapass.errors import PlanError
 from lorapass.execution.compiled_model import compiled_of, is_transformed
 from lorapass.execution.plain_model import analysis_copy, check_model, plain_copy
 from lorapass.passes.ir.program import Program
+from lorapass.passes.ir.target import Target
+from lorapass.passes.manager import PassSelector
+from lorapass.passes.recompute import Recompute
 from lorapass.peft_format.lora_config import QUANTIZATION
+from lorapass.runtime.quant.format import WeightFormat
 
 DEFAULT_BATCH_SHAPE = (4, 512)
 MAX_BATCH_SIZE = 10**9
 # A timeline has two entries for each micro-batch on each stage, and a report one for each rank.
 MAX_PASSES = MAX_RANKS = 2**17
+
+
+class _Opened(NamedTuple):
+    """A model to evaluate. Its config may have changed the `plan`, and have weights `packed`."""
+
+    name: str
+    weightless: nn.Module
+    plan: Plan
+    packed: dict[str, WeightFormat]
 
 
 class _Bound(NamedTuple):
@@ -40,11 +58,14 @@ class _Bound(NamedTuple):
 
 
 class PlanEvaluator:
-    """Its plans may differ from the first in layout, micro-batches and recompute.
+    """Decides, compiles and estimates one model under plans that differ from its first.
 
-    The model is decided once for each `tp`, and traced once for each `tp` and `sp`. With more than
-    `few_layers` layers, those that repeat are left out of the traces.
+    They may differ in layout, micro-batches and recompute. The model is decided once for each
+    `tp`, and traced once for each `tp` and `sp`. With more than `few_layers` layers, those that
+    repeat are left out of the traces.
     """
+
+    _is_foreign = False
 
     def __init__(
         self,
@@ -53,21 +74,35 @@ class PlanEvaluator:
         example: Mapping[str, Any] | None = None,
         hardware: Hardware | None = None,
         few_layers: int | None = 0,
+        passes: PassSelector | None = None,
     ) -> None:
         if hardware is not None and not isinstance(hardware, Hardware):
             raise PlanError(f"expected a lorapass.Hardware, not a {type(hardware).__name__}")
         if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
             decided = compiled_of(model_or_name).decisions
             plan, example = plan or decided.plan, example or decided.example
+            passes = decided.passes if passes is None else passes
         self.hardware, self._example, self._few_layers = hardware or Hardware(), example, few_layers
-        plan = checked_plan(plan)
-        self.name, self.weightless, self.plan, self._packed = _subject(model_or_name, plan)
+        plan, self._device = checked_plan(plan), _device_of(model_or_name)
+        self._passes, self._pass_names = passes, checked_passes(passes, plan, self._is_foreign)
         self._bound: dict[int, _Bound] = {}
         self._dry_compilations: dict[tuple[int, bool], DryCompilation] = {}
         self._pipelines: dict[tuple[Any, ...], Pipeline] = {(): Pipeline()}
         self._held: dict[tuple[Any, ...], list[list[HeldBytes]]] = {}
+        self.name, self.weightless, self.plan, self._packed = self._open(model_or_name, plan)
+
+    def target_for(self, precision: str) -> Target:
+        """The named GPU, or else this machine with the device that has the model."""
+        return self.hardware.gpu_target(precision) or local_target(precision, self._device)
+
+    def describe_target(self, target: Target) -> str:
+        """One line on the kernel, the compute dtype and the device."""
+        dtype = str(target.compute_dtype).removeprefix("torch.")
+        device = self.hardware.gpu or describe_device(self._device)
+        return f"kernel {target.kernel}, {dtype} matmuls, {device}"
 
     def estimate(self, plan: Plan, batch_shape: tuple[int, int], memory: int | None) -> Estimate:
+        """The cost of a step. `memory` is what `recompute="auto"` may use on each rank."""
         passes = 2 * plan.pp * min(plan.microbatches, batch_shape[0])
         if plan.world_size > MAX_RANKS or passes > MAX_PASSES:
             raise PlanError(
@@ -78,9 +113,14 @@ class PlanEvaluator:
         if (key := (plan.tp, *_cutting(plan))) not in self._held:
             self._held[key] = self._bind(plan).weight_bytes.of_ranks(decisions.pipeline, plan.pp)
         graph, memory = self.dry_compilation(plan), memory or device.memory
-        return estimate(graph, decisions, self._held[key], batch_shape, device, memory)
+        if Recompute.name not in self._pass_names:
+            plan = dataclasses.replace(decisions.plan, recompute="none")
+            decisions = dataclasses.replace(decisions, plan=plan)
+        shape = graph.costed_shape(batch_shape)
+        return estimate(graph, decisions, self._held[key], shape, device, memory)
 
     def decisions(self, plan: Plan) -> Decisions:
+        """What `transform` would decide for the first rank."""
         decided = self._bind(plan).decisions
         if (key := _cutting(plan)) not in self._pipelines:
             self._pipelines[key], _ = decide_stages(
@@ -88,14 +128,31 @@ class PlanEvaluator:
             )
         fixed = {name: getattr(decided.plan, name) for name in QUANTIZATION}
         plan = dataclasses.replace(plan, **fixed)
-        return dataclasses.replace(decided, plan=plan, pipeline=self._pipelines[key])
+        pipeline = self._pipelines[key]
+        return dataclasses.replace(decided, plan=plan, pipeline=pipeline, passes=self._passes)
 
     def dry_compilation(self, plan: Plan) -> DryCompilation:
         if (key := (plan.tp, plan.sp)) not in self._dry_compilations:
             weightless, decisions = self._bind(plan).weightless, self.decisions(plan)
-            decisions = dataclasses.replace(decisions, plan=self.hardware.plan_for(decisions.plan))
-            self._dry_compilations[key] = DryCompilation(weightless, decisions, self._layer_pattern)
+            self._dry_compilations[key] = DryCompilation(
+                weightless, decisions, self._layer_pattern, self.target_for, self._is_foreign
+            )
         return self._dry_compilations[key]
+
+    def _open(self, model_or_name: Any, plan: Plan) -> _Opened:
+        if isinstance(model_or_name, str | os.PathLike):
+            from lorapass.pretrained import open_pretrained
+            from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
+
+            pretrained = open_pretrained(model_or_name)
+            plan = dataclasses.replace(plan, **quantization_of(pretrained.config) or {})
+            return _Opened(os.fspath(model_or_name), analysis_copy(pretrained.skeleton()), plan, {})
+        name = type(model_or_name).__name__
+        if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
+            return _Opened(name, plain_copy(model_or_name), plan, {})
+        check_model(model_or_name)
+        formats = {path: weight.format for path, weight in packed_weights(model_or_name).items()}
+        return _Opened(name, analysis_copy(model_or_name), plan, formats)
 
     def _bind(self, plan: Plan) -> _Bound:
         if plan.tp not in self._bound:
@@ -122,7 +179,21 @@ class PlanEvaluator:
         return find_layer_pattern(self.weightless, self._example, self._few_layers)
 
 
+class PeftEvaluator(PlanEvaluator):
+    """For a PEFT model, which is compiled as it is: nothing is decided, and nothing is bound."""
+
+    _is_foreign = True
+
+    def _open(self, model_or_name: Any, plan: Plan) -> _Opened:
+        weightless, decisions, self._layer_pattern = describe_peft_model(
+            model_or_name, peft_plan(plan), self._example, self._few_layers
+        )
+        self._bound[1] = _Bound(weightless, decisions, WeightBytes(weightless, decisions))
+        return _Opened(type(model_or_name).__name__, weightless, decisions.plan, {})
+
+
 def checked_shape(shape: Any) -> tuple[int, int]:
+    """A `batch_shape` as rows and tokens, or a `PlanError`."""
     is_pair = isinstance(shape, tuple | list) and len(shape) == 2
     if not is_pair or not all(type(size) is int and 1 <= size <= MAX_BATCH_SIZE for size in shape):
         raise PlanError(
@@ -137,18 +208,7 @@ def _cutting(plan: Plan) -> tuple[Any, ...]:
     return (plan.pp, plan.schedule == "interleaved", plan.cuts) if plan.pp > 1 else ()
 
 
-def _subject(model_or_name: Any, plan: Plan) -> tuple[str, nn.Module, Plan, dict[str, Any]]:
-    """Its name, a plain twin, the plan that its config allows, and its packed formats."""
-    if isinstance(model_or_name, str | os.PathLike):
-        from lorapass.pretrained import open_pretrained
-        from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
-
-        pretrained = open_pretrained(model_or_name)
-        plan = dataclasses.replace(plan, **quantization_of(pretrained.config) or {})
-        return os.fspath(model_or_name), analysis_copy(pretrained.skeleton()), plan, {}
-    name = type(model_or_name).__name__
-    if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
-        return name, plain_copy(model_or_name), plan, {}
-    check_model(model_or_name)
-    formats = {path: weight.format for path, weight in packed_weights(model_or_name).items()}
-    return name, analysis_copy(model_or_name), plan, formats
+def _device_of(model_or_name: Any) -> torch.device:
+    """The GPU that has some of a module's parameters, or else the CPU."""
+    parameters = model_or_name.parameters() if isinstance(model_or_name, nn.Module) else ()
+    return next((each.device for each in parameters if each.is_cuda), torch.device("cpu"))

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator, checked_shape
+from lorapass.analysis.report import describe_batch
 from lorapass.config.plan import MAX_COUNT, Plan, check_setting_names
 from lorapass.config.plan_file import plan_to_toml
 from lorapass.costs.estimate import Estimate, RankCost
 from lorapass.costs.free_memory import format_size, free_memory, parse_size, stated_memory
 from lorapass.costs.hardware import GPUS_PER_HOST, Hardware
 from lorapass.errors import ModelError, PlanError
-from lorapass.notices import notice
+from lorapass.notices import notice, own_notices
 from lorapass.runtime.quant.format import ceil_div
 
 Model = nn.Module | str | os.PathLike[str]
@@ -31,6 +32,8 @@ _TIE = 1.01
 
 
 class Candidate(NamedTuple):
+    """A plan that the search has tried, with its estimate."""
+
     plan: Plan
     estimate: Estimate
 
@@ -45,15 +48,17 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PlanChoice:
-    """It prints as a plan file. `fitting` has the plans that fit, the best first."""
+    """What `find_plan` returns. It prints as a plan file. `fitting` is sorted, the best first."""
 
     fitting: Sequence[Candidate]
     tried: int
     batch_shape: tuple[int, int]
     memory: int
+    has_tokens: bool = True
 
     @property
     def plan(self) -> Plan:
+        """The best plan."""
         return self.fitting[0].plan
 
     @property
@@ -67,9 +72,9 @@ class PlanChoice:
         return sorted(others[1 : 1 + _RUNNERS_UP], key=lambda each: each.estimate.step_seconds)
 
     def __str__(self) -> str:
-        (rows, tokens), best = self.batch_shape, self.fitting[0]
+        batch, best = describe_batch(self.batch_shape, self.has_tokens), self.fitting[0]
         comments = [
-            f"Estimates for {rows} x {tokens} tokens on {best.estimate.device}.",
+            f"Estimates for {batch} on {best.estimate.device}.",
             f"{len(self.fitting)} of {self.tried} plans fit {format_size(self.memory)} a rank.",
             f"Best: {best}",
             *(f"Runner-up: {each}" for each in self.runners_up),
@@ -79,6 +84,7 @@ class PlanChoice:
     __repr__ = __str__
 
 
+@own_notices()
 def find_plan(
     model_or_name: Model,
     plan: Plan | None = None,
@@ -92,8 +98,19 @@ def find_plan(
 ) -> PlanChoice:
     """The quickest plan for exactly `ranks` ranks, each with `memory`. Raises if none fits.
 
-    It varies the settings in `SEARCHED`, but for those that are `fixed`, and keeps the rest of
-    `plan`. `memory` defaults to a named GPU's, or to a share of what is free here.
+    Args:
+        model_or_name: A module, a Hugging Face name, or a folder with a `config.json`.
+        plan: Gives the settings that are not searched, such as the rank and the format.
+        ranks: The number of processes or GPUs.
+        memory: Of each rank, such as `"24GiB"`. By default a named GPU's, or a share of what is
+            free here.
+        batch_shape: The rows and tokens of a whole step.
+        hardware: The machine to plan for. By default this one.
+        fixed: Those of `SEARCHED` that keep their value in `plan`.
+        example: The arguments of one small call, where lorapass cannot guess them.
+
+    Example:
+        plan = lorapass.find_plan(model, ranks=8, hardware=Hardware(gpu="h100")).plan
     """
     if type(ranks) is not int or not 1 <= ranks <= MAX_COUNT:
         raise PlanError(f"ranks={ranks!r} is invalid: it must be from 1 to {MAX_COUNT}")
@@ -109,12 +126,17 @@ def find_plan(
         raise PlanError(_shortage(min(tried, key=lambda each: each.peak_bytes), limit, ranks))
     quickest = min(each.estimate.step_seconds for each in fitting)
     fitting.sort(key=lambda c: (max(c.estimate.step_seconds, _TIE * quickest), c.peak_bytes))
-    for gap in evaluator.dry_compilation(fitting[0].plan).gaps:
+    traced = evaluator.dry_compilation(fitting[0].plan)
+    for gap in traced.gaps:
         notice(f"this plan may not fit, as the model's trace is incomplete: {gap}")
-    return PlanChoice(fitting, len(tried), batch_shape, limit)
+    return PlanChoice(
+        fitting, len(tried), traced.costed_shape(batch_shape), limit, traced.has_tokens
+    )
 
 
 class _Search:
+    """The plans to try for a number of ranks."""
+
     def __init__(
         self,
         evaluator: PlanEvaluator,
@@ -123,16 +145,12 @@ class _Search:
         memory: int,
         fixed: Collection[str],
     ) -> None:
-        self._evaluator, self._ranks, self._shape, self._memory = (
-            evaluator,
-            ranks,
-            batch_shape,
-            memory,
-        )
+        self._evaluator, self._ranks = evaluator, ranks
+        self._shape, self._memory = batch_shape, memory
         self._fixed = {*fixed, *(("pp", "schedule") if evaluator.plan.cuts else ())}
 
     def candidates(self) -> list[Candidate]:
-        """Idle replicas, and tensor parallelism across hosts, are tried only if nothing fits."""
+        """The plans tried. Idle replicas and tp across hosts are tried only if nothing fits."""
         layouts, (rows, _) = list(self._layouts()), self._shape
         if not layouts:
             given = (
@@ -172,7 +190,7 @@ class _Search:
                 yield dataclasses.replace(self._evaluator.plan, **layout)
 
     def _variants(self, layout: Plan) -> Iterator[Candidate]:
-        """Recomputing is slower, so it is tried only where nothing less fits."""
+        """The layout with each number of micro-batches, recomputing only where it must."""
         plain = dataclasses.replace(layout, pp=1, dp=1, microbatches=1, cuts=())
         if not self._evaluator.dry_compilation(plain).is_one_graph and layout.pp > 1:
             raise PlanError("pp needs the model as one graph")
@@ -187,7 +205,7 @@ class _Search:
 
 
 def _microbatch_counts(rows: int) -> list[int]:
-    """The fewest for each size of micro-batch, where a size is about half of the one before."""
+    """The numbers of micro-batches to try: each about halves the rows in one."""
     sizes = {ceil_div(rows, 2**halvings) for halvings in range(rows.bit_length() + 1)}
     sizes |= {size for size in (2, 3, 4) if rows % size == 0}
     counts = {min(ceil_div(rows, size), _MOST_MICROBATCHES) for size in sizes}
@@ -212,6 +230,7 @@ def _shortage(least: Candidate, memory: int, ranks: int) -> str:
 
 
 def breakdown(rank: RankCost) -> str:
+    """A rank's peak and its parts, in words."""
     trained = rank.adapter_bytes + rank.gradient_bytes + rank.optimizer_bytes
     parts = {
         "weights": rank.weight_bytes,
@@ -223,6 +242,7 @@ def breakdown(rank: RankCost) -> str:
     return f"{format_size(rank.peak_bytes)} on rank {rank.rank} ({listed})"
 
 
+@own_notices()
 def settings_that_fit(
     model_or_name: Model,
     plan: Plan | None,
@@ -233,6 +253,16 @@ def settings_that_fit(
     """Changes, each enough by itself, that bring every rank within `memory`, on the same ranks.
 
     Keys are settings of the plan, or `max_length`. Those that leave the results alone come first.
+
+    Args:
+        model_or_name: A module, a Hugging Face name, or a folder with a `config.json`.
+        plan: The plan that does not fit.
+        batch_shape: The rows and tokens of a whole step.
+        memory: Of each rank, in bytes or such as `"24GiB"`.
+        hardware: The machine to estimate for. By default this one.
+
+    Example:
+        lorapass.settings_that_fit(model, None, (8, 4096), "16GiB")  # [{"microbatches": 2}, ...]
     """
     evaluator = PlanEvaluator(model_or_name, plan, hardware=hardware)
     return remedies(evaluator, checked_shape(batch_shape), parse_size(memory))
@@ -241,6 +271,7 @@ def settings_that_fit(
 def remedies(
     evaluator: PlanEvaluator, batch_shape: tuple[int, int], memory: int
 ) -> list[dict[str, Any]]:
+    """`settings_that_fit`, for a model that is being evaluated already."""
     plan, (rows, tokens) = evaluator.plan, batch_shape
 
     def fits(changes: Mapping[str, Any], evaluator: PlanEvaluator = evaluator) -> bool:
@@ -274,7 +305,7 @@ def remedies(
 
 
 def as_advice(changes: Sequence[Mapping[str, Any]]) -> str:
-    """A sentence for the command line."""
+    """Such changes as a sentence of command-line flags."""
 
     def flag(name: str, value: Any) -> str:
         return f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")

@@ -1,25 +1,31 @@
-"""`inspect`: run the compiler on a weightless twin, and compute nothing."""
+"""`inspect`: run the compiler on a weightless copy of a model, and compute nothing."""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
-from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator, checked_shape
+from lorapass.analysis.evaluator import (
+    DEFAULT_BATCH_SHAPE,
+    PeftEvaluator,
+    PlanEvaluator,
+    checked_shape,
+)
+from lorapass.analysis.peft_model import is_peft_model
 from lorapass.analysis.report import Report
 from lorapass.config.plan import Plan
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.free_memory import parse_size
 from lorapass.costs.hardware import Hardware
-from lorapass.execution.describe import describe_kernel
-from lorapass.passes.padding.skip_dead_tokens import PADDING_ON_A_GPU
+from lorapass.notices import own_notices
+from lorapass.passes.manager import PassSelector
 
 # A model with no more layers than this is quick enough to trace whole.
 _FEW_LAYERS = 6
 
 
+@own_notices()
 def inspect(
     model_or_name: nn.Module | str | os.PathLike[str],
     plan: Plan | None = None,
@@ -29,41 +35,48 @@ def inspect(
     hardware: Hardware | None = None,
     memory: int | str | None = None,
     every_layer: bool = False,
+    passes: PassSelector | None = None,
 ) -> Report:
     """What `plan` does to a model, and what a step costs. It changes nothing and needs no weights.
 
-    For a transformed model, `plan` defaults to the one that it was transformed with. Costs are for
-    a batch of `batch_shape` rows and tokens on `hardware`, by default this machine. `memory` is
-    what `recompute="auto"` may use on each rank: by default a named GPU's, or else any amount.
-    Layers that repeat an earlier one are left out of the graphs, unless `every_layer`.
+    Args:
+        model_or_name: A module, a Hugging Face name, or a folder with a `config.json`. For a PEFT
+            model, the report shows what `torch.compile(model, backend="lorapass")` does.
+        plan: By default `Plan()`, or the one that the model was transformed with.
+        example: The arguments of one small call, where lorapass cannot guess them.
+        batch_shape: The rows and tokens of the batch that is costed.
+        hardware: The machine to compile and estimate for. By default this one.
+        memory: What `recompute="auto"` may use on each rank, such as `"24GiB"`. By default a named
+            GPU's, or else any amount.
+        every_layer: Whether to trace the layers that repeat an earlier one too.
+        passes: A function from the standard list of passes to the list to run. By default the one
+            that the model was transformed with.
+
+    Example:
+        report = lorapass.inspect(model, Plan(tp=2), hardware=Hardware(gpu="h100"))
+        print(report)
+        print(report.graph_diff("fuse-loss"))
     """
     batch_shape = checked_shape(batch_shape)
     limit = None if memory is None else parse_size(memory)
-    evaluator = PlanEvaluator(
-        model_or_name, plan, example, hardware, None if every_layer else _FEW_LAYERS
+    evaluator = (PeftEvaluator if is_peft_model(model_or_name) else PlanEvaluator)(
+        model_or_name, plan, example, hardware, None if every_layer else _FEW_LAYERS, passes
     )
     plan = evaluator.plan
-    kernel = describe_kernel(plan, torch.device("cpu"))
     estimate = evaluator.estimate(plan, batch_shape, limit)
     decisions, dry_compilation = evaluator.decisions(plan), evaluator.dry_compilation(plan)
-    dry_compilation.record_sizes(microbatch_rows(batch_shape[0], plan, 0)[0], batch_shape[1])
-    skipped = [*decisions.skipped, *dry_compilation.skipped]
-    if evaluator.hardware.gpu or _is_on_gpu(model_or_name):  # The twin is traced on the CPU.
-        skipped = [*(skip for skip in skipped if skip.by != PADDING_ON_A_GPU.by), PADDING_ON_A_GPU]
+    rows, tokens = dry_compilation.costed_shape(batch_shape)
+    dry_compilation.record_sizes(microbatch_rows(rows, plan, 0)[0], tokens)
     return Report(
         evaluator.name,
-        kernel,
+        evaluator.describe_target(dry_compilation.target),
         decisions,
-        list(dict.fromkeys(skipped)),
+        list(dict.fromkeys([*decisions.skipped, *dry_compilation.skipped])),
         dry_compilation.fused,
         dry_compilation.graphs,
-        batch_shape,
+        (rows, tokens),
         estimate.collectives,
         estimate,
         dry_compilation.repeats,
+        dry_compilation.has_tokens,
     )
-
-
-def _is_on_gpu(model_or_name: Any) -> bool:
-    parameters = model_or_name.parameters() if isinstance(model_or_name, nn.Module) else ()
-    return any(parameter.is_cuda for parameter in parameters)

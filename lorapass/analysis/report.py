@@ -11,7 +11,7 @@ from typing import Any
 from lorapass.adapters.keys import entries_of
 from lorapass.analysis.views.dot import dot_text
 from lorapass.analysis.views.page import page_html
-from lorapass.analysis.views.text import diff_text, graph_text, printable
+from lorapass.analysis.views.text import diff_text, graph_text
 from lorapass.costs.estimate import Estimate
 from lorapass.costs.free_memory import format_size
 from lorapass.decide.decisions import Decisions, SiteDecision
@@ -21,6 +21,7 @@ from lorapass.passes.ir.snapshots import Graphs
 from lorapass.passes.tensor_parallel.traffic import STEP, Collective
 from lorapass.runtime.core.sharding import ranges_of
 from lorapass.runtime.quant.format import ceil_div
+from lorapass.utils.text import count_of, printable_line
 
 FORMAT_VERSION = 1
 _MEMORY_COLUMNS = {
@@ -34,9 +35,11 @@ _MEMORY_COLUMNS = {
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`graphs` has the text of the graph as traced (`"trace"`) and after each pass.
+    """What a plan does to a model, and what a step costs. Print it for a summary.
 
-    They lack the layers in `repeats`, which names the layer that stands for each.
+    `graphs` has the text of the graph as traced (`"trace"`) and after each pass. They lack the
+    layers in `repeats`, which names the layer that stands for each. Unless the model's input
+    `has_tokens`, `batch_shape` has one token in each row.
     """
 
     model: str
@@ -49,9 +52,11 @@ class Report:
     collectives: Sequence[Collective]
     estimate: Estimate
     repeats: Mapping[str, str]
+    has_tokens: bool = True
 
     @property
     def pass_names(self) -> tuple[str, ...]:
+        """The passes that have run, in their order."""
         return tuple(self.graphs)[1:]
 
     def graph_text(self, name: str | None = None) -> str:
@@ -67,10 +72,11 @@ class Report:
         return dot_text(self.to_dict(), self.graphs, name, fold)
 
     def to_html(self) -> str:
-        """One page that needs no network."""
+        """The report as one HTML page that needs no network."""
         return page_html(self.to_dict(), self.graphs)
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as `--json` prints it, without the graphs."""
         plan = dataclasses.asdict(self.decisions.plan)
         return {
             "format_version": FORMAT_VERSION,
@@ -79,6 +85,7 @@ class Report:
             "kernel": self.kernel,
             "sites": [_site_dict(site, self.decisions) for site in self.decisions.sites],
             "batch_shape": list(self.batch_shape),
+            "has_tokens": self.has_tokens,
             "collectives": self._collective_dicts(),
             "stages": [
                 {"stage": stage, "pp_rank": stage % self.decisions.plan.pp, "cost": cost}
@@ -123,10 +130,10 @@ class Report:
         fields = ("kind", "phase", "bytes", "mc2", "mc2_across_hosts")
         collectives = ((c["name"], *(_cell(c[f]) for f in fields)) for c in data["collectives"])
         stages = ((f"{s['stage']}:", str(s["pp_rank"]), f"{s['cost']:.1%}") for s in data["stages"])
-        title = f"collective, for a batch of {_cell(data['batch_shape'])}"
+        title = f"collective, for a batch of {describe_batch(self.batch_shape, self.has_tokens)}"
         trained = sum(math.prod(entry.shape) for entry in entries_of(self.decisions))
         sections = [
-            f"{printable(self.model)}: {len(data['sites'])} linears, "
+            f"{printable_line(self.model)}: {len(data['sites'])} linears, "
             f"{trained:,} adapter parameters",
             self.kernel,
             _table(("site", *columns), sites),
@@ -143,7 +150,7 @@ class Report:
         return "\n".join(section for section in sections if section)
 
     def _costs(self) -> str:
-        """Ranks with the same figures share a line."""
+        """The estimates as a table, in which ranks with the same figures share a line."""
         estimate, alike = self.estimate, defaultdict(list)
         for each in estimate.ranks:
             sizes = (format_size(getattr(each, field)) for field in _MEMORY_COLUMNS.values())
@@ -151,10 +158,11 @@ class Report:
         header = ("rank, estimated", *_MEMORY_COLUMNS, "GFLOP", "blocks recomputed")
         lines = [_table(header, ((_listed(ranks), *row) for row, ranks in alike.items()))]
         speed = math.prod(self.batch_shape) / estimate.step_seconds
+        unit = "tokens" if self.has_tokens else "rows"
         lines.append(
-            f"estimated step of {_cell(list(self.batch_shape))} tokens: "
+            f"estimated step of {describe_batch(self.batch_shape, self.has_tokens)}: "
             f"{estimate.step_seconds:,.{1 if estimate.step_seconds > 10 else 3}f} s, "
-            f"{speed:,.{0 if speed > 10 else 2}f} tokens/s, on {estimate.device}"
+            f"{speed:,.{0 if speed > 10 else 2}f} {unit}/s, on {estimate.device}"
         )
         if estimate.memory and (lack := estimate.fullest.peak_bytes - estimate.memory) > 0:
             lines.append(
@@ -164,6 +172,12 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def describe_batch(batch_shape: tuple[int, int], has_tokens: bool) -> str:
+    """Such as "4 x 512 tokens", or "4 rows"."""
+    rows, tokens = batch_shape
+    return f"{rows:,} x {tokens:,} tokens" if has_tokens else count_of(rows, "row")
 
 
 def _site_dict(decision: SiteDecision, decisions: Decisions) -> dict[str, Any]:
@@ -192,8 +206,8 @@ def _cell(value: Any) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Rows that differ only in a layer's number are folded into one, with their count."""
-    rows = [tuple(map(printable, row)) for row in rows]
+    """A table as text. Rows that differ only in a layer's number become one, with a count."""
+    rows = [tuple(map(printable_line, row)) for row in rows]
     folded = [(re.sub(r"(?<![^. ])\d+(?![^. ])", "*", row[0]), *row[1:]) for row in rows]
     counts, first = Counter(folded), dict(zip(reversed(folded), reversed(rows), strict=True))
     body = [(f"{row[0]} (x{n})", *row[1:]) if n > 1 else first[row] for row, n in counts.items()]

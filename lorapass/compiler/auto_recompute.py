@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lorapass.capture.weightless import is_stub
+from lorapass.compiler.compilation import Compilation
 from lorapass.config.plan import Plan
 from lorapass.costs.free_memory import (
     format_size,
@@ -25,11 +26,9 @@ from lorapass.decide.decisions import Decisions
 from lorapass.distributed.agreement import from_everyone
 from lorapass.distributed.mesh import mesh_of
 from lorapass.notices import notice
-from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import SizeValues, known_sizes
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.recompute import Recompute
-from lorapass.runtime.ops.recompute import Recomputed
 from lorapass.utils.text import first_line
 
 
@@ -41,7 +40,7 @@ class MemoryBudget:
         self._first: tuple[float, int] | None = None
 
     def on(self, device: torch.device) -> float:
-        """What earlier steps have taken, the allocator keeps for the next."""
+        """The bytes for a step on `device`, with those that the allocator has kept for it."""
         if device.type == "cuda":
             used = torch.cuda.memory_allocated(device)
             free: Any = (
@@ -56,30 +55,30 @@ class MemoryBudget:
 
 
 class RecomputeChoice:
-    """For one graph. A model that checkpoints its own layers is left to do so."""
+    """Chooses the blocks of one graph to recompute, unless the model checkpoints its own layers.
 
-    def __init__(self, program: Program, decisions: Decisions, room: MemoryBudget) -> None:
-        self._program, self._decisions, self._room = program, decisions, room
-        nodes = program.nodes
-        has_own = any("recompute" in n.meta or isinstance(n.target, Recomputed) for n in nodes)
+    `chosen` has the names of their weights, for the call that `make` has seen last.
+    """
+
+    def __init__(
+        self, compilation: Compilation, decisions: Decisions, budget: MemoryBudget
+    ) -> None:
+        program = compilation.shared
+        self._program, self._decisions, self._budget = program, decisions, budget
+        is_wanted = decisions.plan.recompute == "auto" and Recompute.name in compilation.pass_names
+        has_own = any("recompute" in node.meta for node in program.nodes)
         trains = any(map(needs_gradient, program.output.all_input_nodes))
-        self._is_open = decisions.plan.recompute == "auto" and trains and not has_own
+        self._is_open = is_wanted and trains and not has_own
         inputs = program.graph.find_nodes(op="placeholder")
         self._dynamic = [
             index
             for index, node in enumerate(inputs)
             if is_tensor(node) and not all(isinstance(size, int) for size in type_of(node).shape)
         ]
-        self._chosen: set[str] = set()
+        self.chosen: set[str] = set()
         self._choices: dict[tuple[int, ...], frozenset[str]] = {}
         self._fitting: list[tuple[int, ...]] = []
         self._most_reported = 0
-
-    def as_pass(self, is_short: bool) -> Recompute:
-        """For a graph that follows each later choice, or for one that needs none."""
-        if is_short:
-            return Recompute(everything=True, chosen=self._chosen)
-        return Recompute(everything=self._decisions.plan.recompute == "full")
 
     def make(self, inputs: Sequence[Any], microbatches: int) -> bool:
         """Choose for this call, and tell whether memory is short. A collective call under tp."""
@@ -91,9 +90,9 @@ class RecomputeChoice:
         if key not in self._choices:
             self._choices[key] = self._choose(inputs, microbatches)
             self._fitting += [] if self._choices[key] else [key]
-        self._chosen.clear()
-        self._chosen.update(self._choices[key])
-        return bool(self._chosen)
+        self.chosen.clear()
+        self.chosen.update(self._choices[key])
+        return bool(self.chosen)
 
     @functools.cached_property
     def _outline(self) -> Outline:
@@ -102,29 +101,34 @@ class RecomputeChoice:
     def _choose(self, inputs: Sequence[Any], microbatches: int) -> frozenset[str]:
         stated, count, failure = stated_memory(), 0, ""
         try:
-            load, room = self._load(inputs, microbatches, stated)
-            count = load.least_to_recompute(room)
+            load, available = self._load(inputs, microbatches, stated)
+            count = load.least_to_recompute(available)
         except Exception as error:  # An op that the estimate misreads must not stop training.
             failure = first_line(error)
-        # Recomputing repeats a block's collectives, which every peer must join.
+        # Recomputing repeats a block's collectives, which every rank must join.
         if (tp_group := mesh_of(self._decisions.plan).tp) is not None:
             counts, failures = zip(
                 *from_everyone((count, failure), tp_group.process_group), strict=True
             )
             count, failure = max(counts), max(failures)
         if failure:
-            notice(f"recompute='auto' recomputes nothing, for want of an estimate: {failure}")
+            notice(
+                f"recompute='auto' recomputes nothing, for want of an estimate: {failure}. "
+                "If memory runs out, set recompute='full'"
+            )
             self._is_open = False
             return frozenset()
-        spots = load.candidates()
+        blocks = load.candidates()
         if count > self._most_reported:
-            self._most_reported, lack = count, sum(load.memory(set(spots[:count]))) - room
+            self._most_reported = count
+            lack, free = sum(load.memory(set(blocks[:count]))) - available, max(available, 0)
             notice(
-                f"recompute='auto' recomputes {count} of {len(spots)} blocks, as the step would "
-                f"take {format_size(sum(load.memory(())))} and {format_size(max(room, 0))} is free"
+                f"recompute='auto' recomputes {count} of {len(blocks)} blocks, as the step would "
+                f"take {format_size(sum(load.memory(())))} and {format_size(free)} is free"
                 + (f"; it may still be short of {format_size(lack)}" if lack > 0 else "")
+                + ". Their forward pass runs twice: more microbatches or shorter rows avoid that"
             )
-        return frozenset(name for s, n in spots[:count] for name in load.stages[s][n].weights)
+        return frozenset(name for s, n in blocks[:count] for name in load.stages[s][n].weights)
 
     def _load(
         self, inputs: Sequence[Any], microbatches: int, stated: int | None
@@ -140,8 +144,10 @@ class RecomputeChoice:
         stages = stages_of_blocks(blocks, decisions.holders_by_name, count)
         order = order_of(plan.schedule, decisions.coordinate.pp, plan.pp, count, microbatches)
         trained = sum(block.trained for stage in decisions.own_stages for block in stages[stage])
-        room = self._room.on(device)
+        available = self._budget.on(device)
         if stated is not None:
             standing = standing_bytes(plan, sum(block.ops for block in blocks), on_gpu)
-            room = min(room, stated - sum(tensor.nbytes for tensor in tensors) - sum(standing))
-        return RankLoad(stages, order, trained, plan.dp > 1, on_gpu), room
+            available = min(
+                available, stated - sum(tensor.nbytes for tensor in tensors) - sum(standing)
+            )
+        return RankLoad(stages, order, trained, plan.dp > 1, on_gpu), available

@@ -1,84 +1,120 @@
-"""The Dynamo backend: run the passes on each graph, and report what they leave."""
+"""`compile_program`, which every backend and `inspect` call, and the backend of a bound model."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
 
 from lorapass.capture.dynamo import as_program, break_reason, guard_global_hooks
 from lorapass.compiler.auto_recompute import MemoryBudget, RecomputeChoice
-from lorapass.compiler.bf16_imitation import function_of
+from lorapass.compiler.compilation import Compilation
+from lorapass.compiler.executable import Executable
 from lorapass.compiler.local_target import local_target, mark_host_tensors, traced_device
 from lorapass.compiler.stage_runner import RecordedCall, StagedGraph
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions
-from lorapass.notices import notice
+from lorapass.errors import LorapassError, PassError
 from lorapass.passes.analysis.token_dims import mark_token_dims
 from lorapass.passes.ir.program import Pass, Program, Skip
-from lorapass.passes.manager import Options, run_passes, standard_passes
-from lorapass.passes.padding.skip_dead_tokens import SOME_PADDING
-from lorapass.passes.precision.scale_gradients import needs_scaling, with_scaled_gradients
-from lorapass.passes.recompute import Recompute, copy_of
+from lorapass.passes.ir.snapshots import TRACE
+from lorapass.passes.ir.target import Target
+from lorapass.passes.ir.variant import Variant
+from lorapass.passes.manager import Observer, Options, PassSelector, labels_of, standard_passes
+from lorapass.passes.selection import check_needs_of_graph, select_passes
 from lorapass.runtime.ops.gradient_scale import is_loss_scaled
-from lorapass.runtime.ops.linear.site import compute_dtype_for
 
 
-def passes_for(plan: Plan, device: torch.device, is_foreign: bool) -> list[Pass]:
-    return standard_passes(
-        Options(
-            compute_dtype_for(plan.precision, device),
-            autocast=torch.is_autocast_enabled(device.type),
-            # A pipeline recomputes within each stage, once they are cut.
-            recompute=None if plan.pp > 1 else plan.recompute == "full",
-            is_sharded=plan.tp > 1,
-            splits_tokens=plan.sp,
-            mc2=plan.mc2,
-            dora=plan.dora,
-            is_foreign=is_foreign,
-        )
-    )
-
-
-def rewrite(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
+def compile_program(
+    program: Program,
     plan: Plan,
-    names: Mapping[int, str],
-    observe: Callable[[str, Program], None] | None = None,
-    is_foreign: bool = False,
+    *,
+    passes: PassSelector | None = None,
+    target: Target | None = None,
     holders: Mapping[str, tuple[int, ...]] | None = None,
-    before_recompute: Callable[[Program], None] | None = None,
-) -> Program:
-    """Run the plan's passes on a graph from Dynamo. `observe` sees it as traced and after each."""
-    program = as_program(module, inputs, names)
-    program.target = local_target(plan.precision, traced_device(program))
-    mark_host_tensors(program)
-    mark_token_dims(program)
+    stages: int | None = None,
+    is_foreign: bool = False,
+    observe: Observer | None = None,
+) -> Compilation:
+    """Run a plan's passes on a program from any front end, in place.
+
+    Args:
+        program: A graph whose nodes have their types, and whose weights have their names.
+        plan: Decides which of the standard passes run, and their settings.
+        passes: The user's function from that list to the one to run.
+        target: The machine to compile for. By default this one, with the device of the trace.
+        holders: Under a pipeline, the stages that have each weight, by its name.
+        stages: The number of pipeline stages, if it is not `plan.pp`.
+        is_foreign: Whether the adapters and quantized layers are those of PEFT and bitsandbytes.
+        observe: Is called with `"trace"` and the program, then with each pass's name after it.
+    """
+    program.target = target or local_target(plan.precision, traced_device(program))
     if holders:
         program.holders = {n: holders[name] for n, name in program.names.items() if name in holders}
-    if reason := break_reason(module):
-        program.skipped.append(Skip("graph break", "trace", f"{reason}; no pass works across it"))
+    mark_host_tensors(program)
+    mark_token_dims(program)
+    chosen = passes_for(plan, program.target, passes, stages, is_foreign)
+    check_needs_of_graph(program, chosen)
     if observe is not None:
-        observe("trace", program)
-    passes = passes_for(plan, traced_device(program), is_foreign)
-    run_passes(program, [each for each in passes if not isinstance(each, Recompute)], observe)
-    if before_recompute is not None:
-        before_recompute(program)
-    run_passes(program, [each for each in passes if isinstance(each, Recompute)], observe)
+        observe(TRACE, program)
+    return Compilation(program, chosen, observe)
+
+
+def passes_for(
+    plan: Plan,
+    target: Target,
+    passes: PassSelector | None = None,
+    stages: int | None = None,
+    is_foreign: bool = False,
+) -> Sequence[Pass]:
+    """The list that `compile_program` runs, given the same arguments."""
+    options = Options(
+        target,
+        is_sharded=plan.tp > 1,
+        splits_tokens=plan.sp,
+        mc2=plan.mc2,
+        stages=stages or plan.pp,
+        recomputes_everything=plan.recompute == "full",
+        dora=plan.dora,
+        is_foreign=is_foreign,
+    )
+    standard = standard_passes(options)
+    return standard if passes is None else select_passes(standard, passes)
+
+
+def checked_passes(passes: Any, plan: Plan, is_foreign: bool = False) -> list[str]:
+    """Refuse a bad `passes=` before anything changes. Returns the names of the passes to run."""
+    compute_dtype = torch.float16 if plan.precision == "fp16" else torch.float32
+    target = Target(compute_dtype=compute_dtype)
+    return labels_of(passes_for(plan, target, passes, is_foreign=is_foreign))
+
+
+def program_from_dynamo(
+    module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str]
+) -> Program:
+    """The program of a graph that Dynamo hands a backend, with its graph break among the skips."""
+    program = as_program(module, inputs, names)
+    if reason := break_reason(module):
+        program.skipped.append(Skip("graph break", TRACE, f"{reason}; no pass works across it"))
     return program
 
 
-def announce_skips(program: Program) -> None:
-    """Padding that is computed is told of when a batch has some."""
-    for skip in program.skipped:
-        if skip.name != SOME_PADDING:
-            notice(f"{skip.name}: {skip.reason}")
+def raising_when_called(error: LorapassError) -> Executable:
+    """What a backend returns in place of raising: Dynamo would wrap the error, or run eagerly."""
+
+    def fail(*inputs: Any) -> NoReturn:
+        raise error
+
+    return fail
 
 
 class Rewriter:
-    """Dynamo's caches hold on to it, so it holds nothing of the model."""
+    """The backend of one bound model: it compiles each graph of it under its `decisions`.
+
+    Dynamo's caches hold on to it, so it holds nothing of the model. Under a pipeline, a call of a
+    graph computes nothing, and is added to `recorded`.
+    """
 
     def __init__(self, decisions: Decisions) -> None:
         self.decisions = decisions
@@ -86,32 +122,46 @@ class Rewriter:
         self.graphs_traced = 0
         self.graphs_run = 0
         self.recorded: list[RecordedCall] = []
-        self._room = MemoryBudget(decisions.plan)
+        self._budget = MemoryBudget(decisions.plan)
 
-    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
+        """Compile a graph from Dynamo."""
         guard_global_hooks()
-        program = rewrite(
-            module, inputs, self.decisions.plan, self.names, holders=self.decisions.holders_by_name
+        return self.compile(program_from_dynamo(module, inputs, self.names))
+
+    def compile(self, program: Program) -> Executable:
+        """Compile a program from any front end, into a function of the graph's inputs."""
+        try:
+            return self._compile(program)
+        except PassError as error:
+            return raising_when_called(error)
+
+    def _compile(self, program: Program) -> Executable:
+        decisions = self.decisions
+        compilation = compile_program(
+            program,
+            decisions.plan,
+            passes=decisions.passes,
+            holders=decisions.holders_by_name,
+            stages=len(decisions.pipeline.costs),
         )
-        announce_skips(program)
         self.graphs_traced += 1
-        choice = RecomputeChoice(program, self.decisions, self._room)
-        if self.decisions.plan.pp > 1:
-            return functools.partial(self._record, StagedGraph(program, self.decisions, choice))
-        is_fp16 = needs_scaling(program)
+        choice = RecomputeChoice(compilation, decisions, self._budget)
+        if decisions.plan.pp > 1:
+            return functools.partial(self._record, StagedGraph(compilation, decisions, choice))
+        is_fp16 = program.target.compute_dtype == torch.float16
 
         @functools.cache
-        def function(is_short: bool, scales: bool) -> Callable[..., Any]:
-            variant = copy_of(program) if is_short else program
-            if is_short:
-                run_passes(variant, [choice.as_pass(is_short)])
-            return function_of(with_scaled_gradients(variant) if scales else variant)
+        def function(is_short: bool, scales_gradients: bool) -> Executable:
+            recomputed = choice.chosen if is_short else None
+            return compilation.function(Variant(None, recomputed, scales_gradients))
 
         def run(*inputs: Any) -> Any:
             self.graphs_run += 1
-            is_short = choice.make(inputs, self.decisions.plan.microbatches)
+            is_short = choice.make(inputs, decisions.plan.microbatches)
             return function(is_short, is_fp16 and not is_loss_scaled())(*inputs)
 
+        function(False, is_fp16 and not is_loss_scaled())  # The likeliest, as part of the trace.
         return run
 
     def _record(self, graph: StagedGraph, *inputs: Any) -> Any:

@@ -1,20 +1,19 @@
 """`torch.compile(model, backend="lorapass")`, for a model that keeps its own adapters."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from lorapass.capture.dynamo import guard_global_hooks, help_other_traces
-from lorapass.compiler.bf16_imitation import function_of
-from lorapass.compiler.compile import announce_skips, rewrite
-from lorapass.config.plan import Plan
-from lorapass.errors import PlanError
-from lorapass.passes.precision.scale_gradients import needs_scaling, with_scaled_gradients
+from lorapass.compiler.compile import compile_program, program_from_dynamo, raising_when_called
+from lorapass.compiler.executable import Executable
+from lorapass.compiler.foreign import foreign_plan
+from lorapass.errors import LorapassError, PlanError
+from lorapass.passes.ir.variant import Variant
 from lorapass.runtime.memory.glibc import keep_freed_pages
-from lorapass.runtime.quant.format import HALF_DTYPES
 
-_OPTIONS = ("precision", "recompute")
+_OPTIONS = ("precision", "recompute", "passes")
 
 # torch.compile imports this module when it is given our name, before it traces anything.
 help_other_traces()
@@ -22,19 +21,25 @@ help_other_traces()
 
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
-    """By default, a graph that is all in fp32 stays so."""
-    for name in options or ():
+) -> Executable:
+    """The backend that torch.compile finds by our name. `options` are torch.compile's."""
+    try:
+        return _compile(module, inputs, dict(options or {}))
+    except LorapassError as error:
+        return raising_when_called(error)
+
+
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Executable:
+    for name in options:
         if name not in _OPTIONS:
             raise PlanError(
-                f"backend='lorapass' takes the options {' and '.join(_OPTIONS)}, not {name!r}: "
+                f"backend='lorapass' takes the options {', '.join(_OPTIONS)}, and not {name!r}: "
                 "for a whole plan use lorapass.backend(model, plan)"
             )
-    examples = (node.meta.get("example_value") for node in module.graph.nodes)
-    is_half = any(isinstance(value, Tensor) and value.dtype in HALF_DTYPES for value in examples)
-    plan = Plan(**{"precision": "auto" if is_half else "fp32", **(options or {})})
     guard_global_hooks()
-    program = rewrite(module, inputs, plan, {}, is_foreign=True)
-    announce_skips(program)
     keep_freed_pages()
-    return function_of(with_scaled_gradients(program) if needs_scaling(program) else program)
+    program, passes = program_from_dynamo(module, inputs, {}), options.pop("passes", None)
+    compilation = compile_program(
+        program, foreign_plan(program, **options), passes=passes, is_foreign=True
+    )
+    return compilation.function(Variant(scales_gradients=True))

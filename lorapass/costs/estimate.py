@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from lorapass.config.plan import Plan
-from lorapass.costs.hardware import Device
+from lorapass.costs.hardware import Device, collective_seconds
 from lorapass.costs.liveness import Block, Exchange
 from lorapass.costs.memory import (
     RankLoad,
@@ -124,7 +124,9 @@ def estimate(
         ends[slot.pp_rank] = slot.end
     for each in at_the_end:
         size = plan.dp if each.group == "dp" else plan.pp
-        ends[each.stage] += device.link_among(0, plan.world_size - 1).seconds(each, size)
+        ends[each.stage] += collective_seconds(
+            device.link_among(0, plan.world_size - 1), each, size
+        )
     updates = (
         Work(bytes_moved=_OPTIMIZER_PASSES * tp_group[0].trained, calls=2) for tp_group in held
     )
@@ -282,7 +284,7 @@ class _Replica:
                 other = stage + (1 if each.phase == FORWARD else -1)
                 link = device.link_among(stage % plan.pp * plan.tp, other % plan.pp * plan.tp)
                 # On a CPU, stages send through gloo.
-                seconds = (link if device.is_gpu else device.network).seconds(each, 2)
+                seconds = collective_seconds(link if device.is_gpu else device.network, each, 2)
                 delays[stage, each.phase] = delays.get((stage, each.phase), 0) + seconds
 
         def duration(action: Action) -> float:

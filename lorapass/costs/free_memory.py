@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from lorapass.distributed.launch_env import local_world_size
 from lorapass.errors import PlanError
 
 VARIABLE = "LORAPASS_MEMORY"
@@ -40,8 +41,8 @@ def stated_memory() -> int | None:
 
 
 def ranks_on_this_host(world_size: int) -> int:
-    local = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return min(max(int(local), 1), world_size) if local.isdecimal() else world_size
+    """How many of a run's ranks share this host's memory."""
+    return min(local_world_size() or world_size, world_size)
 
 
 def free_memory(ranks: int) -> int | None:

@@ -13,6 +13,19 @@ from lorapass.config.plan import Plan
 from lorapass.costs.liveness import Exchange
 from lorapass.costs.ops import Work
 from lorapass.errors import PlanError, did_you_mean
+from lorapass.passes.ir.target import TRITON, Target
+from lorapass.passes.rates import (
+    ATTENTION_EFFICIENCY,
+    COPY_EFFICIENCY,
+    CORE_BANDWIDTH,
+    CORE_WEIGHTS,
+    CPU_CALL_SECONDS,
+    GPU_CALL_SECONDS,
+    LINEAR_EFFICIENCY,
+    LOOPBACK,
+    SHARED_MEMORY,
+    Link,
+)
 from lorapass.passes.tensor_parallel.traffic import ALL_REDUCE, SEND, Collective
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.ops.linear.site import compute_dtype_for
@@ -21,19 +34,12 @@ GIB = 2**30
 GPUS_PER_HOST = 8
 
 
-@dataclass(frozen=True)
-class Link:
-    """What one rank can send in a second, and the seconds that any message takes."""
-
-    name: str
-    bandwidth: float
-    latency: float
-
-    def seconds(self, collective: Collective, ranks: int) -> float:
-        if collective.kind == SEND:
-            return self.latency + collective.bytes / self.bandwidth
-        rounds = (ranks - 1) * (2 if collective.kind == ALL_REDUCE else 1)
-        return rounds * (self.latency + collective.bytes / ranks / self.bandwidth)
+def collective_seconds(link: Link, collective: Collective, ranks: int) -> float:
+    """The time of a send, or of a collective around a ring of `ranks`."""
+    if collective.kind == SEND:
+        return link.latency + collective.bytes / link.bandwidth
+    rounds = (ranks - 1) * (2 if collective.kind == ALL_REDUCE else 1)
+    return rounds * (link.latency + collective.bytes / ranks / link.bandwidth)
 
 
 @dataclass(frozen=True)
@@ -65,13 +71,13 @@ class Device:
         )
 
     def link_among(self, first: int, last: int) -> Link:
-        """The slowest between these ranks and those in between."""
+        """The slowest link between these ranks and those in between."""
         return self.link if first // self.per_host == last // self.per_host else self.network
 
     def exchange_seconds(self, exchange: Exchange, ranks: int, tokens: int) -> float:
         """What a tensor-parallel collective adds to its op. MC2 runs the op once for each rank."""
         link = self.link_among(0, ranks - 1)
-        seconds, work = link.seconds(exchange.collective, ranks), exchange.beside
+        seconds, work = collective_seconds(link, exchange.collective, ranks), exchange.beside
         if tokens < exchange.collective.fused_from[link.name != SHARED_MEMORY.name]:
             return seconds
         again = self.seconds(Work(weights_read=work.weights_read, calls=work.calls))
@@ -86,12 +92,10 @@ class Device:
 
 
 def _link(name: str, gigabytes: float, microseconds: float) -> Link:
-    """From the published rate in one direction, of which collectives get about three quarters."""
-    return Link(name, 0.75 * gigabytes * 1e9, microseconds * 1e-6)
+    """A link, from its published rate in one direction."""
+    return Link(name, COPY_EFFICIENCY * gigabytes * 1e9, microseconds * 1e-6)
 
 
-SHARED_MEMORY = Link("shared-memory", 4e9, 100e-6)
-LOOPBACK = Link("loopback", 0.5e9, 500e-6)
 LINKS = {
     link.name: link
     for link in (
@@ -121,7 +125,7 @@ GPUS: dict[str, tuple[float, float, float, float, str, str]] = {
     "rtx4090": (23.5, 165, 82.6, 1008, "pcie4", "eth10"),
 }
 _ALIASES = {"a100": "a100-80gb", "h100-80gb": "h100", "nvlink": "nvlink4", "pcie": "pcie4"}
-# One core's peak in fp32, in GFLOP/s at 3 GHz, and how many times faster other arithmetics are.
+# One core's peak in fp32, in GFLOP/s at 3 GHz, and how many times faster other dtypes are.
 # Memory feeds AMX at about a third of its peak.
 _CORE_PEAKS = {"avx2": 96, "portable": 24} | dict.fromkeys(
     ("amx", "onednn", "avx512bf16", "avx512vnni", "avx512"), 192
@@ -138,9 +142,17 @@ _SPIN_OPERATIONS = 10**9
 
 @dataclass(frozen=True)
 class Hardware:
-    """A named `gpu`, or else this machine, whose speed is nominal unless it is to be `measured`.
+    """The machine that `inspect` and `find_plan` compile and estimate for.
 
-    `link` joins a host's ranks, and `network` the hosts.
+    Args:
+        gpu: A GPU's name, such as "h100". The figures are then the same on every host. By default
+            this machine.
+        link: What joins the ranks of a host, such as "nvlink4". By default the GPU's usual one.
+        network: What joins hosts of 8 GPUs, such as "ib400".
+        measured: Whether to time this CPU, rather than take its cores to run at 3 GHz.
+
+    Example:
+        lorapass.inspect(model, hardware=lorapass.Hardware(gpu="a100", link="pcie4"))
     """
 
     gpu: str | None = None
@@ -164,28 +176,31 @@ class Hardware:
         if self.network and not self.gpu:
             raise PlanError("network= joins hosts of a named gpu; for this machine, name a link")
 
-    def plan_for(self, plan: Plan) -> Plan:
-        """With the arithmetic that `precision="auto"` means there."""
-        is_open = self.gpu is not None and plan.precision == "auto"
-        return dataclasses.replace(plan, precision="bf16") if is_open else plan
+    def gpu_target(self, precision: str) -> Target | None:
+        """The named GPU as passes see it. None for this machine."""
+        if self.gpu is None:
+            return None
+        precision = "bf16" if precision == "auto" else precision  # Every named GPU has it.
+        return Target("cuda", TRITON, compute_dtype_for(precision, torch.device("cuda")))
 
     def device(self, plan: Plan) -> Device:
+        """The rates of one of the plan's ranks."""
         return self._this_machine(plan) if self.gpu is None else self._gpu(self.gpu, plan)
 
     def _gpu(self, name: str, plan: Plan) -> Device:
-        """Matmuls are assumed to reach 60% of the peak, attention 40%, and copies 75%."""
         gib, half, single, gigabytes, link, network = GPUS[name]
-        peak, bandwidth = 1e12 * (single if plan.precision == "fp32" else half), 0.75e9 * gigabytes
+        peak = 1e12 * (single if plan.precision == "fp32" else half)
+        bandwidth = COPY_EFFICIENCY * 1e9 * gigabytes
         # A 4-bit weight is read, written as bf16, and read again.
         per_weight = 2 if plan.quant == "none" else 4.5
         return Device(
-            name, 0.6 * peak, 0.4 * peak, bandwidth, bandwidth / per_weight, 20e-6,
-            LINKS[self.link or link], LINKS[self.network or network], GPUS_PER_HOST,
-            is_gpu=True, memory=int(gib * GIB),
+            name, LINEAR_EFFICIENCY * peak, ATTENTION_EFFICIENCY * peak, bandwidth,
+            bandwidth / per_weight, GPU_CALL_SECONDS, LINKS[self.link or link],
+            LINKS[self.network or network], GPUS_PER_HOST, is_gpu=True, memory=int(gib * GIB),
         )  # fmt: skip
 
     def _this_machine(self, plan: Plan) -> Device:
-        """The ranks divide this process's threads, or take turns on its cores."""
+        """A share of this CPU: ranks divide this process's threads, or take turns on its cores."""
         cpu, ranks = torch.device("cpu"), plan.world_size
         kernel: Any = kernel_for(cpu)
         compute_dtype = compute_dtype_for(plan.precision, cpu)
@@ -203,14 +218,15 @@ class Hardware:
         named = LINKS[self.link] if self.link else None
         link = named or (LOOPBACK if plan.mc2 == "off" else SHARED_MEMORY)
         return Device(
-            f"this CPU ({kernel.name})", 0.6 * peak * power, 0.4 * single * power, 8e9 * power,
-            4e9 * power, 150e-6 / turns, link, named or LOOPBACK, ranks,
+            f"this CPU ({kernel.name})", LINEAR_EFFICIENCY * peak * power,
+            ATTENTION_EFFICIENCY * single * power, CORE_BANDWIDTH * power, CORE_WEIGHTS * power,
+            CPU_CALL_SECONDS / turns, link, named or LOOPBACK, ranks,
         )  # fmt: skip
 
 
 @functools.cache
 def _measured_peak(kernel: Any, compute_dtype: torch.dtype, threads: int) -> float:
-    """Of one thread: the best of a few short runs. Once, or noise would rank the plans."""
+    """One thread's FLOP/s, as the best of a few runs. Cached, or noise would rank the plans."""
     square = torch.ones(512, 512)
     best = 0.0
     for _ in range(5):

@@ -1,1 +1,1 @@
-"""Pipeline stages: chosen on the surveyed graph, and cut out of the rewritten one."""
+"""Pipeline stages: chosen on the graph of a dry run, and cut out of the rewritten one."""

@@ -1,4 +1,4 @@
-"""Divide a surveyed graph into stages of balanced cost."""
+"""Divide the graph of a dry run into pipeline stages of balanced cost."""
 
 import bisect
 import itertools
@@ -15,17 +15,17 @@ from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.pipeline_parallel.crossings import Crossings, find_crossings
+from lorapass.passes.rates import POINTWISE_PER_FEATURE
 
 # A stage may be this much slower than the best balance allows, if that lets fewer bytes cross.
 _SLACK = 1.02
-# Costs are multiply-adds per token. These two stand for the work beside the matmuls.
+# Costs are multiply-adds per token. Attention's are those in a row of this many tokens.
 _ASSUMED_LENGTH = 512
-_COST_PER_FEATURE = 48
 
 
 @dataclass(frozen=True)
 class StageUnit:
-    """The work between two neighbouring places to cut. `linears` are the weights of its matmuls."""
+    """The work between two neighbouring cut points. `linears` are the weights of its matmuls."""
 
     weights: tuple[str, ...]
     cost: float
@@ -36,7 +36,7 @@ class StageUnit:
 def find_blocks(
     program: Program, adapted: Collection[str], trained: Collection[str]
 ) -> list[StageUnit]:
-    """In a transformer: each attention, each MLP, and the head with its loss.
+    """The units that stages are made of: each attention, each MLP, and the head with its loss.
 
     No adapter and no trained weight is on both sides of a cut, so each has one owner.
     """
@@ -48,13 +48,13 @@ def find_blocks(
     crossings = find_crossings(program.graph, matrices, ())
     nodes = crossings.activations
     uses = [[matrices[s] for s in node.all_input_nodes if s in matrices] for node in nodes]
-    places: dict[str, list[int]] = defaultdict(list)
+    positions: dict[str, list[int]] = defaultdict(list)
     for index, names in enumerate(uses):
         for name in names:
             if name in trained or (name in adapted and op_name(nodes[index]) != "embedding"):
-                places[name].append(index)
-    spans = [(at[0], at[-1]) for at in places.values() if len(at) > 1]
-    cuts = [cut for cut in _narrow_places(crossings) if not any(a <= cut < b for a, b in spans)]
+                positions[name].append(index)
+    spans = [(at[0], at[-1]) for at in positions.values() if len(at) > 1]
+    cuts = [cut for cut in _cut_points(crossings) if not any(a <= cut < b for a, b in spans)]
     ends = [*cuts, len(nodes) - 1]
     tokens = statistics.mode([_rows(node) for node in nodes if _is_linear(node)] or [1])
     return [
@@ -68,8 +68,8 @@ def find_blocks(
     ]
 
 
-def _narrow_places(crossings: Crossings) -> list[int]:
-    """Between neighbouring linears, the narrowest place, if no more than the stream crosses it.
+def _cut_points(crossings: Crossings) -> list[int]:
+    """Between neighbouring linears, the narrowest point, if no more than the stream crosses it.
 
     Inside a block, the block's input waits for its result, so more crosses than on either side.
     """
@@ -106,7 +106,7 @@ def _cost(node: fx.Node, tokens: int) -> float:
         return rows * cols * _rows(node) / max(tokens, 1)
     if _is_linear(node):
         rows, cols = type_of(node.args[1]).shape
-        return rows * cols + _COST_PER_FEATURE * type_of(node).shape[-1]
+        return rows * cols + POINTWISE_PER_FEATURE * type_of(node).shape[-1]
     if op_name(node) == "attention" and is_tensor(node):
         # Two products over half of the keys, and a backward pass of twice a linear's.
         return 2 * _ASSUMED_LENGTH * math.prod(type_of(node).shape[-3::2])

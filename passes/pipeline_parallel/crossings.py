@@ -17,32 +17,30 @@ _TYPICAL_SIZE = 64
 
 @dataclass(frozen=True)
 class Crossings:
-    """`activations` are the nodes that only one stage can run, in order.
+    """The values that are live at each point at which a graph could be cut.
 
-    Any stage can make the rest, such as masks and rotary tables, from the batch. `live[i]` has
-    the activations up to the `i`-th that are read after it.
+    `activations` are the nodes that only one stage can run, in order. Any stage can make the rest,
+    such as masks and rotary tables, from the batch. `live[i]` has the activations up to the `i`-th
+    that are read after it.
     """
 
     activations: list[fx.Node]
     live: list[tuple[fx.Node, ...]]
 
     def bytes_after(self, index: int) -> float:
-        """Infinite where no cut is possible."""
+        """What a cut after that activation would send. Infinite where none is possible."""
         values = self.live[index]
         # Two values that are written to may be views of each other.
         if not all(map(is_tensor, values)) or sum(type_of(v).mutated for v in values) > 1:
             return math.inf
-        kinds = map(type_of, values)
-        return sum(
-            math.prod(map(_typical, tensor_type.shape)) * tensor_type.dtype.itemsize
-            for tensor_type in kinds
-        )
+        types = map(type_of, values)
+        return sum(math.prod(map(_typical, each.shape)) * each.dtype.itemsize for each in types)
 
 
 def find_crossings(
     graph: fx.Graph, weights: Collection[fx.Node], results: Collection[fx.Node]
 ) -> Crossings:
-    """`weights` are the inputs that not every stage has. `results` leave the last stage."""
+    """A graph's crossings, if not every stage has the `weights`, and the last returns `results`."""
     position: dict[fx.Node, int] = {}
     last_use: dict[fx.Node, float] = {}
     for node in graph.nodes:

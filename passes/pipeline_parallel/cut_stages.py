@@ -1,7 +1,8 @@
-"""Cut a rewritten graph into one program for each stage."""
+"""The pass that cuts a rewritten graph into one program for each pipeline stage."""
 
+import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,56 +12,76 @@ from lorapass.errors import PlanError
 from lorapass.passes.ir.edit import erase_unused
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import type_of, value_of
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
 from lorapass.passes.pipeline_parallel.crossings import Crossings, find_crossings
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.collectives import CopyToRegion
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Its program takes the whole graph's inputs, then `received`, and returns `sent`.
+class CutStages:
+    """Sets `program.stages` to `count` programs that together compute the loss.
 
-    A value that skips stages passes through those between. The last stage returns the result.
+    Each takes the whole graph's inputs, then what the stage before it returns. A value that skips
+    stages passes through those between. The last stage returns the loss.
     """
 
-    program: Program
-    received: tuple[TensorType, ...]
-    sent: tuple[TensorType, ...]
+    count: int
+    name = "cut-stages"
+
+    def apply(self, program: Program) -> None:
+        loss = _loss_of(program)
+        crossings = find_crossings(program.graph, program.holders, [loss])
+        cuts = _cuts(program, crossings, self.count)
+        ends = [-1, *cuts, len(crossings.activations) - 1]
+        borders = [(), *(crossings.live[cut] for cut in cuts), (loss,)]
+        activations = set(crossings.activations)
+        for stage in range(self.count):
+            own = crossings.activations[ends[stage] + 1 : ends[stage + 1] + 1]
+            others = activations.difference(own)
+            program.stages.append(_part_of(program, others, borders[stage], borders[stage + 1]))
+
+
+def received_types(stage: Program, whole: Program) -> list[TensorType]:
+    """The types of what a stage takes from the one before it."""
+    inputs = stage.graph.find_nodes(op="placeholder")
+    return [type_of(node) for node in inputs[len(whole.graph.find_nodes(op="placeholder")) :]]
+
+
+def sent_types(stage: Program) -> list[TensorType]:
+    """The types of a stage's results."""
+    results: Any = stage.output.args[0]
+    return [type_of(node) for node in results]
+
+
+def is_scalar(result: Any) -> bool:
+    """Whether it is a tensor of one element, as a loss is."""
+    return is_tensor(result) and math.prod(type_of(result).shape) == 1
 
 
 def common_part(program: Program) -> tuple[Program, list[fx.Node]]:
-    """The results that need no stage's weights, such as a table to cache, and their program."""
+    """The program of the results that need no stage's weights, such as a table to cache."""
     activations = set(find_crossings(program.graph, program.holders, ()).activations)
     results = [node for node in program.output.all_input_nodes if node not in activations]
-    return _part_of(program, lambda node: node not in activations, (), results), results
+    return _part_of(program, activations, (), results), results
 
 
-def cut_stages(program: Program, count: int, result: fx.Node) -> list[Stage]:
-    crossings = find_crossings(program.graph, program.holders, [result])
-    cuts = _cuts(program, crossings, program.holders, count)
-    activations = set(crossings.activations)
-    stages: list[Stage] = []
-    for first, last in zip([-1, *cuts], [*cuts, len(crossings.activations) - 1], strict=True):
-        own = set(crossings.activations[first + 1 : last + 1])
-        received = crossings.live[first] if first >= 0 else ()
-        sent = crossings.live[last] if len(stages) < count - 1 else (result,)
-        part = _part_of(
-            program, lambda n, own=own: n in own or n not in activations, received, sent
-        )
-        stages.append(Stage(part, tuple(map(type_of, received)), tuple(map(type_of, sent))))
-    return stages
+def _loss_of(program: Program) -> fx.Node:
+    """The result that the variant names. By default the first scalar, or else the last tensor."""
+    results: Any = program.output.args[0]
+    if program.variant.loss is not None:
+        return results[program.variant.loss]
+    tensors = [node for node in program.output.all_input_nodes if is_tensor(node)]
+    return next(filter(is_scalar, tensors), tensors[-1])
 
 
-def _cuts(
-    program: Program, crossings: Crossings, weights: Mapping[fx.Node, Collection[int]], count: int
-) -> list[int]:
-    """Where each stage but the last ends: the narrowest place that the weights allow."""
+def _cuts(program: Program, crossings: Crossings, count: int) -> list[int]:
+    """Where each stage but the last ends: the narrowest point that the weights allow."""
     cuts: list[int] = []
     previous = 0
     for index, node in enumerate(crossings.activations):
-        for weight in (source for source in node.all_input_nodes if source in weights):
-            allowed = weights[weight]
+        for weight in (source for source in node.all_input_nodes if source in program.holders):
+            allowed = program.holders[weight]
             if op_name(node) != "embedding" and "embedding" in map(op_name, weight.users):
                 allowed = (max(allowed),)  # A tied head runs in the last stage that has its weight.
             if len(cuts) not in allowed:
@@ -83,8 +104,12 @@ def _mismatch(problem: str) -> PlanError:
 
 
 def _part_of(
-    program: Program, keeps: Any, received: Sequence[fx.Node], sent: Sequence[fx.Node]
+    program: Program,
+    left_out: Collection[fx.Node],
+    received: Sequence[fx.Node],
+    sent: Sequence[fx.Node],
 ) -> Program:
+    """A copy without the nodes `left_out`, which also takes `received`, and returns `sent`."""
     graph = fx.Graph()
     inputs = program.graph.find_nodes(op="placeholder")
     copies = {node: graph.placeholder(node.name) for node in (*inputs, *received)}
@@ -95,11 +120,14 @@ def _part_of(
             copies[node] = graph.call_method("clone", (copies[node],))
             copies[node].meta["value"] = value_of(node)
     for node in program.nodes:
-        if node.op not in ("placeholder", "output") and keeps(node):
+        if node.op not in ("placeholder", "output") and node not in left_out:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in sent))
     names = {copies[node]: name for node, name in program.names.items()}
-    part = Program(fx.GraphModule(program.module, graph), names, program.skipped, is_stage=True)
+    module = fx.GraphModule(program.module, graph)
+    part = dataclasses.replace(
+        program, module=module, names=names, is_stage=True, holders={}, stages=[]
+    )
     erase_unused(part, also=lambda node: op_name(node) == "deferred")
     for node in part.nodes:
         if isinstance(node.target, CopyToRegion):

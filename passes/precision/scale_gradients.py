@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import networkx as nx
@@ -24,21 +25,27 @@ _INNER_GRAPH = {Recomputed: "body", Deferred: "compute"}
 _WRITES_OF_ANY_DTYPE = ("add_", "sub_", "mul_", "div_", "copy_")
 
 
-def needs_scaling(program: Program) -> bool:
-    return any(map(_multiplies_in_fp16, _all_nodes(program.graph)))
+@dataclass(frozen=True)
+class ScaleGradients:
+    """Keeps fp16 gradients in range where nobody has scaled the loss."""
+
+    name = "scale-gradients"
+
+    def apply(self, program: Program) -> None:
+        nodes = list(_all_nodes(program.graph))
+        if program.variant.scales_gradients and any(map(_multiplies_in_fp16, nodes)):
+            ops = (node.target for node in nodes)
+            _scale_all(program, next((op.tp_group for op in ops if hasattr(op, "tp_group")), None))
 
 
-def with_scaled_gradients(program: Program, tp_group: TpGroup | None = None) -> Program:
-    """A copy of `program`. Only its gradients' rounding differs."""
-    program = copy_of(program)
-    ops = (node.target for node in _all_nodes(program.graph))
-    tp_group = tp_group or next((op.tp_group for op in ops if hasattr(op, "tp_group")), None)
+def _scale_all(program: Program, tp_group: TpGroup | None) -> None:
     node: Any
     for node in program.nodes:
         if field := _INNER_GRAPH.get(type(node.target)):
-            inner = with_scaled_gradients(Program(getattr(node.target, field)), tp_group).module
-            inner.recompile()
-            node.target = dataclasses.replace(node.target, **{field: inner})
+            inner = copy_of(Program(getattr(node.target, field)))  # Other variants share it.
+            _scale_all(inner, tp_group)
+            inner.module.recompile()
+            node.target = dataclasses.replace(node.target, **{field: inner.module})
     _widen_what_is_written_to_fp32(program)
     for stretch in _stretches(program.nodes, program):
         # Autograd would not follow a write past a border, so such a stretch falls into parts.
@@ -47,7 +54,6 @@ def with_scaled_gradients(program: Program, tp_group: TpGroup | None = None) -> 
         unwritten = [node for node in stretch if not _works_in_place(node)]
         for part in _stretches(unwritten, program, False) if is_written else [stretch]:
             _scale(part, tp_group)
-    return program
 
 
 def _all_nodes(graph: fx.Graph) -> Iterator[Any]:

@@ -14,7 +14,8 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import lorapass
-from lorapass.compiler import compile as rewriter
+from lorapass.compiler.compile import program_from_dynamo
+from lorapass.compiler.local_target import traced_device
 from lorapass.distributed.devices import choose_device
 from lorapass.errors import PlanError
 from lorapass.execution.compiled_model import CompiledModel, compiled_of
@@ -96,16 +97,14 @@ def test_the_models_gpu_is_current_while_it_runs(with_gpus, monkeypatch):
         assert not current
 
 
-def test_a_scalar_of_the_host_does_not_choose_the_arithmetic(monkeypatch):
+def test_a_scalar_of_the_host_does_not_choose_the_device():
     """Dynamo passes a float that varies as such a tensor."""
-    module, chosen = fx.symbolic_trace(lambda factor, x: (x,)), []
+    module = fx.symbolic_trace(lambda factor, x: (x,))
     with FakeTensorMode():
         inputs = [torch.empty(()), torch.empty(2, device="cuda")]
     for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         node.meta["example_value"] = value
-    monkeypatch.setattr(rewriter, "passes_for", lambda _, device, __: chosen.append(device) or [])
-    rewriter.rewrite(module, inputs, lorapass.Plan(), {})
-    assert [device.type for device in chosen] == ["cuda"]
+    assert traced_device(program_from_dynamo(module, inputs, {})).type == "cuda"
 
 
 def test_inspect_says_that_a_gpu_computes_padding():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lorapass
-from lorapass.compiler import compile as rewriter
+from lorapass.compiler import compilation
 from lorapass.passes.padding.skip_dead_tokens import PADDING_ON_A_GPU
 from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.subjects import in_memory
@@ -60,8 +60,8 @@ CASES = [
     ("family", "settings", "batch"), quick_and_slow(CASES, quick=CASES if HAS_GPU else CASES[:1])
 )
 def test_a_step_matches_autograd(family, settings, batch, device, notices, monkeypatch):
-    programs, announce = [], rewriter.announce_skips
-    monkeypatch.setattr(rewriter, "announce_skips", lambda p: programs.append(p) or announce(p))
+    programs, announce = [], compilation.announce_skips
+    monkeypatch.setattr(compilation, "announce_skips", lambda p: programs.append(p) or announce(p))
     sizes = {"head_dim": 16} if family == "llama" else {}  # as flash attention needs
     plain = tiny_model(family, num_hidden_layers=2 if HAS_GPU else 1, **sizes)
     plan = lorapass.Plan(rank=4, alpha=6, **SETTINGS[settings])

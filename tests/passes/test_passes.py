@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import lorapass
-from lorapass.compiler import compile as rewriter
 from lorapass.errors import PassError
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.values import type_of
@@ -93,15 +92,10 @@ class Broken:
         (change_the_result, "the graph returns"),
     ],
 )
-def test_the_verifier_stops_a_broken_pass(damage, message, monkeypatch):
-    standard = rewriter.passes_for
-
-    def with_broken_pass(*args):
-        passes = standard(*args)
+def test_the_verifier_stops_a_broken_pass(damage, message):
+    def with_broken_pass(passes):
         at = [step.name for step in passes].index("fuse-siblings") + 1
         return [*passes[:at], Broken(damage), *passes[at:]]
 
-    monkeypatch.setattr(rewriter, "passes_for", with_broken_pass)
-    model = lorapass.transform(Block())
     with pytest.raises(PassError, match=f"after broken: .*{message}"):
-        model(torch.ones(2, 8))
+        lorapass.inspect(Block(), passes=with_broken_pass)

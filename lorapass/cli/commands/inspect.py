@@ -10,9 +10,10 @@ import click
 import lorapass
 from lorapass.cli.flags.costs import with_cost_flags
 from lorapass.cli.flags.plan import with_plan
-from lorapass.cli.terminal import printable, say, write_result
+from lorapass.cli.terminal import say, write_result
 from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError
+from lorapass.utils.text import printable
 
 _NO_PASS_NAMED = "all"
 
@@ -84,15 +85,12 @@ def inspect(
 
 
 def _check_pass(name: str, plan: Plan) -> None:
-    """Now, rather than after a large model's trace."""
-    import torch
-
+    """Refuse a name that is no pass now, rather than after a large model's trace."""
     from lorapass.analysis.views.text import pass_before
-    from lorapass.compiler.compile import passes_for
-    from lorapass.passes.ir.snapshots import CUT_STAGES, TRACE
+    from lorapass.compiler.compile import checked_passes
+    from lorapass.passes.ir.snapshots import TRACE
 
-    passes = (each.name for each in passes_for(plan, torch.device("cpu"), is_foreign=False))
-    pass_before([TRACE, *passes, *[CUT_STAGES] * (plan.pp > 1)], name)
+    pass_before([TRACE, *checked_passes(None, plan)], name)
 
 
 def _check_destination(path: Path) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.capture.dynamo import has_saved_tensor_hooks
-from lorapass.compiler.bf16_imitation import imitating_bf16
 from lorapass.distributed.replicas import drop_gradients
+from lorapass.execution.int8.bf16_imitation import imitating_bf16
 from lorapass.microbatching.microbatches import Batch, keys_of_labels
 from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.core.int8_backward import allowing_int8

@@ -1,40 +1,22 @@
 """Run a rewritten graph with some of the roundings of a model that is all in bf16."""
 
 import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from lorapass.compiler.executable import interpreting_graphs
 from lorapass.passes.ir.ops import is_linear, op_name
-from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.recompute import Recomputed
 
-_is_imitating = contextvars.ContextVar("is_imitating", default=False)
 
-
-@contextlib.contextmanager
-def imitating_bf16() -> Iterator[None]:
-    token = _is_imitating.set(True)
-    try:
-        yield
-    finally:
-        _is_imitating.reset(token)
-
-
-def function_of(program: Program) -> Callable[..., Any]:
-    """Runs the graph; within `imitating_bf16`, with those roundings."""
-    module = fx.GraphModule(program.module, program.graph)
-
-    def run(*inputs: Any) -> Any:
-        return _Imitation(module)(*inputs) if _is_imitating.get() else module.forward(*inputs)
-
-    return run
+def imitating_bf16() -> contextlib.AbstractContextManager[None]:
+    """Within it, compiled graphs run with those roundings."""
+    return interpreting_graphs(_Imitation)
 
 
 class _Imitation(fx.Interpreter):
