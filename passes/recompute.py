@@ -11,15 +11,12 @@ from torch import fx
 
 from lorapass.passes.analysis.residual_blocks import segments
 from lorapass.passes.ir.edit import call, extract, item
-from lorapass.passes.ir.ops import CASTS, RESHAPES, is_linear, op_name
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait, traits_of
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, type_of, types_in, value_of
-from lorapass.runtime.ops.linear.lora_experts import LoraExperts
-from lorapass.runtime.ops.linear.lora_linears import LoraLinears
-from lorapass.runtime.ops.live_tokens import LiveTokens
+from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of, types_in, value_of
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.recompute import Recomputed
-
-_SAVE_NO_VALUES = CASTS | RESHAPES | {"getitem", "add", "sub", "contiguous", "dropout"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Recompute:
         chosen = program.variant.recomputed
         everything = self.everything or chosen is not None
         regions = _regions(program, everything)
-        if everything and not regions and sum(map(is_linear, program.nodes)) > 2:
+        if everything and not regions and _count_linears(program.nodes) > 2:
             program.skip(
                 "graph", self, "it has no block of linears whose interior could be dropped"
             )
@@ -59,11 +56,12 @@ def _regions(program: Program, everything: bool) -> list[list[fx.Node]]:
 
 
 def can_recompute(segment: Sequence[fx.Node]) -> bool:
+    """Whether recomputing this block would be right, and would save memory."""
     return _has_interior(segment) and _trains(segment) and not _changed_inputs(segment)
 
 
 def copy_of(program: Program) -> Program:
-    """To keep a graph as it is before its regions are wrapped."""
+    """A copy of the program, which rewriting the original leaves as it is."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     graph.output(graph.graph_copy(program.graph, copies))
     names = {copies[node]: name for node, name in program.names.items()}
@@ -75,13 +73,17 @@ def copy_of(program: Program) -> Program:
 
 
 def _has_interior(segment: Sequence[fx.Node]) -> bool:
-    """A lone linear saves only its input, which a region has to keep too."""
-    is_head = any(op_name(node) in ("head_loss", "deferred") for node in segment)
-    return sum(map(is_linear, segment)) > 1 and not is_head
+    """Whether it has activations to drop. A lone linear saves its input, which a region keeps."""
+    is_head = any(has_trait(node, Trait.FUSED_LOSS | Trait.LAZY) for node in segment)
+    return _count_linears(segment) > 1 and not is_head
+
+
+def _count_linears(nodes: Sequence[fx.Node]) -> int:
+    return sum(has_trait(node, Trait.LINEAR) for node in nodes)
 
 
 def _trains(region: Sequence[fx.Node]) -> bool:
-    return any(tensor_type.requires_grad for node in region for tensor_type in types_in(node))
+    return any(map(needs_gradient, region))
 
 
 def _changed_inputs(region: Sequence[fx.Node]) -> list[fx.Node]:
@@ -91,25 +93,26 @@ def _changed_inputs(region: Sequence[fx.Node]) -> list[fx.Node]:
 
 
 def last_linears(region: Sequence[fx.Node]) -> Iterator[fx.Node]:
-    """Those whose results are only added up need not be multiplied again."""
+    """The linears whose results a region only adds up. They need not be multiplied again."""
     matters: dict[fx.Node, bool] = {}
     for node in reversed(region):
         is_read = any(matters.get(user, False) for user in node.users)
         is_index = any(not tensor_type.dtype.is_floating_point for tensor_type in types_in(node))
-        matters[node] = is_read or is_index or op_name(node) not in _SAVE_NO_VALUES
-        # A sharded one has a collective to repeat.
-        if type(node.target) in (LoraLinears, LoraExperts) and not is_read:
+        matters[node] = is_read or is_index or not has_trait(node, Trait.SAVES_NO_VALUES)
+        # One with a collective has to repeat that.
+        if (Trait.LINEAR | Trait.RANK_LOCAL) in traits_of(node) and not is_read:
             yield node
 
 
 def _wrap(program: Program, region: list[fx.Node], chosen: Set[str] | None) -> None:
+    """Replace the nodes of `region` by one op that holds them."""
     # Which tokens are live must not be decided again, perhaps otherwise, in backward.
-    starts = (at + 1 for at, node in enumerate(region) if isinstance(node.target, LiveTokens))
+    starts = (at + 1 for at, node in enumerate(region) if has_trait(node, Trait.RUNS_ONCE))
     if start := next(starts, 0):
         region = region[start + len(region[start - 1].users) :]
     inside = set(region)
     for node in last_linears(region):
-        node.update_kwarg("ends_region", True)
+        operands(node).ends_region = True
     results = [node for node in region if any(user not in inside for user in node.users)]
     body, inputs = extract(program, region, tuple(results))
     following = region[-1].next

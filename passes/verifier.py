@@ -1,21 +1,21 @@
-"""What must hold after every pass."""
+"""The verifier: what must hold after every pass."""
 
+import itertools
 from typing import Any
 
-import torch
+import sympy
 from torch import fx
 
 from lorapass.errors import PassError
+from lorapass.passes.ir.infer_type import infer_type
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.printer import format_node
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.passes.ir.rules import declared_type
+from lorapass.passes.ir.values import is_tensor, tuple_item, type_of, value_of
 from lorapass.passes.tensor_parallel.layouts import LayoutError, check_layouts
+from lorapass.runtime.core.rules import OperandError
 from lorapass.runtime.core.tensor_type import TensorType
-from lorapass.runtime.ops.linear.lora_experts import LoraExperts
-from lorapass.runtime.ops.linear.lora_linears import LoraLinears
-from lorapass.runtime.ops.linear.site import Operands, Site
-from lorapass.runtime.ops.loss.head_loss import HeadLoss
 
 
 class Verifier:
@@ -25,16 +25,27 @@ class Verifier:
         self._program = program
         self._results = _result_types(program)
         self._trained = _trained_inputs(program)
+        self._known = set(program.graph.nodes)
 
     def check(self, after: str) -> None:
+        """Raise `PassError` if the pass named `after` has broken the program.
+
+        A node that the pass inserted by FX's own methods gets its type here.
+        """
         program = self._program
         try:
             program.graph.lint()
         except RuntimeError as error:
             raise PassError(f"after {after}: {error}") from None
+        # Under autocast, torch's ops give other dtypes than their operands'.
+        casts = (op_name(node) == "_enter_autocast" for node in program.graph.nodes)
+        checks_dtypes = not (program.target.autocast or any(casts))
         for node in program.nodes:
-            if fault := _fault_of(node):
-                raise PassError(f"after {after}: {fault}\n  {format_node(node)}")
+            try:
+                self._type_if_new(node)
+                _check_type(node, checks_dtypes)
+            except (OperandError, PassError) as error:
+                raise PassError(f"after {after}: {error}\n  {format_node(node)}") from error
         try:
             if not program.is_stage:
                 check_layouts(program.graph)
@@ -44,6 +55,11 @@ class Verifier:
             raise PassError(f"after {after}: the graph returns {results}, not {self._results}")
         if lost := self._trained - _trained_inputs(program):
             raise PassError(f"after {after}: {min(lost).name} no longer reaches any result")
+
+    def _type_if_new(self, node: fx.Node) -> None:
+        is_call = node.op in ("call_function", "call_method")
+        if is_call and "value" not in node.meta and node not in self._known:
+            node.meta["value"] = infer_type(node)
 
 
 def _result_types(program: Program) -> list[Any]:
@@ -71,53 +87,44 @@ def _may_carry_gradient(value: Any) -> bool:
     return isinstance(value, TensorType) and value.requires_grad
 
 
-def _fault_of(node: Any) -> str | None:
-    if isinstance(node.target, LoraLinears):
-        return _linears_fault(node)
-    if isinstance(node.target, LoraExperts):
-        return _site_fault(node.target.site, node.args[0], Operands(*node.args[1][0]))
-    if isinstance(node.target, HeadLoss):
-        return _site_fault(node.target.site, node.args[0], Operands(*node.args[1]))
-    if op_name(node) == "getitem" and isinstance(node.args[1], int):
-        items = value_of(node.args[0])
-        if isinstance(items, tuple) and isinstance(items[node.args[1]], TensorType):
-            whole, part = items[node.args[1]], type_of(node)
-            if (whole.shape, whole.dtype) != (part.shape, part.dtype):
-                return "an item's type differs from its tuple's"
-    return None
+def _check_type(node: fx.Node, checks_dtypes: bool) -> None:
+    """Hold a node to its op's type rule, and an item to its tuple."""
+    if (item := tuple_item(node)) is not None:
+        expected, fault = value_of(item[0])[item[1]], "an item's type differs from its tuple's"
+        fits = not isinstance(expected, TensorType) or _agree(value_of(node), expected, True)
+    else:
+        expected, fault = declared_type(node), "its type does not follow from its operands"
+        fits = expected is NotImplemented or _agree(value_of(node), expected, checks_dtypes)
+    if not fits:
+        raise OperandError(f"{fault}: it should be {_spelt(expected)}")
 
 
-def _linears_fault(node: Any) -> str | None:
-    x, operands, dtypes = node.args[:3]
-    sites, results = node.target.sites, value_of(node)
-    if not len(sites) == len(operands) == len(dtypes) == len(results):
-        return "sites, operands, dtypes and results differ in number"
-    for site, tensors, dtype, result in zip(sites, operands, dtypes, results, strict=True):
-        if fault := _site_fault(site, x, Operands(*tensors)):
-            return fault
-        regroups = getattr(node.target, "splits_tokens", False)
-        leading = (result if regroups else type_of(x)).shape[:-1]
-        if (result.shape, result.dtype) != ((*leading, site.format.rows), dtype):
-            return "a result's type does not follow from its site"
-    return None
+def _agree(found: Any, expected: Any, checks_dtypes: bool) -> bool:
+    """Whether the tensors in two values have the same shapes and dtypes."""
+    if isinstance(expected, tuple):
+        is_as_long = isinstance(found, tuple) and len(found) == len(expected)
+        return is_as_long and all(map(_agree, found, expected, itertools.repeat(checks_dtypes)))
+    if not isinstance(expected, TensorType):
+        return not isinstance(found, TensorType)
+    if not isinstance(found, TensorType) or found.ndim != expected.ndim:
+        return False
+    is_same_dtype = found.dtype == expected.dtype or not checks_dtypes
+    return is_same_dtype and all(map(_may_be_equal, found.shape, expected.shape))
 
 
-def _site_fault(site: Site, x: fx.Node, operands: Operands) -> str | None:
-    format, weight = site.format, type_of(operands.weight)
-    if isinstance(width := type_of(x).shape[-1], int) and width != format.cols:
-        return f"the input has {width} features, and the weight {format.cols}"
-    if format.is_quantized and (weight.shape, weight.dtype) != (
-        (*site.leading, format.sections.end),
-        torch.uint8,
-    ):
-        return "the stored weight is not of its format"
-    whole = site.whole_format
-    if operands.bias is not None and type_of(operands.bias).shape != (whole.rows,):
-        return "the bias does not fit the weight"
-    if (operands.a is None) != (operands.b is None):
-        return "half of an adapter is missing"
-    if operands.a is not None:
-        (*leading, rank, cols), b_shape = type_of(operands.a).shape, type_of(operands.b).shape
-        if (*leading, cols, b_shape) != (*site.leading, whole.cols, (*leading, whole.rows, rank)):
-            return "the adapter does not fit the weight"
-    return None
+def _may_be_equal(size: Any, other: Any) -> bool:
+    """Whether two sizes may be one. The trace's guards can tie sizes with different symbols."""
+    if size == other:
+        return True
+    size, other = sympy.sympify(size), sympy.sympify(other)
+    if size.free_symbols != other.free_symbols:
+        return True
+    # A guard may also say that a division leaves no rest, so try a size that many divide.
+    difference = (size - other).subs(dict.fromkeys(size.free_symbols, 720720))
+    return bool(difference == 0)
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelt, value))})"
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, TensorType) else "no tensor"

@@ -12,21 +12,20 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from lorapass.costs.ops import OpCost, Work, cost_of, total
-from lorapass.costs.values import Values, item_index, needs_gradient
+from lorapass.costs.ops import cost_of
+from lorapass.costs.values import Values, item_index
 from lorapass.passes.analysis.residual_blocks import segments
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
+from lorapass.passes.ir.values import is_tensor, needs_gradient, tensor_inputs, type_of
 from lorapass.passes.pipeline_parallel.crossings import find_crossings
 from lorapass.passes.recompute import can_recompute, last_linears
-from lorapass.passes.tensor_parallel.traffic import (
-    FORWARD,
-    Collective,
-    collectives_of_node,
-    is_bucket,
-)
+from lorapass.passes.tensor_parallel.bucket_gradients import is_bucket
+from lorapass.passes.tensor_parallel.traffic import collectives_of_node
 from lorapass.runtime.core.op import Op
-from lorapass.runtime.ops.live_tokens import LiveQueries
+from lorapass.runtime.core.op_costs import OpCost, Work, total
+from lorapass.runtime.core.rules import FORWARD, Collective
+from lorapass.runtime.core.traits import Trait
 
 
 class Exchange(NamedTuple):
@@ -39,7 +38,9 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """In bytes, for one micro-batch. Peaks include what the block itself has saved.
+    """The memory, work and traffic of one block, for one micro-batch.
+
+    Sizes are in bytes, and peaks include what the block itself has saved.
 
     `weights` names what it reads. `mark` is that of the model's own checkpoint around it. `trained`
     is its parameters' bytes, and `summed` those of them that tensor-parallel ranks sum at the end
@@ -105,7 +106,7 @@ class Outline:
         self.cuts = self._cuts(frozen)
 
     def _cuts(self, weights: set[fx.Node]) -> list[Sequence[fx.Node]]:
-        """What crosses the narrowest place between each block's weights and the next one's."""
+        """What crosses the narrowest point between each block's weights and the next one's."""
         position = {node: index for index, node in enumerate(self.crossings.activations)}
         uses = [
             [position[n] for n in nodes if n in position and weights & {*n.all_input_nodes}]
@@ -127,6 +128,8 @@ class Outline:
 
 
 class _Walk:
+    """Follows the allocations of an outline's program, for one batch shape on one rank."""
+
     def __init__(self, outline: Outline, values: Values, names: Mapping[fx.Node, str]) -> None:
         self._outline, self._values, self._names = outline, values, names
         self._costs: dict[fx.Node, OpCost] = {}
@@ -211,8 +214,8 @@ class _Walk:
         )
 
     def _is_plumbing(self, node: fx.Node) -> bool:
-        # Layers share their live queries, so one that stands for others must not count them.
-        return is_bucket(node) or node in self._parameter or isinstance(node.target, LiveQueries)
+        """Whether it serves all layers, so that one that stands for others must not count it."""
+        return is_bucket(node) or node in self._parameter or has_trait(node, Trait.METADATA)
 
     def _forward_peak(
         self, nodes: Sequence[fx.Node], received: Sequence[_Memory], kept: set[_Memory]
@@ -229,7 +232,7 @@ class _Walk:
         return peak
 
     def _backward_peak(self, nodes: Sequence[fx.Node], saved: float, kept: set[_Memory]) -> float:
-        """A gradient is a `_Memory` too, as several values may share one."""
+        """The most bytes at a time. A gradient is a `_Memory` too, as values may share one."""
         inside, output = set(nodes), self._outline.program.output
         leaving = [n for n in nodes if needs_gradient(n) and not inside.issuperset(n.users)]
         # Logits that are returned beside a loss get no gradient of their own.

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.ops import LAYOUT, op_name, write_targets
-from lorapass.passes.ir.values import is_tensor, type_of, types_in
+from lorapass.passes.ir.ops import has_trait, op_name, write_targets
+from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of
+from lorapass.runtime.core.traits import Trait
 
 
 def may_alias(node: fx.Node) -> bool:
     """Whether its result may share memory with its first input."""
-    return op_name(node) in LAYOUT or op_name(node).endswith("_")
+    return has_trait(node, Trait.MOVES_DATA | Trait.IN_PLACE)
 
 
 def writes_to(value: fx.Node) -> list[fx.Node]:
@@ -25,10 +26,11 @@ def writes_to(value: fx.Node) -> list[fx.Node]:
 def is_inserted_copy(node: fx.Node) -> bool:
     """Whether it converts or gathers a value that the traced graph had whole and in one form."""
     is_cast = op_name(node) == "to" and "example_value" not in node.meta
-    return is_cast or op_name(node) in ("gather_tokens", "gather_features")
+    return is_cast or has_trait(node, Trait.GATHERS)
 
 
 def is_returned(node: fx.Node) -> bool:
+    """Whether the graph returns it, or a copy of it that a pass has made."""
     users = node.users
     return any(u.op == "output" or (is_inserted_copy(u) and is_returned(u)) for u in users)
 
@@ -38,9 +40,7 @@ def has_result_between(inputs: Sequence[Any], last: fx.Node) -> bool:
     seen, waiting = set(inputs), [last]
     while waiting:
         for source in waiting.pop().all_input_nodes:
-            if source not in seen and any(
-                tensor_type.requires_grad for tensor_type in types_in(source)
-            ):
+            if source not in seen and needs_gradient(source):
                 if is_returned(source):
                     return True
                 seen.add(source)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
-from lorapass.passes.ir.indexing import spelt_out
+from lorapass.passes.ir.dims import spelt_out
 from lorapass.passes.ir.operands import argument
 from lorapass.passes.ir.ops import ALONG_DIMS, PERMUTES, RESHAPES, op_name
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of

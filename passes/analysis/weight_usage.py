@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import CASTS, LAYOUT, LIFTED, POINTWISE, op_name
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import tensor_inputs, types_in
+from lorapass.runtime.core.traits import Trait
 
-_SCORING = CASTS | LAYOUT | POINTWISE | {"softmax", "log_softmax"}
-_LOSSES = {"cross_entropy", "nll_loss"}
-_CHOICES = {"topk", "sort", "argsort", "argmax", "max"}
+# They rescale or reshape scores, which stay scores.
+_SCORING = Trait.CAST | Trait.MOVES_DATA | Trait.POINTWISE | Trait.SOFTMAX
 
 
 @dataclass
@@ -29,8 +29,9 @@ class Usage:
 
 @dataclass(frozen=True)
 class Labelling:
-    """The loss counts the labels under `key`, but for the first `shift` of each row.
+    """How a model's loss reads its labels.
 
+    It counts those under `key`, but for the first `shift` of each row.
     `mask` is the input by which the model itself drops labels, if it does.
     """
 
@@ -47,30 +48,32 @@ def parameter_usage(program: Program) -> dict[str, Usage]:
     for weight, name in program.names.items():
         usage = usages[name] = Usage()
         for user in weight.users:
-            if op_name(user) == "embedding" and argument(user, 3, "max_norm") is None:
+            if has_trait(user, Trait.EMBEDDING) and operands(user).max_norm is None:
                 usage.is_looked_up = True
                 continue
-            if op_name(user) not in LIFTED or user.args[1] is not weight:
+            if not has_trait(user, Trait.LIFTED_LINEAR) or operands(user).weight is not weight:
                 usage.has_other_use = True
                 continue
-            usage.layouts.add(bool(user.args[3]))
+            usage.layouts.add(bool(operands(user).transposed))
             ends = _readers_of_scores(user)
-            usage.feeds_loss |= any(op_name(end) in _LOSSES for end in ends)
+            usage.feeds_loss |= any(has_trait(end, Trait.LOSS) for end in ends)
             usage.is_returned |= program.output in ends and user not in feeds_matmul
-            usage.routes |= any(op_name(end) in _CHOICES and end in feeds_matmul for end in ends)
+            usage.routes |= any(
+                has_trait(end, Trait.SELECTS) and end in feeds_matmul for end in ends
+            )
             # The choice may come from a table, or from detached scores.
             gathers = (end for end in ends if op_name(end) == "gather")
-            usage.routes |= any(argument(end, 2, "index") in picks for end in gathers)
+            usage.routes |= any(operands(end).index in picks for end in gathers)
     return usages
 
 
 def _nodes_that_pick_experts(program: Program) -> set[fx.Node]:
-    """What the routing of a stack is computed from, back to the nearest linears."""
+    """What the routing of experts is computed from, back to the nearest linears."""
     picks: set[fx.Node] = set()
     for node in reversed(program.nodes):
-        if op_name(node) == "lifted_expert_linear":
-            fx.map_arg(node.args[2], picks.add)
-        elif node in picks and op_name(node) not in LIFTED:
+        if has_trait(node, Trait.EXPERTS):
+            fx.map_arg(operands(node).routing, picks.add)
+        elif node in picks and not has_trait(node, Trait.LIFTED_LINEAR):
             picks.update(node.all_input_nodes)
     return picks
 
@@ -81,7 +84,7 @@ def _readers_of_scores(linear: fx.Node) -> set[fx.Node]:
     while frontier:
         for user in frontier.pop().users:
             mixes = any(s not in scores and _is_activation(s) for s in tensor_inputs(user))
-            if op_name(user) not in _SCORING or mixes:
+            if not has_trait(user, _SCORING) or mixes:
                 ends.add(user)
             elif user not in scores:
                 scores.add(user)
@@ -97,7 +100,6 @@ def _is_activation(node: fx.Node) -> bool:
 def _nodes_before_a_matmul(program: Program) -> set[fx.Node]:
     before: set[fx.Node] = set()
     for node in reversed(program.nodes):
-        name = op_name(node)
-        if node in before or name.endswith(("linear", "mm", "matmul", "einsum")):
+        if node in before or has_trait(node, Trait.LIFTED_LINEAR | Trait.MATMUL | Trait.EINSUM):
             before.update(node.all_input_nodes)
     return before

@@ -103,6 +103,8 @@ _PENDING = {
     "site_weight": Trait.WEIGHT | Trait.PURE | Trait.RANK_LOCAL,
     "lazy_weight": Trait.WEIGHT | Trait.RANK_LOCAL,
     "join_packed": Trait.ANY_DTYPE | Trait.RANK_LOCAL,
+    "live_tokens": Trait.METADATA | Trait.RUNS_ONCE,
+    "live_queries": Trait.METADATA,
     "attention": Trait.ATTENTION,
 }
 
@@ -121,6 +123,8 @@ def _pending(target: Any) -> Op | None:
         signature: Any = {each: Operand(at, (each,)) for at, each in enumerate(names)}
     else:
         signature = signature_of(target) if inspect.isfunction(target) else {}
+    if "stack" in signature:
+        signature = {**signature, "weight": signature["stack"]}
     return Declaration(name, signature, _PENDING.get(name, Trait.RANK_LOCAL))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.operands import operands, read_operand, signature_at
-from lorapass.passes.ir.ops import has_trait, op_name, subgraph_of
+from lorapass.passes.ir.ops import has_trait, subgraph_of
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.runtime.core.op import declaration_of
 from lorapass.runtime.core.rules import UNKNOWN, Call, Value
@@ -65,7 +65,7 @@ class Calls:
             unpadded=sum(counts) - self.number(_padded_on(node)),
             requires_grad=any(each.requires_grad for each in types),
             is_parameter=types[0].is_parameter,
-            is_expanded=op_name(node) == "expand",
+            is_expanded=has_trait(node, Trait.EXPAND),
         )
         self._nodes[value] = node
         return value
@@ -88,6 +88,6 @@ def _padded_on(node: fx.Node) -> Any:
         return 0
     while has_trait(node, Trait.MOVES_DATA | Trait.CAST) and is_tensor(node.all_input_nodes[0]):
         node = node.all_input_nodes[0]
-    if op_name(node) != "pad":
+    if not has_trait(node, Trait.PAD):
         return 0
     return math.prod(type_of(node).shape) - math.prod(type_of(operands(node).x).shape)

@@ -33,6 +33,7 @@ ALIASES = {
 }
 
 _COPY = Trait.MOVES_DATA | Trait.ELEMENTWISE
+_SUM = Trait.POINTWISE | Trait.SAVES_NO_VALUES
 _DIVIDES = Trait.POINTWISE | Trait.DIVIDES
 _NORM = Trait.ALONG_DIMS | Trait.DIVIDES
 _DRAWS = Trait.RANDOM | Trait.DROPOUT
@@ -41,7 +42,7 @@ _DRAWS = Trait.RANDOM | Trait.DROPOUT
 # position. `a|b` goes by both names; `x` is also `input`, and `dim` also `axis`.
 _TABLE: list[tuple[str, str, Trait, Any]] = [
     # Arithmetic
-    ("add sub rsub", "x other * alpha=1", Trait.POINTWISE, costs.passes_gradient),
+    ("add sub rsub", "x other * alpha=1", _SUM, costs.passes_gradient),
     ("mul", "x other", Trait.POINTWISE, costs.product),
     ("div", "x other|divisor * rounding_mode", _DIVIDES, None),
     ("rdiv rtruediv", "x|divisor other", _DIVIDES, None),
@@ -70,7 +71,7 @@ _TABLE: list[tuple[str, str, Trait, Any]] = [
     ("amax amin logsumexp", "x dim keepdim=False", Trait.ALONG_DIMS, None),
     ("var std", "x dim * keepdim=False", Trait.ALONG_DIMS, None),
     ("cumsum", "x dim", Trait.ALONG_DIMS, costs.saves_nothing),
-    ("softmax log_softmax", "x dim", Trait.ALONG_DIMS, costs.saves_result),
+    ("softmax log_softmax", "x dim", Trait.SOFTMAX, costs.saves_result),
     ("layer_norm", "x normalized_shape weight bias eps=1e-5", _NORM, costs.saves_operands),
     ("rms_norm", "x normalized_shape weight eps", _NORM, costs.saves_operands),
     ("normalize", "x p=2.0 dim=1 eps=1e-12", _NORM, None),
@@ -91,16 +92,16 @@ _TABLE: list[tuple[str, str, Trait, Any]] = [
     ("transpose", "x dim0 dim1", Trait.PERMUTE, costs.view),
     ("permute", "x *dims", Trait.PERMUTE, costs.view),
     ("t T mT", "x", Trait.PERMUTE, costs.view),
-    ("contiguous", "x", _COPY, costs.reshape),
+    ("contiguous", "x", _COPY | Trait.SAVES_NO_VALUES, costs.reshape),
     ("clone", "x", _COPY, costs.passes_gradient),
     ("detach", "x", Trait.PURE, costs.view),
-    ("expand", "x *shape", Trait.MOVES_DATA | Trait.ALIGNED, costs.part),
+    ("expand", "x *shape", Trait.EXPAND | Trait.ALIGNED, costs.part),
     ("expand_as", "x other", Trait.NONE, costs.part),
-    ("repeat_interleave", "x repeats dim", Trait.MOVES_DATA, costs.saves_nothing),
+    ("repeat_interleave", "x repeats dim", Trait.REPEAT, costs.saves_nothing),
     ("repeat", "x *repeats", Trait.NONE, costs.saves_nothing),
-    ("pad", "x pad mode='constant' value", Trait.PURE, costs.saves_nothing),
+    ("pad", "x pad mode='constant' value", Trait.PAD, costs.saves_nothing),
     # Parts
-    ("getitem", "x index", Trait.MOVES_DATA, costs.part),
+    ("getitem", "x index", Trait.INDEX, costs.part),
     ("narrow", "x dim start length", Trait.SLICE | Trait.ALIGNED, costs.part),
     ("select", "x dim index", Trait.SLICE, costs.part),
     ("split", "x|tensor sizes|split_size|split_size_or_sections dim=0",
@@ -122,6 +123,8 @@ _TABLE: list[tuple[str, str, Trait, Any]] = [
     ("addmm", "bias|input x|mat1 other|mat2 * beta=1 alpha=1", Trait.MATMUL, costs.matmul),
     ("linear", "x other|weight bias", Trait.MATMUL, costs.matmul),
     ("grouped_mm", "x|mat_a other|mat_b|mat2|weight offs * bias out_dtype", Trait.MATMUL, None),
+    ("addbmm", "bias|input x|batch1 other|batch2 * beta=1 alpha=1", Trait.MATMUL, None),
+    ("bilinear _int_mm _scaled_mm", "x other", Trait.MATMUL, None),
     ("einsum", "equation *factors", Trait.EINSUM, None),
     # The parts of a model
     ("embedding", "ids|input weight padding_idx max_norm", Trait.EMBEDDING, costs.embedding),

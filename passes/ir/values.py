@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from lorapass.passes.ir.ops import op_name, write_targets
+from lorapass.passes.ir.ops import has_trait, write_targets
 from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 
 
 def describe_value(value: Any, is_written: Callable[[Any], Any] = lambda tensor: False) -> Any:
@@ -54,10 +55,12 @@ def value_of(node: Any) -> Any:
 
 
 def is_tensor(node: Any) -> bool:
+    """Whether it is a node that gives one tensor."""
     return isinstance(value_of(node), TensorType)
 
 
 def type_of(node: Any) -> TensorType:
+    """The type of a node that gives one tensor."""
     value = value_of(node)
     assert isinstance(value, TensorType), f"{node} is no tensor"
     return value
@@ -82,7 +85,7 @@ def needs_gradient(node: Any) -> bool:
 
 def tuple_item(node: Any) -> tuple[Any, int] | None:
     """If the node takes one result of an op that gives several: that op's node, and the index."""
-    if op_name(node) != "getitem":
+    if not has_trait(node, Trait.INDEX):
         return None
     source, index = node.args
     is_item = isinstance(index, int) and isinstance(value_of(source), tuple)

@@ -3,10 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lorapass.passes.ir.edit import after, call, item, replace
+from torch import fx
+
+from lorapass.passes.ir.edit import after, insert, item, replace
+from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of
 from lorapass.runtime.ops.collectives import CopyToRegion
+
+
+def is_bucket(node: fx.Node) -> bool:
+    """Whether it sums only gradients of parameters. After this pass, one node does."""
+    is_copy = isinstance(node.target, CopyToRegion)
+    return is_copy and all(type_of(value).is_parameter for value in operands(node).values)
 
 
 @dataclass(frozen=True)
@@ -16,22 +25,18 @@ class BucketGradients:
     name = "bucket-gradients"
 
     def apply(self, program: Program) -> None:
-        enters: list[Any] = [
-            node
-            for node in program.nodes
-            if isinstance(node.target, CopyToRegion)
-            and all(type_of(a).is_parameter for a in node.args)
-        ]
+        enters: list[Any] = list(filter(is_bucket, program.nodes))
         if not enters:
             return
-        parameters = list(dict.fromkeys(value for node in enters for value in node.args))
+        parameters = list(
+            dict.fromkeys(value for node in enters for value in operands(node).values)
+        )
         top = after(parameters[0])
-        kinds = tuple(type_of(parameter).but() for parameter in parameters)
-        bucket = call(top, enters[0].target, parameters, kinds)
+        bucket = insert(top, enters[0].target, *parameters)
         items = {value: item(top, bucket, index) for index, value in enumerate(parameters)}
         for node in (bucket, *items.values()):
             node.meta.pop("recompute", None)
         for node in enters:
             for user in list(node.users):
-                replace(user, items[node.args[user.args[1]]])
+                replace(user, items[operands(node).values[operands(user).index]])
             program.graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""Choose column and row roles for the linears of a surveyed graph."""
+"""Choose column and row roles for the linears of a dry run's graph."""
 
 import functools
 from collections.abc import Collection
@@ -7,13 +7,15 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.ops import LIFTED, op_name
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Split, even_split
 from lorapass.passes.tensor_parallel.propagation.regions import Region, RegionFinder
 from lorapass.passes.tensor_parallel.spell_slices import SpellSlices
 from lorapass.runtime.core.sharding import COLUMN, ROW, Sharding, TpGroup, ranges_of
+from lorapass.runtime.core.traits import Trait
 
 # Kernels are fastest where a shard holds whole tiles and blocks.
 _TILE_WIDTHS = (64, 16)
@@ -21,23 +23,27 @@ _TILE_WIDTHS = (64, 16)
 
 @dataclass
 class Roles:
-    """By the weight's name. `reasons` is for the linears that stay replicated."""
+    """Each linear's sharding, or the reason why it stays replicated, by its weight's name."""
 
     shardings: dict[str, Sharding] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
 
 
 def choose_roles(program: Program, weights: Collection[str], tp_group: TpGroup) -> Roles:
-    """From the last linear back: it is a row if columns can make each rank's part of its input."""
+    """The roles of the linears with these `weights`.
+
+    From the last one back: it is a row if columns can make each rank's part of its input.
+    """
     SpellSlices().apply(program)
     roles = Roles()
 
     def weight_of(node: Any) -> str | None:
-        name = program.names.get(node.args[1]) if op_name(node) in LIFTED else None
+        is_linear = has_trait(node, Trait.LIFTED_LINEAR)
+        name = program.names.get(operands(node).weight) if is_linear else None
         return name if name in weights and name not in roles.shardings else None
 
     def accepts(node: fx.Node, wanted: Demand) -> bool | None:
-        return weight_of(node) is not None if op_name(node) in LIFTED else None
+        return weight_of(node) is not None if has_trait(node, Trait.LIFTED_LINEAR) else None
 
     finder = RegionFinder(program.graph, accepts)
     for node in reversed(program.nodes):
@@ -64,12 +70,14 @@ def sharding_of(role: str, split: Split, tp_group: TpGroup) -> Sharding:
 
 
 def tiled_split(dim: int, size: int, ranks: int) -> Split:
+    """An even split, in whole tiles where each rank gets several."""
     granule = next((tile for tile in _TILE_WIDTHS if size >= 4 * tile * ranks), 1)
     return even_split(dim, size, ranks, granule)
 
 
 def _best_region(finder: RegionFinder, row: Any, ranks: int) -> tuple[Split | None, Region]:
-    x = row.args[0]
+    """How to split a row's input, and the region that then computes each rank's part."""
+    x = operands(row).x
     dim, width = type_of(x).ndim - 1, type_of(x).shape[-1]
     if width < ranks:
         return None, Region()
@@ -90,6 +98,7 @@ def _splits_outputs(linear: fx.Node, demand: Demand) -> bool:
 
 
 def _outputs_for(linear: fx.Node, demand: Demand, ranks: int) -> Split:
+    """The outputs that each rank's shard of a column has. Together they cover all."""
     dim, size = type_of(linear).ndim - 1, type_of(linear).shape[-1]
     if isinstance(demand, Split) and demand.dim == dim:
         first, *others = demand.with_period(size).indices

@@ -5,41 +5,38 @@ from collections.abc import Callable
 
 from torch import fx
 
-from lorapass.passes.ir.edit import call
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.edit import insert
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import type_of
-from lorapass.runtime.core.tensor_type import Shape, TensorType
+from lorapass.runtime.core.tensor_type import Shape
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.sharded.dropout import attention_with_factors, dropout_factors
 
 
 def dropout_shape(node: fx.Node) -> Shape | None:
     """The shape of the mask that this op draws, if it draws one. Ask while its inputs are whole."""
-    if op_name(node) == "dropout":
+    if has_trait(node, Trait.DROPOUT):
         return type_of(node).shape
-    if op_name(node) == "attention" and argument(node, 4, "dropout_p", 0):
-        return (*type_of(node).shape[:-1], type_of(argument(node, 1, "key")).shape[-2])
+    if has_trait(node, Trait.ATTENTION) and getattr(operands(node), "dropout_p", 0):
+        return (*type_of(node).shape[:-1], type_of(operands(node).key).shape[-2])
     return None
 
 
 def with_factors(
     node: fx.Node, sizes: Sizes, shape: Shape, own_part: Callable[[fx.Node], fx.Node]
 ) -> None:
-    is_dropout = op_name(node) == "dropout"
-    x = argument(node, 0, "input" if is_dropout else "query")
-    probability = argument(node, 1, "p", 0.5) if is_dropout else argument(node, 4, "dropout_p")
-    arguments = (sizes.build(shape), probability, type_of(x).dtype, node.meta.get("device"))
-    factors = own_part(call(node, dropout_factors, arguments, TensorType(shape, type_of(x).dtype)))
+    """Respell `node` to multiply by `own_part` of a whole mask of this `shape`."""
+    given, is_dropout = operands(node), has_trait(node, Trait.DROPOUT)
+    x, probability = (given.x, given.p) if is_dropout else (given.query, given.dropout_p)
+    dtype, device = type_of(x).dtype, node.meta.get("device")
+    factors = own_part(
+        insert(node, dropout_factors, sizes.build(shape), probability, dtype, device)
+    )
     if is_dropout:
         node.target, node.args = operator.mul, (x, factors)
     else:
-        key, value, mask = (
-            argument(node, *at) for at in enumerate(("key", "value", "attn_mask"), 1)
-        )
-        causal, scale = argument(node, 5, "is_causal", False), node.kwargs.get("scale")
-        node.target, node.args = (
-            attention_with_factors,
-            (x, key, value, mask, factors, causal, scale),
-        )
+        arguments = x, given.key, given.value, given.mask, factors, given.is_causal, given.scale
+        node.target, node.args = attention_with_factors, arguments
     node.op, node.kwargs = "call_function", {}

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.edit import call, erase_unused
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.edit import erase_unused, insert
+from lorapass.passes.ir.operands import operands, sites_of
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
-from lorapass.passes.ir.values import type_of
+from lorapass.passes.ir.values import tuple_item, type_of
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
 from lorapass.passes.tensor_parallel.propagation.demands import (
     Demand,
@@ -22,9 +23,8 @@ from lorapass.passes.tensor_parallel.propagation.regions import Region, RegionFi
 from lorapass.passes.tensor_parallel.propagation.rules import SHAPE, Local
 from lorapass.passes.tensor_parallel.sharded_linear import entered
 from lorapass.runtime.core.sharding import Sharding, TpGroup, indices_in
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.collectives import CopyToRegion, GatherFeatures, TakeShard
-from lorapass.runtime.ops.linear.lora_experts import LoraExperts
-from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 
 @dataclass(frozen=True)
@@ -43,39 +43,34 @@ class ShardRegions:
         regions: list[tuple[Any, fx.Node, Split, Region]] = []
         node: Any
         for node in program.nodes:
-            if _is_row(node.target):
+            if has_trait(node, Trait.LINEAR) and node.target.is_row:
                 reader, x = _whole_input(node)
                 wanted = _split_of(node.target.sharding, type_of(x).ndim - 1)
                 regions.append((node, x, wanted, finder.before(reader, x, wanted)))
         for row, x, wanted, region in regions:
             if region.sources:
                 rewrite = _Rewrite(sizes, row.target.tp_group, region)
-                row.update_arg(0, rewrite.part_of(x, wanted, row))
+                operands(row).x = rewrite.part_of(x, wanted, row)
         erase_unused(program)
         for row, _, _, region in regions:
             self._report(program, row, region)
 
     def _report(self, program: Program, row: Any, region: Region) -> None:
-        """Only a region that leads to no column at all is a surprise: `decide` saw one."""
+        """Report a row whose region leads to no column at all, although `decide` saw one."""
         if not region.sources and region.fallback_reasons:
             reason = (
                 f"its input is gathered whole, which is slower: {region.fallback_reasons[0][1]}"
             )
-            program.skip(program.name_of(row.args[1][0][0]), self, reason)
-
-
-def _is_row(op: Any) -> bool:
-    if isinstance(op, LoraExperts):
-        return op.is_row
-    return isinstance(op, ShardedLinears) and not op.is_column
+            ((_, tensors),) = sites_of(row)
+            program.skip(program.name_of(tensors.weight), self, reason)
 
 
 def _whole_input(row: Any) -> tuple[fx.Node, fx.Node]:
     """The first of the ops that lowering has put before a row, and the value that it reads."""
-    take = row.args[0]
-    x = take.args[0]
-    if op_name(x) == "getitem" and isinstance(x.args[0].target, CopyToRegion):
-        return x.args[0], x.args[0].args[0]
+    take = operands(row).x
+    x = operands(take).x
+    if (found := tuple_item(x)) and isinstance((copy := found[0]).target, CopyToRegion):
+        return copy, operands(copy).values[found[1]]
     return take, x
 
 
@@ -89,6 +84,7 @@ def _held_by(gather: Any) -> Split:
 
 
 def _gives(node: fx.Node, wanted: Demand) -> bool | None:
+    """For a column's all-gather, whether each rank has what it wants before it. Else None."""
     return covers(_held_by(node), wanted) if isinstance(node.target, GatherFeatures) else None
 
 
@@ -97,12 +93,11 @@ class _Rewrite:
 
     def __init__(self, sizes: Sizes, tp_group: TpGroup, region: Region) -> None:
         self._sizes, self._tp_group = sizes, tp_group
-        self._shapes = {node: type_of(node).shape for node in (*region.sources, *region.ops)}
         self._locals: dict[fx.Node, tuple[Any, Demand]] = {}
         for source in region.sources:
             held = _held_by(source)
             is_all = covers(held, Everything())
-            self._locals[source] = source.args[0], Everything() if is_all else held
+            self._locals[source] = operands(source).x, Everything() if is_all else held
         for node, local in region.ops.items():
             self._localise(node, local)
 
@@ -121,8 +116,7 @@ class _Rewrite:
             return value
         position = {index: at for at, index in enumerate(have)}
         take = TakeShard(wanted.dim, len(have), tuple(position[i] for i in wanted.indices[tp_rank]))
-        shape = local_shape(self._shapes.get(node, type_of(node).shape), wanted, tp_rank)
-        return call(before, take, (value,), type_of(value).but(shape=shape))
+        return insert(before, take, value)
 
     def _localise(self, node: fx.Node, local: Local) -> None:
         mask_shape = dropout_shape(node)

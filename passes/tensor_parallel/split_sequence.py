@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.analysis.token_dims import has_leading_tokens, is_tokenwise
+from lorapass.passes.ir.dims import spelt_out
 from lorapass.passes.ir.edit import after, call
-from lorapass.passes.ir.indexing import spelt_out
 from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, RESHAPES, op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes

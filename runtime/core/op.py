@@ -49,11 +49,13 @@ class Op:
     Attributes:
         traits: What passes may assume of it.
         host_operands: The operands that it reads on the host, as a loss does its labels.
+        caption: A few words that pictures of the graph show under its name.
         subgraph_field: The field that holds a graph of its own, which runs on its `inputs`.
     """
 
     traits: Trait = Trait.NONE
     host_operands: tuple[str, ...] = ()
+    caption: str = ""
     subgraph_field: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

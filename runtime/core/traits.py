@@ -27,10 +27,14 @@ class Trait(enum.Flag):
     ALIGNED_TOKENS = enum.auto()
     #: It combines elements along `dim` or `normalized_shape`: a reduction, a softmax or a norm.
     ALONG_DIMS = enum.auto()
+    #: `ALONG_DIMS` that turns scores into probabilities, or into their logarithms.
+    SOFTMAX = enum.auto()
     #: Finite operands give a finite result and gradient. Zeros too, which skipped padding may hold.
     FINITE = enum.auto()
     #: It is finite unless its operand `divisor` or `eps` is 0.
     DIVIDES = enum.auto()
+    #: Its backward needs the values of neither its operands nor its result, as that of a sum.
+    SAVES_NO_VALUES = enum.auto()
 
     # Ops that compute nothing.
     #: It moves or repeats elements, and may give a view of its first operand.
@@ -41,6 +45,14 @@ class Trait(enum.Flag):
     SLICE = enum.auto()
     #: It makes one tensor of the list `parts`.
     JOIN = enum.auto()
+    #: `x[index]`, of a tensor or of a tuple.
+    INDEX = enum.auto()
+    #: It repeats `x` along the dims of size 1.
+    EXPAND = enum.auto()
+    #: It repeats each element of `x` along `dim`.
+    REPEAT = enum.auto()
+    #: It adds a border to `x`.
+    PAD = enum.auto()
     CAST = enum.auto()
     #: It reads a tensor's sizes.
     SIZE = enum.auto()
@@ -54,6 +66,8 @@ class Trait(enum.Flag):
     RANDOM = enum.auto()
     #: Dropout, with the probability `p`. On a part, it takes that part of the whole mask.
     DROPOUT = enum.auto()
+    #: It could answer otherwise a second time, so recomputation keeps its result.
+    RUNS_ONCE = enum.auto()
     #: The values of its result are whatever the memory held.
     UNINITIALIZED = enum.auto()
     #: It writes to its first operand.
@@ -106,6 +120,8 @@ class Trait(enum.Flag):
     COLLECTIVE = enum.auto()
     #: It makes `x`, of which each rank has a part, whole.
     GATHERS = enum.auto()
+    #: It takes this rank's part of `x`.
+    TAKES_SHARD = enum.auto()
 
 
 # In this order, one walk finds everything that follows.
@@ -116,8 +132,11 @@ _IMPLIED = {
     Trait.ELEMENTWISE: Trait.ALIGNED | Trait.RANK_LOCAL,
     Trait.TOKENWISE: Trait.ALIGNED_TOKENS | Trait.RANK_LOCAL | Trait.PURE,
     Trait.ALIGNED: Trait.ALIGNED_TOKENS,
+    Trait.SOFTMAX: Trait.ALONG_DIMS,
+    Trait.CAST | Trait.DROPOUT | Trait.RESHAPE | Trait.INDEX: Trait.SAVES_NO_VALUES,
+    Trait.INDEX | Trait.EXPAND | Trait.REPEAT | Trait.TAKES_SHARD: Trait.MOVES_DATA,
     Trait.RESHAPE | Trait.PERMUTE | Trait.SLICE | Trait.JOIN: Trait.MOVES_DATA,
-    Trait.MOVES_DATA | Trait.SIZE: Trait.PURE | Trait.FINITE,
+    Trait.MOVES_DATA | Trait.PAD | Trait.SIZE: Trait.PURE | Trait.FINITE,
     Trait.BATCHED: Trait.MATMUL,
     Trait.LINEAR | Trait.FUSED_LOSS: Trait.ANY_DTYPE,
     Trait.METADATA | Trait.ATTENTION: Trait.RANK_LOCAL,

@@ -57,6 +57,7 @@ class CopyToRegion(Op):
 
     tp_group: TpGroup
     traits = Trait.COLLECTIVE | Trait.ALIGNED | Trait.PURE
+    caption = "all-reduce in backward"
     cost = staticmethod(op_costs.view)
 
     def __call__(self, *values: Tensor) -> tuple[Tensor, ...]:
@@ -103,6 +104,7 @@ class ReduceFromRegion(Op):
 
     tp_group: TpGroup
     traits = Trait.COLLECTIVE
+    caption = "all-reduce"
     cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -125,7 +127,7 @@ class TakeShard(Op):
     dim: int
     period: int
     indices: tuple[int, ...]
-    traits = Trait.MOVES_DATA | Trait.ALIGNED | Trait.RANK_LOCAL
+    traits = Trait.TAKES_SHARD | Trait.ALIGNED | Trait.RANK_LOCAL
     cost = staticmethod(op_costs.part)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -165,6 +167,7 @@ class GatherFeatures(Op):
 
     sharding: Sharding
     traits = Trait.GATHERS | Trait.ALIGNED_TOKENS | Trait.PURE
+    caption = "all-gather"
     cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -205,6 +208,7 @@ class SplitTokens(Op):
 
     tp_group: TpGroup
     traits = Trait.COLLECTIVE
+    caption = "all-gather in backward"
     cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
@@ -229,6 +233,7 @@ class GatherTokens(Op):
 
     tp_group: TpGroup
     traits = Trait.GATHERS
+    caption = "all-gather"
     cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.indexing import WHOLE_DIM
+from lorapass.passes.ir.dims import WHOLE_DIM
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Split
 from lorapass.runtime.core.tensor_type import Shape
 

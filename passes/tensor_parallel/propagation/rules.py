@@ -1,5 +1,6 @@
-"""The rule table: to compute its part of an op's result, what does a rank need of the inputs?"""
+"""Sharding rules, by trait: what a rank needs of an op's operands for its part of the result."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,19 +8,37 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.indexing import spelt_out
-from lorapass.passes.ir.operands import argument, listed_arguments
-from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, LAYOUT, PERMUTES, POINTWISE, RESHAPES, op_name
+from lorapass.passes.ir.dims import dims_worked_along, permutation_of, spelt_out
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import CASTS, POINTWISE, has_trait, op_name
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Everything, Split
 from lorapass.passes.tensor_parallel.propagation.indexing import through_index
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
+from lorapass.runtime.core.traits import Trait
 
-_CONDITIONS = {"gt", "ge", "lt", "le", "eq", "ne", "and", "or", "invert", "logical_not", "isnan"}
-ELEMENTWISE = POINTWISE | CASTS | _CONDITIONS | {"contiguous", "clone", "dropout"}
-_PRODUCTS = {"matmul", "bmm", "baddbmm"}
-# They have no effect but their result, so any rank may run them whole.
-_REPEATABLE = ELEMENTWISE | LAYOUT | _PRODUCTS | ALONG_DIMS.keys() | {"attention", "einsum", "pad"}
+ELEMENTWISE = (
+    POINTWISE
+    | CASTS
+    | {
+        *[
+            "gt",
+            "ge",
+            "lt",
+            "le",
+            "eq",
+            "ne",
+            "and",
+            "or",
+            "invert",
+            "logical_not",
+            "isnan",
+            "contiguous",
+            "clone",
+            "dropout",
+        ]
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -38,35 +57,26 @@ SHAPE = object()
 
 
 def local_form(node: fx.Node, wanted: Demand, ranks: int) -> Local | None:
-    """None if nothing is known of this op."""
-    name, sources = op_name(node), tensor_inputs(node)
-    if name not in _REPEATABLE or not all(map(is_tensor, [node, *sources])):
+    """How an op gives each rank what is `wanted` of it. None if nothing is known of this op."""
+    sources = tensor_inputs(node)
+    if not has_trait(node, _REPEATABLE) or not all(map(is_tensor, [node, *sources])):
         return None
     if type_of(node).mutated or _is_bit_cast(node):
         return None
-    if name == "getitem":
+    local = None
+    if has_trait(node, Trait.INDEX):
         local = _index(node, wanted, ranks)
-    else:
-        rule = _RULES.get(name)
-        local = rule(node, wanted) if rule is not None and isinstance(wanted, Split) else None
+    elif isinstance(wanted, Split):
+        rules = (rule for traits, rule in _RULES.items() if has_trait(node, traits))
+        local = next((rule(node, wanted) for rule in rules), None)
     if local is not None and local.needs.keys() == set(sources):
         return local
     all_of_it = Everything(wanted.differs_by_rank) if isinstance(wanted, Split) else wanted
     return Local(all_of_it, dict.fromkeys(sources, all_of_it))
 
 
-def dims_worked_along(node: fx.Node) -> set[int] | None:
-    """For a reduction or a normalisation: the dims of its input whose elements it combines."""
-    name, ndim = op_name(node), type_of(tensor_inputs(node)[0]).ndim
-    dims = argument(node, *ALONG_DIMS[name])
-    if name.endswith("_norm"):
-        return set(range(ndim - (len(dims) if isinstance(dims, Sequence) else 1), ndim))
-    dims = dims if isinstance(dims, Sequence) else [dims]
-    return {dim % ndim for dim in dims} if dims and all(type(d) is int for d in dims) else None
-
-
 def _is_bit_cast(node: fx.Node) -> bool:
-    return op_name(node) == "view" and type_of(node).dtype != type_of(node.args[0]).dtype
+    return has_trait(node, Trait.RESHAPE) and type_of(node).dtype != type_of(operands(node).x).dtype
 
 
 def _broadcast(node: fx.Node, wanted: Split, source: fx.Node) -> Demand:
@@ -76,9 +86,13 @@ def _broadcast(node: fx.Node, wanted: Split, source: fx.Node) -> Demand:
 
 
 def _elementwise(node: fx.Node, wanted: Split) -> Local | None:
-    if op_name(node) in CASTS and len(tensor_inputs(node)) > 1:
+    if has_trait(node, Trait.CAST) and len(tensor_inputs(node)) > 1:
         return None
     return Local(wanted, {s: _broadcast(node, wanted, s) for s in tensor_inputs(node)})
+
+
+def _tokenwise(node: fx.Node, wanted: Split) -> Local | None:
+    return None if wanted.dim == type_of(node).ndim - 1 else _elementwise(node, wanted)
 
 
 def _reshape(node: Any, wanted: Split) -> Local | None:
@@ -92,32 +106,19 @@ def _expand(node: Any, wanted: Split) -> Local:
     return Local(wanted, {x: _broadcast(node, wanted, x)}, ("expand", (x, SHAPE)))
 
 
-def permutation_of(node: fx.Node) -> list[int]:
-    """For each dim of a transposed or permuted result, the dim of the input."""
-    name, order = op_name(node), list(range(type_of(node).ndim))
-    if name == "permute":
-        order = [order[dim] for dim in listed_arguments(node)]
-    elif name in ("transpose", "mT"):
-        pair = (-2, -1) if name == "mT" else (argument(node, 1, "dim0"), argument(node, 2, "dim1"))
-        order[pair[0]], order[pair[1]] = order[pair[1]], order[pair[0]]
-    else:
-        order.reverse()
-    return order
-
-
 def _permute(node: fx.Node, wanted: Split) -> Local:
     return Local(wanted, {tensor_inputs(node)[0]: wanted.on(permutation_of(node)[wanted.dim])})
 
 
 def _index(node: Any, wanted: Demand, ranks: int) -> Local | None:
-    x = node.args[0]
-    entries = spelt_out(node.args[1], type_of(x).ndim)
+    x = operands(node).x
+    entries = spelt_out(operands(node).index, type_of(x).ndim)
     found = entries and through_index(type_of(x).shape, entries, wanted, ranks)
     return Local(wanted, {x: found[0]}, (operator.getitem, (x, found[1]))) if found else None
 
 
 def _join(node: fx.Node, wanted: Split) -> Local | None:
-    along, sources = argument(node, 1, "dim", node.kwargs.get("axis", 0)), tensor_inputs(node)
+    along, sources = operands(node).dim, tensor_inputs(node)
     along %= type_of(node).ndim
     stacks = op_name(node) == "stack"
     if along == wanted.dim or any(type_of(s).ndim + stacks != type_of(node).ndim for s in sources):
@@ -127,7 +128,7 @@ def _join(node: fx.Node, wanted: Split) -> Local | None:
 
 
 def _repeat_interleave(node: Any, wanted: Split) -> Local | None:
-    x, times, dim = node.args[0], argument(node, 1, "repeats"), argument(node, 2, "dim")
+    x, times, dim = operands(node).x, operands(node).repeats, operands(node).dim
     if type(times) is not int or dim is None:
         return None
     if dim % type_of(x).ndim != wanted.dim:
@@ -150,20 +151,20 @@ def _along_other_dims(node: fx.Node, wanted: Split) -> Local | None:
 
 
 def _batched_product(node: fx.Node, wanted: Split) -> Local | None:
-    factors = node.args[1:] if op_name(node) == "baddbmm" else node.args
+    factors = operands(node).x, operands(node).other
     if wanted.dim >= type_of(node).ndim - 2 or any(type_of(f).ndim < 2 for f in factors):
         return None
     return _elementwise(node, wanted)
 
 
 def _einsum(node: Any, wanted: Split) -> Local | None:
-    equation, *operands = node.args
-    operands = operands[0] if isinstance(operands[0], Sequence) else operands
+    equation, factors = operands(node).equation, operands(node).factors
+    factors = factors[0] if isinstance(factors[0], Sequence) else factors
     terms, _, result = str(equation).replace(" ", "").partition("->")
-    if "." in terms or not result or len(set(operands)) < len(operands):
+    if "." in terms or not result or len(set(factors)) < len(factors):
         return None
     letter, needs = result[wanted.dim], {}
-    for term, operand in zip(terms.split(","), operands, strict=True):
+    for term, operand in zip(terms.split(","), factors, strict=True):
         if term.count(letter) > 1:
             return None
         has_it = letter in term and type_of(operand).shape[term.index(letter)] != 1
@@ -172,11 +173,10 @@ def _einsum(node: Any, wanted: Split) -> Local | None:
 
 
 def _attention(node: Any, wanted: Split) -> Local | None:
-    inputs = [argument(node, i, name) for i, name in enumerate(("query", "key", "value"))]
     if wanted.dim > type_of(node).ndim - 3:
         return None
     needs = {source: _broadcast(node, wanted, source) for source in tensor_inputs(node)}
-    for shared in inputs[1:]:
+    for shared in (operands(node).key, operands(node).value):
         need = needs[shared]
         if isinstance(need, Split):
             heads, own_heads = type_of(node).shape[wanted.dim], type_of(shared).shape[need.dim]
@@ -195,15 +195,18 @@ def _shared_heads(queries: Split, group: int) -> Split:
     return Split(repeated.dim, repeated.period, tuple(indices))
 
 
-_RULES: dict[str, Callable[[fx.Node, Split], Local | None]] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(RESHAPES, _reshape),
-    **dict.fromkeys(PERMUTES, _permute),
-    **dict.fromkeys(("cat", "stack"), _join),
-    **dict.fromkeys(ALONG_DIMS, _along_other_dims),
-    **dict.fromkeys(_PRODUCTS, _batched_product),
-    "expand": _expand,
-    "repeat_interleave": _repeat_interleave,
-    "einsum": _einsum,
-    "attention": _attention,
+_RULES: dict[Trait, Callable[[fx.Node, Split], Local | None]] = {
+    Trait.ELEMENTWISE: _elementwise,
+    Trait.TOKENWISE: _tokenwise,
+    Trait.RESHAPE: _reshape,
+    Trait.PERMUTE: _permute,
+    Trait.JOIN: _join,
+    Trait.EXPAND: _expand,
+    Trait.REPEAT: _repeat_interleave,
+    Trait.ALONG_DIMS: _along_other_dims,
+    Trait.BATCHED: _batched_product,
+    Trait.EINSUM: _einsum,
+    Trait.ATTENTION: _attention,
 }
+# They have no effect but their result, so any rank may run them whole.
+_REPEATABLE = functools.reduce(operator.or_, _RULES, Trait.MOVES_DATA | Trait.PAD)
