@@ -10,8 +10,10 @@ from tests.support.reference import (
     assert_same_grads,
     assert_same_step,
     masks_of_step,
+    randomize_adapter,
     transformed_pair,
 )
+from tests.support.shared_trace import under_each
 
 # Token counts that 2, 3 and 4 do not divide, and fewer rows than ranks.
 BATCHES = ((13, 7, 10, 3, 12), (5, 7))
@@ -29,9 +31,32 @@ def assert_equal_on_all_ranks(tensors):
     assert torch.equal(own, first)
 
 
-def check_training(family, settings, batches=BATCHES, **overrides):
-    """Accumulated steps, the norm, and an update. Returns what `inspect` would say of the sites."""
-    model, reference = transformed_pair(tiny_model(family, **overrides), **settings)
+def check_training(family, settings, batches=BATCHES, variants=(), **overrides):
+    """Train under `settings`, or under each of their `variants`, which share the traces.
+
+    Returns the number of weights that this rank holds of each site.
+    """
+    plain = tiny_model(family, **overrides)
+    model, reference = transformed_pair(plain, **settings | (variants[0] if variants else {}))
+
+    def check_from_the_start():
+        randomize_adapter(model)
+        model.zero_grad()
+        compiled_of(model).dropout_steps = 0
+        for value in reference.state.values():
+            value.grad = None
+        _check_steps_and_update(model, reference, batches)
+
+    if variants:
+        under_each(model, variants, check_from_the_start)
+    else:
+        _check_steps_and_update(model, reference, batches)
+    sites = compiled_of(model).decisions.sites
+    return {site.name: site.site.format.rows * site.site.format.cols for site in sites}
+
+
+def _check_steps_and_update(model, reference, batches):
+    """Accumulated steps, the norm, and an update."""
     plan = compiled_of(model).decisions.plan
     for step, lengths in enumerate(batches, 1):
         batch = ragged_batch(lengths, seed=step)
@@ -56,5 +81,3 @@ def check_training(family, settings, batches=BATCHES, **overrides):
     torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-2).step()
     assert all(torch.equal(frozen[key], before[key]) for key in frozen)
     assert_equal_on_all_ranks([norm, *lorapass.adapter_state(model).values()])
-    sites = compiled_of(model).decisions.sites
-    return {site.name: site.site.format.rows * site.site.format.cols for site in sites}

@@ -1,7 +1,5 @@
 """Pipelines, replicas and micro-batches in real processes, against plain autograd."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn
@@ -31,15 +29,6 @@ QUICK = {
     "with-tp": ("llama", {"pp": 2, "tp": 2, "sp": True, "microbatches": 3, "recompute": "full"}),
 }
 SLOW = {
-    f"{schedule}-{pp}-{count}": (
-        "llama",
-        {"pp": pp, "microbatches": count, "schedule": schedule},
-    )
-    for schedule, pp, count in itertools.product(
-        ("1f1b", "gpipe", "interleaved"), (2, 3, 4), (1, 7)
-    )
-}
-SLOW |= {
     "gpipe": ("gpt2", {"pp": 3, "microbatches": 3, "schedule": "gpipe", "rank": 64}),
     "four": ("llama", {"pp": 4, "microbatches": 3, "targets": ATTENTION, "recompute": "full"}),
     "with-dp": ("bloom", {"pp": 2, "dp": 2, "microbatches": 2, "schedule": "interleaved"}),
@@ -55,6 +44,16 @@ def test_layouts(case):
     layers = {"num_hidden_layers": 4 if case in SLOW else 2 if case == "interleaved" else 1}
     ranks = lorapass.Plan(**settings).world_size
     run_ranks(ranks, check_training, family, {**settings, "dropout": 0.2}, BATCHES, **layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pp", [2, 3, 4])
+@pytest.mark.parametrize("schedules", [("1f1b", "gpipe"), ("interleaved",)], ids="-".join)
+def test_schedules_with_one_and_many_microbatches(schedules, pp):
+    """Schedules that cut the model at the same places share their traces."""
+    variants = [{"schedule": each, "microbatches": n} for each in schedules for n in (1, 7)]
+    settings = {"pp": pp, "dropout": 0.2}
+    run_ranks(pp, check_training, "llama", settings, BATCHES, variants, num_hidden_layers=4)
 
 
 def test_microbatches_alone_accumulate():

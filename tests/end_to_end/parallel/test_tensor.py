@@ -1,7 +1,5 @@
 """Tensor and sequence parallelism in real processes, against plain autograd."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn
@@ -32,16 +30,25 @@ QUICK = [
     ("gemma3", 2, False, "on"),
     ("bloom", 2, True, "on"),
 ]
-ALL = itertools.product(FAMILIES + ODD_FAMILIES, (2, 3, 4), (False, True), ("on", "off"))
-SLOW = [pytest.param(*case, marks=pytest.mark.slow) for case in ALL if case not in QUICK]
 
 
-@pytest.mark.parametrize(("family", "tp", "sp", "mc2"), QUICK + SLOW)
+@pytest.mark.parametrize(("family", "tp", "sp", "mc2"), QUICK)
 def test_families(family, tp, sp, mc2):
     # Tracing takes most of the time, and grows with the layers.
-    layers = 1 if (family, tp, sp, mc2) in QUICK[1:] else 2
-    settings = {"tp": tp, "sp": sp, "mc2": mc2, "dropout": 0.2}
-    held = run_ranks(tp, check_training, family, settings, num_hidden_layers=layers)
+    layers = 2 if (family, tp, sp, mc2) == QUICK[0] else 1
+    check_family(family, {"tp": tp, "sp": sp, "mc2": mc2}, num_hidden_layers=layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [2, 3, 4])
+@pytest.mark.parametrize("family", FAMILIES + ODD_FAMILIES)
+def test_families_with_and_without_sp_and_mc2(family, tp):
+    variants = [{"sp": sp, "mc2": mc2} for sp in (False, True) for mc2 in ("on", "off")]
+    check_family(family, {"tp": tp}, variants=variants)
+
+
+def check_family(family, layout, **options):
+    held = run_ranks(layout["tp"], check_training, family, {**layout, "dropout": 0.2}, **options)
     for name, module in tiny_model(family).named_modules():
         has_one_head = family == "llama-2-1" and name.endswith(("k_proj", "v_proj"))
         if name in held[0] and not has_one_head:
