@@ -83,10 +83,16 @@ class Reference:
 
     def _hook(self, name):
         a, b = (self.state[f"base_model.model.{name}.lora_{half}.weight"] for half in "AB")
+        magnitude = self.state.get(f"base_model.model.{name}.lora_magnitude_vector")
 
         def add_adapter(module, inputs, output):
             x = inputs[0] if self.mask_of is None else inputs[0] * self.mask_of(name, inputs[0])
-            return output + self.scale * (x @ a.T) @ b.T
+            change = self.scale * (x @ a.T) @ b.T
+            if magnitude is None:
+                return output + change
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            factor = magnitude / (weight + self.scale * b @ a).detach().norm(dim=1)
+            return output + (factor - 1) * (x @ weight.T) + factor * change
 
         return add_adapter
 
