@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.ops import op_name, traits_of
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import value_of
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 
 # Dynamo spells an input's path into its name.
 _PATH_NOISE = re.compile(
@@ -21,6 +22,7 @@ _PATH_NOISE = re.compile(
 
 
 def format_program(program: Program) -> str:
+    """A program's ops in order. The graph that an op holds is indented below it."""
     lines = []
     for node in program.nodes:
         if node.op != "placeholder":
@@ -31,11 +33,15 @@ def format_program(program: Program) -> str:
 
 
 def format_node(node: fx.Node) -> str:
+    """One line: `%name: dtype[sizes] = op<constants>(operands)`. `@` marks a token dim."""
     return NodeView.of(node).text()
 
 
 class NodeView(NamedTuple):
-    """A node as it is now. Passes replace these parts and never change them, so none is copied."""
+    """A node's call and type at one time.
+
+    Passes replace these parts and never change them, so references to them are enough.
+    """
 
     node: fx.Node
     op: str
@@ -43,13 +49,15 @@ class NodeView(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     value: Any
+    traits: Trait
 
     @classmethod
     def of(cls, node: fx.Node) -> "NodeView":
         op = op_name(node) or getattr(node.target, "__name__", str(node.target))
-        return cls(node, op, node.target, node.args, node.kwargs, value_of(node))
+        return cls(node, op, node.target, node.args, node.kwargs, value_of(node), traits_of(node))
 
     def is_current(self) -> bool:
+        """Whether no pass has changed the node since."""
         node = self.node
         is_same_call = node.target is self.target and node.args is self.args
         return is_same_call and node.kwargs is self.kwargs and value_of(node) is self.value
@@ -64,12 +72,13 @@ class NodeView(NamedTuple):
         # An encoded site says nothing that the types do not.
         args = self.args[:4] if name == "site_weight" else self.args
         arguments = [*map(_format, args), *(f"{k}={_format(v)}" for k, v in self.kwargs.items())]
-        kind = "" if self.value is None else f": {_format(self.value)}"
-        return f"{_format(self.node)}{kind} = {name}({', '.join(arguments)})"
+        result = "" if self.value is None else f": {_format(self.value)}"
+        return f"{_format(self.node)}{result} = {name}({', '.join(arguments)})"
 
 
 @functools.lru_cache(maxsize=2**14)
 def input_label(name: str) -> str:
+    """The name of a graph's input, without what Dynamo adds to its path."""
     return _PATH_NOISE.sub("", name)
 
 

@@ -11,6 +11,7 @@ from torch import fx
 from lorapass.passes.ir.printer import NodeView
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import SizeValues
+from lorapass.runtime.core.traits import Trait
 
 TRACE, CUT_STAGES = "trace", "cut-stages"
 
@@ -42,21 +43,23 @@ class NodeRecord:
     role: str | None
     index: int | None
     body: "Snapshot | None"
+    traits: Trait
+    caption: str
 
 
 class _Entry:
-    """Shared by all the snapshots in which its node is the same."""
+    """One version of a node, shared by all the snapshots that have it."""
 
     def __init__(self, node: fx.Node, weight: str | None) -> None:
-        self.reading, self._weight = NodeView.of(node), weight
+        self.view, self._weight = NodeView.of(node), weight
         body = getattr(node.target, "body", None)
         self.body: Snapshot | None = None
         if isinstance(body, fx.GraphModule):
             self.body = Snapshot([_Entry(inner, None) for inner in body.graph.nodes])
 
     @functools.cached_property
-    def step(self) -> NodeRecord:
-        node, op, target, args, kwargs, value = self.reading
+    def record(self) -> NodeRecord:
+        node, op, target, args, kwargs, value, traits = self.view
         sources: list[fx.Node] = []
         fx.map_arg((args, kwargs), sources.append)
         calls = node.meta.get("nn_module_stack", {}).items()
@@ -64,8 +67,8 @@ class _Entry:
             node.name,
             node.op,
             op,
-            self.reading.constants(),
-            "" if node.op == "placeholder" else self.reading.text(),
+            self.view.constants(),
+            "" if node.op == "placeholder" else self.view.text(),
             tuple(source.name for source in sources),
             value,
             tuple(Frame(key, getattr(kind, "__name__", str(kind))) for key, (_, kind) in calls),
@@ -73,6 +76,8 @@ class _Entry:
             getattr(getattr(target, "sharding", None), "role", None),
             args[1] if target is operator.getitem and type(args[1]) is int else None,
             self.body,
+            traits,
+            getattr(target, "caption", ""),
         )
 
 
@@ -84,11 +89,11 @@ class Snapshot:
 
     @functools.cached_property
     def steps(self) -> list[NodeRecord]:
-        return [entry.step for entry in self._entries]
+        return [entry.record for entry in self._entries]
 
     @functools.cached_property
     def op_count(self) -> int:
-        ops = (e for e in self._entries if e.reading.node.op not in ("placeholder", "output"))
+        ops = (e for e in self._entries if e.view.node.op not in ("placeholder", "output"))
         return sum(1 + (entry.body.op_count if entry.body else 0) for entry in ops)
 
     def lines(self) -> Iterator[str]:
@@ -98,12 +103,12 @@ class Snapshot:
                 yield from (f"    {line}" for line in (step.body.lines() if step.body else ()))
 
     def __getstate__(self) -> dict[str, Any]:
-        """FX nodes cannot be pickled."""
+        """Its records in place of its FX nodes, which cannot be pickled."""
         return {**vars(self), "steps": self.steps, "op_count": self.op_count, "_entries": ()}
 
 
 class Graphs(Mapping[str, str]):
-    """By the name of a pass, the text of the graphs after it. The first is `"trace"`."""
+    """The text of the graphs after each pass, by the pass's name. The first is `"trace"`."""
 
     def __init__(self) -> None:
         self.snapshots: dict[str, list[Snapshot]] = {}
@@ -112,12 +117,12 @@ class Graphs(Mapping[str, str]):
         self._latest: dict[fx.Node, _Entry] = {}
 
     def record(self, name: str, program: Program, stage: int | None = None) -> None:
-        """A trace begins a new graph."""
+        """Keep `program` as it is after the pass `name`. `"trace"` begins a new graph."""
         self._graph += name == TRACE
         entries = {}
         for node in program.graph.nodes:
             entry = self._latest.get(node)
-            if entry is None or not entry.reading.is_current():
+            if entry is None or not entry.view.is_current():
                 entry = _Entry(node, program.names.get(node))
             entries[node] = entry
         self._latest = entries
@@ -129,7 +134,7 @@ class Graphs(Mapping[str, str]):
             self.record(CUT_STAGES, program, stage)
 
     def record_sizes(self, sizes: SizeValues) -> None:
-        """What the latest graph's dynamic sizes come to."""
+        """Keep the values of the latest graph's dynamic sizes."""
         self.sizes[self._graph] = sizes
 
     def op_count(self, name: str) -> int:
