@@ -15,6 +15,7 @@ from lorapass.cli.foreign_text import escaping_foreign_text
 from lorapass.cli.memory_errors import reporting_memory_errors
 from lorapass.cli.terminal import EXIT_BAD_INPUT, EXIT_INTERRUPTED, say, showing_notices
 from lorapass.errors import LorapassError
+from lorapass.notices import own_notices
 from lorapass.utils.text import printable
 from lorapass.version import version
 
@@ -24,7 +25,12 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with showing_notices(), escaping_foreign_text(), reporting_memory_errors():
+            with (
+                own_notices(),
+                showing_notices(),
+                escaping_foreign_text(),
+                reporting_memory_errors(),
+            ):
                 return super().invoke(ctx)
         except LorapassError as error:
             say(f"Error: {error}")

@@ -67,14 +67,6 @@ class CompiledModel:
         vars(self).update(state)
         self._reset()
 
-    @property
-    def dropout_steps(self) -> int:
-        return self.dropout.steps
-
-    @dropout_steps.setter
-    def dropout_steps(self, steps: int) -> None:
-        self.dropout.steps = steps
-
     def install(self, traces_itself: bool, attributes: Mapping[str, Any]) -> None:
         """Put our methods, and the `attributes`, on the model. A name may be a dotted path.
 

@@ -38,7 +38,7 @@ def resume_state(model: nn.Module) -> dict[str, Tensor]:
     return {
         **adapter_state(model),
         **{PREFIX + path: tensor for path, tensor in carried.items()},
-        _STATE_KEY: torch.tensor([FORMAT_VERSION, compiled.dropout_steps]),
+        _STATE_KEY: torch.tensor([FORMAT_VERSION, compiled.dropout.steps]),
         _BASE_KEY: as_tensor(base_samples(compiled, carried)),
     }
 
@@ -70,5 +70,5 @@ def load_state_dict(
     plan = dataclasses.replace(plan, target_parameters=[*plan.target_parameters, *stacks])
     stored = StoredAdapter(Path("the checkpoint"), plan, tensors, record)
     load_stored(model, stored, is_resuming=True)
-    compiled.dropout_steps = dropout_steps
+    compiled.dropout.steps = dropout_steps
     return _IncompatibleKeys([], [])

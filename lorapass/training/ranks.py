@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 
 from lorapass.config.plan import Plan
 from lorapass.distributed import launch_env
-from lorapass.distributed.launch_env import is_first_rank, is_launched  # noqa: F401
 from lorapass.errors import LorapassError
 from lorapass.notices import logger, notice
 

@@ -58,14 +58,14 @@ class Session:
         self._folder, self._ranks = folder, ranks
         self._compiled = compiled_of(loop.model)
         # As of the last whole step: an abandoned one has advanced the model's own counter.
-        self._dropout_steps = self._compiled.dropout_steps
+        self._dropout_steps = self._compiled.dropout.steps
         self._loss_scale = self._loss_scale_now()
         self._checkpointed_step, self._checkpointed_at = 0, time.monotonic()
         self._tensorboard: TensorBoardLog | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
         restore_tensors(checkpoint, self._loop.model, self._loop.optimizer)
-        self._compiled.dropout_steps = self._dropout_steps = checkpoint.state["dropout_steps"]
+        self._compiled.dropout.steps = self._dropout_steps = checkpoint.state["dropout_steps"]
         if self._loop.loss_scale is not None and checkpoint.state["loss_scale"]:
             self._loop.loss_scale.restore(checkpoint.state["loss_scale"])
         self._loss_scale = self._loss_scale_now()
@@ -165,7 +165,7 @@ class Session:
             self._folder.record(metrics)
             self._log(metrics)
         self.history.append(metrics)
-        self._dropout_steps = self._compiled.dropout_steps
+        self._dropout_steps = self._compiled.dropout.steps
         self._loss_scale = self._loss_scale_now()
 
     def _loss_scale_now(self) -> dict[str, Any] | None:
