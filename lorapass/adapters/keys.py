@@ -24,7 +24,7 @@ WRAPPED = ".base_layer"
 UNADAPTED = ".unadapted"
 
 
-class Entry(NamedTuple):
+class AdapterEntry(NamedTuple):
     """`path` leads to the parameter on a rank that `is_here`. `shape` is that in a file.
 
     For a stack, `order` has the parameter's dims in the file's order, and `sizes` their sizes.
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         return stored.reshape(self.sizes).movedim((0, 1, 2), self.order) if self.order else stored
 
 
-def entries_of(decisions: Decisions) -> Iterator[Entry]:
+def entries_of(decisions: Decisions) -> Iterator[AdapterEntry]:
     """Those of all ranks."""
     keys = _keys_of_stacks(decisions)
     for site in (site for site in decisions.sites if site.rank):
@@ -53,12 +53,14 @@ def entries_of(decisions: Decisions) -> Iterator[Entry]:
             continue
         format, slots = site.site.whole_format, Slots.of(site.parameter)
         key, is_here = PREFIX + site.name, decisions.runs(site)
-        yield Entry(key + A, (site.rank, format.cols), slots.a, is_here)
-        yield Entry(key + B, (format.rows, site.rank), slots.b, is_here)
+        yield AdapterEntry(key + A, (site.rank, format.cols), slots.a, is_here)
+        yield AdapterEntry(key + B, (format.rows, site.rank), slots.b, is_here)
         if decisions.plan.dora:
-            yield Entry(key + MAGNITUDE, (format.rows,), slots.magnitude, is_here)
+            yield AdapterEntry(key + MAGNITUDE, (format.rows,), slots.magnitude, is_here)
     for path in decisions.trained:
-        yield Entry(PREFIX + path, decisions.parameters[path].shape, path, decisions.holds(path))
+        yield AdapterEntry(
+            PREFIX + path, decisions.parameters[path].shape, path, decisions.holds(path)
+        )
 
 
 def _keys_of_stacks(decisions: Decisions) -> dict[str, str]:
@@ -71,7 +73,7 @@ def _keys_of_stacks(decisions: Decisions) -> dict[str, str]:
     return keys
 
 
-def _entries_of_stack(site: SiteDecision, key: str, is_here: bool) -> Iterator[Entry]:
+def _entries_of_stack(site: SiteDecision, key: str, is_here: bool) -> Iterator[AdapterEntry]:
     slots, (a_shape, b_shape) = Slots.of(site.parameter), site.adapter_shapes
     halves = [(slots.a, a_shape, (0, 1, 2)), (slots.b, b_shape, (1, 2, 0))]
     if site.site.transposed != site.is_declared_transposed:
@@ -79,13 +81,13 @@ def _entries_of_stack(site: SiteDecision, key: str, is_here: bool) -> Iterator[E
     for half, (path, held, order) in zip((A, B), halves, strict=True):
         first, middle, last = sizes = tuple(held[dim] for dim in order)
         shape = (first * middle, last) if half == A else (first, middle * last)
-        yield Entry(key + half, shape, path, is_here, order, sizes)
+        yield AdapterEntry(key + half, shape, path, is_here, order, sizes)
 
 
 def adapted_weight(
     base: Tensor,
     decision: SiteDecision,
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, AdapterEntry],
     adapter: Mapping[str, Tensor],
 ) -> Tensor:
     """A site's whole weight with its adapter added, in fp32. `entries` is by path."""
@@ -101,7 +103,7 @@ def adapted_weight(
     return weight.mT if site.transposed else weight
 
 
-def own_entries(model: nn.Module) -> list[Entry]:
+def own_entries(model: nn.Module) -> list[AdapterEntry]:
     return [entry for entry in entries_of(compiled_of(model).decisions) if entry.is_here]
 
 

@@ -23,7 +23,7 @@ from lorapass.decide.match_targets import matches
 from lorapass.distributed.agreement import failing_together
 from lorapass.execution.compiled_model import CompiledModel, compiled_of
 from lorapass.notices import notice
-from lorapass.peft_format.files import KEEP_EXPERTS, Record, write_adapter
+from lorapass.peft_format.files import KEEP_EXPERTS, AdapterMetadata, write_adapter
 from lorapass.peft_format.lora_config import QUANTIZATION, TASK_CLASSES, TASK_HEADS
 from lorapass.utils.wrapped_models import is_pretrained, is_within
 
@@ -63,7 +63,7 @@ def save_part(compiled: CompiledModel, part: str, folder: Path) -> None:
             tensors[key + UNADAPTED] = tensors[key]
         tensors[key] = _folded_weight(compiled, site, state)
     samples, config = base_samples(compiled, carried), peft_config(model, decisions, naming, sites)
-    record = Record(
+    record = AdapterMetadata(
         {name: getattr(decisions.plan, name) for name in (*QUANTIZATION, KEEP_EXPERTS)},
         {naming.in_file(path): text for path, text in samples.items() if naming.covers(path)},
         _describe_class(model.get_submodule(part)),

@@ -23,7 +23,7 @@ from lorapass.peft_format.files import (
     CONFIG_FILE,
     KEEP_EXPERTS,
     WEIGHTS_FILE,
-    Record,
+    AdapterMetadata,
     adapted_modules,
     read_config,
     read_weights,
@@ -50,7 +50,7 @@ class StoredAdapter:
     folder: Path
     plan: Plan
     tensors: dict[str, Tensor]
-    record: Record
+    record: AdapterMetadata
     config: Mapping[str, Any] = field(default_factory=dict)
     allows_other_base: bool = False
 
@@ -62,7 +62,11 @@ class StoredAdapter:
 
     @classmethod
     def of(
-        cls, folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor], record: Record
+        cls,
+        folder: Path,
+        config: Mapping[str, Any],
+        tensors: dict[str, Tensor],
+        record: AdapterMetadata,
     ) -> Self:
         """From what the folder's two files hold."""
         where = str(folder / CONFIG_FILE)

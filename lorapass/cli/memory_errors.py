@@ -35,7 +35,7 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     is_told = isinstance(error, RuntimeError | ImportError) and _NO_MEMORY.search(str(error))
-    has_no_room = isinstance(error, OSError) and error.errno == errno.ENOMEM
-    if is_told or has_no_room or isinstance(error, MemoryError):
+    is_enomem = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    if is_told or is_enomem or isinstance(error, MemoryError):
         return True
     return _is_out_of_memory(error.__cause__ or error.__context__)

@@ -88,7 +88,7 @@ class Plan:
         for name in ("rank_pattern", "alpha_pattern"):
             object.__setattr__(self, name, _frozen_patterns(name, getattr(self, name)))
         for field in dataclasses.fields(self):
-            _check_kind(field, getattr(self, field.name))
+            _check_type(field, getattr(self, field.name))
         self._check_ranges()
         self._check_targets()
 
@@ -185,11 +185,11 @@ def _frozen_names(name: str, value: Any) -> str | tuple[str, ...]:
 
 
 def _frozen_patterns(name: str, value: Any) -> Patterns:
-    kinds, limit = ((int,), MAX_RANK) if name == "rank_pattern" else ((int, float), math.inf)
+    types, limit = ((int,), MAX_RANK) if name == "rank_pattern" else ((int, float), math.inf)
     is_valid = isinstance(value, Mapping) and all(
         isinstance(key, str)
         and key
-        and type(number) in kinds
+        and type(number) in types
         and 0 < number <= limit
         and number < math.inf
         for key, number in value.items()
@@ -207,7 +207,7 @@ def _check_regex(name: str, pattern: str, within: str = "{}") -> None:
         raise PlanError(f"{name}={pattern!r} is no valid regex: {error}") from None
 
 
-def _check_kind(field: "dataclasses.Field[Any]", value: Any) -> None:
+def _check_type(field: "dataclasses.Field[Any]", value: Any) -> None:
     if field.type is bool:
         _require(isinstance(value, bool), field.name, value, "true or false")
     elif field.type is int:

@@ -82,8 +82,8 @@ class _Merge:
                 self._naming.in_file(path),
                 checked_cast(path, self._values(path), self._dtype).clone(),
             )
-        for key in () if self._is_new_class else weights.unplaced_keys:
-            yield key, self._cast(key, weights.read_unplaced(key))
+        for key in () if self._is_new_class else weights.unused_keys:
+            yield key, self._cast(key, weights.read_unused(key))
 
     def config(self) -> Any:
         config, own = copy.deepcopy(self._checkpoint.pretrained.config), self._model.config

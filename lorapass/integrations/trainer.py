@@ -111,7 +111,7 @@ def _save_for_trainer(
     folder = Path(output_dir or trainer.args.output_dir)
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     save_adapter(model, folder)
-    _require_room_to_resume(folder)
+    _require_no_model_weights(folder)
     save(str(folder), state_dict=resume_state(model))
 
 
@@ -124,12 +124,12 @@ def _save_pretrained(
         content = safetensors.torch.save(resume_state(model), {"format": "pt"})
         with failing_together(decisions.plan.world_size > 1):
             if "state_dict" in options:  # As a Trainer calls it.
-                _require_room_to_resume(folder)
+                _require_no_model_weights(folder)
             if not any(decisions.coordinate) and not holds_a_model(folder):
                 write_files(folder, {RESUME_FILE: content})
 
 
-def _require_room_to_resume(folder: Path) -> None:
+def _require_no_model_weights(folder: Path) -> None:
     if holds_a_model(folder):
         raise AdapterError(
             f"{folder} holds a model's weights, where a Trainer keeps what it resumes from: only "

@@ -18,7 +18,7 @@ from lorapass.adapters.stored import StoredAdapter
 from lorapass.errors import AdapterError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.integrations.state_dicts import as_tensor, from_tensor
-from lorapass.peft_format.files import Record
+from lorapass.peft_format.files import AdapterMetadata
 
 RESUME_FILE = "model.safetensors"
 FORMAT_VERSION = 2
@@ -64,7 +64,7 @@ def load_state_dict(
     version, dropout_steps = tensors.pop(_STATE_KEY).tolist()[:2]
     if version > FORMAT_VERSION:
         raise AdapterError(f"the checkpoint has format version {version}: upgrade lorapass")
-    record = Record(base=from_tensor(tensors.pop(_BASE_KEY)) if version > 1 else {})
+    record = AdapterMetadata(base=from_tensor(tensors.pop(_BASE_KEY)) if version > 1 else {})
     stacks = [site.parameter for site in compiled.decisions.sites if site.site.experts]
     plan = compiled.decisions.plan
     plan = dataclasses.replace(plan, target_parameters=[*plan.target_parameters, *stacks])

@@ -54,7 +54,7 @@ def _lengths(batch: Batch) -> set[int]:
 def _sample(batch: Batch, tokens: int, labelling: Labelling | None) -> Batch:
     generator, total = torch.Generator().manual_seed(0), row_count(batch)
     rows = torch.arange(_ROWS) * max(total // _ROWS, 1) % total
-    places = {n: _places(n, tokens, generator) for n in sorted(_lengths(batch)) if n > tokens}
+    positions = {n: _positions(n, tokens, generator) for n in sorted(_lengths(batch)) if n > tokens}
     label_keys = keys_of_labels(batch, labelling) if labelling else []
     sample = {}
     for key, whole in batch.items():
@@ -62,8 +62,8 @@ def _sample(batch: Batch, tokens: int, labelling: Labelling | None) -> Batch:
         if not isinstance(value, Tensor):
             continue
         value, has_rows = value.detach().cpu(), whole.shape[:1] == (total,)
-        if value.ndim > 1 and value.shape[1] in places:
-            chosen = places[value.shape[1]]
+        if value.ndim > 1 and value.shape[1] in positions:
+            chosen = positions[value.shape[1]]
             value = value[torch.arange(_ROWS)[:, None], chosen] if has_rows else value[:, chosen[0]]
         if value.is_floating_point():
             value = varied(value, generator)
@@ -77,7 +77,7 @@ def _sample(batch: Batch, tokens: int, labelling: Labelling | None) -> Batch:
     return sample
 
 
-def _places(length: int, count: int, generator: torch.Generator) -> Tensor:
+def _positions(length: int, count: int, generator: torch.Generator) -> Tensor:
     """For each row its first token, its last, and some between them."""
     order = torch.rand(_ROWS, length, generator=generator)
     order[:, 0] = order[:, -1] = -1

@@ -14,7 +14,7 @@ from lorapass.decide.decisions import SiteDecision
 from lorapass.runtime.random.dropout_keys import Rows
 
 # For each linear, and each call of it, a few features of every token.
-Inputs = dict[str, list[Tensor]]
+LinearInputs = dict[str, list[Tensor]]
 
 _FEATURES, _TOLERANCE = 8, 1e-2
 
@@ -23,14 +23,14 @@ class InputRecorder:
     """Watches the adapted linears of a `weightless`."""
 
     def __init__(self, weightless: nn.Module, sites: Sequence[SiteDecision]) -> None:
-        self._inputs: Inputs = {}
+        self._inputs: LinearInputs = {}
         for site in sites:
             owner = weightless.get_submodule(site.parameter.rpartition(".")[0])
             owner.register_forward_pre_hook(functools.partial(self._record, site))
         weightless.register_forward_pre_hook(self._begin, prepend=True)
 
     @property
-    def latest(self) -> Inputs:
+    def latest(self) -> LinearInputs:
         return self._inputs
 
     def _begin(self, *_: Any) -> None:
@@ -43,7 +43,7 @@ class InputRecorder:
             self._inputs.setdefault(site.name, []).append(few.reshape(-1, few.shape[-1]))
 
 
-def misplaced_site(whole: Inputs, part: Inputs, rows: Rows) -> str | None:
+def misplaced_site(whole: LinearInputs, part: LinearInputs, rows: Rows) -> str | None:
     """A linear whose tokens in the `part` are not where `rows` says."""
     for name, calls in part.items():
         if len(calls) != len(whole.get(name, ())):

@@ -66,15 +66,15 @@ class Divisions:
         if plan.dp * plan.microbatches == 1 or row_count(batch) == 1:
             return None
         labellings = _labellings(batch, self._decisions.labelling)
-        if (kind := _kind_of(model, batch, labellings)) not in self._found:
+        if (signature := _batch_signature(model, batch, labellings)) not in self._found:
             found: Division | str
             try:
                 as_called = {**batch, **training_defaults(model, batch)}
                 found = self._find(make_weightless(), as_called, labellings)
             except (UndividedError, ModelError) as error:
                 found = str(error)
-            self._found[kind] = from_everyone(found)[0] if plan.world_size > 1 else found
-        found = self._found[kind]
+            self._found[signature] = from_everyone(found)[0] if plan.world_size > 1 else found
+        found = self._found[signature]
         if isinstance(found, Division):
             found = self._hook_fallback_reason(model, batch, run_untraced) or found
         if isinstance(found, Division):
@@ -146,11 +146,11 @@ def _labellings(batch: Batch, known: Labelling | None) -> list[Labelling]:
     return [Labelling(key, shift, IGNORED_LABEL) for shift in (0, 1)] if key else []
 
 
-def _kind_of(model: nn.Module, batch: Batch, labellings: list[Labelling]) -> Hashable:
+def _batch_signature(model: nn.Module, batch: Batch, labellings: list[Labelling]) -> Hashable:
     """What may change the form of the loss, and what a sample takes over from its batch."""
     rows, ignored = row_count(batch), labellings[0].ignore_index if labellings else IGNORED_LABEL
 
-    def kind(key: str, value: Any) -> Any:
+    def signature(key: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value if isinstance(value, bool | str) else type(value)
         form = value.ndim, value.dtype, value.shape[:1] == (rows,)
@@ -160,7 +160,7 @@ def _kind_of(model: nn.Module, batch: Batch, labellings: list[Labelling]) -> Has
 
     settings = {**vars(model), **getattr(getattr(model, "config", None), "__dict__", {})}
     return (
-        frozenset((key, kind(key, value)) for key, value in batch.items()),
+        frozenset((key, signature(key, value)) for key, value in batch.items()),
         frozenset((name, value) for name, value in settings.items() if type(value) is bool),
         tuple((id(module), module.training) for module in model.modules()),
     )

@@ -28,7 +28,7 @@ _MAX_CONFIG_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Record:
+class AdapterMetadata:
     """What lorapass adds to PEFT's format. Each field is JSON in the file's metadata, or empty.
 
     `quantization` has the plan's settings for the base, and `base` a sample of each of its tensors.
@@ -77,7 +77,7 @@ class Record:
 
 
 def write_adapter(
-    folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor], record: Record
+    folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor], record: AdapterMetadata
 ) -> None:
     contents = {
         WEIGHTS_FILE: _with_sorted_header(safetensors.torch.save(tensors, record.metadata)),
@@ -113,21 +113,21 @@ def adapted_modules(keys: Iterable[str]) -> set[str]:
     return {match[1] for key in keys if (match := _ADAPTED.fullmatch(key))}
 
 
-def read_header(folder: Path) -> tuple[set[str], Record]:
+def read_header(folder: Path) -> tuple[set[str], AdapterMetadata]:
     """The adapted modules and the record. Both are empty if `read_weights` would refuse it."""
     path = folder / WEIGHTS_FILE
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return adapted_modules(file.keys()), Record.of(file.metadata() or {}, path)
+            return adapted_modules(file.keys()), AdapterMetadata.of(file.metadata() or {}, path)
     except (OSError, SafetensorError, AdapterError):
-        return set(), Record()
+        return set(), AdapterMetadata()
 
 
 def read_config(path: Path) -> dict[str, Any]:
     return read_object(path, AdapterError, _MAX_CONFIG_BYTES)
 
 
-def read_weights(folder: Path) -> tuple[dict[str, Tensor], Record]:
+def read_weights(folder: Path) -> tuple[dict[str, Tensor], AdapterMetadata]:
     path = folder / WEIGHTS_FILE
     if not path.is_file():
         is_pickled = (folder / "adapter_model.bin").exists()
@@ -135,13 +135,13 @@ def read_weights(folder: Path) -> tuple[dict[str, Tensor], Record]:
         raise AdapterError(f"{path} does not exist{hint}")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            record = Record.of(file.metadata() or {}, path)
+            record = AdapterMetadata.of(file.metadata() or {}, path)
             return {key: file.get_tensor(key) for key in file.keys()}, record  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise AdapterError(f"cannot read {path}: {error}") from None
 
 
-def parse_weights(content: bytes, path: Path) -> tuple[dict[str, Tensor], Record]:
+def parse_weights(content: bytes, path: Path) -> tuple[dict[str, Tensor], AdapterMetadata]:
     """From the bytes of a file that is known to be whole."""
     metadata = _split(content)[0].get("__metadata__", {})
-    return safetensors.torch.load(content), Record.of(metadata, path)
+    return safetensors.torch.load(content), AdapterMetadata.of(metadata, path)

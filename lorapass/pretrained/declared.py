@@ -35,7 +35,9 @@ def declared_around(model: Any) -> Declared | None:
     if whole is None:
         return None
     children = [(name, child) for name, child in model.named_children() if child.state_dict()]
-    places = {name: place for name, child in children if (place := _place(child, model, whole))}
+    places = {
+        name: path for name, child in children if (path := _path_in_whole(child, model, whole))
+    }
     if len(places) < len(children):
         return None
     return Declared(type(whole), tuple(path for path, _ in whole.named_modules()), places)
@@ -50,7 +52,7 @@ def whole_around(model: Any, config: Any) -> nn.Module | None:
     return build_skeleton(config, kind) if kind.can_generate() else None
 
 
-def _place(child: nn.Module, model: Any, whole: Any) -> str | None:
+def _path_in_whole(child: nn.Module, model: Any, whole: Any) -> str | None:
     if child is model.get_output_embeddings():
         head = whole.get_output_embeddings()
         return next((path for path, module in whole.named_modules() if module is head), None)

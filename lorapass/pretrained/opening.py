@@ -44,14 +44,14 @@ class Pretrained:
             raise ModelError(f"model {self.name!r} has no tokenizer files, such as tokenizer.json")
         return tokenizer
 
-    def skeleton(self, kind: Any = None, **settings: Any) -> nn.Module:
+    def skeleton(self, model_class: Any = None, **settings: Any) -> nn.Module:
         """A new model in eval mode, with its parameters on the meta device and real buffers.
 
-        `kind` is another class for this config, and `settings` change the config for it.
+        `model_class` is another class for this config, and `settings` change the config for it.
         """
         config = copy.deepcopy(self.config)
         config.update(settings)
-        model = build_skeleton(config, kind)
+        model = build_skeleton(config, model_class)
         if model.can_generate():
             model.generation_config = read_generation_config(self.repository)
         return model
@@ -69,7 +69,7 @@ class Pretrained:
         """
         quantization_of(self.config)
         weights = Weights(model, TensorFiles(self.repository), supplied)
-        if weights.unplaced_keys:
+        if weights.unused_keys:
             self._refuse_strays(model, weights)
         if self.config.dtype is None:
             dtypes = (weights.dtype(name) for name in weights.names)
@@ -80,7 +80,7 @@ class Pretrained:
         whole = whole_around(model, self.config)
         if whole is None and type(model.config) is not type(self.config):
             return  # It is a part of a model that we do not know.
-        if strays := stray_keys(whole or model, weights.files, weights.unplaced_keys):
+        if strays := stray_keys(whole or model, weights.files, weights.unused_keys):
             others = f" and {len(strays) - 1} more" if len(strays) > 1 else ""
             raise ModelError(
                 f"the checkpoint of model {self.name!r} holds {strays[0]!r}{others}, for which "

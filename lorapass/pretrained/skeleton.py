@@ -13,12 +13,12 @@ from lorapass.pretrained.limits import check_skeleton, limited_modules
 from lorapass.utils.text import one_line
 
 
-def build_skeleton(config: Any, kind: Any = None) -> Any:
+def build_skeleton(config: Any, model_class: Any = None) -> Any:
     """The model that `from_pretrained` would give, in eval mode, before it reads any weight.
 
-    Without a `kind`, it is the causal LM if there is one, and else the declared class.
+    Without a `model_class`, it is the causal LM if there is one, and else the declared class.
     """
-    build = _builder(config) if kind is None else kind._from_config
+    build = _builder(config) if model_class is None else model_class._from_config
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"), limited_modules():
             model = build(

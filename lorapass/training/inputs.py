@@ -18,7 +18,7 @@ from lorapass.version import version
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RunInputs:
     examples: Examples
     held_out: Examples | None
     record: dict[str, Any]  # of the settings and the data
@@ -42,7 +42,7 @@ def check_data(settings: TrainingSettings, readers: int) -> None:
     _evaluates_on_training_data(settings)
 
 
-def read_inputs(settings: TrainingSettings) -> Inputs:
+def read_inputs(settings: TrainingSettings) -> RunInputs:
     from lorapass.api.load import has_tokenizer, tokenizer_of
     from lorapass.pretrained import Pretrained
     from lorapass.pretrained.config import read_generation_config
@@ -88,7 +88,7 @@ def read_inputs(settings: TrainingSettings) -> Inputs:
         "model_revision": repository.revision,
     }
     record = json.loads(json.dumps(record, default=os.fspath))
-    return Inputs(examples, held_out, record, repository, tokenizer)
+    return RunInputs(examples, held_out, record, repository, tokenizer)
 
 
 def _evaluates_on_training_data(settings: TrainingSettings) -> bool:

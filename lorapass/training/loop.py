@@ -20,7 +20,7 @@ from lorapass.training.run_folder import Metrics
 from lorapass.training.settings import TrainingSettings
 
 
-class Loop:
+class TrainingLoop:
     """Step n depends only on n, the seed, the adapter and the optimizer, so it can start at any."""
 
     def __init__(

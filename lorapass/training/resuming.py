@@ -19,7 +19,7 @@ _SEARCH_SECONDS = 30
 _DAY = datetime.timedelta(days=1)
 
 
-class Reading(NamedTuple):
+class DataDefaults(NamedTuple):
     """The settings whose defaults depend on the day, or on the version of lorapass."""
 
     max_length: int | None
@@ -36,16 +36,16 @@ class Reading(NamedTuple):
         )
 
 
-def reading_of(checkpoint: Checkpoint | None, settings: TrainingSettings) -> Reading:
+def data_defaults(checkpoint: Checkpoint | None, settings: TrainingSettings) -> DataDefaults:
     """Without a checkpoint it is today, which all ranks take from one clock."""
     if checkpoint is None:
-        return Reading(None, datetime.date.today().isoformat())
+        return DataDefaults(None, datetime.date.today().isoformat())
     before = checkpoint.state["settings"]
-    reading = Reading(before["max_length"], before.get("template_date"))
+    defaults = DataDefaults(before["max_length"], before.get("template_date"))
     if is_from_first_release(checkpoint) and not settings.data_options.template_date:
-        date = _unrecorded_date(checkpoint, reading.applied_to(settings))
-        return reading._replace(template_date=date)
-    return reading
+        date = _unrecorded_date(checkpoint, defaults.applied_to(settings))
+        return defaults._replace(template_date=date)
+    return defaults
 
 
 def _unrecorded_date(checkpoint: Checkpoint, settings: TrainingSettings) -> str:
@@ -53,7 +53,9 @@ def _unrecorded_date(checkpoint: Checkpoint, settings: TrainingSettings) -> str:
     begun = _likeliest_day(checkpoint)
     if not any(map(is_pipe, settings.data_paths)):
         for day in _days_to_try(begun):
-            examples = read_inputs(Reading(None, day.isoformat()).applied_to(settings)).examples
+            examples = read_inputs(
+                DataDefaults(None, day.isoformat()).applied_to(settings)
+            ).examples
             is_found = examples.fingerprint == checkpoint.state["settings"]["data_fingerprint"]
             if is_found or examples.template_date is None:
                 return day.isoformat()

@@ -11,12 +11,12 @@ from lorapass.config.plan import Plan
 from lorapass.notices import notice
 from lorapass.training.checkpoint.checkpoints import Checkpoint
 from lorapass.training.checkpoint.differences import check_ranks_agree, check_resumable, settings_of
-from lorapass.training.inputs import Inputs, check_data, read_inputs
+from lorapass.training.inputs import RunInputs, check_data, read_inputs
 from lorapass.training.interruption import Interruption
 from lorapass.training.ranks import Ranks
 from lorapass.training.reporting.observer import Observer, Outcome
 from lorapass.training.reporting.tensorboard_log import require_tensorboard
-from lorapass.training.resuming import reading_of
+from lorapass.training.resuming import data_defaults
 from lorapass.training.run_folder import RunFolder
 from lorapass.training.schedule import warmup_steps
 from lorapass.training.settings import TrainingSettings
@@ -44,8 +44,8 @@ def train(
 
         device = choose_device(settings.device, ranks.count, "--device ")
         checkpoint = ranks.on_first(lambda: _newest(folder)) if settings.resume else None
-        reading = ranks.on_first(functools.partial(reading_of, checkpoint, settings))
-        settings = reading.applied_to(settings)
+        defaults = ranks.on_first(functools.partial(data_defaults, checkpoint, settings))
+        settings = defaults.applied_to(settings)
         inputs = _read_inputs(settings, observer)
         check_ranks_agree(ranks.gather(inputs.record))
         if checkpoint is not None:
@@ -56,7 +56,7 @@ def train(
         from lorapass.training.checkpoint.optimizer_state import restore_adapter
         from lorapass.training.checks.end_tokens import check_end_tokens_learnable
         from lorapass.training.checks.memory import check_memory
-        from lorapass.training.loop import Loop
+        from lorapass.training.loop import TrainingLoop
         from lorapass.training.session import Session
 
         ranks.on_first(lambda: check_memory(inputs, settings, plan, device))
@@ -71,7 +71,9 @@ def train(
         if folder.working != out:
             observer.status(f"the earlier run stays for now; this one writes to {folder.working}")
         with Interruption(ranks) as interruption:
-            loop = Loop(model, settings, plan.seed, inputs.examples, inputs.held_out, interruption)
+            loop = TrainingLoop(
+                model, settings, plan.seed, inputs.examples, inputs.held_out, interruption
+            )
             session = Session(loop, settings, plan, inputs, folder, ranks)
             if checkpoint is not None:
                 observer.status(f"resuming after step {checkpoint.step}, from {checkpoint.path}")
@@ -95,7 +97,7 @@ def _open_folder(
     cleanup.enter_context(folder)
 
 
-def _read_inputs(settings: TrainingSettings, observer: Observer) -> Inputs:
+def _read_inputs(settings: TrainingSettings, observer: Observer) -> RunInputs:
     from lorapass.training.starting_adapter import adapter_fingerprint
 
     inputs = read_inputs(settings)

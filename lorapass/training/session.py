@@ -18,8 +18,8 @@ from lorapass.training.checkpoint.optimizer_state import (
     gather_optimizer_file,
     restore_tensors,
 )
-from lorapass.training.inputs import Inputs
-from lorapass.training.loop import Loop
+from lorapass.training.inputs import RunInputs
+from lorapass.training.loop import TrainingLoop
 from lorapass.training.ranks import Ranks
 from lorapass.training.reporting.card_snippet import usage_snippet
 from lorapass.training.reporting.local_paths import without_local_paths
@@ -45,10 +45,10 @@ class Session:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: TrainingLoop,
         settings: TrainingSettings,
         plan: Plan,
-        inputs: Inputs,
+        inputs: RunInputs,
         folder: RunFolder,
         ranks: Ranks,
     ) -> None:

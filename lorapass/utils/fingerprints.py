@@ -19,24 +19,24 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def sample(values: Tensor | Packed) -> str:
     """`KIND:HEX`, with evenly spread values in bf16. Only samples of one kind can be compared."""
     if isinstance(values, Packed):
-        kind = f"{values.format.quant}/{values.format.block_size}"
+        form = f"{values.format.quant}/{values.format.block_size}"
         values = values.stored[: values.format.code_bytes]
     else:
-        kind = "x".join(map(str, values.shape))
+        form = "x".join(map(str, values.shape))
     count = _SAMPLED_VALUES if values.numel() else 0
-    places = torch.arange(count, device=values.device) * (values.numel() - 1) // (count - 1)
-    bits = values.detach().take(places).to(torch.bfloat16).view(torch.int16).tolist()
-    return f"{kind}:{struct.pack(f'>{count}h', *map(int, bits)).hex()}"
+    positions = torch.arange(count, device=values.device) * (values.numel() - 1) // (count - 1)
+    bits = values.detach().take(positions).to(torch.bfloat16).view(torch.int16).tolist()
+    return f"{form}:{struct.pack(f'>{count}h', *map(int, bits)).hex()}"
 
 
 def differ(first: str, second: str) -> bool:
     """Whether two samples show that their tensors differ by more than rounding."""
-    (kind, _, ours), (other_kind, _, theirs) = first.partition(":"), second.partition(":")
-    if kind != other_kind or ours == theirs:
+    (form, _, ours), (other_form, _, theirs) = first.partition(":"), second.partition(":")
+    if form != other_form or ours == theirs:
         return False
     pairs = zip(_values(ours), _values(theirs), strict=False)
     apart = sum(not math.isclose(*pair, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE) for pair in pairs)
-    are_codes = "/" in kind
+    are_codes = "/" in form
     return apart > (_OTHER_CODE_BYTES if are_codes else 0)
 
 

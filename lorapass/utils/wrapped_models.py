@@ -5,8 +5,8 @@ from torch import nn
 
 def is_pretrained(module: nn.Module) -> bool:
     return any(
-        (kind.__module__, kind.__name__) == ("transformers.modeling_utils", "PreTrainedModel")
-        for kind in type(module).__mro__
+        (cls.__module__, cls.__name__) == ("transformers.modeling_utils", "PreTrainedModel")
+        for cls in type(module).__mro__
     )
 
 

@@ -30,21 +30,21 @@ class Weights:
         self._conversion_of: dict[str, Conversion] = {}
         self._described: dict[str, Tensor] = {}
         self._packed, self._packed_key = PackedFiles(files), dict[str, str]()
-        self._placed: list[tuple[Conversion, list[str]]] = []
+        self._used: list[tuple[Conversion, list[str]]] = []
         expected = model.state_dict()
         for conversion in find_conversions(model, files.keys):
             key = next(iter(conversion.pattern_of_key))
             if key in self._packed.formats and conversion.converter is None:
                 self._accept_packed(conversion.name, key, expected[conversion.name])
-                self._placed.append((conversion, [conversion.name]))
+                self._used.append((conversion, [conversion.name]))
                 continue
             described = {n: t for n, t in self._describe(conversion).items() if n in expected}
-            self._placed.append((conversion, list(described)))
+            self._used.append((conversion, list(described)))
             for name, stored in described.items():
                 self._check(name, stored, expected[name])
                 self._conversion_of[name], self._described[name] = conversion, stored
-        placed = {key for conversion, _ in self._placed for key in conversion.pattern_of_key}
-        self.unplaced_keys = [key for key in self._packed.weight_keys if key not in placed]
+        used = {key for conversion, _ in self._used for key in conversion.pattern_of_key}
+        self.unused_keys = [key for key in self._packed.weight_keys if key not in used]
         self._untie_what_differs()
         self._aliases: set[str] = set()
         self._stored_as = self._find_stored_names()
@@ -74,7 +74,7 @@ class Weights:
         """Whether it is stored under this very name, and not just under one that is tied to it."""
         return name in self._described
 
-    def read_unplaced(self, key: str) -> Tensor:
+    def read_unused(self, key: str) -> Tensor:
         """Decoded, if it is stored in 4 bits."""
         if key not in self._packed.formats:
             return self.files.read(key)
@@ -85,7 +85,7 @@ class Weights:
         self, values_of: Callable[[str], Tensor], changed: Collection[str]
     ) -> Iterator[tuple[str, Tensor]]:
         """A model's values under the checkpoint's keys, fused or split as the checkpoint has it."""
-        for conversion, names in self._placed:
+        for conversion, names in self._used:
             if conversion.converter is not None and not any(name in changed for name in names):
                 yield from ((key, self.files.read(key)) for key in conversion.pattern_of_key)
             else:

@@ -40,16 +40,16 @@ def same_as_checkpoint(
     if not model.name_or_path:
         return set()
     repository, was_loaded = local_repository(model), any(map(_is_marked, tensors.values()))
-    verdicts, obstacle = dict[str, bool](), "its weights are not on this machine"
+    verdicts, reason = dict[str, bool](), "its weights are not on this machine"
     try:
         if repository is not None:
             verdicts = _compare(model, _files_of(repository, was_loaded), tensors, values_of)
     except Exception as error:  # Each format and conversion fails in its own way.
-        obstacle = one_line(error)
+        reason = one_line(error)
     if not verdicts:
         if was_loaded:
             notice(
-                f"the model cannot be compared with {model.name_or_path} ({obstacle}), so its "
+                f"the model cannot be compared with {model.name_or_path} ({reason}), so its "
                 "adapter will lack any edit that was made to a weight before transform"
             )
         new = _unmarked(tensors) if was_loaded else set()

@@ -64,9 +64,9 @@ class Conversion:
 
         numbers = torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64)
         flat = torch.full(numbers.shape, torch.nan, dtype=values[self.name].dtype)
-        for name, places in self.apply(parts(numbers).__getitem__, model).items():
-            if places.dtype == numbers.dtype and name in values:
-                flat[places] = values[name].to(flat)
+        for name, destinations in self.apply(parts(numbers).__getitem__, model).items():
+            if destinations.dtype == numbers.dtype and name in values:
+                flat[destinations] = values[name].to(flat)
         again = self.apply(parts(flat).__getitem__, model)
         if not all(torch.equal(again[name], values[name].to(flat)) for name in values):
             raise ModelError(f"{self.name} cannot be stored in the form that the checkpoint has it")
@@ -82,7 +82,7 @@ def find_conversions(model: Any, keys: Iterable[str]) -> list[Conversion]:
     return list(conversions.values())
 
 
-def unplaced_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
+def unused_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
     """For each key that the model has no use for, the name that it would have there."""
     wanted = model.state_dict()
     return {key: name for key, name, _, _ in _renamed(model, keys) if name not in wanted}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lorapass.errors import ModelError
 from lorapass.pretrained.skeleton import build_skeleton
-from lorapass.pretrained.tensors.conversion import unplaced_names
+from lorapass.pretrained.tensors.conversion import unused_names
 from lorapass.pretrained.tensors.safetensors_files import TensorFiles
 
 _NEVER_NEEDED = (r"rotary_emb\.|inv_freq$", r"(^|\.)mtp|nextn")
@@ -28,13 +28,13 @@ def stray_keys(model: Any, files: TensorFiles, keys: list[str]) -> list[str]:
     ignored = "|".join([*_NEVER_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())])
     strays = [
         key
-        for key, name in unplaced_names(model, keys).items()
+        for key, name in unused_names(model, keys).items()
         if not (re.search(ignored, key) or re.search(ignored, name))
         if not _is_left_out(model, name) and _is_weight(files.describe(key))
     ]
     others = _other_classes(model)
     while strays and (other := next(others, None)) is not None:
-        strays = list(unplaced_names(other, strays))
+        strays = list(unused_names(other, strays))
     return strays
 
 
@@ -64,8 +64,8 @@ def _is_left_out(model: Any, name: str) -> bool:
 
 def _other_classes(model: Any) -> Iterator[Any]:
     """A skeleton of each other class for its config."""
-    for kind in list(vars(sys.modules[type(model).__module__]).values()):
-        is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-        if is_model and kind.config_class is type(model.config) and kind is not type(model):
+    for other in list(vars(sys.modules[type(model).__module__]).values()):
+        is_model = isinstance(other, type) and issubclass(other, transformers.PreTrainedModel)
+        if is_model and other.config_class is type(model.config) and other is not type(model):
             with contextlib.suppress(ModelError):
-                yield build_skeleton(model.config, kind)
+                yield build_skeleton(model.config, other)

@@ -13,14 +13,14 @@ from lorapass.decide.match_targets import matches
 from lorapass.errors import RunError
 from lorapass.pretrained import Pretrained
 from lorapass.runtime.quant.quantization import dequantize
-from lorapass.training.inputs import Inputs
+from lorapass.training.inputs import RunInputs
 
 # A row this near to another, or to zero, counts as untrained. In parts of the usual distance.
 _NEAR = 0.05
 _ROWS_AT_ONCE = 4096
 
 
-def check_end_tokens_learnable(inputs: Inputs, plan: Plan) -> None:
+def check_end_tokens_learnable(inputs: RunInputs, plan: Plan) -> None:
     """Reads the head from the files, as a rank may hold only part of it, or hold it quantized."""
     pretrained = Pretrained(inputs.repository)
     model: Any = pretrained.skeleton()

@@ -19,27 +19,27 @@ from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.notices import notice
 from lorapass.pretrained import Pretrained
 from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
-from lorapass.training.inputs import Inputs
+from lorapass.training.inputs import RunInputs
 from lorapass.training.settings import TrainingSettings
 from lorapass.utils.text import first_line
 
 # Memory is the same on any of them.
 _ANY_GPU = Hardware(gpu="h100")
-_ROOM_FOR_THE_REST = 2**30
+_OVERHEAD_BYTES = 2**30
 _LONG_ROW = 1024  # tokens
 
 
 def check_memory(
-    inputs: Inputs, settings: TrainingSettings, plan: Plan, device: torch.device
+    inputs: RunInputs, settings: TrainingSettings, plan: Plan, device: torch.device
 ) -> None:
     """Estimates a batch that has the longest row. Hosts are taken to be alike.
 
     A long row that will not fit is refused, as it would end the run at any step. With
     `--max-length` the user has chosen the length, and gets only a notice.
     """
-    room = _Room(Pretrained(inputs.repository), plan, device)
+    budget = _MemoryBudget(Pretrained(inputs.repository), plan, device)
     location, shape = _longest_batch(inputs.examples, settings.batch_size)
-    if shortage := room.shortage(shape):
+    if shortage := budget.shortage(shape):
         if settings.max_length is None and shape[1] > _LONG_ROW:
             raise RunError(
                 f"{location} is too long for the memory: {shortage} To try all the same, pass "
@@ -48,7 +48,7 @@ def check_memory(
         notice(f"this run will probably not fit in memory at {location}, its longest: {shortage}")
     elif inputs.held_out is not None:
         location, held_out_shape = _longest_batch(inputs.held_out, settings.batch_size)
-        if held_out_shape[1] > shape[1] and (shortage := room.shortage(held_out_shape)):
+        if held_out_shape[1] > shape[1] and (shortage := budget.shortage(held_out_shape)):
             notice(
                 f"evaluation may not fit in memory at {location}, as training would not: {shortage}"
             )
@@ -59,7 +59,7 @@ def _longest_batch(examples: Examples, batch_size: int) -> tuple[RowLocation, tu
     return examples.longest_location, (min(batch_size, len(examples)), length)
 
 
-class _Room:
+class _MemoryBudget:
     """The memory of a rank, and what a plan needs of it."""
 
     def __init__(self, pretrained: Pretrained, plan: Plan, device: torch.device) -> None:
@@ -81,7 +81,7 @@ class _Room:
     def _estimated(self, batch_shape: tuple[int, int], memory: int) -> str | None:
         """An estimate takes a short trace, so a run with plenty of room is spared it."""
         model = self._pretrained.skeleton()
-        if _far_more_than_it_needs(model, self._plan, batch_shape) <= memory:
+        if _upper_bound_bytes(model, self._plan, batch_shape) <= memory:
             return None
         evaluator = PlanEvaluator(
             model,
@@ -98,7 +98,7 @@ class _Room:
         )
 
 
-def _far_more_than_it_needs(model: Any, plan: Plan, batch_shape: tuple[int, int]) -> float:
+def _upper_bound_bytes(model: Any, plan: Plan, batch_shape: tuple[int, int]) -> float:
     """As if all were in fp32 on one rank, and each linear's input and result were kept 3 times."""
     rows, tokens = batch_shape
     in_flight = rows if plan.pp > 1 else microbatch_rows(rows, plan, 0)[0]
@@ -110,4 +110,4 @@ def _far_more_than_it_needs(model: Any, plan: Plan, batch_shape: tuple[int, int]
     counts = (getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads"))
     heads = math.prod(count if isinstance(count, int) else 64 for count in counts)
     activations = in_flight * tokens * 3 * (features + heads * tokens)
-    return 4 * (weights + adapters + activations) + _ROOM_FOR_THE_REST
+    return 4 * (weights + adapters + activations) + _OVERHEAD_BYTES
