@@ -20,7 +20,7 @@ from lorapass.utils.wrapped_models import is_within
 
 
 def whole_frozen(compiled: CompiledModel, path: str) -> Tensor:
-    """Decoded, and without any adapter. A collective call."""
+    """A frozen tensor, whole, decoded and without any adapter. A collective call."""
     decisions, stages = compiled.decisions, compiled.mesh.pp
     parameter = decisions.parameters[path]
     holders = decisions.pipeline.holders.get(parameter.shared_as)
@@ -34,7 +34,7 @@ def whole_frozen(compiled: CompiledModel, path: str) -> Tensor:
 
 
 def frozen_shapes(model: nn.Module, decisions: Decisions) -> dict[str, tuple[int, ...]]:
-    """Those of the whole tensors, by path. The model may be bound or not."""
+    """The shapes of the whole frozen tensors, by path. The model may be bound or not."""
     shapes = {path: each.shape for path, each in decisions.parameters.items()}
     held, bound = plain_tensors(model, decisions), _bound_sites(decisions)
     shapes |= {path: tuple(tensor.shape) for path, tensor in held.items() if path not in bound}
@@ -42,7 +42,7 @@ def frozen_shapes(model: nn.Module, decisions: Decisions) -> dict[str, tuple[int
 
 
 def carried_tensors(compiled: CompiledModel, modules: Iterable[str] = ()) -> dict[str, Tensor]:
-    """Copies of those that the base cannot restore, by path. A collective call.
+    """Copies of the frozen tensors that the base cannot restore, by path. A collective call.
 
     So are all in the `modules` and in the plan's trained modules, since PEFT asks for those.
     """
@@ -76,7 +76,7 @@ def carried_tensors(compiled: CompiledModel, modules: Iterable[str] = ()) -> dic
 
 
 def base_samples(compiled: CompiledModel, carried: Iterable[str]) -> dict[str, str]:
-    """Of the parameters that an adapter leaves to its base. A collective call."""
+    """A sample of each parameter that an adapter leaves to its base. A collective call."""
     decisions = compiled.decisions
     everyone = _from_each_rank(decisions, origin_of(compiled.model).samples)
     own = {*carried, *decisions.trained}
@@ -85,7 +85,7 @@ def base_samples(compiled: CompiledModel, carried: Iterable[str]) -> dict[str, s
 
 @torch.no_grad()
 def replace_frozen(compiled: CompiledModel, tensors: Mapping[str, Tensor]) -> None:
-    """Give them an adapter's values, as far as this rank holds them. They are saved from now on."""
+    """Give this rank's frozen tensors an adapter's values. They are saved from now on."""
     model, decisions, origin = compiled.model, compiled.decisions, origin_of(compiled.model)
     held, bound = plain_tensors(model, decisions), _bound_sites(decisions)
     replaced = []

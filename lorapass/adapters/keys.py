@@ -25,8 +25,9 @@ UNADAPTED = ".unadapted"
 
 
 class AdapterEntry(NamedTuple):
-    """`path` leads to the parameter on a rank that `is_here`. `shape` is that in a file.
+    """One trainable tensor, as a PEFT file has it and as the model holds it.
 
+    `path` leads to the parameter on a rank that `is_here`. `shape` is that in a file.
     For a stack, `order` has the parameter's dims in the file's order, and `sizes` their sizes.
     """
 
@@ -45,7 +46,7 @@ class AdapterEntry(NamedTuple):
 
 
 def entries_of(decisions: Decisions) -> Iterator[AdapterEntry]:
-    """Those of all ranks."""
+    """The trainable tensors of all ranks."""
     keys = _keys_of_stacks(decisions)
     for site in (site for site in decisions.sites if site.rank):
         if site.site.experts:
@@ -64,7 +65,10 @@ def entries_of(decisions: Decisions) -> Iterator[AdapterEntry]:
 
 
 def _keys_of_stacks(decisions: Decisions) -> dict[str, str]:
-    """PEFT wraps a module once for each of its adapted parameters, the first one innermost."""
+    """The key of each adapted stack of experts.
+
+    PEFT wraps a module once for each of its adapted parameters, the first one innermost.
+    """
     keys, outermost = {}, dict[str, str]()
     for site in reversed([site for site in decisions.sites if site.rank and site.site.experts]):
         module = site.parameter.rpartition(".")[0]

@@ -24,7 +24,7 @@ _HEADS = {name for names in TASK_HEADS.values() for name in names}
 
 
 def skeleton_for(adapter: StoredAdapter, pretrained: Pretrained, usual: Any) -> Any:
-    """`usual` is the skeleton that the checkpoint gives by itself, which may be the right one."""
+    """A skeleton of the adapter's class. `usual` is the checkpoint's own, which may be right."""
     kind = _stated_class(adapter, pretrained.config) or _needed_class(adapter, pretrained, usual)
     if kind.config_class is not type(pretrained.config):
         return usual
@@ -47,7 +47,7 @@ def _class_of_task(task: str, config: Any) -> Any:
 
 
 def _needed_class(adapter: StoredAdapter, pretrained: Pretrained, usual: Any) -> Any:
-    """For an adapter that names none."""
+    """The class that the tensors need, for an adapter that names none."""
     modules = dict(usual.named_modules())
     if {path.split(".")[0] for path in _head_weights(adapter)} - modules.keys():
         return _class_with_head(adapter, pretrained)
@@ -57,7 +57,7 @@ def _needed_class(adapter: StoredAdapter, pretrained: Pretrained, usual: Any) ->
 
 
 def _class_with_head(adapter: StoredAdapter, pretrained: Pretrained) -> Any:
-    """That of the only task which fits. A sequence's and a token's classifier can look alike."""
+    """The class of the only task that fits. Sequence and token classifiers can look alike."""
     kinds = {task: _class_of_task(task, pretrained.config) for task in TASK_HEADS}
     tasks = [
         task for task, kind in kinds.items() if kind and _fits(adapter, pretrained.skeleton(kind))
@@ -88,7 +88,7 @@ def _head_weights(adapter: StoredAdapter) -> list[str]:
 
 
 def _head_settings(adapter: StoredAdapter) -> dict[str, Any]:
-    """Where they are not recorded, the head's smallest layer tells the number of labels."""
+    """The config's settings for the head. Unless recorded, its size tells the label count."""
     if "settings" not in adapter.record.model:
         rows = [adapter.rows_of(path) or 0 for path in _head_weights(adapter)]
         return {"num_labels": min(rows)} if rows else {}

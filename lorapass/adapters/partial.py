@@ -48,11 +48,14 @@ def adapt_left_out(compiled: CompiledModel, decisions: Decisions) -> None:
 
 
 def with_experts(stored: StoredAdapter, decisions: Decisions) -> StoredAdapter:
-    """One that adapts no expert gets the model's initial adapters there, which do nothing."""
+    """The adapter, with the model's initial ones, which do nothing, if it adapts no expert."""
     stacks = [site for site in decisions.sites if site.site.experts]
     is_quantized = any(site.site.format.is_quantized for site in stacks)
     if is_quantized and KEEP_EXPERTS in stored.record.plan_settings:
-        notice(f"{stored.folder} was trained on unquantized experts: keep_experts=True gives those")
+        notice(
+            f"{stored.folder} was trained on unquantized experts, but these are quantized, so its "
+            "outputs differ a little: pass keep_experts=True for the same ones"
+        )
     has_experts = any(matches(stored.plan.target_parameters, site.parameter) for site in stacks)
     stacks = [site for site in stacks if site.rank]
     if not stacks or has_experts:

@@ -17,7 +17,7 @@ from lorapass.utils.wrapped_models import is_pretrained
 def peft_config(
     model: nn.Module, decisions: Decisions, naming: Naming, sites: list[SiteDecision]
 ) -> dict[str, Any]:
-    """`sites` are those that PEFT is to adapt."""
+    """The content of `adapter_config.json`. `sites` are those that PEFT is to adapt."""
     plan = decisions.plan
     bare = [site for site in sites if is_bare(model, site)]
     modules = [site for site in sites if site not in bare]
@@ -57,7 +57,7 @@ def _patterns(
     value_of: Callable[[str], float],
     name_in_peft: Mapping[str, str],
 ) -> dict[str, Any]:
-    """With an entry in front for each site that PEFT would give another value by its own name."""
+    """The patterns, after an entry for each site that PEFT would give another value by name."""
     pinned = {
         re.escape(theirs): value_of(ours)
         for ours, theirs in name_in_peft.items()

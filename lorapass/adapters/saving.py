@@ -29,9 +29,17 @@ from lorapass.utils.wrapped_models import is_pretrained, is_within
 
 
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write the adapter in PEFT's format. On failure, an earlier one in `folder` stays whole.
+    """Write a model's adapter in PEFT's format, whatever the layout.
 
     Every rank must call it. Rank 0 writes, and none returns before it has.
+
+    Args:
+        model: A transformed model.
+        folder: Made if need be. On failure, an earlier adapter in it stays whole.
+
+    Example:
+        >>> lorapass.save_adapter(model, "adapter")
+        >>> peft.PeftModel.from_pretrained(base, "adapter")
     """
     compiled = compiled_of(model)
     paths = [*frozen_shapes(compiled.model, compiled.decisions), *compiled.decisions.trained]
@@ -39,7 +47,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 
 def save_part(compiled: CompiledModel, part: str, folder: Path) -> None:
-    """The adapter of the module at that path, as if that were the whole model."""
+    """Save the adapter of the module at the path `part`, as if that were the whole model."""
     model, decisions = compiled.model, compiled.decisions
     naming, heads = Naming.of(model, part), _task_heads(model, part)
     state, carried = adapter_state(model), carried_tensors(compiled, heads)
@@ -83,7 +91,7 @@ def save_part(compiled: CompiledModel, part: str, folder: Path) -> None:
 
 
 def _task_heads(model: nn.Module, part: str) -> list[str]:
-    """PEFT's class for a task replaces these modules whole, and so needs all their tensors."""
+    """The modules that PEFT's class for a task replaces whole, and so needs all tensors of."""
     module = model.get_submodule(part)
     tasks = [task for task, end in TASK_CLASSES.items() if type(module).__name__.endswith(end)]
     names = TASK_HEADS[tasks[0]] if tasks and is_pretrained(module) else ()
@@ -91,7 +99,7 @@ def _task_heads(model: nn.Module, part: str) -> list[str]:
 
 
 def _is_folded(site: SiteDecision, decisions: Decisions, heads: list[str]) -> bool:
-    """Where PEFT would apply no adapter, it is given the weight with the adapter added."""
+    """Whether the weight is saved with its adapter added, as PEFT would apply none there."""
     if not site.peft_limit and not any(is_within(site.name, head) for head in heads):
         return False
     if sum(each.shared_as == site.shared_as for each in decisions.parameters.values()) == 1:
@@ -107,7 +115,7 @@ def _folded_weight(compiled: CompiledModel, site: SiteDecision, state: dict[str,
 
 
 def _under_wrappers(path: str, sites: list[SiteDecision]) -> str:
-    """PEFT moves a module into a wrapper, once for each of its adapted weights."""
+    """The path under PEFT, which wraps a module once for each of its adapted weights."""
     owners = [site.parameter.rpartition(".")[0] for site in sites]
     for owner in sorted((each for each in owners if each and is_within(path, each)), reverse=True):
         path = owner + WRAPPED + path.removeprefix(owner)

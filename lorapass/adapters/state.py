@@ -20,9 +20,17 @@ from lorapass.runtime.ops.collectives import sum_together
 
 
 def adapter_state(model: nn.Module, grads: bool = False) -> dict[str, Tensor]:
-    """Copies of the adapter's tensors, or of their gradients (zeros where there is none).
+    """Copies of a model's whole adapter tensors, under PEFT's keys.
 
     Under a pipeline every rank must call it, and each gets every stage's.
+
+    Args:
+        model: A transformed model.
+        grads: Give the gradients instead, with zeros where there is none.
+
+    Example:
+        >>> lorapass.step(model, batch)
+        >>> gradients = lorapass.adapter_state(model, grads=True)
     """
     compiled, own = compiled_of(model), parameters_by_key(model)
     state = {}
@@ -43,9 +51,16 @@ def adapter_state(model: nn.Module, grads: bool = False) -> dict[str, Tensor]:
 def load_adapter(
     model: nn.Module, folder: str | os.PathLike[str], *, allow_other_base: bool = False
 ) -> None:
-    """Replace the adapter's values by those in `folder`. A mismatch changes nothing.
+    """Replace a model's adapter values by stored ones. A mismatch changes nothing.
 
-    An adapter that was trained on other weights is refused, unless `allow_other_base` is set.
+    Args:
+        model: A transformed model, whose plan has the adapter's shape. Every rank must call it.
+        folder: An adapter in PEFT's format, from lorapass or from PEFT.
+        allow_other_base: Accept an adapter that was trained on other weights.
+
+    Example:
+        >>> model = lorapass.load(name, lorapass.Plan.from_peft("adapter"))
+        >>> lorapass.load_adapter(model, "adapter")
     """
     plan = compiled_of(model).decisions.plan
     with failing_together(plan.world_size > 1):
@@ -55,7 +70,7 @@ def load_adapter(
 
 
 def load_stored(model: nn.Module, stored: StoredAdapter, is_resuming: bool = False) -> None:
-    """If it does not fit on one rank, all fail. One that resumes a run must have every tensor."""
+    """Load an adapter on all ranks, or on none. One that resumes a run must have every tensor."""
     compiled = compiled_of(model)
     with failing_together(compiled.decisions.plan.world_size > 1):
         stacks = [site.parameter for site in compiled.decisions.sites if site.site.experts]
@@ -80,7 +95,16 @@ def _check_base(compiled: CompiledModel, stored: StoredAdapter) -> None:
 
 
 def parameter_groups(model: nn.Module, lr: float, loraplus_ratio: float) -> list[dict[str, Any]]:
-    """For a torch optimizer, LoRA+: each `B` learns `loraplus_ratio` times faster than the rest."""
+    """Parameter groups for LoRA+: first all others, and then the `B` matrices.
+
+    Args:
+        model: A transformed model.
+        lr: The learning rate of every trainable parameter but the `B` matrices.
+        loraplus_ratio: How many times faster the `B` matrices learn.
+
+    Example:
+        >>> optimizer = torch.optim.AdamW(lorapass.parameter_groups(model, 2e-4, 16))
+    """
     if not 0 < loraplus_ratio < float("inf"):
         raise PlanError(f"loraplus_ratio={loraplus_ratio!r} is invalid: it must be above 0")
     own, decisions = parameters_by_key(model), compiled_of(model).decisions

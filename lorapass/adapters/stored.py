@@ -45,7 +45,7 @@ _SHAPING = (
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    """Beside its own tensors, it has those that its base lacks, such as a new head."""
+    """An adapter as it was read: its own tensors, and those that its base lacks, such as a head."""
 
     folder: Path
     plan: Plan
@@ -68,7 +68,7 @@ class StoredAdapter:
         tensors: dict[str, Tensor],
         record: AdapterMetadata,
     ) -> Self:
-        """From what the folder's two files hold."""
+        """The adapter that the contents of a folder's two files describe."""
         where = str(folder / CONFIG_FILE)
         try:
             plan = Plan(**settings_of(record.with_folded(config), where, is_trained=True))
@@ -82,7 +82,7 @@ class StoredAdapter:
         return cls(folder, plan, tensors, record, config)
 
     def for_model(self, model: nn.Module) -> Self:
-        """Under the model's own paths, if it has those of the checkpoint's declared class."""
+        """The adapter under the model's own paths, if it has those of the declared class."""
         naming = Naming.of(model, saved_part(model, ()))
         modules, paths = dict(model.named_modules()), adapted_modules(self.tensors)
         if sum(naming.in_model(path) in modules for path in paths) <= len(paths & modules.keys()):
@@ -96,7 +96,7 @@ class StoredAdapter:
         return dataclasses.replace(self, plan=plan, tensors=tensors, record=record)
 
     def naming(self, stacks: Sequence[str]) -> Self:
-        """A config need not have `target_parameters`: the keys tell which `stacks` are adapted.
+        """The adapter with `target_parameters`, where only its keys tell which `stacks` it adapts.
 
         Where a module has more stacks than adapters, `target_modules` chooses among them.
         """
@@ -151,7 +151,7 @@ class StoredAdapter:
         return len(self.tensors[PREFIX + path]) if PREFIX + path in self.tensors else None
 
     def frozen_tensors(self, model: nn.Module, decisions: Decisions) -> dict[str, Tensor]:
-        """By their paths in the model: those that replace a frozen parameter or a buffer."""
+        """Its tensors that replace a frozen parameter or a buffer, by their paths in the model."""
         paths = sorted(frozen_shapes(model, decisions))
         return {p: self.tensors[PREFIX + p] for p in paths if PREFIX + p in self.tensors}
 
@@ -160,7 +160,7 @@ class StoredAdapter:
         return path in self.record.base and differ(self.record.base[path], sample)
 
     def check_codes(self, quant: str) -> None:
-        """The two 4-bit formats lie further from each other than either does from the original."""
+        """Refuse NF4 for FP4 or the reverse, which differ more than each from the original."""
         trained_on = self.record.quantization.get("quant")
         if (quant, trained_on) in (("nf4", "fp4"), ("fp4", "nf4")):
             self.refuse_base(f"its codes were {trained_on}, and these are {quant}")
@@ -177,6 +177,7 @@ class StoredAdapter:
         )
 
     def check(self, model: nn.Module, decisions: Decisions) -> None:
+        """Refuse an adapter whose keys, shapes or scales do not fit, or that is not finite."""
         shapes = {entry.key: entry.shape for entry in entries_of(decisions)}
         own = {key: self.tensors[key] for key in shapes if key in self.tensors}
         frozen = {PREFIX + path: shape for path, shape in frozen_shapes(model, decisions).items()}
@@ -208,7 +209,7 @@ def _plain_key(key: str) -> str:
 def check_finite(
     tensors: Mapping[str, Tensor], consequence: str, allows_infinity: bool = False
 ) -> None:
-    """A frozen tensor may be a mask, which holds infinity."""
+    """Refuse NaN and, unless the tensors are frozen and may be masks, infinity."""
     for key, tensor in tensors.items():
         if tensor.isnan().any() if allows_infinity else not tensor.isfinite().all():
             raise AdapterError(f"{key} holds NaN or infinity: {consequence}")

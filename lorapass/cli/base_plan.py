@@ -23,6 +23,7 @@ with_other_base_flag = click.option(
 
 
 def base_plan(adapter: Path | None, flags: dict[str, Any]) -> Plan:
+    """The plan for the adapter's base: as it was trained, with `flags` on top."""
     if adapter is not None and not adapter.is_dir():
         raise AdapterError(f"--adapter {adapter} is not a folder")
     saved: dict[str, Any] = {"quant": "none"}

@@ -13,13 +13,15 @@ from lorapass.utils.text import printable
 
 
 class _PrintableRecord(logging.LogRecord):
+    """A log record whose message has its control characters spelled out."""
+
     def getMessage(self) -> str:
         return printable(super().getMessage())
 
 
 @contextlib.contextmanager
 def escaping_foreign_text() -> Iterator[None]:
-    """In every logger's messages, in warnings, and in the traceback of a fault."""
+    """Spell out control characters in log messages, warnings and a fault's traceback."""
     make_record, format_warning = logging.getLogRecordFactory(), warnings.formatwarning
     logging.setLogRecordFactory(_PrintableRecord)
     warnings.formatwarning = lambda *a, **k: printable(format_warning(*a, **k))

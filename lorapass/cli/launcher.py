@@ -71,6 +71,7 @@ class _Supervisor:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["_Supervisor"]:
+        """Handle stop signals, and the ends of ranks, within the block."""
         handlers: dict[int, Any] = {
             **dict.fromkeys(heeded_signals(), self._pass_on),
             signal.SIGCHLD: self._look_for_failures,
@@ -85,7 +86,7 @@ class _Supervisor:
                 signal.signal(number, handler)
 
     def exit_status(self, failures: Mapping[int, ProcessFailure]) -> int:
-        """Raises the cause of a failure, not what it did to the other ranks."""
+        """The job's exit status. A failure's cause is raised, not its effect on other ranks."""
         if not failures:
             return 0
         by_rank = sorted(failures.items())
@@ -172,7 +173,7 @@ def _loopback_store() -> Iterator[int]:
 
 @contextlib.contextmanager
 def _environment(ranks: int) -> Iterator[None]:
-    """What the agent and the ranks read. The user's own thread count and interface win."""
+    """Set the variables that the agent and ranks read. The user's threads and interface win."""
     saved = dict(os.environ)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -16,7 +16,7 @@ _NO_MEMORY = re.compile(
 
 @contextlib.contextmanager
 def reporting_memory_errors() -> Iterator[None]:
-    """It imports nothing once memory has run out. A step's own error says more, and passes."""
+    """Turn an allocation failure into a `RunError`, importing nothing once memory is out."""
     try:
         yield
     except LorapassError:
@@ -31,7 +31,7 @@ def reporting_memory_errors() -> Iterator[None]:
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
-    """The tracer wraps what it meets in errors of its own."""
+    """Whether it, or an error that it wraps as the tracer's do, is an allocation failure."""
     if error is None:
         return False
     is_told = isinstance(error, RuntimeError | ImportError) and _NO_MEMORY.search(str(error))

@@ -11,7 +11,7 @@ from lorapass.errors import PlanError
 
 
 def check_plan(model: str, plan: Plan) -> None:
-    """Makes rank 0's decisions and, for a pipeline, cuts the traced graph into its stages."""
+    """Make rank 0's decisions and, for a pipeline, cut the traced graph into its stages."""
     with _silence():
         evaluator = PlanEvaluator(model, plan)
         evaluator.decisions(plan)
@@ -26,7 +26,7 @@ def check_plan(model: str, plan: Plan) -> None:
 
 @contextlib.contextmanager
 def _silence() -> Iterator[None]:
-    """Rank 0 will give the same notices."""
+    """Hide notices, as rank 0 will give the same ones."""
     logging.disable(logging.WARNING)
     try:
         yield

@@ -20,6 +20,7 @@ _STEPS_IN_ESTIMATE = 50
 
 @contextlib.contextmanager
 def showing_progress(out: Path) -> Iterator[Observer]:
+    """The observer for this terminal or log."""
     console = Console(stderr=True)
     if not (sys.stderr.isatty() and console.is_interactive):
         yield _Lines(out)
@@ -40,6 +41,8 @@ def _stop(bar: Progress) -> None:
 
 
 class _Lines(Observer):
+    """Shows a run as plain lines."""
+
     def __init__(self, out: Path) -> None:
         self._out = out
         self._steps = self._first_step = 0
@@ -82,7 +85,7 @@ class _Lines(Observer):
             say(f"step {step}/{self._steps}  {figures}")
 
     def _time_left(self, step: int) -> str:
-        """Measured from the end of the first step, which also traces the model."""
+        """The time left, measured from the end of the first step, which also traces the model."""
         ends = self._step_ends
         if len(ends) < 2:
             return ""
@@ -91,6 +94,8 @@ class _Lines(Observer):
 
 
 class _Bar(_Lines):
+    """Shows a run as a progress bar."""
+
     def __init__(self, out: Path, bar: Progress) -> None:
         super().__init__(out)
         self._bar = bar

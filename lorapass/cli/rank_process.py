@@ -29,6 +29,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class ReportedError(NamedTuple):
+    """A rank's error, as it reaches the launcher."""
+
     message: str
     time: float
     blames_a_peer: bool
@@ -36,7 +38,10 @@ class ReportedError(NamedTuple):
 
 @contextlib.contextmanager
 def acting_as_a_rank() -> Iterator[None]:
-    """A failure ends the process at once: an orderly exit could wait on a peer that hangs."""
+    """Run a command as one rank, of which only the first speaks.
+
+    A failure ends the process at once: an orderly exit could wait on a rank that hangs.
+    """
     _die_with_launcher()
     if not launch_env.is_first_rank():
         mute_notices()
@@ -63,7 +68,7 @@ def reported_error(failure: Any) -> ReportedError | None:
 
 
 def _report(error: LorapassError) -> None:
-    """Through the agent's error file, from which lorapass's launcher shows only the cause."""
+    """Write the error to the agent's file, from which lorapass's launcher shows only the cause."""
     report = ReportedError(printable(str(error)), time.time(), isinstance(error, PeerError))
     details = {"py_callstack": report.message, "timestamp": str(int(report.time))}
     content = {"message": {"message": report.message, "extraInfo": details}, "lorapass": report}
@@ -83,7 +88,7 @@ def _exit(status: int) -> NoReturn:
 
 
 def _die_with_launcher() -> None:
-    """The agent starts ranks in sessions of their own, where they would outlive it."""
+    """Have Linux kill this rank when its launcher dies, as it is in a session of its own."""
     if sys.platform != "linux" or not launch_env.has_elastic_agent():
         return
     launcher = os.environ.get(LAUNCHER_VARIABLE, str(os.getppid()))

@@ -19,7 +19,7 @@ class RemembersArguments(click.Command):
 
 
 def relaunch(model: str, plan: Plan, *more_flags: str) -> int:
-    """The job's exit status. No rank starts for a plan that the model cannot take."""
+    """Start the ranks, unless the model cannot take the plan, and return their exit status."""
     from lorapass.cli.launcher import launch
     from lorapass.cli.plan_check import check_plan
 

@@ -15,7 +15,7 @@ EXIT_INTERRUPTED = 130
 
 
 def exit_status_of_signal(number: int) -> int:
-    """As a shell gives it."""
+    """The exit status that a shell gives a process which this signal has ended."""
     return 128 + number
 
 
@@ -61,6 +61,8 @@ def leave_progress_bar() -> None:
 
 
 class _NoticeHandler(logging.Handler):
+    """Writes notices to stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 

@@ -34,7 +34,28 @@ def _setting(default: Any, help: str, choices: tuple[Any, ...] = ()) -> Any:
 
 @dataclass(frozen=True)
 class Plan:
-    """How to adapt, quantize and lay out a model. `Plan()` is ordinary QLoRA."""
+    """How to adapt, quantize and lay out a model. `Plan()` is ordinary QLoRA.
+
+    Each field is also a flag and a key of a plan file. An invalid one raises `PlanError`.
+
+    Args:
+        rank, alpha, dropout, rslora, dora, rank_pattern, alpha_pattern: The adapters, as in PEFT.
+        targets, exclude: The linears to adapt: "all-linear", names or suffixes, or a regex.
+        target_parameters: Weights to adapt beside those, such as stacked experts.
+        train_modules: Modules to train whole.
+        seed: Seeds the adapters' initial values, their dropout and the data's order.
+        quant, double_quant, block_size: The frozen linears' format: "nf4", "fp4", "int8" or "none".
+        keep_experts: Leave stacked experts unquantized and without adapters.
+        precision, int8_backward: The dtype of matmuls, and whether a CPU's backward may use int8.
+        recompute: Whether backward recomputes activations: "auto", "none" or "full".
+        tp, sp, mc2: Tensor-parallel ranks, sequence parallelism, and matmul-collective fusion.
+        pp, cuts, schedule: Pipeline stages, the modules at which they begin, and their schedule.
+        dp, microbatches: Data-parallel replicas, and the micro-batches of each step.
+
+    Example:
+        >>> plan = lorapass.Plan(rank=8, targets=["q_proj", "v_proj"], quant="int8")
+        >>> model = lorapass.load("HuggingFaceTB/SmolLM2-135M", plan)
+    """
 
     rank: int = _setting(16, "Rank of each adapter.")
     alpha: float = _setting(32, "The adapter's output is scaled by alpha / rank.")
@@ -48,7 +69,9 @@ class Plan:
     block_size: int = _setting(
         64, "Weights that share one scale.", (32, 64, 128, 256, 512, 1024, 2048, 4096)
     )
-    precision: str = _setting("auto", "Arithmetic of matmuls.", ("auto", "fp32", "bf16", "fp16"))
+    precision: str = _setting(
+        "auto", "The dtype in which matmuls compute.", ("auto", "fp32", "bf16", "fp16")
+    )
     recompute: str = _setting(
         "auto", "Recompute activations in backward to save memory.", ("auto", "none", "full")
     )
@@ -93,7 +116,7 @@ class Plan:
         self._check_targets()
 
     def name_for_patterns(self, module: str) -> str:
-        """As in PEFT, a weight among the `target_parameters` goes by its own path."""
+        """The name that patterns match: as in PEFT, the weight's if it is a target parameter."""
         is_parameter = any(f".{module}.weight".endswith(f".{t}") for t in self.target_parameters)
         return f"{module}.weight" if is_parameter else module
 
@@ -110,7 +133,15 @@ class Plan:
 
     @classmethod
     def from_peft(cls, config: Any, **overrides: Any) -> Self:
-        """From a `LoraConfig` or its dict, or from an adapter's folder or config file."""
+        """The plan with a PEFT config's adapter settings. An option that we lack is refused.
+
+        Args:
+            config: A `LoraConfig` or its dict, or the path of an adapter's folder or config file.
+            **overrides: Fields of `Plan`, which win over the config.
+
+        Example:
+            >>> plan = lorapass.Plan.from_peft(peft.LoraConfig(r=8), quant="none")
+        """
         if isinstance(config, str | os.PathLike):
             from lorapass.peft_format.files import CONFIG_FILE, read_config, read_header
 

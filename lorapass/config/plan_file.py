@@ -17,7 +17,7 @@ _TOO_DEEP = "nested too deeply for a plan, which is a flat list of keys"
 
 
 def plan_to_toml(plan: Plan) -> str:
-    """Every setting is written, so that a later change of defaults cannot alter the plan."""
+    """The plan as TOML, with every setting, so that a later change of defaults cannot alter it."""
     import tomli_w  # Only writing needs it, so the rest runs from a bare source tree.
 
     return tomli_w.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(plan)})

@@ -1,4 +1,4 @@
-"""From a data file to batches, one stage per module.
+"""Turns data files into batches, one stage per module.
 
 sources ──► readers ──► layouts ──► tokenizing ──► examples ──► batches
 files       records     rows        tokens and     cut to       padded

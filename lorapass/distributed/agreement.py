@@ -64,7 +64,7 @@ def agree_on_call(inputs: Any, training: bool, group: dist.ProcessGroup | None =
 
 @contextlib.contextmanager
 def failing_together(is_distributed: bool) -> Iterator[None]:
-    """No rank goes on until all have left the block. A refusal on one is raised on all."""
+    """A barrier at the block's end, at which one rank's refusal is raised on all."""
     failure = None
     try:
         yield

@@ -7,6 +7,8 @@ from lorapass.runtime.core.sharding import TpGroup
 
 
 class MeshCoordinate(NamedTuple):
+    """A rank's index along the data-, pipeline- and tensor-parallel dims of the mesh."""
+
     dp: int = 0
     pp: int = 0
     tp: int = 0

@@ -60,7 +60,7 @@ def checked_device(wanted: str | torch.device, ranks: int, flag: str) -> torch.d
 
 
 def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """A script may move its model to a GPU and leave another current, with its own generator."""
+    """A context in which `device` is the current GPU, whose generator is then the one in use."""
     if device.type != "cuda" or device.index == torch.cuda.current_device():
         return contextlib.nullcontext()
     return torch.cuda.device(device)
@@ -73,7 +73,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def identity_of(device: torch.device) -> str | None:
-    """The same in every process that uses this GPU, however each numbers it. None for a CPU."""
+    """A GPU's UUID, which does not depend on how a process numbers it. None for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 

@@ -35,7 +35,10 @@ _MESHES: dict[tuple[Any, ...], Mesh] = {}
 
 
 def join(plan: Plan) -> Mesh:
-    """A collective call. It starts the process group under torchrun, and checks the plan."""
+    """Check the plan on all ranks, and return this rank's mesh. A collective call.
+
+    Under torchrun it also starts the process group.
+    """
     if not dist.is_initialized() and launch_env.world_size() > 1:
         with reporting_peers():
             start_process_group(timeout())

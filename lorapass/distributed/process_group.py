@@ -8,8 +8,9 @@ _ATTEMPT_KEY = "lorapass/attempt"
 
 
 def start_process_group(timeout: datetime.timedelta) -> None:
-    """torchrun keeps its store over a restart, where gloo would find the dead ranks' addresses.
+    """Start the default process group, on gloo, with keys of its own in torchrun's store.
 
+    torchrun keeps its store over a restart, where gloo would find the dead ranks' addresses.
     So each attempt has a prefix. It is counted in the store, as hosts count restarts differently.
     """
     store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))

@@ -14,7 +14,10 @@ from lorapass.runtime.transports.group import Group
 
 @contextlib.contextmanager
 def own_gradients(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """Inside, `.grad` is this step's alone. After a failure it is as it was before."""
+    """A context in which `.grad` is one step's alone. Earlier gradients are added at its end.
+
+    After a failure `.grad` is as it was before.
+    """
     earlier = [parameter.grad for parameter in parameters]
     own: list[Tensor | None] = [None] * len(parameters)
     drop_gradients(parameters)
@@ -32,7 +35,7 @@ def drop_gradients(parameters: Sequence[nn.Parameter]) -> None:
 
 
 def sum_gradients(parameters: Sequence[nn.Parameter], replicas: Group) -> None:
-    """As in one process, a parameter that no replica has used keeps no gradient."""
+    """Sum gradients over the replicas. A parameter that none has used keeps no gradient."""
     terms = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.float32, device="cpu")
     if terms[0].is_cpu:
@@ -44,7 +47,7 @@ def sum_gradients(parameters: Sequence[nn.Parameter], replicas: Group) -> None:
 
 
 class GradientAveraging:
-    """After each backward pass that adds to `.grad`, the replicas average theirs, as under DDP."""
+    """Hooks that average `.grad` over the replicas after each backward pass, as DDP does."""
 
     def __init__(self) -> None:
         self._parameters: Sequence[nn.Parameter] = ()
@@ -63,7 +66,7 @@ class GradientAveraging:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For a step, which sums for itself. It holds on autograd's own threads too."""
+        """No averaging within, on autograd's threads either: a step sums for itself."""
         self._is_paused = True
         try:
             yield

@@ -46,6 +46,8 @@ def merge_checkpoint(
 
 
 class _Merge:
+    """The tensors and the config of a base with an adapter added."""
+
     def __init__(
         self, checkpoint: PretrainedSource, stored: StoredAdapter, plan: Plan, dtype: torch.dtype
     ) -> None:
@@ -72,7 +74,7 @@ class _Merge:
         self._is_new_class = not is_declared and (has_own_head or bool(lacking))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Under a new class, the head of the old one is left out."""
+        """Each tensor under the checkpoint's key. A new class leaves the old one's head out."""
         weights = self._checkpoint.weights
         changed = set(filter(self._weights.is_changed, self._decisions.parameters))
         for key, values in weights.restored(self._values, changed):
@@ -86,6 +88,7 @@ class _Merge:
             yield key, self._cast(key, weights.read_unused(key))
 
     def config(self) -> Any:
+        """The base's config, with the class, head, vocabulary and dtype of the result."""
         config, own = copy.deepcopy(self._checkpoint.pretrained.config), self._model.config
         if self._is_new_class or not config.architectures:
             config.architectures = [self._naming.kind.__name__]
@@ -105,7 +108,7 @@ class _Merge:
         return config
 
     def _cast(self, key: str, values: Tensor) -> Tensor:
-        """What a half-precision checkpoint keeps in fp32 stays so."""
+        """The values in the output's dtype. What a 16-bit checkpoint keeps in fp32 stays so."""
         stored = self._checkpoint.weights.files.describe(key).dtype
         is_kept = stored == torch.float32 and self._model.config.dtype in HALF_DTYPES
         return checked_cast(key, values, stored if is_kept else self._dtype, may_be_mask=True)

@@ -31,6 +31,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write the tensors as one file, or as numbered shards with their index."""
     shard: dict[str, Tensor] = {}
     keys: list[list[str]] = []
     total = 0

@@ -34,7 +34,7 @@ _MODULES_FILE = "modules.json"  # A sentence encoder's list of its subfolders.
 def write_side_files(
     folder: Path, checkpoint: PretrainedSource, config: Any, adapter: Path
 ) -> None:
-    """`config` is the base's, as the merge has changed it."""
+    """Write the configs, the tokenizer and the rest. `config` is the merged model's."""
     pretrained, model = checkpoint.pretrained, checkpoint.model
     for name in _side_files(pretrained.repository):
         if source := pretrained.repository.fetch(name):
@@ -51,7 +51,7 @@ def write_side_files(
 
 
 def _side_files(repository: Repository) -> Iterator[str]:
-    """Of the subfolders, only those that are a part of the model."""
+    """The base's files to copy: no weights, and only subfolders that are a part of the model."""
     names = _listing(repository)
     listed = repository.fetch(_MODULES_FILE) if _MODULES_FILE in names else None
     modules = listed.read_text(errors="replace") if listed else ""
@@ -71,14 +71,15 @@ def _listing(repository: Repository) -> list[str]:
             return huggingface_hub.list_repo_files(repository.name, revision=repository.revision)
         except Exception as error:  # The hub client lets its HTTP library's errors through.
             notice(
-                f"only the cached side files are copied, as the hub lists none: {one_line(error)}"
+                f"the hub did not list the model's files ({one_line(error)}), so the merged "
+                "checkpoint gets only those that are cached. Merge again online for the rest"
             )
     files = (path for path in repository.folder.rglob("*") if path.is_file())
     return sorted(path.relative_to(repository.folder).as_posix() for path in files)
 
 
 def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
-    """To a config file's content, which otherwise stays as the libraries that read it know it."""
+    """Change a config file's `settings` where `after` differs from `before`, and nowhere else."""
     for key in before.keys() - after.keys():
         settings.pop(key, None)
     for key, value in after.items():
@@ -91,7 +92,10 @@ def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict
 
 
 def _write_tokenizer(folder: Path, checkpoint: PretrainedSource, adapter: Path) -> Any:
-    """The one that was trained with, or None. A run uses our chat format where it has none."""
+    """Write and return the tokenizer that was trained with, if there is one.
+
+    A run uses our chat format where the tokenizer has none.
+    """
     try:
         tokenizer = tokenizer_of(checkpoint.pretrained, adapter)
     except ModelError as error:
@@ -111,7 +115,7 @@ def _write_tokenizer(folder: Path, checkpoint: PretrainedSource, adapter: Path) 
 
 
 def _write_generation_config(folder: Path, model: Any, tokenizer: Any) -> None:
-    """It also stops at the tokens with which the chat format ends an answer."""
+    """Write the base's generation settings, with the chat format's end tokens added."""
     path, generation = folder / GENERATION_FILE, model.generation_config
     # Its own `save_pretrained` refuses settings that many published checkpoints have.
     settings = read_json_object(path) if path.is_file() else json.loads(generation.to_json_string())

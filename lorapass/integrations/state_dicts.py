@@ -21,7 +21,10 @@ _FORMATS_KEY = "quantization_formats"
 
 
 def state_dict_attributes(model: nn.Module) -> dict[str, Any]:
-    """torch calls these before it reaches any layer, also when the model is part of another."""
+    """The model's own methods for saving and loading its state.
+
+    torch calls these before it reaches any layer, also when the model is part of another.
+    """
     return {
         "_save_to_state_dict": functools.partial(_save_own_state, model),
         "_load_from_state_dict": functools.partial(_load_own_state, model),
@@ -29,7 +32,7 @@ def state_dict_attributes(model: nn.Module) -> dict[str, Any]:
 
 
 def as_tensor(value: Any) -> Tensor:
-    """JSON in the only form that a state can hold."""
+    """A JSON value as a tensor of bytes, the only form that a state can hold."""
     return torch.tensor(
         list(json.dumps(value, sort_keys=True).encode()), dtype=torch.uint8, device="cpu"
     )

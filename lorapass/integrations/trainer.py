@@ -33,7 +33,10 @@ _WITH_A_REFERENCE = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
 
 
 def trainer_attributes(model: nn.Module, plan: Plan) -> dict[str, Any]:
-    """Attributes for the instances, by path. Partial functions, unlike closures, follow a copy."""
+    """What a transformed model needs for a Trainer, as attributes by path.
+
+    They are partial functions, which unlike closures follow a copy of the model.
+    """
     attributes: dict[str, Any] = {
         **state_dict_attributes(model),
         **inner_attributes(model),
@@ -46,7 +49,10 @@ def trainer_attributes(model: nn.Module, plan: Plan) -> dict[str, Any]:
 
 
 class _TrainerWatch:
-    """A false `is_quantized`. A Trainer tests that first, and offers a model no other hook."""
+    """A false `is_quantized` that notices a Trainer being built, to check and amend it.
+
+    A Trainer tests that attribute first, and offers a model no other hook.
+    """
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._model, self._plan = model, plan
@@ -98,7 +104,7 @@ def _refuse_own_reference(name: str, arguments: dict[str, Any]) -> None:
 
 
 def _save_adapters_too(trainer: Any, model: nn.Module) -> None:
-    """A Trainer calls `save_pretrained` only on transformers' own classes."""
+    """Make a Trainer save the adapter of a model on which it calls no `save_pretrained`."""
     if not is_pretrained(model) and not saves_its_parts(model) and "_save" not in vars(trainer):
         trainer._save = functools.partial(_save_for_trainer, trainer, trainer._save)
 

@@ -33,6 +33,7 @@ _OTHER_WEIGHTS = (
 
 
 def resume_state(model: nn.Module) -> dict[str, Tensor]:
+    """All that a Trainer needs to resume: the adapter, and the dropout's step count."""
     compiled = compiled_of(model)
     carried = carried_tensors(compiled)
     return {
@@ -57,7 +58,7 @@ def holds_a_model(folder: Path) -> bool:
 def load_state_dict(
     model: nn.Module, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any
 ) -> Any:
-    """That of a transformed model: it also takes what `resume_state` gave."""
+    """A transformed model's `load_state_dict`, which also takes what `resume_state` gave."""
     if _STATE_KEY not in state_dict:
         return type(model).load_state_dict(model, state_dict, *args, **kwargs)
     compiled, tensors = compiled_of(model), dict(state_dict)

@@ -24,6 +24,7 @@ def saves_its_parts(model: nn.Module) -> bool:
 
 
 def inner_attributes(model: nn.Module) -> dict[str, Any]:
+    """The saving methods of the model and of the transformers models in it, by path."""
     attributes: dict[str, Any] = {
         f"{path}.save_pretrained": functools.partial(_save_inner, model, path)
         for path, module in model.named_modules()
@@ -35,7 +36,7 @@ def inner_attributes(model: nn.Module) -> dict[str, Any]:
 
 
 def _save_wrapper(model: Any, /, *args: Any, **options: Any) -> Any:
-    """The transformers models save their adapters, and all other parts their merged weights."""
+    """A wrapper's `save`: transformers models save adapters, and other parts merged weights."""
     if not _bound_outside(model):
         return type(model).save(model, *args, **options)
     from lorapass.merging.model import merge
@@ -48,7 +49,7 @@ def _save_wrapper(model: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _save_inner(model: nn.Module, path: str, /, *args: Any, **options: Any) -> None:
-    """Called by itself, it would leave the wrapper's own linears to a `state_dict` of codes."""
+    """An inner model's `save_pretrained`, refused if the wrapper has transformed linears too."""
     if outside := _bound_outside(model):
         raise _refusal(path, outside[0])
     _save_own_part(model, path, *args, **options)

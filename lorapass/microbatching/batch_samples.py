@@ -18,7 +18,10 @@ _TOKENS, _MOST_UNCUT_TOKENS = 9, 256
 
 
 def samples_of(batch: Batch, labelling: Labelling | None) -> Iterator[Batch]:
-    """With a few tokens of each row. Then, since an image needs its own, with all or without it."""
+    """Samples to try in turn: a few tokens of each row, all tokens, and the text alone.
+
+    The later ones are for images, which need their own tokens.
+    """
     yield _sample(batch, _TOKENS, labelling)
     if max(_lengths(batch), default=0) <= _MOST_UNCUT_TOKENS:
         yield _sample(batch, _MOST_UNCUT_TOKENS, labelling)
@@ -28,7 +31,7 @@ def samples_of(batch: Batch, labelling: Labelling | None) -> Iterator[Batch]:
 
 
 def with_values(sample: Batch, key: str, values: Collection[int]) -> Batch | None:
-    """With those `values` under `key`, in the first part alone. None if there are none to add."""
+    """The sample with `values` under `key` in its first part. None if there are none to add."""
     wanted = sorted(value for value in values if value >= 0)
     if not wanted or "mask" in key or key not in sample or sample[key].shape[:1] != (_ROWS,):
         return None
@@ -78,7 +81,7 @@ def _sample(batch: Batch, tokens: int, labelling: Labelling | None) -> Batch:
 
 
 def _positions(length: int, count: int, generator: torch.Generator) -> Tensor:
-    """For each row its first token, its last, and some between them."""
+    """Token positions for each row: its first, its last, and some between them."""
     order = torch.rand(_ROWS, length, generator=generator)
     order[:, 0] = order[:, -1] = -1
     return order.argsort(1)[:, :count].sort(1).values

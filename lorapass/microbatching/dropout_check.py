@@ -20,7 +20,7 @@ _FEATURES, _TOLERANCE = 8, 1e-2
 
 
 class InputRecorder:
-    """Watches the adapted linears of a `weightless`."""
+    """Records the inputs of the adapted linears in a weightless copy of the model."""
 
     def __init__(self, weightless: nn.Module, sites: Sequence[SiteDecision]) -> None:
         self._inputs: LinearInputs = {}

@@ -14,7 +14,7 @@ from lorapass.utils.loss_output import find_loss
 
 
 class Hook(NamedTuple):
-    """`table[key]`, which belongs to the module at `path`."""
+    """A user's forward hook: `table[key]`, on the module at `path`."""
 
     path: str
     table: dict[int, Any]
@@ -57,7 +57,7 @@ def changing_hooks(hooks: list[Hook], run: Callable[[], Any]) -> set[int]:
 
 @contextlib.contextmanager
 def refusing_changed_calls(model: nn.Module) -> Iterator[None]:
-    """Within, the hooks of the model itself must leave its inputs and its loss as they are."""
+    """A context that refuses hooks on the model itself which change its inputs or its loss."""
     # Holding the values keeps their ids unique.
     noted: list[tuple[Any, Any]] = []
 

@@ -1,8 +1,8 @@
 """Find how a model's loss on a batch follows from its losses on the batch's parts, if it does.
 
 A loss may be a mean over labels or over rows, or a sum. It may also weigh its terms itself, or mix
-rows, as a router's balancing loss and a batch norm do. So a mimic of the model runs on a small
-sample of the batch, whole and in parts, and a division is used only if it gives the same loss.
+rows, as a router's balancing loss and a batch norm do. So a weightless copy of the model runs on a
+small sample of the batch, whole and in parts, and only a division with the same loss is used.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class UndividedError(Exception):
 
 
 class Divisions:
-    """What has been found for one model, for each kind of batch and each hook."""
+    """A model's cache of how its loss divides, by batch signature, and of what its hooks do."""
 
     def __init__(self, decisions: Decisions) -> None:
         self._decisions = decisions
@@ -61,7 +61,7 @@ class Divisions:
         make_weightless: Callable[[], nn.Module],
         run_untraced: Callable[[Batch], Any],
     ) -> Division | None:
-        """None if the batch must stay whole. A collective call."""
+        """How this batch's loss divides, or None if it must stay whole. A collective call."""
         plan = self._decisions.plan
         if plan.dp * plan.microbatches == 1 or row_count(batch) == 1:
             return None
@@ -81,7 +81,8 @@ class Divisions:
             return found
         notice(
             f"the batch runs whole, in spite of dp={plan.dp} and "
-            f"microbatches={plan.microbatches}: {found}"
+            f"microbatches={plan.microbatches}: {found}. The result is exact, but these settings "
+            "save no time or memory: use a smaller batch if it does not fit"
         )
         return None
 
@@ -123,7 +124,10 @@ class Divisions:
     def _hook_fallback_reason(
         self, model: nn.Module, batch: Batch, run_untraced: Callable[[Batch], Any]
     ) -> str | None:
-        """A mimic runs without the user's hooks. So each new one is watched once, on a real row."""
+        """Why a user's hook keeps the batch whole, if one does.
+
+        A dry run has no hooks, so each new one is watched once, on a real row.
+        """
         plan, hooks = self._decisions.plan, hooks_of_submodules(model)
         new = [hook for hook in hooks if hook.key not in self._changes_values]
         # Ranks that share a model run together, though a hook may be on one alone.

@@ -22,7 +22,7 @@ _SHIFTED = "shift_labels"
 
 @dataclass(frozen=True)
 class Division:
-    """The loss is a mean, or a sum, over the labels of `labelling`, or without one over rows."""
+    """How a loss divides: it is a mean, or a sum, over the labels of `labelling` or over rows."""
 
     labelling: Labelling | None
     is_sum: bool = False
@@ -30,7 +30,7 @@ class Division:
 
 @dataclass(frozen=True)
 class Microbatch:
-    """The whole batch's loss is the sum of each micro-batch's, times its `weight`."""
+    """Some rows of a batch. The batch's loss is the sum of each one's, times its `weight`."""
 
     batch: Batch
     rows: Rows
@@ -40,7 +40,7 @@ class Microbatch:
 def microbatches_of(
     batch: Batch, plan: Plan, replica: int, division: Division | None
 ) -> list[Microbatch]:
-    """One replica's share. Those with no label are left out. A pipeline's all have one shape.
+    """One replica's micro-batches, but those with no label. A pipeline's all have one shape.
 
     Without a `division`, each replica runs the whole batch.
     """
@@ -68,7 +68,7 @@ def microbatches_of(
 
 
 def keys_of_labels(batch: Batch, labelling: Labelling) -> list[str]:
-    """The last holds the loss's targets."""
+    """The batch's keys that hold labels. The last holds the loss's targets."""
     return [key for key in (labelling.key, _SHIFTED) if isinstance(batch.get(key), Tensor)]
 
 
@@ -87,7 +87,7 @@ def _terms_of_rows(batch: Batch, labelling: Labelling | None) -> tuple[Tensor, l
 
 
 def row_count(batch: Batch) -> int:
-    """The first size that most of its tensors have."""
+    """A batch's number of rows: the first size that most of its tensors have."""
     sizes = [len(value) for value in batch.values() if isinstance(value, Tensor) and value.ndim]
     if not sizes or not max(sizes):
         raise DataError("the batch has no rows to divide")

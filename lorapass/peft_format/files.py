@@ -43,6 +43,7 @@ class AdapterMetadata:
 
     @classmethod
     def of(cls, metadata: Mapping[str, str], path: Path) -> Self:
+        """Parse a safetensors file's metadata, and refuse what is damaged or too new."""
         version = metadata.get(_VERSION_KEY, "1")
         if not version.isdecimal() or int(version) > FORMAT_VERSION:
             raise AdapterError(f"{path} has format version {version!r}: upgrade lorapass")
@@ -102,7 +103,7 @@ def _split(content: bytes) -> tuple[dict[str, Any], memoryview]:
 
 
 def _with_sorted_header(content: bytes) -> bytes:
-    """safetensors writes metadata in any order, but equal adapters should be equal files."""
+    """The file with its header sorted, so that equal adapters are equal files."""
     entries, values = _split(content)
     header = json.dumps(entries, sort_keys=True).encode()
     header += b" " * (-len(header) % 8)
@@ -128,6 +129,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_weights(folder: Path) -> tuple[dict[str, Tensor], AdapterMetadata]:
+    """The tensors and the metadata of the adapter in a folder."""
     path = folder / WEIGHTS_FILE
     if not path.is_file():
         is_pickled = (folder / "adapter_model.bin").exists()
@@ -142,6 +144,6 @@ def read_weights(folder: Path) -> tuple[dict[str, Tensor], AdapterMetadata]:
 
 
 def parse_weights(content: bytes, path: Path) -> tuple[dict[str, Tensor], AdapterMetadata]:
-    """From the bytes of a file that is known to be whole."""
+    """The tensors and the metadata in the bytes of a file that is known to be whole."""
     metadata = _split(content)[0].get("__metadata__", {})
     return safetensors.torch.load(content), AdapterMetadata.of(metadata, path)

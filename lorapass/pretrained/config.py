@@ -14,6 +14,7 @@ GENERATION_FILE = "generation_config.json"
 
 
 def read_config(repository: Repository) -> Any:
+    """The model's transformers config, checked against the limits."""
     where = f"{CONFIG_FILE} of model {repository.name!r}"
     settings = _read_settings(repository.folder / CONFIG_FILE)
     model_type = settings.get("model_type")
@@ -39,6 +40,7 @@ def read_config(repository: Repository) -> Any:
 
 
 def read_generation_config(repository: Repository) -> Any:
+    """The model's generation settings."""
     path = repository.fetch(GENERATION_FILE)
     # Older checkpoints keep these settings in config.json.
     settings = _read_settings(path or repository.folder / CONFIG_FILE)

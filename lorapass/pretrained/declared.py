@@ -13,7 +13,10 @@ from lorapass.pretrained.tensors.comparing import local_repository
 
 
 class Declared(NamedTuple):
-    """`modules` are the paths in that class. `places` has the path of each child of the part."""
+    """The class that a checkpoint declares, around the causal LM that is trained.
+
+    `modules` are the paths in that class. `places` has the path there of each child of the LM.
+    """
 
     kind: type
     modules: tuple[str, ...]
@@ -21,7 +24,7 @@ class Declared(NamedTuple):
 
 
 def declared_around(model: Any) -> Declared | None:
-    """None if the model is the whole, or its checkpoint is not on this machine to tell."""
+    """The declared class around the model. None if there is none, or no local config to tell."""
     repository = local_repository(model) if model.can_generate() else None
     try:
         if repository is None:

@@ -23,6 +23,8 @@ MAX_BUFFER_BYTES = 2 * 2**30
 
 
 class Limit(NamedTuple):
+    """The largest value allowed for the config keys that match `keys`."""
+
     what: str
     keys: str
     most: int
@@ -51,7 +53,7 @@ _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def check_settings(settings: Mapping[str, Any], config_class: Any, where: str) -> None:
-    """`settings` is a config file's content, and `where` names the file."""
+    """Refuse absurd sizes in a config file's content. `where` names the file."""
     if problem := next(_problems(settings, config_class, ()), None):
         raise ModelError(f"{where} is invalid: {problem}")
 
@@ -126,7 +128,7 @@ def limited_modules() -> Iterator[None]:
 
 
 def check_skeleton(model: nn.Module) -> None:
-    """For a model on the meta device, whose buffers are about to become real."""
+    """Refuse a model on the meta device whose parameters or buffers would be too large."""
     if (count := sum(each.numel() for each in model.parameters())) > MAX_PARAMETERS:
         raise ModelError(f"it has {count:,} parameters, above the limit of {MAX_PARAMETERS:,}")
     sizes = {name: each.numel() * each.itemsize for name, each in model.named_buffers()}

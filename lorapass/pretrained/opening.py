@@ -22,13 +22,15 @@ from lorapass.utils.text import one_line
 
 
 class Pretrained:
+    """A model's repository and config, which give its tokenizer, skeleton and weights."""
+
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self.name = repository.name
         self.config = read_config(repository)
 
     def tokenizer(self, folder: Path | None = None) -> Any:
-        """The model's own, or the one in `folder`."""
+        """The model's tokenizer, or the one in `folder`."""
         revision = None if folder else self.repository.revision
         source = folder or (self.name if revision else self.repository.folder)
         try:
@@ -57,7 +59,7 @@ class Pretrained:
         return model
 
     def has_weights(self) -> bool:
-        """Downloads nothing."""
+        """Whether the model has safetensors files. Downloads nothing."""
         return any(map(self.repository.holds, (SINGLE_FILE, INDEX_FILE)))
 
     def weights(self, model: Any, supplied: Collection[str] = ()) -> Weights:

@@ -19,7 +19,7 @@ CONFIG_FILE = "config.json"
 
 @dataclass(frozen=True)
 class Repository:
-    """With a `revision`, `folder` is that revision's place in the hub cache, filled on demand."""
+    """A model's files. With a `revision`, `folder` is in the hub's cache and fills on demand."""
 
     name: str
     folder: Path

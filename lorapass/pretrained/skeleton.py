@@ -1,4 +1,7 @@
-"""Build a transformers model with no weights: meta parameters and real buffers."""
+"""Build a transformers model with no weights: meta parameters and real buffers.
+
+That takes private methods of `PreTrainedModel`, which only this module calls.
+"""
 
 import copy
 import re
@@ -44,7 +47,7 @@ def build_skeleton(config: Any, model_class: Any = None) -> Any:
 
 
 def _cause(config: Any, error: Exception) -> str:
-    """A name that a model looks up, such as an activation's, fails with a bare KeyError."""
+    """Why a model failed to build. A name that it looks up fails with a bare KeyError."""
     missing = error.args[0] if isinstance(error, KeyError) and error.args else None
     for key, value in vars(config).items():
         if isinstance(value, str) and value == missing:
@@ -100,7 +103,7 @@ def _is_causal_lm(config: Any, declared: Any) -> bool:
 
 
 def _drop_stray_values(model: nn.Module) -> None:
-    """A few constructors, such as `torch.normal`, ignore the default device."""
+    """Move to meta the parameters whose constructors, such as `torch.normal`, ignored it."""
     for parameter in model.parameters():
         if not parameter.is_meta:
             placeholder = nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
@@ -108,7 +111,7 @@ def _drop_stray_values(model: nn.Module) -> None:
 
 
 def _fill_buffers(model: Any) -> None:
-    """A model's own initialiser computes its buffers; the mark makes it pass over parameters."""
+    """Compute the buffers with the model's initialiser, which passes over marked parameters."""
     for parameter in model.parameters():
         parameter._is_hf_initialized = True
     real: dict[torch.Tensor, torch.Tensor] = {}

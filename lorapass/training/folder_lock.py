@@ -13,6 +13,7 @@ LOCK_FILE = ".lorapass-lock"
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock, or refuse if another run has it."""
     path = folder / LOCK_FILE
     try:
         lock = filelock.FileLock(path).acquire(blocking=False)

@@ -19,6 +19,8 @@ from lorapass.version import version
 
 @dataclass(frozen=True)
 class RunInputs:
+    """A run's tokenized rows, its model's files and tokenizer, and the record of them all."""
+
     examples: Examples
     held_out: Examples | None
     record: dict[str, Any]  # of the settings and the data
@@ -34,7 +36,7 @@ class RunInputs:
 
 
 def check_data(settings: TrainingSettings, readers: int) -> None:
-    """Needs neither torch nor transformers, which take seconds to import."""
+    """Refuse broken data without torch or transformers, which take seconds to import."""
     for sources, options in _sources(settings):
         for pipe in filter(is_pipe, paths_of(sources) if readers > 1 else ()):
             raise DataError(f"{pipe} is a pipe, but each of {readers} ranks reads it: name a file")
@@ -43,6 +45,7 @@ def check_data(settings: TrainingSettings, readers: int) -> None:
 
 
 def read_inputs(settings: TrainingSettings) -> RunInputs:
+    """Open the model's config and tokenizer, and tokenize the data. No weights are fetched."""
     from lorapass.api.load import has_tokenizer, tokenizer_of
     from lorapass.pretrained import Pretrained
     from lorapass.pretrained.config import read_generation_config
@@ -52,7 +55,7 @@ def read_inputs(settings: TrainingSettings) -> RunInputs:
     pretrained = Pretrained(repository)
     tokenizer = tokenizer_of(pretrained, settings.adapter)
     if settings.adapter and has_tokenizer(settings.adapter):
-        # Loading makes room for the adapter's added tokens.
+        # Loading grows the embedding for the adapter's added tokens.
         config = pretrained.config.get_text_config()
         config.vocab_size = max(config.vocab_size, len(tokenizer))
     load = functools.partial(
@@ -92,7 +95,7 @@ def read_inputs(settings: TrainingSettings) -> RunInputs:
 
 
 def _evaluates_on_training_data(settings: TrainingSettings) -> bool:
-    """Whether it does so on request. If a folder or a dataset merely leads there, it is refused."""
+    """Whether the user asks to evaluate on training files. Reaching them unasked is refused."""
     if settings.eval_data is None:
         return False
     trained, evaluated = (

@@ -16,13 +16,13 @@ STOP_SIGNALS = (
 
 
 def heeded_signals() -> list[signal.Signals]:
-    """Under nohup, a hangup stays ignored."""
+    """The signals that stop a run. Under nohup, a hangup stays ignored."""
     ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not ignores_hangup]
 
 
 class Interruption:
-    """While entered, a stop signal is only noted, except inside `abandonable`."""
+    """Notes stop signals while it is entered. Only `abandonable` work is ever cut short."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.signal = 0  # the one that all ranks know of

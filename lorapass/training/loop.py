@@ -21,7 +21,10 @@ from lorapass.training.settings import TrainingSettings
 
 
 class TrainingLoop:
-    """Step n depends only on n, the seed, the adapter and the optimizer, so it can start at any."""
+    """The optimizer steps of a run, with its evaluations.
+
+    Step n depends only on n, the seed, the adapter and the optimizer, so it can start at any.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class TrainingLoop:
                 yield metrics | self.evaluation_after(step)
 
     def evaluation_after(self, step: int) -> Metrics:
-        """Empty if none is due, or if it is interrupted."""
+        """The evaluation's metrics after a step; none if it is not due, or is interrupted."""
         is_due = step == self.steps or step % (self._settings.eval_every or self.steps) == 0
         if self._held_out is None or not is_due:
             return {}

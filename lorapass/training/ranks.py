@@ -14,6 +14,8 @@ Value = TypeVar("Value")
 
 
 class _NoticeCollector(logging.Handler):
+    """Keeps this rank's notices, for rank 0 to show."""
+
     def __init__(self) -> None:
         super().__init__()
         self.messages: list[str] = []
@@ -23,7 +25,10 @@ class _NoticeCollector(logging.Handler):
 
 
 class Ranks:
-    """Every method is collective. While entered, it collects this rank's notices."""
+    """The processes of a run. Every method is collective.
+
+    While entered, it collects this rank's notices.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -81,6 +86,7 @@ class Ranks:
         return values or []
 
     def largest(self, number: int) -> int:
+        """The maximum of each rank's number."""
         if self.count == 1:
             return number
         import torch

@@ -20,13 +20,13 @@ _DAY = datetime.timedelta(days=1)
 
 
 class DataDefaults(NamedTuple):
-    """The settings whose defaults depend on the day, or on the version of lorapass."""
+    """The data settings whose defaults depend on the day, or on the version of lorapass."""
 
     max_length: int | None
     template_date: str | None
 
     def applied_to(self, settings: TrainingSettings) -> TrainingSettings:
-        """Flags win, and are then compared with the checkpoint like any other."""
+        """The settings with these defaults. Flags win, and are compared with the checkpoint."""
         options = settings.data_options
         date = options.template_date or self.template_date
         return dataclasses.replace(
@@ -37,7 +37,7 @@ class DataDefaults(NamedTuple):
 
 
 def data_defaults(checkpoint: Checkpoint | None, settings: TrainingSettings) -> DataDefaults:
-    """Without a checkpoint it is today, which all ranks take from one clock."""
+    """The defaults that the checkpoint was trained under, or without one today's."""
     if checkpoint is None:
         return DataDefaults(None, datetime.date.today().isoformat())
     before = checkpoint.state["settings"]
@@ -63,7 +63,7 @@ def _unrecorded_date(checkpoint: Checkpoint, settings: TrainingSettings) -> str:
 
 
 def _likeliest_day(checkpoint: Checkpoint) -> datetime.date:
-    """A process that resumed the run, but died before it saved, has recorded it."""
+    """The day that a resumed process has recorded, or else that of the run's files."""
     path = checkpoint.path.parent.parent / SETTINGS_FILE
     try:
         recorded = json.loads(path.read_bytes()).get("template_date")
@@ -75,7 +75,7 @@ def _likeliest_day(checkpoint: Checkpoint) -> datetime.date:
 
 
 def _days_to_try(begun: datetime.date) -> Iterator[datetime.date]:
-    """Its neighbours for other time zones, then back in time, as a copied file is younger."""
+    """That day, its neighbours for other time zones, then earlier ones: copies are younger."""
     yield from (begun, begun - _DAY, begun + _DAY)
     deadline = time.monotonic() + _SEARCH_SECONDS
     earlier = (begun - days * _DAY for days in range(2, 3650))

@@ -23,7 +23,7 @@ from lorapass.training.settings import TrainingSettings
 
 
 def check_before_launch(settings: TrainingSettings, out: Path, ranks: int) -> None:
-    """The checks that need no torch, so that no rank is started in vain."""
+    """Run the checks that need no torch, so that no rank is started in vain."""
     with contextlib.ExitStack() as cleanup:
         _open_folder(settings, RunFolder(out, settings.overwrite, settings.resume), cleanup)
         check_data(settings, ranks)
@@ -32,7 +32,7 @@ def check_before_launch(settings: TrainingSettings, out: Path, ranks: int) -> No
 def train(
     settings: TrainingSettings, plan: Plan, out: Path, observer: Observer | None = None
 ) -> Outcome:
-    """What each rank of `lorapass train` does. Cheap checks come first, and weights load last."""
+    """Do one rank's part of `lorapass train`. Cheap checks come first, and weights load last."""
     observer = observer or Observer()
     folder = RunFolder(out, settings.overwrite, settings.resume)
     with Ranks(plan) as ranks, contextlib.ExitStack() as cleanup:
@@ -108,7 +108,10 @@ def _read_inputs(settings: TrainingSettings, observer: Observer) -> RunInputs:
             observer.status(examples.summary())
     steps = inputs.record["steps"]
     if warmup_steps(settings.warmup, steps) > steps:
-        notice(f"--warmup {settings.warmup:g} outlasts the run's {steps} steps")
+        notice(
+            f"--warmup {settings.warmup:g} outlasts the run's {steps} steps, so the learning rate "
+            "never reaches --lr: lower --warmup"
+        )
     return inputs
 
 

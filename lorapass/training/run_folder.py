@@ -36,7 +36,7 @@ Metrics = dict[str, float]
 
 
 class RunFolder:
-    """Entering locks and checks the folder. Nothing in it changes until a step is recorded.
+    """A run's `--out` folder. Entering locks and checks it; nothing changes before a step ends.
 
     A run that replaces another writes to a subfolder, and moves in once it has an adapter.
     """
@@ -108,7 +108,7 @@ class RunFolder:
             append_line(self.metrics_path, json.dumps(metrics, allow_nan=False))
 
     def publish(self) -> None:
-        """Call this when `working` holds the adapter: only now is an earlier run replaced."""
+        """Replace an earlier run by this one. Call it once `working` holds the adapter."""
         if self.working == self.path:
             return
         with self.reporting_os_errors():
@@ -154,7 +154,7 @@ class RunFolder:
             )
 
     def _move_in(self) -> None:
-        """Safe to repeat, so the next run completes a move that a kill has cut short."""
+        """Move a finished run's files up. The next run completes a move that a kill cut short."""
         finished = self.path / _MOVING_IN
         if finished.is_dir():
             _merge_folder(finished, self.path)
@@ -193,7 +193,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def remove_event_files(folder: Path) -> None:
-    """Ours only. A resumed run logs its history anew, so that each step shows once."""
+    """Delete lorapass's TensorBoard files, as a resumed run logs its history anew."""
     paths = list(folder.glob(f"events.out.tfevents.*{EVENT_FILE_SUFFIX}"))
     for path in paths:
         path.unlink()

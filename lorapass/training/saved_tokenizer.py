@@ -18,7 +18,7 @@ _LISTING = ".lorapass-tokenizer"
 
 
 def tokenizer_to_save(tokenizer: Any, adapter: Path | None) -> Any | None:
-    """One with lorapass's chat format, or one that came with the starting `adapter`."""
+    """The tokenizer, if it has lorapass's chat format or came with the starting `adapter`."""
     if own_format := Template(tokenizer, (), None).default:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.chat_template = own_format
@@ -26,7 +26,7 @@ def tokenizer_to_save(tokenizer: Any, adapter: Path | None) -> Any | None:
 
 
 def save_tokenizer(folder: Path, tokenizer: Any | None) -> None:
-    """Removes an earlier run's in any case, as it would be taken for this adapter's."""
+    """Save the tokenizer, if any, and remove an earlier run's, which would be taken for it."""
     _remove_unedited(folder)
     if tokenizer is None:
         return
@@ -34,7 +34,10 @@ def save_tokenizer(folder: Path, tokenizer: Any | None) -> None:
         tokenizer.save_pretrained(scratch)
         files = {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
     if others := sorted(name for name in files if os.path.lexists(folder / name)):
-        notice(f"{folder / others[0]} is someone else's, so the run's tokenizer is not saved")
+        notice(
+            f"{folder / others[0]} was not written by lorapass, so it stays, and the run's "
+            "tokenizer is not saved. Choose an --out without tokenizer files to get it"
+        )
         return
     checksums = {name: _checksum(content) for name, content in files.items()}
     replace_file(folder / _LISTING, json.dumps(checksums).encode())

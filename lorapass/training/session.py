@@ -41,7 +41,10 @@ from lorapass.utils.files import replace_file
 
 
 class Session:
-    """Every public method is collective. Only rank 0 touches the folder."""
+    """Restores, trains and saves a run. Every public method is collective.
+
+    Only rank 0 touches the folder.
+    """
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class Session:
         self._tensorboard: TensorBoardLog | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Take the adapter, the optimizer's state and the history from a checkpoint."""
         restore_tensors(checkpoint, self._loop.model, self._loop.optimizer)
         self._compiled.dropout.steps = self._dropout_steps = checkpoint.state["dropout_steps"]
         if self._loop.loss_scale is not None and checkpoint.state["loss_scale"]:
@@ -77,6 +81,7 @@ class Session:
             self.history[-1] |= self._loop.evaluation_after(checkpoint.step)
 
     def train(self, observer: Observer) -> None:
+        """Take the remaining steps, with their metrics and checkpoints."""
         self._folder.describe(self._plan, self._record, self.history)
         observer.started(self._loop.steps, len(self.history), evaluation_name(self._record))
         try:
@@ -102,7 +107,7 @@ class Session:
                     self._tensorboard.close()
 
     def finish(self, was_stopped: bool) -> None:
-        """The adapter comes before the card and the plot, whose failure must not cost it."""
+        """Save the adapter, and then the card and the plot, whose failure must not cost it."""
         # A last checkpoint lets a restart of a finished run find nothing left to do.
         settings = self._settings
         if was_stopped or self._checkpointed_step or settings.save_every or settings.resume:
@@ -185,5 +190,5 @@ class Session:
                 self._tensorboard.add(metrics)
 
     def _resolved_choices(self) -> dict[str, Any]:
-        """As JSON would give them back, so that they compare equal to stored ones."""
+        """What "auto" settings came to, as JSON would give them back from a checkpoint."""
         return json.loads(json.dumps(resolved_choices(self._loop.model)))

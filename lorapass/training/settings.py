@@ -16,7 +16,7 @@ _MAX_COUNT = 10**9
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """Each field but `data_options` is the flag of `lorapass train` that has its name."""
+    """A run's settings. Each field but `data_options` is the `lorapass train` flag of its name."""
 
     model: str
     data: Path | tuple[Path, ...]
@@ -81,7 +81,7 @@ class TrainingSettings:
         return self.data if isinstance(self.data, tuple) else (self.data,)
 
     def total_steps(self, rows: int) -> int:
-        """One epoch by default. Given both `steps` and `epochs`, the shorter ends the run."""
+        """The run's length: one epoch by default, and the shorter of `steps` and `epochs`."""
         if self.steps is not None and self.epochs is None:
             return self.steps
         steps = max(1, schedule.steps_in(self.epochs or 1, math.ceil(rows / self.batch_size)))

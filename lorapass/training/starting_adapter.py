@@ -26,7 +26,10 @@ _SHAPE = (
 
 
 def plan_from_adapter(adapter: Path, plan_file: Path | None, flags: Mapping[str, Any]) -> Plan:
-    """The adapter's settings win over the file's, and flags over both, but not on its shape."""
+    """The plan for training a stored adapter further.
+
+    The adapter's settings win over the file's, and flags over both, but not on its shape.
+    """
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (adapter / name).is_file():
             raise AdapterError(f"--adapter {adapter} is not a folder with {name}")
@@ -39,7 +42,7 @@ def plan_from_adapter(adapter: Path, plan_file: Path | None, flags: Mapping[str,
 
 
 def _refuse_another_shape(adapter: Path, stored: Plan, flags: Mapping[str, Any]) -> None:
-    """The flags that trained the adapter may be repeated, however PEFT's config spells them."""
+    """Refuse flags that change the adapter's shape. Those that trained it may be repeated."""
     spellings = [stored]
     if flags and (adapter / PLAN_FILE).is_file():
         spellings.append(read_plan(adapter / PLAN_FILE))
@@ -65,7 +68,7 @@ def adapter_fingerprint(adapter: Path) -> str:
 def load_with_adapter(
     settings: TrainingSettings, adapter: Path, plan: Plan, device: torch.device
 ) -> Any:
-    """Collective. An adapter that does not fit is refused before the base's weights load."""
+    """Load the base and the adapter, which is checked before any weight. A collective call."""
     with failing_together(plan.world_size > 1):
         stored = StoredAdapter.read(adapter, settings.allow_other_base)
     base = PretrainedSource(settings.model, device)

@@ -17,7 +17,10 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def sample(values: Tensor | Packed) -> str:
-    """`KIND:HEX`, with evenly spread values in bf16. Only samples of one kind can be compared."""
+    """A tensor's sample, `FORM:HEX`: its shape or format, and evenly spread values in bf16.
+
+    Only samples of one form can be compared.
+    """
     if isinstance(values, Packed):
         form = f"{values.format.quant}/{values.format.block_size}"
         values = values.stored[: values.format.code_bytes]

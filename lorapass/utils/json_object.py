@@ -8,7 +8,7 @@ from lorapass.errors import LorapassError
 
 
 def read_object(path: Path, refusal: type[LorapassError], max_bytes: int = -1) -> dict[str, Any]:
-    """Raises `refusal` with the cause. Nothing past `max_bytes` is read."""
+    """The JSON object in a file's first `max_bytes`. A failure is raised as `refusal`."""
     try:
         with path.open("rb") as file:
             content = json.loads(file.read(max_bytes))

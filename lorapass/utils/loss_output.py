@@ -9,6 +9,7 @@ from lorapass.errors import DataError
 
 
 def loss_in(output: Any, batch: Mapping[str, Any]) -> Tensor:
+    """The loss in a model's output for `batch`, which must have one."""
     if (loss := find_loss(output)) is None:
         raise DataError(f"the model returned no loss for a batch of {', '.join(batch)}: add labels")
     return loss
@@ -20,6 +21,7 @@ def loss_or_output(output: Any) -> Any:
 
 
 def find_loss(output: Any) -> Tensor | None:
+    """The scalar loss in a model's output, be that a mapping, a tuple or a tensor; or None."""
     if isinstance(output, Mapping):
         candidates = [output.get("loss")]
     elif isinstance(output, tuple | list):

@@ -11,7 +11,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def pretrained_parts(model: nn.Module) -> list[str]:
-    """The paths of the outermost ones: `[""]` if the model is one itself."""
+    """The paths of the outermost transformers models: `[""]` if the model is one itself."""
     parts: list[str] = []
     for path, module in model.named_modules():
         if is_pretrained(module) and not any(is_within(path, part) for part in parts):

@@ -254,7 +254,7 @@ BROKEN = {
     "lists.jsonl": (lambda: as_lines([COLUMNS] * 2), "row 1.*it is a list"),
     "twice.json": (lambda: '[{"text": "a"}, {"text": "a", "text": "b"}]', "row 2.*twice"),
     "half.json": (lambda: '[{"text": "a"}, {"text": "\\ud83d\\u0041"}]', "row 2.*surrogate"),
-    "last-comma.json": (lambda: '[\n{"text": "a"},\n]', "not valid JSON in line 3"),
+    "last-comma.json": (lambda: '[\n{"text": "a"},\n]', "in line 3.*a comma before"),
     "endless.json": (lambda: '[{"text": "' + "x" * 3 * MAX_ROW_CHARACTERS, "row 1.*longer"),
     "none.json": (lambda: "[ ]", "empty"),
     "long.json": (lambda: json.dumps([GOOD, LONG]), "row 2.*longer than the limit"),

@@ -29,7 +29,7 @@ def with_plan(command: Command) -> Command:
 
 
 def with_plan_sources(command: Command) -> Command:
-    """The same flags, received as `plan_file` and `plan_flags`."""
+    """Give a command `--plan` and every plan flag, received as `plan_file` and `plan_flags`."""
     return click.option(
         "--plan",
         "plan_file",

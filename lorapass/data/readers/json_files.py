@@ -68,7 +68,8 @@ class _Document:
             raise DataError(TOO_DEEP) from None
         except (ijson.JSONError, json.JSONDecodeError) as error:
             cause = str(error).partition(" at")[0][:80]  # without its offset in the whole file
-            raise DataError(f"not valid JSON in line {self._text.line}: {cause}") from None
+            hint = ". Is there a comma before it?" * cause.endswith(("']'", "'}'"))
+            raise DataError(f"not valid JSON in line {self._text.line}: {cause}{hint}") from None
 
     def _pieces(self) -> Iterator[str]:
         """The text, cut so that the parser never reads far beyond the current row."""

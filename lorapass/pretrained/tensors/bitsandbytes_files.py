@@ -14,7 +14,7 @@ _TENSORS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 class PackedFiles:
-    """`formats` is by the key of each weight's codes."""
+    """A checkpoint's 4-bit weights. `formats` is by the key of each weight's codes."""
 
     def __init__(self, files: TensorFiles) -> None:
         self._files = files

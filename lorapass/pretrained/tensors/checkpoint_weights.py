@@ -18,8 +18,9 @@ from lorapass.utils.text import one_line
 
 
 class Weights:
-    """`names` lists the model's parameters, ties removed, and the buffers that are stored.
+    """A checkpoint's tensors, by the names of one model.
 
+    `names` lists the model's parameters, ties removed, and the buffers that are stored.
     The checkpoint may lack the tensors that are `supplied` from elsewhere, or have other shapes.
     """
 
@@ -75,7 +76,7 @@ class Weights:
         return name in self._described
 
     def read_unused(self, key: str) -> Tensor:
-        """Decoded, if it is stored in 4 bits."""
+        """A tensor that the model has no use for, decoded if it is stored in 4 bits."""
         if key not in self._packed.formats:
             return self.files.read(key)
         format, stored = self._packed.read(key)

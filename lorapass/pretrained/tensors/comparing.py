@@ -64,7 +64,7 @@ def same_as_checkpoint(
 
 
 def _files_of(repository: Repository, was_loaded: bool) -> TensorFiles | PickledFiles:
-    """A pickle is opened only for a model that transformers has loaded, where nothing else is."""
+    """The weight files: pickles only if there are no others and transformers has loaded them."""
     is_pickled = was_loaded and not any(map(repository.holds, (SINGLE_FILE, INDEX_FILE)))
     return PickledFiles(repository) if is_pickled else TensorFiles(repository)
 
@@ -91,7 +91,7 @@ def _compare(
 
 
 def _is_same(stored: Tensor, held: Tensor | Packed) -> bool:
-    """Also if the model has been through half precision."""
+    """Whether the values are equal, also after a round trip through half precision."""
     if isinstance(held, Packed):
         return True
     if stored.shape != held.shape:
@@ -102,12 +102,12 @@ def _is_same(stored: Tensor, held: Tensor | Packed) -> bool:
 
 
 def _is_marked(tensor: Tensor) -> bool:
-    """`from_pretrained` marks each parameter that it reads. A copy of the model has no marks."""
+    """Whether `from_pretrained` has read this parameter. A copy of the model has no marks."""
     return isinstance(tensor, nn.Parameter) and getattr(tensor, "_is_hf_initialized", False)
 
 
 def _unmarked(tensors: Mapping[str, Tensor]) -> set[str]:
-    """But for the stubs in bitsandbytes' layers, which have lost their marks."""
+    """The parameters that were not loaded, but for bitsandbytes' stubs, which lose their marks."""
     return {
         name
         for name, tensor in tensors.items()

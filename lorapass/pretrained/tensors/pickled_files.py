@@ -10,7 +10,10 @@ from lorapass.pretrained.tensors.safetensors_files import PICKLE_FILE, PICKLE_IN
 
 
 class PickledFiles:
-    """Read as transformers has read them: tensors only, and no code. Without files it is empty."""
+    """A model's pickled weights, read as transformers does: tensors only, and no code.
+
+    Without files it is empty.
+    """
 
     def __init__(self, repository: Repository) -> None:
         index = repository.fetch(PICKLE_INDEX_FILE)

@@ -33,7 +33,7 @@ _DTYPES = {
 
 
 class TensorFiles:
-    """A shard is fetched when one of its keys is first used."""
+    """A checkpoint's tensors by key. A shard is fetched when one of its keys is first used."""
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
@@ -93,6 +93,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def read_index(path: Path) -> dict[str, str]:
+    """The file of each key, from a sharded checkpoint's index."""
     file_of = read_json_object(path).get("weight_map")
     if not isinstance(file_of, dict):
         raise ModelError(f"{path} is corrupt: it has no weight_map object")

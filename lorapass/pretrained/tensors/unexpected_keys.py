@@ -1,4 +1,4 @@
-"""Find a checkpoint's tensors for which its model has no place, although they should have one.
+"""Find a checkpoint's tensors that its model does not use, although it should.
 
 They mean that the config does not describe the weights, so the model would compute something else.
 Published checkpoints also hold tensors that no forward pass needs: old buffers, the heads and
@@ -24,7 +24,7 @@ _SEPARATE_PART = re.compile(r"head|vision|visual|audio|speech|projector")
 
 
 def stray_keys(model: Any, files: TensorFiles, keys: list[str]) -> list[str]:
-    """Those among `keys`, which are the checkpoint's."""
+    """The checkpoint's `keys` that are weights which the model should have used."""
     ignored = "|".join([*_NEVER_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())])
     strays = [
         key

@@ -24,6 +24,8 @@ _MAX_MANIFEST_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that was read and checked: its JSON state, and its files' bytes by name."""
+
     path: Path
     step: int
     state: dict[str, Any]
@@ -35,7 +37,7 @@ class _Damage(Exception):
 
 
 class Checkpoints:
-    """A checkpoint is written as `draft`, and gets its name only when it is complete."""
+    """A run's folder of checkpoints. Each is written as `draft`, and named once it is complete."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -43,7 +45,7 @@ class Checkpoints:
         self._discarded = folder / ".discarded"
 
     def steps(self) -> list[int]:
-        """Oldest first."""
+        """The steps that have a checkpoint, oldest first."""
         found = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in found if match)
 
@@ -73,6 +75,7 @@ class Checkpoints:
             damaged.rename(aside)
 
     def begin_draft(self) -> Path:
+        """Make an empty `draft`, and return its path."""
         self.tidy()
         self.draft.mkdir(parents=True)
         return self.draft
@@ -105,7 +108,7 @@ class Checkpoints:
             self.folder.rmdir()
 
     def _discard(self, path: Path) -> None:
-        """Renamed first, so that a kill leaves no half of a checkpoint under its name."""
+        """Delete a checkpoint, renaming it first so that a kill leaves no half under its name."""
         shutil.rmtree(self._discarded, ignore_errors=True)
         if path.is_symlink() or path.is_file():
             path.unlink()

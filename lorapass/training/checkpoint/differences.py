@@ -40,11 +40,12 @@ def settings_of(plan: Plan, record: Settings) -> dict[str, Any]:
 
 
 def is_from_first_release(checkpoint: Checkpoint) -> bool:
-    """That one recorded no date, and rendered some kinds of rows otherwise."""
+    """Whether version 0.1 wrote it, which recorded no date and rendered some rows otherwise."""
     return "template_date" not in checkpoint.state["settings"]
 
 
 def check_resumable(checkpoint: Checkpoint, now: Settings) -> None:
+    """Refuse settings that differ from the checkpoint's, and tell of the differences allowed."""
     before = checkpoint.state["settings"]
     changed = [name for name in _changed(before, now) if name not in _FREE]
     retuned = _RETUNED | {"data_fingerprint"} if is_from_first_release(checkpoint) else _RETUNED
@@ -84,6 +85,7 @@ def report_new_choices(before: Settings, now: Settings) -> None:
 
 
 def check_ranks_agree(settings_by_rank: Sequence[Settings]) -> None:
+    """Refuse a run whose ranks were given different settings or data."""
     first = settings_by_rank[0]
     for rank, own in enumerate(settings_by_rank):
         if changed := _changed(first, own):
@@ -92,7 +94,7 @@ def check_ranks_agree(settings_by_rank: Sequence[Settings]) -> None:
 
 
 def _changed(before: Settings, now: Settings) -> list[str]:
-    """What only one side has belongs to another layout, or another version of lorapass."""
+    """The settings that both have, with different values. Layouts and versions add their own."""
     shared = [name for name in now if name in before and name not in _NEVER_COMPARED]
     return [name for name in shared if before[name] != now[name]]
 

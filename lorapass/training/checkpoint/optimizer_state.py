@@ -17,7 +17,10 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 def gather_optimizer_file(model: nn.Module, optimizer: Optimizer, ranks: Ranks) -> bytes:
-    """Collective. On rank 0 it holds the state of all stages, as `<key>/<name>`."""
+    """The optimizer's state of all stages as safetensors, whole on rank 0. A collective call.
+
+    Each tensor is under `<key>/<name>`.
+    """
     parameters = parameters_by_key(model)
     # Replicas hold equal state, so each key's first holder alone sends it.
     sent_by_others = {key for keys in ranks.gather(list(parameters))[: ranks.rank] for key in keys}
@@ -32,7 +35,10 @@ def gather_optimizer_file(model: nn.Module, optimizer: Optimizer, ranks: Ranks) 
 
 
 def restore_adapter(checkpoint: Checkpoint, model: nn.Module) -> None:
-    """Before the optimizer is made: the run may have adapted more than its plan does now."""
+    """Load the checkpoint's adapter.
+
+    Call it before the optimizer is made: the run may have adapted more than its plan does now.
+    """
     weights = parse_weights(checkpoint.files[WEIGHTS_FILE], checkpoint.path / WEIGHTS_FILE)
     stored = StoredAdapter.of(checkpoint.path, json.loads(checkpoint.files[CONFIG_FILE]), *weights)
     load_stored(model, stored, is_resuming=True)

@@ -1,7 +1,7 @@
 """Refuses a run whose model could never learn to stop.
 
 A base checkpoint often has chat tokens that it was never trained on. Their rows in the head are
-all alike, so while the head is frozen, no hidden state prefers the end token to its twins.
+all alike, so while the head is frozen, no hidden state prefers the end token to the others.
 """
 
 from typing import Any
@@ -21,7 +21,10 @@ _ROWS_AT_ONCE = 4096
 
 
 def check_end_tokens_learnable(inputs: RunInputs, plan: Plan) -> None:
-    """Reads the head from the files, as a rank may hold only part of it, or hold it quantized."""
+    """Refuse a run whose rows end in a token that the frozen head cannot single out.
+
+    The head is read from the files, as a rank may hold only part of it, or hold it quantized.
+    """
     pretrained = Pretrained(inputs.repository)
     model: Any = pretrained.skeleton()
     head = model.get_output_embeddings()

@@ -32,7 +32,7 @@ _LONG_ROW = 1024  # tokens
 def check_memory(
     inputs: RunInputs, settings: TrainingSettings, plan: Plan, device: torch.device
 ) -> None:
-    """Estimates a batch that has the longest row. Hosts are taken to be alike.
+    """Estimate the memory of a batch with the longest row. Hosts are taken to be alike.
 
     A long row that will not fit is refused, as it would end the run at any step. With
     `--max-length` the user has chosen the length, and gets only a notice.
@@ -75,11 +75,14 @@ class _MemoryBudget:
         except (ModelError, PlanError):
             return None  # Loading refuses the same, on every rank.
         except Exception as error:
-            notice(f"there is no estimate of whether this run fits in memory: {first_line(error)}")
+            notice(
+                "the run goes on without a check that it fits in memory, as the estimate failed: "
+                f"{first_line(error)}"
+            )
             return None
 
     def _estimated(self, batch_shape: tuple[int, int], memory: int) -> str | None:
-        """An estimate takes a short trace, so a run with plenty of room is spared it."""
+        """The shortage by estimate. That takes a short trace, which a small run is spared."""
         model = self._pretrained.skeleton()
         if _upper_bound_bytes(model, self._plan, batch_shape) <= memory:
             return None
@@ -99,7 +102,10 @@ class _MemoryBudget:
 
 
 def _upper_bound_bytes(model: Any, plan: Plan, batch_shape: tuple[int, int]) -> float:
-    """As if all were in fp32 on one rank, and each linear's input and result were kept 3 times."""
+    """Far more memory than the run needs.
+
+    It is as if all were in fp32 on one rank, and each linear's input and result were kept 3 times.
+    """
     rows, tokens = batch_shape
     in_flight = rows if plan.pp > 1 else microbatch_rows(rows, plan, 0)[0]
     shapes = [parameter.shape for parameter in model.parameters()]

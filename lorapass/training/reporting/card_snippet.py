@@ -28,6 +28,7 @@ _Code = tuple[list[str], list[str]]  # imports, and statements
 def usage_snippet(
     model: Any, record: Mapping[str, Any], adapter_config: Mapping[str, Any], repository: Repository
 ) -> str:
+    """Python code that loads the base as it was trained on, and then the adapter."""
     configs = (model.config, read_config(repository))
     size, base_size = (getattr(each.get_text_config(), "vocab_size", None) for each in configs)
     vocab_size = None if size == base_size else size
@@ -100,7 +101,7 @@ def _quantization(model: Any, declared: str | None) -> dict[str, Any] | None:
 
 
 def _suits_bitsandbytes(site: SiteDecision) -> bool:
-    """Its CPU kernels misread a matrix whose blocks cross rows."""
+    """Whether bitsandbytes can hold it. Its CPU kernels misread blocks that cross rows."""
     format = site.site.whole_format
     is_4bit = format.quant in ("nf4", "fp4")
     return is_4bit and format.block_size == _BLOCK_SIZE and format.cols % _BLOCK_SIZE == 0

@@ -12,6 +12,7 @@ _MAX_MARKED_POINTS = 40
 
 
 def loss_figure(history: Sequence[Mapping[str, float]], evaluation: str) -> Figure:
+    """A figure of the training and evaluation losses by step."""
     # Not pyplot, which would look for a display.
     figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss per labelled token")

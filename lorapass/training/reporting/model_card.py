@@ -71,7 +71,7 @@ def write_model_card(
     history: Sequence[Mapping[str, float]],
     usage: str,
 ) -> None:
-    """Replaces only a card that lorapass wrote and nobody has edited since. `usage` is code."""
+    """Write README.md, unless someone else has written or edited it. `usage` is code."""
     path = folder / CARD_FILE
     if os.path.lexists(path) and not _is_ours(path):
         notice(f"{path} was written or edited by someone else, so no model card replaces it")

@@ -7,6 +7,8 @@ from lorapass.training.run_folder import Metrics
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended."""
+
     planned_steps: int
     last_metrics: Metrics | None  # None if no step ended, and so nothing was saved
     signal: int  # the signal that stopped the run, or 0

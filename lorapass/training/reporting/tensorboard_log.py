@@ -16,6 +16,8 @@ def require_tensorboard() -> None:
 
 
 class TensorBoardLog:
+    """Writes each step's metrics to an event file."""
+
     def __init__(self, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
