@@ -71,8 +71,11 @@ def read_table(
             elif "".join(cells).strip() and not (above and source.strip() == "```"):
                 yield _record(cells, header)
             text.begin_row(text.location.row + 1)
-    except csv.Error as error:
-        raise DataError("a quote is left open, or one in a cell is not doubled") from error
+    except csv.Error:
+        raise DataError(
+            "a quote is left open, or one in a cell is not doubled. Put the cell in quotes and "
+            "double those in it, or save the file as JSON Lines"
+        ) from None
 
 
 def _are_rows(text: str, header: Header) -> bool:
