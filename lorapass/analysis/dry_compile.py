@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from lorapass.bind.bind import weight_names
 from lorapass.capture.dynamo import Traced, own_size_history, placeholder_results
+from lorapass.capture.example_inputs import call_on, is_exported
 from lorapass.capture.repeated_layers import LayerPattern, leaving_out
 from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_router_outputs
 from lorapass.compiler.compile import compile_program, program_from_dynamo
@@ -199,7 +200,8 @@ class DryCompilation:
                 own_size_history(),
                 leaving_out(self._weightless, self._layer_pattern, self.repeats),
             ):
-                self._run(traced, _distinguishable(example))
+                is_fixed = is_exported(self._weightless)
+                self._run(traced, example if is_fixed else _distinguishable(example))
                 if len(self._calls) > 1:
                     self._run_again(traced, example)
         except (PassError, PlanError):
@@ -213,7 +215,7 @@ class DryCompilation:
     def _run(self, traced: Traced, example: Mapping[str, Any]) -> None:
         self._calls, self._shape = [], _shape_of(example)
         self._shown_calls = self._shown_calls or self._calls
-        traced(**example)
+        call_on(traced, example)
 
     def _run_again(self, traced: Traced, example: Mapping[str, Any]) -> None:
         """After a graph break, Dynamo makes a size dynamic only once it has seen it change."""

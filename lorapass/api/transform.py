@@ -1,16 +1,17 @@
 """`transform`: decide, bind, and put the compiler behind `forward`."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from lorapass.bind.bind import Source, bind
 from lorapass.bind.bitsandbytes import make_plain, packed_weights
 from lorapass.bind.devices import move_the_rest
 from lorapass.capture.dynamo import Backend
+from lorapass.capture.example_inputs import Example
+from lorapass.capture.graph_modules.normalize import normalized
 from lorapass.capture.transformers_calls import drop_hub_kernels
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.decide.decide import decide
@@ -31,9 +32,7 @@ from lorapass.runtime.quant.format import WeightFormat
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def transform(
-    model: Model, plan: Plan | None = None, *, example: Mapping[str, Any] | None = None
-) -> Model:
+def transform(model: Model, plan: Plan | None = None, *, example: Example | None = None) -> Model:
     """Quantize and adapt `model` in place, and return it. A refusal leaves it untouched.
 
     `example` holds keyword arguments of one small call. It is needed only where lorapass cannot
@@ -44,7 +43,7 @@ def transform(
 
 
 def _bind_loaded(
-    model: nn.Module, plan: Plan | None, example: Mapping[str, Any] | None, traces_itself: bool
+    model: nn.Module, plan: Plan | None, example: Example | None, traces_itself: bool
 ) -> None:
     plan = checked_plan(plan)
     check_model(model)
@@ -54,15 +53,19 @@ def _bind_loaded(
             raise ModelError(f"{name} is on the meta device: use lorapass.load, or inspect")
     packed = packed_weights(model)
     formats = {path: weight.format for path, weight in packed.items()}
-    decisions = decide_together(model, plan, example, formats)
-    make_plain(model)
-    compile_model(
-        model, decisions, lambda path: packed.get(path) or model.get_parameter(path), traces_itself
-    )
+    with normalized(model):
+        decisions = decide_together(model, plan, example, formats)
+        make_plain(model)
+        compile_model(
+            model,
+            decisions,
+            lambda path: packed.get(path) or model.get_parameter(path),
+            traces_itself,
+        )
 
 
 def backend(
-    model: nn.Module, plan: Plan | None = None, *, example: Mapping[str, Any] | None = None
+    model: nn.Module, plan: Plan | None = None, *, example: Example | None = None
 ) -> Backend:
     """Quantize and adapt `model` in place, and return the backend for `torch.compile(model)`."""
     _bind_loaded(model, plan, example, traces_itself=False)
@@ -72,7 +75,7 @@ def backend(
 def decide_together(
     model: nn.Module,
     plan: Plan,
-    example: Mapping[str, Any] | None = None,
+    example: Example | None = None,
     packed: Mapping[str, WeightFormat] | None = None,
     device: torch.device | None = None,
 ) -> Decisions:
@@ -94,8 +97,6 @@ def decide_together(
         require_same("hardware", activations, PlanError)
         samples = {name: _sample(parameter) for name, parameter in model.named_parameters()}
         require_same("models", samples, ModelError)
-    if isinstance(example, Mapping):  # It runs on the twin, which is on the CPU.
-        example = tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(example))
     return decide(analysis_copy(model), plan, example, mesh_of(plan).coordinate, packed)
 
 

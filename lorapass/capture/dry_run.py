@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lorapass.capture.example_inputs import call_on
 from lorapass.capture.weightless import is_stub, stub_like
 from lorapass.passes.ir.edit import item
 from lorapass.passes.ir.program import Program
@@ -43,10 +44,16 @@ class Targets:
 
 @dataclass(frozen=True)
 class DryRun:
-    """`program.names` has the path of each parameter that the run read."""
+    """One run on an `example`. `program.names` has the path of each parameter that it read.
+
+    `output` is what the model returned, with meaningless values. `targets` are those of its last
+    cross-entropy, if it had one.
+    """
 
     program: Program
     example: Mapping[str, Any]
+    output: Any
+    targets: Targets | None
 
 
 def dry_run(weightless: nn.Module, examples: Iterable[Mapping[str, Any]]) -> DryRun:
@@ -54,24 +61,24 @@ def dry_run(weightless: nn.Module, examples: Iterable[Mapping[str, Any]]) -> Dry
     reasons = []
     for example in examples:
         try:
-            program, _ = _record(weightless, example)
+            run = _record(weightless, example)
         except Exception as error:
             reasons.append(f"{type(error).__name__}: {first_line(error)}")
             continue
-        run_passes(program, CANONICAL)
-        return DryRun(program, example)
+        run_passes(run.program, CANONICAL)
+        return run
     raise DryRunError(reasons[0] if reasons else "its forward takes no named argument")
 
 
 def loss_targets(weightless: nn.Module, example: Mapping[str, Any]) -> Targets | None:
     """What the last cross-entropy of a dry run was given. None if there was none, or no run."""
     try:
-        return _record(weightless, example)[1]
+        return _record(weightless, example).targets
     except Exception:
         return None
 
 
-def _record(weightless: nn.Module, example: Mapping[str, Any]) -> tuple[Program, Targets | None]:
+def _record(weightless: nn.Module, example: Mapping[str, Any]) -> DryRun:
     try:
         return _record_in_mode(weightless, example, training=False)
     except RuntimeError as error:
@@ -81,9 +88,7 @@ def _record(weightless: nn.Module, example: Mapping[str, Any]) -> tuple[Program,
         return _record_in_mode(weightless, example, training=True)
 
 
-def _record_in_mode(
-    weightless: nn.Module, example: Mapping[str, Any], training: bool
-) -> tuple[Program, Targets | None]:
+def _record_in_mode(weightless: nn.Module, example: Mapping[str, Any], training: bool) -> DryRun:
     recorder = _Recorder({id(p): name for name, p in weightless.named_parameters()})
     modes = [(module, module.training) for module in weightless.modules()]
     try:
@@ -91,11 +96,11 @@ def _record_in_mode(
             warnings.simplefilter("ignore")
             weightless.train(training)
             with recorder:
-                result = weightless(**example)
+                result = call_on(weightless, example)
     finally:
         for module, mode in modes:
             module.training = mode
-    return recorder.finish(result), recorder.targets
+    return DryRun(recorder.finish(result), example, result, recorder.targets)
 
 
 class _Recorder(TorchFunctionMode):

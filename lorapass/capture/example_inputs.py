@@ -1,12 +1,20 @@
-"""Inputs for a model that nobody has called yet, guessed from its signature and its weights."""
+"""Example inputs of a model: the user's, or guesses from its signature and its weights.
+
+An example is a dict of keyword arguments. An argument that has no name is under its position.
+"""
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lorapass.errors import DataError
+
+# As users give it: keyword arguments, a tuple of positional ones, or the only argument.
+Example = Mapping[str, Any] | tuple[Any, ...] | Tensor
 
 ROWS, TOKENS = 3, 7
 _IMAGE_SIZES = (32, 28, 224)
@@ -15,8 +23,45 @@ _IDS = ("input_ids", "decoder_input_ids")
 LABELS = ("labels", "label", "targets", "target", "y")
 
 
+def named_example(model: nn.Module, example: Example) -> dict[str, Any]:
+    """The user's example, with its positional arguments under the names that `forward` has."""
+    if isinstance(example, Mapping):
+        return dict(example)
+    if not isinstance(example, tuple | list | Tensor):
+        raise DataError(
+            "an example is a dict of keyword arguments or a tuple of arguments, not a "
+            f"{type(example).__name__}"
+        )
+    args = (example,) if isinstance(example, Tensor) else example
+    parameters = list(inspect.signature(model.forward).parameters.values())[: len(args)]
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if len(names) < len(args):
+        names = [str(position) for position in range(len(args))]
+    return dict(zip(names, args, strict=True))
+
+
+def split_example(example: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Its positional arguments, and its keyword arguments."""
+    args = tuple(value for name, value in example.items() if name.isdecimal())
+    return args, {name: value for name, value in example.items() if not name.isdecimal()}
+
+
+def call_on(function: Callable[..., Any], example: Mapping[str, Any]) -> Any:
+    """Call a model, or its `forward`, on an example."""
+    args, kwargs = split_example(example)
+    return function(*args, **kwargs)
+
+
+def is_exported(model: nn.Module) -> bool:
+    """Whether a part of it comes from torch.export, and so takes only some shapes."""
+    return any(vars(module).get("recorded_inputs") for module in model.modules())
+
+
 def guess_examples(model: nn.Module) -> Iterator[dict[str, Any]]:
     """Keyword arguments to try, the most complete first."""
+    if recorded := vars(model).get("recorded_inputs"):
+        yield from recorded.examples()
+        return
     try:
         parameters = inspect.signature(model.forward).parameters
     except (TypeError, ValueError):

@@ -1,9 +1,9 @@
 """A copy of a model that takes no memory, to look at without changing the original."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
+
+from lorapass.capture.graph_modules.normalize import normalized_copy
 
 # Smaller buffers are copied, since code may index with their values.
 _LARGE_BUFFER = 2**20
@@ -42,4 +42,4 @@ def weightless_copy(model: nn.Module) -> nn.Module:
             copies[id(buffer)] = stub if is_large else stub.clone()
         else:
             copies[id(buffer)] = buffer.detach().to("cpu", copy=True)
-    return copy.deepcopy(model, copies)
+    return normalized_copy(model, copies)

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_map_only
 
 from lorapass.capture.dry_run import DryRunError, dry_run
-from lorapass.capture.example_inputs import guess_examples
+from lorapass.capture.example_inputs import Example, guess_examples, named_example
 from lorapass.capture.labels import find_labelling
 from lorapass.capture.transformers_calls import training_defaults
 from lorapass.config.plan import ALL_LINEAR, Patterns, Plan
@@ -49,7 +50,7 @@ _NO_DORA = "DoRA is not defined for stacked experts, here or in PEFT"
 def decide(
     weightless: nn.Module,
     plan: Plan,
-    example: Mapping[str, Any] | None = None,
+    given: Example | None = None,
     coordinate: MeshCoordinate | None = None,
     packed: Mapping[str, WeightFormat] | None = None,
 ) -> Decisions:
@@ -58,6 +59,9 @@ def decide(
     `packed` has the formats of the weights that are quantized already. Then no other is, but
     for stacked experts.
     """
+    example: Mapping[str, Any] | None = None
+    if given is not None:  # It runs on the weightless copy, which is on the CPU.
+        example = tree_map_only(Tensor, Tensor.cpu, named_example(weightless, given))
     plan = plan_in_model(weightless, plan)
     trained = separate_trained(weightless, plan.train_modules)
     plan = _plan_for_packed(plan, packed, trained) if packed else plan_for_merged(weightless, plan)
@@ -180,6 +184,11 @@ def _plan_for_packed(
 
 
 def _check(weightless: nn.Module, plan: Plan, linears: list[Linear]) -> None:
+    if isinstance(weightless, fx.GraphModule) and not list(weightless.parameters()):
+        raise ModelError(
+            "the graph has no weights to adapt: of a program from torch.export, pass .module(), "
+            "since .graph_module takes its weights as inputs"
+        )
     if not linears:
         raise ModelError(f"{type(weightless).__name__} has no linear layer to adapt")
     for linear in linears:

@@ -32,6 +32,11 @@ class MethodOverride:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
+    @property
+    def __code__(self) -> Any:
+        """Dynamo reads this of every `GraphModule`'s `forward`."""
+        return self.__wrapped__.__code__
+
     # An outer torch.compile must leave the model to lorapass's passes.
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

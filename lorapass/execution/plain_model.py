@@ -15,6 +15,8 @@ from lorapass.utils.text import first_line
 
 def check_model(model: nn.Module) -> None:
     """Refuse what already has adapters or quantized weights."""
+    if isinstance(model, torch.export.ExportedProgram):
+        raise ModelError("an ExportedProgram of torch.export is no module: pass its .module()")
     if not isinstance(model, nn.Module):
         raise ModelError(f"expected an nn.Module, not a {type(model).__name__}")
     for name, module in model.named_modules():
@@ -37,6 +39,8 @@ def check_model(model: nn.Module) -> None:
 def analysis_copy(model: nn.Module) -> nn.Module:
     try:
         weightless = weightless_copy(model)
+    except ModelError:
+        raise
     except Exception as error:
         raise ModelError(f"the model cannot be copied for analysis: {first_line(error)}") from error
     make_plain(weightless)

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters.keys import MAGNITUDE, PREFIX, A, B, entries_of
 from lorapass.bind.bind import owner_of
 from lorapass.bind.weight_property import Slots
+from lorapass.capture.example_inputs import split_example
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.notices import notice
@@ -22,7 +24,7 @@ from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.quantization import dequantize
 from lorapass.runtime.random.dropout_keys import current_mask, dropout_step, stable_hash
-from lorapass.utils.loss_output import loss_in
+from lorapass.verifying.objective import objective_of
 
 
 class StepResult(NamedTuple):
@@ -97,13 +99,13 @@ class Reference:
             if self._plan.dropout and base.ndim == 2:
                 hook = functools.partial(self._drop_out, site.name, (merged - base).to(dtype))
                 hooks.append(owner_of(model, site.parameter)[0].register_forward_hook(hook))
-        inputs = {key: _as(value, dtype) for key, value in batch.items()}
+        args, kwargs = split_example(tree_map_only(Tensor, lambda t: _as(t, dtype), dict(batch)))
         try:
-            output = torch.func.functional_call(model, weights, (), inputs, tie_weights=False)
+            output = torch.func.functional_call(model, weights, args, kwargs, tie_weights=False)
         finally:
             for handle in hooks:
                 handle.remove()
-        loss = loss_in(output, batch)
+        loss = objective_of(output, batch)
         if loss.requires_grad:
             loss.backward()
         grads = {k: torch.zeros_like(t) if t.grad is None else t.grad for k, t in leaves.items()}
@@ -132,5 +134,5 @@ def _outputs_first(weight: Tensor, site: SiteDecision) -> Tensor:
     return weight.mT if site.site.transposed else weight
 
 
-def _as(value: Any, dtype: torch.dtype) -> Any:
-    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+def _as(value: Tensor, dtype: torch.dtype) -> Tensor:
+    return value.to(dtype) if value.is_floating_point() else value

@@ -12,17 +12,27 @@ from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters.state import adapter_state
 from lorapass.api.step import step
+from lorapass.capture.example_inputs import Example, call_on, named_example
+from lorapass.capture.graph_modules.normalize import is_graph_module, normalized
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.distributed.devices import choose_device
 from lorapass.distributed.mesh import join
 from lorapass.errors import DataError, ModelError, PassError, PlanError
 from lorapass.execution.compiled_model import compiled_of
+from lorapass.execution.plain_model import check_model
 from lorapass.notices import notice
 from lorapass.utils.text import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
+from lorapass.verifying.objective import objective_of, takes_a_step
 from lorapass.verifying.reference import Reference, StepResult
-from lorapass.verifying.samples import nudged, ragged_batch, randomize_adapter, silence_randomness
+from lorapass.verifying.samples import (
+    nudged,
+    ragged_batch,
+    random_batch,
+    randomize_adapter,
+    silence_randomness,
+)
 from lorapass.verifying.subjects import Subject, subject_of
 
 
@@ -31,7 +41,8 @@ def verify(
     plan: Plan | None = None,
     *,
     shrink: bool | None = None,
-    batch: Mapping[str, Any] | None = None,
+    batch: Example | None = None,
+    example: Example | None = None,
     device: str | torch.device | None = None,
 ) -> Verification:
     """Run one step of `plan`, and compare it with plain autograd. The model stays untouched.
@@ -41,15 +52,17 @@ def verify(
     The plan runs on `device`, by default the model's, and the reference on the CPU.
     """
     plan = checked_plan(plan)
-    if batch is not None and not isinstance(batch, Mapping):
-        raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
+    batch = _named_batch(model_or_name, example if batch is None else batch)
     chosen = None if device is None else choose_device(device, plan.world_size)
     join(plan)
     subject = subject_of(model_or_name, plan, shrink, batch, chosen)
     if subject.is_shrunken and plan.cuts:
         notice("cuts name the real model's layers, so the shrunken copy ignores them")
         plan = dataclasses.replace(plan, cuts=())
-    batch = ragged_batch(subject.outline, plan, subject.tokenizer()) if batch is None else batch
+    if batch is None and is_graph_module(subject.outline):
+        batch = random_batch(subject.outline, plan)
+    elif batch is None:
+        batch = ragged_batch(subject.outline, plan, subject.tokenizer())
     comparisons, fault = [], None
     try:
         # Rounding to a lower precision would hide a fault of a few percent.
@@ -66,6 +79,16 @@ def verify(
     return Verification(subject.description, subject.is_shrunken, tuple(comparisons), fault)
 
 
+def _named_batch(model_or_name: Any, batch: Example | None) -> Mapping[str, Any] | None:
+    if batch is None or isinstance(batch, Mapping):
+        return batch
+    if isinstance(model_or_name, str | os.PathLike):
+        raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
+    check_model(model_or_name)
+    with normalized(model_or_name, keep=False):
+        return named_example(model_or_name, batch)
+
+
 def run_and_compare(
     subject: Subject, plan: Plan, batch: Mapping[str, Any]
 ) -> tuple[Comparison, nn.Module]:
@@ -78,8 +101,11 @@ def run_and_compare(
     silence_randomness(model)
     randomize_adapter(model, plan)
     compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))
-    with torch.enable_grad():
-        loss = float(step(model, _on(compiled.device, batch)))
+    if takes_a_step(subject.outline, _on("cpu", batch)):
+        with torch.enable_grad():
+            loss = float(step(model, _on(compiled.device, batch)))
+    else:
+        loss = _call_and_differentiate(model, plan, _on(compiled.device, batch))
     actual = StepResult(loss, _on("cpu", adapter_state(model, grads=True)))
     is_distributed, comparison = plan.world_size > 1, None
     steps = from_everyone(actual) if is_distributed else [actual]
@@ -92,6 +118,20 @@ def run_and_compare(
     comparison = from_everyone(comparison)[0] if is_distributed else comparison
     assert comparison is not None
     return comparison, model
+
+
+@torch.enable_grad()
+def _call_and_differentiate(model: nn.Module, plan: Plan, batch: Mapping[str, Any]) -> float:
+    """What a user does with a model that returns no loss: call it, and run `backward`."""
+    if plan.pp > 1:
+        raise PlanError(
+            f"pp={plan.pp} needs a model that takes keyword arguments and returns its loss: "
+            "wrap it in one that does"
+        )
+    loss = objective_of(call_on(model, batch), batch)
+    if loss.requires_grad:
+        loss.backward()
+    return float(loss.detach())
 
 
 def _against(

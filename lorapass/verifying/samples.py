@@ -1,19 +1,25 @@
 """Random weights, adapters and batches that no wrong result can match by luck."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_map_only
 
-from lorapass.api.step import IGNORED_LABEL
 from lorapass.bind.weight_property import Slots
+from lorapass.capture.dry_run import DryRunError, dry_run
+from lorapass.capture.example_inputs import guess_examples
+from lorapass.capture.graph_modules.modes import remove_dropout
 from lorapass.capture.transformers_calls import training_defaults
 from lorapass.config.plan import Plan
+from lorapass.conventions import IGNORED_LABEL
 from lorapass.errors import DataError
 from lorapass.execution.compiled_model import compiled_of
+from lorapass.execution.plain_model import analysis_copy
 from lorapass.runtime.random.dropout_keys import stable_hash
 
 TOKENS = 11
@@ -30,7 +36,8 @@ _PROSE = (
 )
 
 
-def _noise(like: Tensor, *seed: object) -> Tensor:
+def noise_like(like: Tensor, *seed: object) -> Tensor:
+    """Normal noise of that shape, which depends on the `seed` alone."""
     generator = torch.Generator().manual_seed(stable_hash(*seed))
     return torch.randn(like.shape, generator=generator).to(like.device)
 
@@ -44,7 +51,7 @@ def randomize_weights(model: nn.Module, seed: int) -> None:
             # A model may multiply a small vector back up.
             size = min(float(parameter.abs().mean()), 1) or 1
             spread = max(parameter.shape[-2:]) ** -0.5 if is_matrix else _SHARE * size
-            parameter.add_(_noise(parameter, seed, name), alpha=spread)
+            parameter.add_(noise_like(parameter, seed, name), alpha=spread)
 
 
 @torch.no_grad()
@@ -54,17 +61,17 @@ def randomize_adapter(model: nn.Module, plan: Plan) -> None:
     for site in (site for site in decisions.sites if site.rank and decisions.runs(site)):
         slots = Slots.of(site.parameter)
         a, b = model.get_parameter(slots.a), model.get_parameter(slots.b)
-        a.copy_(_noise(a, plan.seed, slots.a) / math.sqrt(a.shape[-1]))
+        a.copy_(noise_like(a, plan.seed, slots.a) / math.sqrt(a.shape[-1]))
         spread = _SHARE / plan.scale_of(site.name) / math.sqrt(site.rank)
-        b.copy_(spread * _noise(b, plan.seed, slots.b))
+        b.copy_(spread * noise_like(b, plan.seed, slots.b))
         if plan.dora and a.ndim == 2:
             magnitude = model.get_parameter(slots.magnitude)
-            magnitude.mul_(1 + _SHARE * _noise(magnitude, plan.seed, slots.magnitude))
+            magnitude.mul_(1 + _SHARE * noise_like(magnitude, plan.seed, slots.magnitude))
 
 
 def nudged(adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The same but for about a rounding error."""
-    return {key: values * (1 + 1e-6 * _noise(values, key)) for key, values in adapter.items()}
+    return {key: values * (1 + 1e-6 * noise_like(values, key)) for key, values in adapter.items()}
 
 
 def silence_randomness(model: nn.Module) -> None:
@@ -72,10 +79,36 @@ def silence_randomness(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.p = 0.0
+        if isinstance(module, fx.GraphModule):
+            remove_dropout(module)
         for holder in (module, getattr(module, "config", module)):
             for name, value in list(getattr(holder, "__dict__", {}).items()):
                 if type(value) is float and _RANDOMNESS.fullmatch(name):
                     setattr(holder, name, 0.0)
+
+
+def random_batch(model: nn.Module, plan: Plan) -> Mapping[str, Any]:
+    """For a graph module: random values in the shapes of the first guessed input that runs."""
+    weightless = analysis_copy(model)
+    try:
+        guess = dry_run(weightless, guess_examples(weightless)).example
+    except DryRunError as error:
+        raise DataError(
+            f"no guessed input runs ({error}), so verify cannot make up a batch: pass batch="
+        ) from None
+    tables = [len(each.weight) for each in weightless.modules() if isinstance(each, nn.Embedding)]
+    generator = torch.Generator().manual_seed(plan.seed)
+
+    def drawn(name: str, like: Tensor) -> Tensor:
+        if like.is_floating_point():
+            return torch.randn(like.shape, generator=generator).to(like.dtype)
+        if "mask" in name:
+            return like
+        # Any embedding has the rows 0 and 1, and any loss those classes.
+        bound = tables[0] if name == "input_ids" and len(tables) == 1 else 2
+        return torch.randint(bound, like.shape, generator=generator).to(like.dtype)
+
+    return {k: tree_map_only(Tensor, functools.partial(drawn, k), v) for k, v in guess.items()}
 
 
 def ragged_batch(model: Any, plan: Plan, tokenizer: Any = None) -> Mapping[str, Any]:

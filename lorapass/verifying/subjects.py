@@ -1,6 +1,5 @@
 """What a plan is verified on: a checkpoint, a shrunken copy of it, or a model in memory."""
 
-import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import nn
 from lorapass.api.load import load
 from lorapass.api.transform import transform
 from lorapass.bind.bitsandbytes import packed_weights
+from lorapass.capture.graph_modules.normalize import normalized_copy
 from lorapass.capture.transformers_calls import drop_hub_kernels
 from lorapass.capture.weightless import call_state
 from lorapass.config.plan import Plan
@@ -118,7 +118,7 @@ def in_memory(
 
 def _copy_of(model: nn.Module) -> nn.Module:
     states = {id(state): state.detach().clone() for state in call_state(model)}
-    drop_hub_kernels(duplicate := copy.deepcopy(model, states))
+    drop_hub_kernels(duplicate := normalized_copy(model, states))
     return duplicate
 
 
