@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from lorapass.analysis.peft_model import describe_peft_model, peft_plan
 from lorapass.bind.bind import bind_weightless
 from lorapass.bind.bitsandbytes import packed_weights
 from lorapass.capture.dry_run import dry_run
+from lorapass.capture.example_inputs import Example
 from lorapass.capture.repeated_layers import LayerPattern, find_layer_pattern
 from lorapass.compiler.compile import checked_passes
 from lorapass.compiler.local_target import local_target
@@ -71,7 +71,7 @@ class PlanEvaluator:
         self,
         model_or_name: nn.Module | str | os.PathLike[str],
         plan: Plan | None,
-        example: Mapping[str, Any] | None = None,
+        example: Example | None = None,
         hardware: Hardware | None = None,
         few_layers: int | None = 0,
         passes: PassSelector | None = None,
@@ -80,9 +80,11 @@ class PlanEvaluator:
             raise PlanError(f"expected a lorapass.Hardware, not a {type(hardware).__name__}")
         if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
             decided = compiled_of(model_or_name).decisions
-            plan, example = plan or decided.plan, example or decided.example
+            plan, example = plan or decided.plan, decided.example if example is None else example
             passes = decided.passes if passes is None else passes
-        self.hardware, self._example, self._few_layers = hardware or Hardware(), example, few_layers
+        self.hardware, self._few_layers = hardware or Hardware(), few_layers
+        # As the user gave it, and then as the first decisions have named or guessed it.
+        self._example: Any = example
         plan, self._device = checked_plan(plan), _device_of(model_or_name)
         self._passes, self._pass_names = passes, checked_passes(passes, plan, self._is_foreign)
         self._bound: dict[int, _Bound] = {}

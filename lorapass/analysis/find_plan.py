@@ -12,6 +12,7 @@ from torch import nn
 
 from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator, checked_shape
 from lorapass.analysis.report import describe_batch
+from lorapass.capture.example_inputs import Example
 from lorapass.config.plan import MAX_COUNT, Plan, check_setting_names
 from lorapass.config.plan_file import plan_to_toml
 from lorapass.costs.estimate import Estimate, RankCost
@@ -94,7 +95,7 @@ def find_plan(
     batch_shape: tuple[int, int] = DEFAULT_BATCH_SHAPE,
     hardware: Hardware | None = None,
     fixed: Collection[str] = (),
-    example: Mapping[str, Any] | None = None,
+    example: Example | None = None,
 ) -> PlanChoice:
     """The quickest plan for exactly `ranks` ranks, each with `memory`. Raises if none fits.
 

@@ -1,8 +1,6 @@
 """`inspect`: run the compiler on a weightless copy of a model, and compute nothing."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
@@ -14,6 +12,7 @@ from lorapass.analysis.evaluator import (
 )
 from lorapass.analysis.peft_model import is_peft_model
 from lorapass.analysis.report import Report
+from lorapass.capture.example_inputs import Example
 from lorapass.config.plan import Plan
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.free_memory import parse_size
@@ -30,7 +29,7 @@ def inspect(
     model_or_name: nn.Module | str | os.PathLike[str],
     plan: Plan | None = None,
     *,
-    example: Mapping[str, Any] | None = None,
+    example: Example | None = None,
     batch_shape: tuple[int, int] = DEFAULT_BATCH_SHAPE,
     hardware: Hardware | None = None,
     memory: int | str | None = None,

@@ -9,7 +9,7 @@ from torch import nn
 
 from lorapass.bind.bitsandbytes import is_linear_4bit, packed_weights
 from lorapass.capture.dry_run import DryRunError, dry_run
-from lorapass.capture.example_inputs import guess_examples
+from lorapass.capture.example_inputs import Example, guess_examples, named_example
 from lorapass.capture.repeated_layers import LayerPattern, find_layer_pattern
 from lorapass.capture.weightless import weightless_copy
 from lorapass.config.plan import Plan, checked_plan
@@ -45,13 +45,15 @@ def peft_plan(plan: Plan | None) -> Plan:
 
 
 def describe_peft_model(
-    model: nn.Module, plan: Plan, example: Mapping[str, Any] | None, few_layers: int | None
+    model: nn.Module, plan: Plan, example: Example | None, few_layers: int | None
 ) -> tuple[nn.Module, Decisions, LayerPattern]:
     """A weightless copy to trace, its linears and adapters as decisions, and its layers."""
     plain: Any = analysis_copy(model)
     base = plain.get_base_model() if hasattr(plain, "get_base_model") else plain
     try:
-        recorded = dry_run(plain, guess_examples(base) if example is None else [example])
+        recorded = dry_run(
+            plain, guess_examples(base) if example is None else [named_example(base, example)]
+        )
     except DryRunError as error:
         what = "any guessed input: pass example=" if example is None else "the given example"
         raise ModelError(f"the model does not run on {what} ({error})") from None

@@ -1,5 +1,6 @@
 """`load`: a transformed model straight from a checkpoint, one tensor at a time."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -11,37 +12,47 @@ from lorapass.adapters.keys import PREFIX
 from lorapass.adapters.model_class import skeleton_for
 from lorapass.adapters.stored import StoredAdapter
 from lorapass.analysis.memory_advice import explaining_out_of_memory
-from lorapass.api.transform import compile_model, decide_together
+from lorapass.api.transform import compile_model, decide_together, join_with_passes
 from lorapass.bind.origin import origin_of
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.decide.decisions import Decisions
 from lorapass.distributed.devices import choose_device
-from lorapass.distributed.mesh import join
 from lorapass.errors import AdapterError, PlanError
-from lorapass.notices import notice
+from lorapass.notices import notice, own_notices
+from lorapass.passes.manager import PassSelector
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.runtime.quant.bitsandbytes import Packed
 
 
+@own_notices()
 def load(
     name_or_folder: str | os.PathLike[str],
     plan: Plan | None = None,
     *,
     vocab_size: int | None = None,
     device: str | torch.device | None = None,
+    passes: PassSelector | None = None,
 ) -> Any:
-    """A transformed Hugging Face model, in training mode.
+    """A transformed Hugging Face model, in training mode. Each weight is quantized as it arrives.
 
-    `vocab_size` resizes the embedding and the head for added tokens, whose rows start as the mean.
-    `device` is "cpu", "cuda", "cuda:N" or "auto". Each weight is quantized there as it arrives.
+    Args:
+        name_or_folder: A name on the Hub, or a folder with safetensors.
+        plan: What to do to the model. By default `Plan()`.
+        vocab_size: Resizes the embedding and the head for added tokens, whose rows start as the
+            mean of the others.
+        device: "cpu" (the default), "cuda", "cuda:N" or "auto".
+        passes: A function from the standard list of passes to the list to run.
+
+    Example:
+        model = lorapass.load("HuggingFaceTB/SmolLM2-135M", lorapass.Plan(rank=16))
     """
     plan = checked_plan(plan)
     if device is None and torch.cuda.is_available():
         notice('the model loads on the CPU, although there is a GPU: pass device="cuda" to use it')
     chosen = choose_device("cpu" if device is None else device, plan.world_size)
-    join(plan)
+    join_with_passes(plan, passes)
     checkpoint = PretrainedSource(name_or_folder, chosen)
-    checkpoint.compile(checkpoint.prepare(plan, vocab_size))
+    checkpoint.compile(dataclasses.replace(checkpoint.prepare(plan, vocab_size), passes=passes))
     return checkpoint.model.train()
 
 

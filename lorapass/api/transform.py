@@ -1,5 +1,6 @@
-"""`transform`: decide, bind, and put the compiler behind `forward`."""
+"""`transform` and `backend`: decide, bind, and put the compiler behind `forward`."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from lorapass.capture.dynamo import Backend
 from lorapass.capture.example_inputs import Example
 from lorapass.capture.graph_modules.normalize import normalized
 from lorapass.capture.transformers_calls import drop_hub_kernels
+from lorapass.compiler.compile import checked_passes
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.decide.decide import decide
 from lorapass.decide.decisions import Decisions
@@ -25,51 +27,90 @@ from lorapass.execution.out_of_memory import explaining_cpu_out_of_memory
 from lorapass.execution.outer_backend import OuterBackend
 from lorapass.execution.plain_model import analysis_copy, check_model
 from lorapass.integrations.trainer import trainer_attributes
-from lorapass.notices import notice
+from lorapass.notices import notice, own_notices
+from lorapass.passes.manager import PassSelector
 from lorapass.runtime.ops.linear.site import activation_dtype, compute_dtype_for
+from lorapass.runtime.quant.bitsandbytes import Packed
 from lorapass.runtime.quant.format import WeightFormat
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def transform(model: Model, plan: Plan | None = None, *, example: Example | None = None) -> Model:
+def transform(
+    model: Model,
+    plan: Plan | None = None,
+    *,
+    example: Example | None = None,
+    passes: PassSelector | None = None,
+) -> Model:
     """Quantize and adapt `model` in place, and return it. A refusal leaves it untouched.
 
-    `example` holds keyword arguments of one small call. It is needed only where lorapass cannot
-    guess them, and the model has linears that their class does not give away.
+    Args:
+        model: Any module, also one from `torch.fx.symbolic_trace` or `torch.export`.
+        plan: What to do to it. By default `Plan()`.
+        example: The arguments of one small call, as a dict of keyword arguments or a tuple. It is
+            needed only where lorapass cannot guess them.
+        passes: A function from the standard list of passes to the list to run.
+
+    Example:
+        model = lorapass.transform(model, lorapass.Plan(rank=8), example=(x,))
+        model(x).sum().backward()
     """
-    _bind_loaded(model, plan, example, traces_itself=True)
+    _transform(model, plan, example, passes, traces_itself=True)
     return model
 
 
-def _bind_loaded(
-    model: nn.Module, plan: Plan | None, example: Example | None, traces_itself: bool
+def backend(
+    model: nn.Module,
+    plan: Plan | None = None,
+    *,
+    example: Example | None = None,
+    passes: PassSelector | None = None,
+) -> Backend:
+    """Quantize and adapt `model` in place, and return the backend for your own `torch.compile`.
+
+    Args:
+        model, plan, example, passes: As for `transform`.
+
+    Example:
+        compiled = torch.compile(model, backend=lorapass.backend(model, lorapass.Plan(rank=8)))
+    """
+    _transform(model, plan, example, passes, traces_itself=False)
+    return OuterBackend(compiled_of(model))
+
+
+@own_notices()
+def _transform(
+    model: nn.Module,
+    plan: Plan | None,
+    example: Example | None,
+    passes: PassSelector | None,
+    traces_itself: bool,
 ) -> None:
     plan = checked_plan(plan)
     check_model(model)
-    join(plan)
+    join_with_passes(plan, passes)
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ModelError(f"{name} is on the meta device: use lorapass.load, or inspect")
     packed = packed_weights(model)
     formats = {path: weight.format for path, weight in packed.items()}
+
+    def source(path: str) -> torch.Tensor | Packed:
+        return packed.get(path) or model.get_parameter(path)
+
     with normalized(model):
         decisions = decide_together(model, plan, example, formats)
         make_plain(model)
-        compile_model(
-            model,
-            decisions,
-            lambda path: packed.get(path) or model.get_parameter(path),
-            traces_itself,
-        )
+        compile_model(model, dataclasses.replace(decisions, passes=passes), source, traces_itself)
 
 
-def backend(
-    model: nn.Module, plan: Plan | None = None, *, example: Example | None = None
-) -> Backend:
-    """Quantize and adapt `model` in place, and return the backend for `torch.compile(model)`."""
-    _bind_loaded(model, plan, example, traces_itself=False)
-    return OuterBackend(compiled_of(model))
+def join_with_passes(plan: Plan, passes: PassSelector | None) -> None:
+    """Join the plan's ranks. Refuse a bad `passes=`, and one that differs between them."""
+    names = checked_passes(passes, plan)
+    join(plan)
+    if plan.world_size > 1:
+        require_same("passes", {"passes=": names}, PlanError)
 
 
 def decide_together(
@@ -127,7 +168,10 @@ def compile_model(
     traces_itself: bool = True,
     device: torch.device | None = None,
 ) -> None:
-    """`device` is where `source` puts the weights of a model that has none yet."""
+    """Bind the model as decided, and put the compiler behind its `forward`.
+
+    `device` is where `source` puts the weights of a model that has none yet.
+    """
     if device is None and decisions.plan.pp > 1:
         device = next(model.parameters()).device
     with explaining_cpu_out_of_memory("while the weights were quantized"):

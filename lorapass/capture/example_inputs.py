@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lorapass.errors import DataError
 
@@ -24,9 +25,9 @@ LABELS = ("labels", "label", "targets", "target", "y")
 
 
 def named_example(model: nn.Module, example: Example) -> dict[str, Any]:
-    """The user's example, with its positional arguments under the names that `forward` has."""
+    """The user's example on the CPU, with positional arguments under the names of `forward`."""
     if isinstance(example, Mapping):
-        return dict(example)
+        return tree_map_only(Tensor, Tensor.cpu, dict(example))
     if not isinstance(example, tuple | list | Tensor):
         raise DataError(
             "an example is a dict of keyword arguments or a tuple of arguments, not a "
@@ -37,7 +38,7 @@ def named_example(model: nn.Module, example: Example) -> dict[str, Any]:
     names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     if len(names) < len(args):
         names = [str(position) for position in range(len(args))]
-    return dict(zip(names, args, strict=True))
+    return named_example(model, dict(zip(names, args, strict=True)))
 
 
 def split_example(example: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_map_only
+from torch import fx, nn
 
 from lorapass.capture.dry_run import DryRunError, dry_run
 from lorapass.capture.example_inputs import Example, guess_examples, named_example
@@ -59,9 +58,7 @@ def decide(
     `packed` has the formats of the weights that are quantized already. Then no other is, but
     for stacked experts.
     """
-    example: Mapping[str, Any] | None = None
-    if given is not None:  # It runs on the weightless copy, which is on the CPU.
-        example = tree_map_only(Tensor, Tensor.cpu, named_example(weightless, given))
+    example: Mapping[str, Any] | None = None if given is None else named_example(weightless, given)
     plan = plan_in_model(weightless, plan)
     trained = separate_trained(weightless, plan.train_modules)
     plan = _plan_for_packed(plan, packed, trained) if packed else plan_for_merged(weightless, plan)

@@ -14,16 +14,25 @@ from lorapass.decide.merge_marks import mark
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import plain_copy
 from lorapass.merging.merged_weights import MergedWeights, checked_cast, describe_merged
+from lorapass.notices import own_notices
 from lorapass.runtime.memory.heap import release_idle_pages
 from lorapass.runtime.quant.format import HALF_DTYPES
 from lorapass.utils.wrapped_models import is_within, pretrained_parts
 
 
+@own_notices()
 @torch.no_grad()
 def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     """A new, plain model: the adapter added to the dequantized base. `model` stays as it is.
 
-    Half precision can round a small adapter away. Every rank must call it, and gets all of it.
+    Every rank must call it, and gets the whole model.
+
+    Args:
+        model: From `transform` or `load`.
+        dtype: That of the merged weights. Half precision can round a small adapter away.
+
+    Example:
+        lorapass.merge(model, torch.bfloat16).save_pretrained("merged")
     """
     compiled = compiled_of(model)
     decisions = compiled.decisions

@@ -12,16 +12,17 @@ from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters.state import adapter_state
 from lorapass.api.step import step
+from lorapass.api.transform import join_with_passes
 from lorapass.capture.example_inputs import Example, call_on, named_example
 from lorapass.capture.graph_modules.normalize import is_graph_module, normalized
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.distributed.devices import choose_device
-from lorapass.distributed.mesh import join
 from lorapass.errors import DataError, ModelError, PassError, PlanError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import check_model
-from lorapass.notices import notice
+from lorapass.notices import notice, own_notices
+from lorapass.passes.manager import PassSelector
 from lorapass.utils.text import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
 from lorapass.verifying.objective import objective_of, takes_a_step
@@ -36,6 +37,7 @@ from lorapass.verifying.samples import (
 from lorapass.verifying.subjects import Subject, subject_of
 
 
+@own_notices()
 def verify(
     model_or_name: nn.Module | str | os.PathLike[str],
     plan: Plan | None = None,
@@ -44,17 +46,32 @@ def verify(
     batch: Example | None = None,
     example: Example | None = None,
     device: str | torch.device | None = None,
+    passes: PassSelector | None = None,
 ) -> Verification:
     """Run one step of `plan`, and compare it with plain autograd. The model stays untouched.
 
-    With `shrink` it runs on a small random model of the same architecture; by default, only if
-    there are no weights or they do not fit in memory. Every rank of the plan must call it.
-    The plan runs on `device`, by default the model's, and the reference on the CPU.
+    Every rank of the plan must call it. For a model that returns no loss, the gradients are those
+    of its outputs' squared distance from fixed random targets.
+
+    Args:
+        model_or_name: A module, also from torch.fx or torch.export, or a name or folder.
+        plan: What to verify. By default `Plan()`.
+        shrink: Whether to run a small random model of the same architecture. By default only if
+            there are no weights, or they do not fit in memory.
+        batch: A dict of keyword arguments, or a tuple of arguments. One is made up for a model of
+            transformers that takes `input_ids`, and for a graph module.
+        example: As for `transform`. It serves as the batch if none is given.
+        device: Where the plan runs, by default the model's. The reference runs on the CPU.
+        passes: A function from the standard list of passes to the list to run.
+
+    Example:
+        result = lorapass.verify(model, lorapass.Plan(rank=8), batch=(x,))
+        assert result, result
     """
     plan = checked_plan(plan)
     batch = _named_batch(model_or_name, example if batch is None else batch)
     chosen = None if device is None else choose_device(device, plan.world_size)
-    join(plan)
+    join_with_passes(plan, passes)
     subject = subject_of(model_or_name, plan, shrink, batch, chosen)
     if subject.is_shrunken and plan.cuts:
         notice("cuts name the real model's layers, so the shrunken copy ignores them")
@@ -69,8 +86,10 @@ def verify(
         for precision in dict.fromkeys(("fp32", plan.precision)):
             int8 = plan.int8_backward if precision == plan.precision else "off"
             variant = dataclasses.replace(plan, precision=precision, int8_backward=int8)
-            comparisons.append(run_and_compare(subject, variant, batch)[0])
+            comparisons.append(run_and_compare(subject, variant, batch, passes)[0])
     except PassError as error:
+        if passes is not None:  # The error names the user's pass, and keeps its traceback.
+            raise
         fault = str(error)
     except PlanError as error:
         if not subject.is_shrunken:
@@ -90,14 +109,14 @@ def _named_batch(model_or_name: Any, batch: Example | None) -> Mapping[str, Any]
 
 
 def run_and_compare(
-    subject: Subject, plan: Plan, batch: Mapping[str, Any]
+    subject: Subject, plan: Plan, batch: Mapping[str, Any], passes: PassSelector | None = None
 ) -> tuple[Comparison, nn.Module]:
-    """A collective call, in which rank 0 alone runs the reference. Also gives the model."""
-    model = subject.transformed(plan).train()
+    """One step's comparison, and the model. A collective call: rank 0 runs the reference."""
+    model = subject.transformed(plan, passes).train()
     if compiled_of(model).decisions.drops_for_experts:
         notice("the reference cannot draw the experts' masks, so this compares without dropout")
         del model
-        return run_and_compare(subject, dataclasses.replace(plan, dropout=0.0), batch)
+        return run_and_compare(subject, dataclasses.replace(plan, dropout=0.0), batch, passes)
     silence_randomness(model)
     randomize_adapter(model, plan)
     compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))

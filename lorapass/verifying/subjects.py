@@ -21,6 +21,7 @@ from lorapass.decide.pipeline_parallel import INTERLEAVED_STAGES_PER_RANK
 from lorapass.distributed.agreement import from_everyone
 from lorapass.errors import DataError, ModelError
 from lorapass.execution.plain_model import check_model
+from lorapass.passes.manager import PassSelector
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.pretrained.skeleton import build_skeleton
 from lorapass.runtime.quant.quantization import dequantize
@@ -41,7 +42,7 @@ class Subject:
     description: str
     outline: nn.Module
     plain: Callable[[], nn.Module]
-    transformed: Callable[[Plan], nn.Module]
+    transformed: Callable[[Plan, PassSelector | None], nn.Module]
     is_shrunken: bool = False
     is_decoded: bool = False
     tokenizer: Callable[[], Any] = lambda: None
@@ -110,8 +111,8 @@ def in_memory(
     is_shrunken: bool = False,
     device: torch.device | None = None,
 ) -> Subject:
-    def transformed(plan: Plan) -> nn.Module:
-        return transform(_copy_of(model).to(device), plan, example=example)
+    def transformed(plan: Plan, passes: PassSelector | None) -> nn.Module:
+        return transform(_copy_of(model).to(device), plan, example=example, passes=passes)
 
     return Subject(description, model, lambda: _copy_of(model), transformed, is_shrunken)
 
@@ -152,7 +153,7 @@ def _from_checkpoint(
         _the_real_model(pretrained.name, outline),
         outline,
         plain,
-        lambda plan: load(pretrained.name, plan, device=device),
+        lambda plan, passes: load(pretrained.name, plan, device=device, passes=passes),
         is_decoded=bool(getattr(pretrained.config, "quantization_config", None)),
         tokenizer=tokenizer,
     )

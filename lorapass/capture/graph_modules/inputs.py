@@ -120,7 +120,9 @@ def _torchs_conditions(module: Any) -> Iterator[str]:
         return
     function = inspect.unwrap(guards.forward)
     while function.__closure__:  # A wrapper for Dynamo.
-        (function,) = filter(inspect.isfunction, inspect.getclosurevars(function).nonlocals.values())
+        (function,) = filter(
+            inspect.isfunction, inspect.getclosurevars(function).nonlocals.values()
+        )
     for constant in function.__code__.co_consts:
         if isinstance(constant, str) and constant.startswith(_TORCHS_MESSAGE):
             yield constant.removeprefix(_TORCHS_MESSAGE)
