@@ -72,7 +72,7 @@ class Options:
 
 def standard_passes(options: Options) -> list[Pass]:
     """Every pass that these options need, in the order in which they run."""
-    compute_dtype, autocast = options.target.compute_dtype, options.target.autocast
+    compute_dtype = options.target.compute_dtype
 
     def when(is_needed: bool, *passes: Pass) -> tuple[Pass, ...]:
         return passes if is_needed else ()
@@ -82,17 +82,17 @@ def standard_passes(options: Options) -> list[Pass]:
         FuseRouting(),
         *when(options.dora, ExpandDora()),
         *when(options.is_foreign, LiftBitsandbytes()),
-        LowerLinears(compute_dtype),
+        LowerLinears(),
         *when(options.is_foreign, AbsorbAdapters()),
         *when(options.is_sharded, BucketGradients(), SpellSlices(), ShardRegions()),
         FuseSiblings(),
         FuseLoss(),
         *when(options.is_sharded and options.splits_tokens, SplitSequence()),
         *when(options.is_sharded, FuseCollectives(options.mc2)),
-        WidenActivations(autocast),
+        WidenActivations(),
         FusePointwise(),
         LowerAttention(compute_dtype),
-        NarrowInteriors(compute_dtype, autocast),
+        NarrowInteriors(),
         SkipDeadTokens(),
         DetectCausalMasks(),
         MirrorOnHost(),

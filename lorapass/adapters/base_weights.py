@@ -14,7 +14,7 @@ from lorapass.decide.match_targets import matches
 from lorapass.distributed.agreement import from_everyone
 from lorapass.execution.compiled_model import CompiledModel
 from lorapass.notices import notice
-from lorapass.runtime.eager.lazy_weight import decoded_base
+from lorapass.runtime.eager.decoding import decoded_base
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.utils.wrapped_models import is_within
 

@@ -15,7 +15,7 @@ from lorapass.bind.bind import owner_of
 from lorapass.bind.weight_property import Slots
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.execution.compiled_model import compiled_of
-from lorapass.runtime.eager.lazy_weight import add_adapter
+from lorapass.runtime.eager.decoding import add_adapter
 
 PREFIX = "base_model.model."
 A, B, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"

@@ -17,7 +17,7 @@ from lorapass.bind.weight_property import (
 from lorapass.capture.weightless import stub_like
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.errors import ModelError
-from lorapass.runtime.eager.lazy_weight import decoded_base
+from lorapass.runtime.eager.decoding import decoded_base
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.bitsandbytes import Packed

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lorapass.errors import ModelError
 from lorapass.runtime.core.lazy_tensor import WRITTEN_WEIGHT, LazyTensor, Recipe
-from lorapass.runtime.eager.lazy_weight import lazy_weight
+from lorapass.runtime.eager.bound_weight import lazy_weight
 from lorapass.runtime.ops.linear.site import Site
 
 _site_weight = torch.ops.lorapass.site_weight.default

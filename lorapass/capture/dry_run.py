@@ -21,7 +21,7 @@ from lorapass.passes.ir.edit import item
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import annotate, describe_value
 from lorapass.passes.manager import CANONICAL, run_passes
-from lorapass.runtime.eager.lazy_experts import is_choice, is_grouped_mm
+from lorapass.runtime.lowering.spellings import is_choice, is_grouped_mm
 from lorapass.utils.text import first_line
 
 _LARGE = 2**16

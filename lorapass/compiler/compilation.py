@@ -10,7 +10,7 @@ from lorapass.passes.ir.variant import Variant
 from lorapass.passes.manager import READ_THE_VARIANT, Observer, run_passes
 from lorapass.passes.padding.skip_dead_tokens import SOME_PADDING
 from lorapass.passes.recompute import copy_of
-from lorapass.runtime.eager.lazy_weight import lazy_weight
+from lorapass.runtime.eager.bound_weight import lazy_weight
 
 
 class Compilation:

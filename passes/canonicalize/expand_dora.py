@@ -1,59 +1,50 @@
-"""Spell a DoRA linear as plain linears and a rescaling. Its op has the formula."""
+"""Spell a DoRA linear as plain linears and a rescaling. `runtime/lowering/dora.py` says how."""
 
-import operator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.edit import call, cast, erase_unused, replace
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.builder import GraphBuilder
+from lorapass.passes.ir.edit import call, erase_unused
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.pattern import Match, Rule, apply_rules, capture, op
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import type_of
-from lorapass.runtime.ops.linear.dora import AdapterDropout
-from lorapass.runtime.ops.linear.site import Site
+from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.lowering.dora import lower_dora
+from lorapass.runtime.ops.linear.lifted import lifted_linear
+from lorapass.runtime.ops.linear.site import Operands, Site
+
+_DORA_WEIGHT = op(Trait.WEIGHT, ..., rescale=capture("rescale", is_tensor)).named("weight")
+_DORA_LINEAR = op(lifted_linear, ..., weight=_DORA_WEIGHT)
 
 
 @dataclass(frozen=True)
 class ExpandDora:
-    """Later passes shard, split and stage the parts as they would any model's."""
+    """Expands each DoRA linear, so that later passes treat its parts as they would any model's."""
 
     name = "expand-dora"
 
     def apply(self, program: Program) -> None:
-        node: Any
-        for node in program.nodes:
-            weight = node.args[1] if op_name(node) == "lifted_linear" else None
-            is_dora = op_name(weight) == "site_weight" and node.args[1].args[6] is not None
-            if is_dora and Site.decode(node.args[1].args[4]).transposed == node.args[3]:
-                replace(node, _expanded(node))
+        apply_rules(program, [Rule(_DORA_LINEAR, _expand, hazard=None)], self)
         erase_unused(program)
 
 
-def _expanded(node: Any) -> fx.Node:
-    x, weight, bias, *options = node.args
-    stored, a, b, salt, site, dtype, rescale = weight.args
-    result = type_of(node)
+def _expand(match: Match) -> fx.Node | None:
+    node, linear, weight = match.root, operands(match.root), operands(match.weight)
+    site, result = Site.decode(weight.site), type_of(node)
+    if site.transposed != linear.transposed:
+        return None
 
-    def linear(source: fx.Node, adapter: tuple[Any, Any]) -> fx.Node:
-        is_trained = adapter[0] is not None or type_of(source).requires_grad
-        kind = result.but(requires_grad=result.requires_grad and is_trained)
-        plain = call(
-            node, weight.target, (stored, *adapter, None, site, dtype, None), type_of(weight)
-        )
-        return call(node, node.target, (source, plain, None, *options), kind)
+    def plain_linear(x: fx.Node, parts: Operands) -> fx.Node:
+        arguments = (parts.weight, parts.a, parts.b, None, weight.site, weight.dtype, None)
+        plain = call(node, match.weight.target, arguments, type_of(match.weight))
+        is_trained = result.requires_grad and (parts.a is not None or type_of(x).requires_grad)
+        product = (x, plain, None, linear.transposed, linear.dtype)
+        return call(node, lifted_linear, product, result.but(requires_grad=is_trained))
 
-    def add(left: fx.Node, right: fx.Node) -> fx.Node:
-        return call(node, operator.add, (left, right), result)
-
-    dropped = x
-    if salt is not None:
-        dropped = call(node, AdapterDropout(Site.decode(site)), (x, salt), type_of(x).but())
-    adapted = linear(dropped, (a, b))
-    # The factor is close to 1, which half precision would round it to.
-    excess = cast(node, call(node, operator.sub, (rescale, 1), type_of(rescale)), result.dtype)
-    total = add(adapted, call(node, operator.mul, (adapted, excess), result))
-    if salt is not None:
-        rest = call(node, operator.sub, (x, dropped), type_of(x).but())
-        total = add(total, linear(rest, (None, None)))
-    return total if bias is None else add(total, cast(node, bias, result.dtype))
+    builder = GraphBuilder(node)
+    parts = Operands(weight.stored, linear.bias, weight.a, weight.b, weight.salt)
+    return builder.as_result(
+        lower_dora(builder, site, linear.x, parts, match.rescale, plain_linear)
+    )

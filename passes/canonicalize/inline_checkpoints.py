@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from torch import fx
 
 from lorapass.passes.ir.edit import replace
+from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import Program
 
 
 @dataclass(frozen=True)
 class InlineCheckpoints:
-    """Marks the inlined nodes; `Recompute` wraps them again once they are rewritten."""
+    """Copies each checkpoint's nodes into the graph, marked for `recompute` to wrap again."""
 
     name = "inline-checkpoints"
 
@@ -42,7 +43,7 @@ def _inline(program: Program, node: fx.Node) -> None:
                 copy.target = f"{reference.target}.{copy.target}"
     results = fx.map_arg(output.args[0], copies.__getitem__)
     for user in list(node.users):
-        replace(user, results[user.args[1]])
+        replace(user, results[operands(user).index])
     program.graph.erase_node(node)
     if not reference.users:
         program.graph.erase_node(reference)

@@ -1,93 +1,108 @@
 """Lift bitsandbytes' 4-bit matmuls, as a PEFT model's graph has them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from lorapass.passes.canonicalize.lift_linears import lifted_linear
-from lorapass.passes.ir.edit import after, call, erase_unused, replace
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.edit import after, call, erase_unused
+from lorapass.passes.ir.pattern import ANY, Match, Pattern, Rule, apply_rules, capture, op, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of
 from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.ops.linear.lifted import lifted_linear
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.bitsandbytes import JoinPacked
 from lorapass.runtime.quant.format import WeightFormat
 
-_GEMM = "bitsandbytes.gemm_4bit.default"
+
+def _target_has(text: str) -> Pattern:
+    """A node by its target's name: bitsandbytes is optional, so its ops are not declared."""
+    return ANY.where(lambda node: isinstance(node, fx.Node) and text in str(node.target))
+
+
+def _applies_a_function(node: Any) -> bool:
+    return getattr(getattr(node, "target", None), "__name__", "") == "autograd_function_apply"
+
+
+_GEMM = _target_has("bitsandbytes.gemm_4bit.default")
+_DECODING = _target_has("dequantize_4bit")
+_FUNCTION = capture("function", _applies_a_function)
+_RESULT = op("getitem", _FUNCTION, 0)
+_VIEWED = through(op("view", ...), capture("source"))
+_INCIDENTAL = op({"view", "_set_grad_enabled"}, ...)
 
 
 @dataclass(frozen=True)
 class LiftBitsandbytes:
-    """Each run copies the codes and scales into our format, so the model's tensors stay its own."""
+    """Turns each 4-bit matmul into a `lifted_linear` on a bound weight.
+
+    Each run copies the codes and scales into our format, so the model's tensors stay its own.
+    """
 
     name = "lift-bitsandbytes"
 
     def apply(self, program: Program) -> None:
-        for node in program.nodes:
-            if str(node.target) == _GEMM:
-                _lift(node, node, node.args, node.kwargs)
-            elif (gemm := _gemm_inside(program, node)) is not None:
-                for result in list(node.users):
-                    _lift(node, result, *_arguments_outside(gemm, node))
-                if not node.users:
-                    program.graph.erase_node(node)
-        erase_unused(program, also=lambda node: node.op == "get_attr")
+        lifted: set[fx.Node] = set()
+        rules = [
+            Rule(_GEMM, _lift_gemm, hazard=None),
+            Rule(_RESULT, functools.partial(_lift_function, program, lifted), hazard=None),
+        ]
+        apply_rules(program, rules, self)
+        erase_unused(program, also=lambda node: node in lifted or node.op == "get_attr")
         if any(str(node.target).startswith("bitsandbytes.") for node in program.nodes):
-            program.skip(
-                "bitsandbytes", self, "some of its ops are not recognised, and run as theirs"
-            )
+            reason = "some of its ops are not recognised, and run as they are (slower)"
+            program.skip("bitsandbytes", self, reason)
 
 
-def _gemm_inside(program: Program, node: Any) -> fx.Node | None:
-    """The matmul of `MatMul4Bit`, whose backward is that of any frozen linear."""
-    if getattr(node.target, "__name__", "") != "autograd_function_apply":
+def _lift_gemm(match: Match) -> fx.Node | None:
+    return _lift(match.root, match.root, match.root.args, match.root.kwargs)
+
+
+def _lift_function(program: Program, lifted: set[fx.Node], match: Match) -> fx.Node | None:
+    """Lift `MatMul4Bit`, whose backward is that of any frozen linear. Add it to `lifted`."""
+    function = match.function
+    forward: Any
+    backward: Any
+    forward, backward = (program.module.get_submodule(half.target) for half in function.args[:2])
+    calls = (node for node in forward.graph.nodes if node.op.startswith("call"))
+    gemm, *others = [node for node in calls if not _INCIDENTAL.match(node)] or [None]
+    if others or not _GEMM.match(gemm) or not any(map(_DECODING.match, backward.graph.nodes)):
         return None
-    forward: Any = program.module.get_submodule(node.args[0].target)
-    backward: Any = program.module.get_submodule(node.args[1].target)
-    steps = [
-        step
-        for step in forward.graph.nodes
-        if step.op.startswith("call") and op_name(step) not in ("view", "_set_grad_enabled")
-    ]
-    decodes = any("dequantize_4bit" in str(step.target) for step in backward.graph.nodes)
-    unpacks = all(op_name(user) == "getitem" and user.args[1] == 0 for user in node.users)
-    return steps[0] if decodes and unpacks and [str(s.target) for s in steps] == [_GEMM] else None
-
-
-def _arguments_outside(gemm: fx.Node, function: fx.Node) -> Any:
-    outside = dict(zip(gemm.graph.find_nodes(op="placeholder"), function.args[2:], strict=True))
-    return fx.map_arg((gemm.args, gemm.kwargs), lambda node: outside[_unviewed(node)])
+    if not all(map(_RESULT.match, function.users)):
+        return None
+    outside = dict(zip(forward.graph.find_nodes(op="placeholder"), function.args[2:], strict=True))
+    args, kwargs = fx.map_arg((gemm.args, gemm.kwargs), lambda node: outside[_unviewed(node)])
+    lifted.add(function)
+    return _lift(function, match.root, args, kwargs)
 
 
 def _unviewed(node: Any) -> Any:
-    return _unviewed(node.args[0]) if op_name(node) == "view" else node
+    return next(_VIEWED.matches(node)).source
 
 
-def _lift(before: fx.Node, result: fx.Node, args: Any, kwargs: Any) -> None:
+def _lift(before: fx.Node, result: fx.Node, args: Any, kwargs: Any) -> fx.Node | None:
+    """The linear that gives `result`, for these arguments of `gemm_4bit`."""
     x, codes, shape, absmax, block_size, quant = args
     small_scales, codes = kwargs.get("absmax_8bit"), _unviewed(codes)
     if codes.op != "placeholder" or not all(type(size) is int for size in (*shape, block_size)):
-        return
+        return None
     format = WeightFormat(quant, shape[0], shape[1], block_size, small_scales is not None)
     sections = (absmax, None, None)
     if small_scales is not None:
         sections = (small_scales, absmax, kwargs["absmax_offset"])
     # At the top, where siblings find it.
     is_input = all(section is None or section.op == "placeholder" for section in sections)
-    kind = TensorType((format.sections.end,), torch.uint8)
-    stored = call(
-        after(codes) if is_input else before, JoinPacked(format), (codes, *sections), kind
-    )
+    place = after(codes) if is_input else before
+    packed = TensorType((format.sections.end,), torch.uint8)
+    stored = call(place, JoinPacked(format), (codes, *sections), packed)
     if is_input:
         stored.meta.pop("recompute", None)
     dtype = type_of(result).dtype
     arguments = (stored, None, None, None, Site(format).encode(), dtype, None)
     site_weight = torch.ops.lorapass.site_weight.default
     weight = call(before, site_weight, arguments, TensorType(tuple(shape), dtype))
-    linear = call(
-        before, lifted_linear, (x, weight, kwargs.get("bias"), False, dtype), type_of(result)
-    )
-    replace(result, linear)
+    product = (x, weight, kwargs.get("bias"), False, dtype)
+    return call(before, lifted_linear, product, type_of(result))

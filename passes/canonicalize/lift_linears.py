@@ -1,34 +1,28 @@
 """Lift every spelling of "input times weight" to one op."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 
 from lorapass.passes.analysis.aliasing import is_returned
-from lorapass.passes.ir.edit import call, erase_unused, replace
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import CASTS, op_name
+from lorapass.passes.canonicalize.weight_uses import find_matrix, torch_call
+from lorapass.passes.ir.builder import GraphBuilder
+from lorapass.passes.ir.edit import call, erase_unused
+from lorapass.passes.ir.pattern import Match, Rule, apply_rules, capture, only_user, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
-from lorapass.runtime.quant.format import FLOAT_DTYPES
+from lorapass.runtime.lowering.spellings import LINEAR_PRODUCTS, add_bias, as_linear
+from lorapass.runtime.ops.linear.lifted import lifted_linear
 
 
-def lifted_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype
-) -> Tensor:
-    """`weight` is `[out, in]`, or `[in, out]` if `transposed`."""
-    weight = (weight.T if transposed else weight).to(dtype)
-    return F.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+def _is_bias(node: Any) -> bool:
+    return is_tensor(node) and type_of(node).is_parameter and not type_of(node).mutated
 
 
-class _Product(NamedTuple):
-    x: Any
-    matrix: Any
-    transposed: bool
-    bias: Any = None
+_PRODUCT = op(LINEAR_PRODUCTS, ...).where(lambda node: type_of(node).dtype != torch.float64)
+_RESHAPED = op({"view", "reshape"}, capture("source"), ...)
 
 
 @dataclass(frozen=True)
@@ -41,88 +35,41 @@ class LiftLinears:
     name = "lift-linears"
 
     def apply(self, program: Program) -> None:
-        for node in program.nodes:
-            product = _as_product(node)
-            if product is not None and (product := _on_weight(product)) is not None:
-                _lift(node, product)
+        apply_rules(program, [Rule(_PRODUCT, _lift, hazard=None)], self)
         erase_unused(program)
 
 
-def _as_product(node: fx.Node) -> _Product | None:
-    name = op_name(node)
-    if name == "linear":
-        x, weight = argument(node, 0, "input"), argument(node, 1, "weight")
-        return _Product(x, weight, False, argument(node, 2, "bias"))
-    if node.kwargs:
+def _lift(match: Match) -> fx.Node | None:
+    node, builder = match.root, GraphBuilder(match.root)
+    if (product := as_linear(builder, torch_call(node), find_matrix)) is None:
         return None
-    if name in ("matmul", "mm"):
-        return _Product(node.args[0], node.args[1], True)
-    if name == "addmm":
-        return _Product(node.args[1], node.args[2], True, node.args[0])
-    if name == "einsum" and len(node.args) == 3 and isinstance(node.args[0], str):
-        operands, _, result = node.args[0].replace(" ", "").partition("->")
-        x, _, weight = operands.partition(",")
-        inner, outer = x[-1:], result[-1:]
-        if x[:-1] == result[:-1] and inner not in result and outer not in x:
-            layouts = {outer + inner: False, inner + outer: True}
-            if weight in layouts:
-                return _Product(node.args[1], node.args[2], layouts[weight])
-    return None
+    x, use, bias, addend = product
+    last = node
+    if addend is None:
+        if bias is None and (added := _bias_added_to(node)):
+            bias, last = added.bias, added.root
+        if flattened := _flattening_around(x, node, last):
+            x, last = flattened
+    result = type_of(last)
+    lifted = call(node, lifted_linear, (x, use.weight, bias, use.transposed, result.dtype), result)
+    if addend is not None:
+        return builder.as_result(add_bias(builder, lifted, addend))
+    last.replace_all_uses_with(lifted)
+    return lifted
 
 
-def _on_weight(product: _Product) -> _Product | None:
-    """The same product on the weight itself, if its matrix is one."""
-    matrix, transposed = product.matrix, product.transposed
-    while is_tensor(matrix) and type_of(matrix).ndim == 2 and not type_of(matrix).mutated:
-        name, tensor_type = op_name(matrix), type_of(matrix)
-        if name == "site_weight" or tensor_type.is_parameter:
-            outputs = tensor_type.shape[1 if transposed else 0]
-            fits = product.bias is None or type_of(product.bias).shape == (outputs,)
-            supported = tensor_type.dtype in FLOAT_DTYPES
-            lifted = product._replace(matrix=matrix, transposed=transposed)
-            return lifted if fits and supported else None
-        if name in ("t", "T", "mT") or (name == "transpose" and _swaps(matrix)):
-            transposed = not transposed
-        elif name != "contiguous" and not (name in CASTS and tensor_type.dtype.is_floating_point):
-            break
-        matrix = matrix.args[0]
-    return None
+def _bias_added_to(product: fx.Node) -> Match | None:
+    features = type_of(product).shape[-1:]
+    bias = capture("bias", _is_bias, lambda bias: type_of(bias).shape == features)
+    return (bias + product).match(only_user(product))
 
 
-def _swaps(transpose: fx.Node) -> bool:
-    return bool((argument(transpose, 1, "dim0") - argument(transpose, 2, "dim1")) % 2)
-
-
-def _lift(node: fx.Node, product: _Product) -> None:
-    x, bias, absorbed = product.x, product.bias, [node]
-    if type_of(node).dtype == torch.float64:
-        return
-    if bias is None and (addition := _only_user(node, "add")) and _adds_bias(addition, node):
-        bias = next(source for source in addition.all_input_nodes if source is not node)
-        absorbed.append(addition)
-    unflatten = _only_user(absorbed[-1], "view") or _only_user(absorbed[-1], "reshape")
-    if unflatten and op_name(x) in ("view", "reshape") and not type_of(x).mutated:
-        before, after = type_of(x.args[0]), type_of(unflatten)
-        same_dtype = before.dtype == type_of(x).dtype and after.dtype == type_of(node).dtype
-        only_flattens = before.shape == (*after.shape[:-1], type_of(x).shape[-1])
-        if same_dtype and only_flattens and not is_returned(x):
-            x = x.args[0]
-            absorbed.append(unflatten)
-    result = type_of(absorbed[-1])
-    arguments = (x, product.matrix, bias, product.transposed, result.dtype)
-    replace(absorbed.pop(), call(node, lifted_linear, arguments, result))
-    for leftover in reversed(absorbed):
-        node.graph.erase_node(leftover)
-
-
-def _only_user(node: fx.Node, name: str) -> fx.Node | None:
-    users = list(node.users)
-    return users[0] if len(users) == 1 and op_name(users[0]) == name else None
-
-
-def _adds_bias(addition: fx.Node, product: fx.Node) -> bool:
-    others = [source for source in addition.all_input_nodes if source is not product]
-    if addition.kwargs or len(others) != 1 or not is_tensor(others[0]):
-        return False
-    bias = type_of(others[0])
-    return bias.is_parameter and not bias.mutated and bias.shape == type_of(product).shape[-1:]
+def _flattening_around(x: Any, product: fx.Node, last: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """If `x` only flattens what the reader of `last` restores: its source, and that reader."""
+    flat, restored = _RESHAPED.match(x), _RESHAPED.match(only_user(last))
+    if not flat or not restored or type_of(x).mutated or is_returned(x):
+        return None
+    before, after = type_of(flat.source), type_of(restored.root)
+    same_dtype = before.dtype == type_of(x).dtype and after.dtype == type_of(product).dtype
+    only_flattens = before.shape == (*after.shape[:-1], type_of(x).shape[-1])
+    return (flat.source, restored.root) if same_dtype and only_flattens else None

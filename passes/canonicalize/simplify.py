@@ -1,5 +1,6 @@
 """Remove what a trace holds but does not need, so that later patterns are short."""
 
+import functools
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir.edit import erase_unused, replace
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import CASTS, POINTWISE, op_name
+from lorapass.passes.ir.edit import erase_unused
+from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.pattern import ANY, Match, Rule, apply_rules, capture, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
+from lorapass.runtime.core.traits import Trait
 
 _OUT_OF_PLACE: dict[str, Any] = {
     "add_": operator.add,
@@ -22,8 +24,47 @@ _OUT_OF_PLACE: dict[str, Any] = {
     "masked_fill_": torch.masked_fill,
 }
 _OF_TWO_TENSORS: dict[str, Any] = {"max": torch.maximum, "min": torch.minimum}
-# Their result shares memory with nothing.
-_FRESH = POINTWISE | {"linear", "matmul", "addmm", "embedding", "grouped_mm"}
+
+
+def _may_return_its_input(cast: fx.Node) -> bool:
+    copies = {"copy", "memory_format"} & cast.kwargs.keys() or any(a is True for a in cast.args)
+    return is_tensor(cast) and not copies
+
+
+def _stays_on_its_device(match: Match) -> bool:
+    return bool(match.root.meta.get("device") == match.x.meta.get("device"))
+
+
+def _is_method(node: fx.Node) -> bool:
+    return node.op == "call_method"
+
+
+_TENSOR = ANY.where(is_tensor)
+_X = _TENSOR.named("x")
+
+# It does nothing, unless it moves `x` to another device.
+SAME_DTYPE_CAST = (
+    op(Trait.CAST, _X, ...)
+    .where(_may_return_its_input)
+    .given(lambda match: type_of(match.root).dtype == type_of(match.x).dtype)
+)
+_IDLE_DROPOUT = op("dropout", ..., x=_X, p=0) | op("dropout", ..., x=_X, training=False)
+_SIZE_READ = op(Trait.SIZE, ...)
+_SIZE_ITEM = op("getitem", ANY, capture("index", lambda index: isinstance(index, int)))
+# With a tensor and a dim, these are reductions.
+_MAXIMUM = op(set(_OF_TWO_TENSORS), _TENSOR, _TENSOR, ...).where(lambda node: len(node.args) == 2)
+_CAST_LIKE = op({"to", "type_as"}, _X, _TENSOR, ...).where(lambda node: len(node.args) == 2)
+_SHAPED_LIKE = op({"view_as", "reshape_as", "expand_as"}, _X, _TENSOR)
+
+_PRODUCT = op({"linear", "matmul", "addmm", "grouped_mm"}, ...)
+# Its memory is shared with nothing.
+_FRESH = (op(Trait.POINTWISE | Trait.EMBEDDING, ...) | _PRODUCT).named("x")
+_FIRST_WRITE = (
+    (op({"add_", "sub_", "mul_", "div_"}, _FRESH, ANY) | op("masked_fill_", _FRESH, ANY, ANY))
+    .where(is_tensor)
+    .given(lambda match: min(match.x.users) is match.root)
+)
+_SLICE = op("getitem", ANY, capture("index"))
 
 
 @dataclass(frozen=True)
@@ -34,90 +75,78 @@ class Simplify:
 
     def apply(self, program: Program) -> None:
         sizes = Sizes(program)
-        for node in program.nodes:
-            if op_name(node) in ("size", "shape", "numel") and sizes.can_build(value_of(node)):
-                _substitute(node, sizes.build(value_of(node)))
-            elif _returns_its_input(node):
-                replace(node, node.all_input_nodes[0])
-            elif op_name(node) in _OF_TWO_TENSORS and len(node.args) == 2:
-                _spell_pointwise(node)
-            else:
-                _forget_model_tensor(node, sizes)
+        rewrites = (
+            (_SIZE_READ, functools.partial(_build_size, sizes)),
+            (_IDLE_DROPOUT | SAME_DTYPE_CAST.given(_stays_on_its_device), lambda match: match.x),
+            (_MAXIMUM, _spell_pointwise),
+            (_CAST_LIKE.where(_is_method).given(_stays_on_its_device), _name_dtype),
+            (_SHAPED_LIKE.where(_is_method), functools.partial(_name_shape, sizes)),
+        )
+        apply_rules(program, [Rule(*each, hazard=None) for each in rewrites], self)
         erase_unused(program)
-        for node in program.nodes:
-            _write_out_of_place(node)
+        apply_rules(program, [Rule(_FIRST_WRITE, _write_out_of_place, hazard=None)], self)
+
+
+def _build_size(sizes: Sizes, match: Match) -> fx.Node | None:
+    """Compute a size from the graph's inputs, so that its reader no longer needs the tensor."""
+    if not sizes.can_build(value_of(match.root)):
+        return None
+    _substitute(match.root, sizes.build(value_of(match.root)))
+    return match.root
 
 
 def _substitute(node: fx.Node, size: Any) -> None:
     for user in list(node.users):
-        if op_name(user) == "getitem" and user.args[0] is node and isinstance(size, tuple):
-            index = user.args[1]
-            if isinstance(index, int):
-                _substitute(user, size[index])
-                continue
-        if user.op != "output":
+        if isinstance(size, tuple) and (item := _SIZE_ITEM.match(user)):
+            _substitute(user, size[item.index])
+        elif user.op != "output":
             user.args = fx.map_arg(user.args, lambda arg: size if arg is node else arg)
             user.kwargs = fx.map_arg(user.kwargs, lambda arg: size if arg is node else arg)
 
 
-def _spell_pointwise(node: fx.Node) -> None:
-    """`max` of a tensor and a dim is a reduction, but of two tensors it is `maximum`."""
-    if all(map(is_tensor, node.args)):
-        node.op, node.target = "call_function", _OF_TWO_TENSORS[op_name(node)]
+def _spell_pointwise(match: Match) -> fx.Node:
+    """`max(x, y)` becomes `maximum(x, y)`."""
+    node = match.root
+    node.op, node.target = "call_function", _OF_TWO_TENSORS[op_name(node)]
+    return node
 
 
-def _forget_model_tensor(node: fx.Node, sizes: Sizes) -> None:
-    """`x.type_as(y)` and `x.view_as(y)` need nothing of `y` that its type does not say."""
-    name = op_name(node)
-    if node.op != "call_method" or len(node.args) != 2 or not is_tensor(node.args[1]):
-        return
-    x: Any = node.args[0]
-    if name in ("to", "type_as") and node.meta.get("device") == x.meta.get("device"):
-        node.target, node.args = "to", (x, type_of(node).dtype)
-    elif name in ("view_as", "reshape_as", "expand_as") and sizes.can_build(type_of(node).shape):
-        node.target, node.args = name.removesuffix("_as"), (x, sizes.build(type_of(node).shape))
+def _name_dtype(match: Match) -> fx.Node:
+    """`x.type_as(y)` becomes `x.to(dtype)`."""
+    node = match.root
+    node.target, node.args = "to", (match.x, type_of(node).dtype)
+    return node
 
 
-def _returns_its_input(node: fx.Node) -> bool:
-    name = op_name(node)
-    if name == "dropout":
-        return argument(node, 1, "p", 0.5) == 0 or argument(node, 2, "training", True) is False
-    if name not in CASTS or not is_tensor(node) or {"copy", "memory_format"} & node.kwargs.keys():
-        return False
-    source = node.all_input_nodes[0]
-    same_device = node.meta.get("device") == source.meta.get("device")
-    copies = any(arg is True for arg in node.args)
-    return same_device and not copies and type_of(node).dtype == type_of(source).dtype
+def _name_shape(sizes: Sizes, match: Match) -> fx.Node | None:
+    """`x.view_as(y)` becomes `x.view(shape)`."""
+    node, shape = match.root, type_of(match.root).shape
+    if not sizes.can_build(shape):
+        return None
+    node.target, node.args = op_name(node).removesuffix("_as"), (match.x, sizes.build(shape))
+    return node
 
 
-def _write_out_of_place(node: fx.Node) -> None:
+def _write_out_of_place(match: Match) -> fx.Node | None:
     """`y = f(x); y += z` becomes `y + z` where nothing else has read `y`."""
-    target = _OUT_OF_PLACE.get(op_name(node))
-    if target is None or node.kwargs or not is_tensor(node):
-        return
-    if len(node.args) != (3 if target is torch.masked_fill else 2):
-        return
-    written = node.args[0]
-    assert isinstance(written, fx.Node)
-    if op_name(written) not in _FRESH or min(written.users) is not node:
-        return
-    dtype = type_of(node).dtype
+    node, written, dtype = match.root, match.x, type_of(match.root).dtype
     if any(torch.promote_types(type_of(s).dtype, dtype) != dtype for s in tensor_inputs(node)):
-        return
-    node.op, node.target = "call_function", target
+        return None
+    node.op, node.target = "call_function", _OUT_OF_PLACE[op_name(node)]
     written.replace_all_uses_with(node, lambda user: user is not node)
     # The trace counted every write to this memory: one fewer is left for the result.
     node.meta["writes"] = written.meta["writes"] - 1
     written.meta["value"] = type_of(written).but(mutated=False)
     if not node.meta["writes"]:
         _mark_unwritten(node)
+    return node
 
 
 def _mark_unwritten(node: fx.Node) -> None:
-    """It, and the slices that share its memory."""
+    """Clear `mutated` on it, and on the slices that share its memory."""
     node.meta.update(value=type_of(node).but(mutated=False), writes=0)
     for user in node.users:
-        if op_name(user) == "getitem" and _is_slicing(user.args[1]):
+        if (match := _SLICE.match(user)) and _is_slicing(match.index):
             _mark_unwritten(user)
 
 

@@ -9,32 +9,48 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.edit import call, erase_unused, extract, replace
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import CASTS, MODE_SWITCHES, PERMUTES, RESHAPES, op_name
+from lorapass.passes.ir.operands import operands, sites_of
+from lorapass.passes.ir.ops import has_trait, op_name
+from lorapass.passes.ir.pattern import ANY, capture, one_of, op, switches_mode, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
-from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
+from lorapass.passes.ir.values import tensor_inputs, type_of
 from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.ops.collectives import GatherFeatures
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
-from lorapass.runtime.ops.linear.site import Operands
 from lorapass.runtime.ops.loss.head_loss import HeadLoss, LogitMap, token_numbers
 from lorapass.runtime.ops.loss.lazy_logits import Deferred
 
 # The key in `meta` under which a fused loss and its lazy logits have the same name.
 HEAD = "head"
 
-_MOVES = RESHAPES | PERMUTES | {"getitem"}
-_NEUTRAL = CASTS | {"contiguous", "clone", "gather_features"}
-_ARITHMETIC = {"mul", "div", "tanh"}
+# The steps that may stand between the head and the loss.
+_INDEX = op("getitem", ANY, capture("index"))
+_MOVE = op(Trait.RESHAPE | Trait.PERMUTE, ...) | _INDEX
+_COPY = op(Trait.CAST, ...) | op({"contiguous", "clone"}, ...) | op(GatherFeatures, ...)
+_SCALING, _CAP = op({"mul", "div"}, ...), op("tanh", ...)
+_STEP = (_MOVE | _COPY | _SCALING | _CAP).where(lambda node: len(tensor_inputs(node)) == 1)
+_LOSS = op("cross_entropy", ..., x=through(_STEP, capture("source"), "path"))
+
+_NUMBER = ANY.where(lambda value: isinstance(value, int | float))
+_BY_CONSTANT = one_of(
+    op("mul", ANY, _NUMBER.where(bool).named("factor")),
+    op("mul", _NUMBER.named("factor"), ANY),
+    ANY / _NUMBER.where(bool).named("divisor"),
+)
 
 
 class _UnfusableError(Exception):
-    """Carries the reason."""
+    """A loss must stay as it is. The message says why."""
 
 
 @dataclass(frozen=True)
-class _Match:
-    """`path` leads from the head's result to the loss; `class_dims` is where each has classes."""
+class _LogitPath:
+    """A head and the way of its logits to the loss.
+
+    `path` has the nodes between the two, and `class_dims` the dim in which each has the classes.
+    """
 
     head: Any
     path: list[fx.Node]
@@ -44,32 +60,29 @@ class _Match:
 
 @dataclass(frozen=True)
 class FuseLoss:
-    """Logits that the graph also returns become lazy: they are computed if someone reads them."""
+    """Makes one op of a head and its loss, which never forms all the logits.
+
+    Logits that the graph also returns become lazy: they are computed if someone reads them.
+    """
 
     name = "fuse-loss"
 
     def apply(self, program: Program) -> None:
         for node in program.nodes:
-            if op_name(node) == "cross_entropy":
+            if match := _LOSS.match(node):
                 try:
-                    match = _match(program, node)
+                    logits = _checked_path(program, node, match.source, list(match.path))
                 except _UnfusableError as error:
                     program.skip("cross_entropy", self, f"the logits are formed whole: {error}")
                 else:
-                    _defer_returned_logits(program, node, match)
-                    _fuse(program, node, match)
+                    _defer_returned_logits(program, node, logits)
+                    _fuse(program, node, logits)
 
 
-def _match(program: Program, loss: fx.Node) -> _Match:
+def _checked_path(
+    program: Program, loss: fx.Node, head: fx.Node, path: list[fx.Node]
+) -> _LogitPath:
     _check_options(loss)
-    path = [argument(loss, 0, "input")]
-    while not isinstance(path[0].target, LoraLinears):
-        sources = tensor_inputs(path[0])
-        if op_name(path[0]) not in _MOVES | _NEUTRAL | _ARITHMETIC or len(sources) != 1:
-            step = op_name(path[0]) or "another graph"
-            raise _UnfusableError(f"they come from {step}, not straight from a linear")
-        path.insert(0, sources[0])
-    head = path.pop(0)
     _check_head(head)
     for node, follower in zip(path, [*path[1:], loss], strict=True):
         if type_of(node).mutated:
@@ -78,7 +91,7 @@ def _match(program: Program, loss: fx.Node) -> _Match:
             raise _UnfusableError(f"{min(readers).name} reads them too")
     if sum(program.output in node.users for node in path) > 1:
         raise _UnfusableError("they are returned in two forms")
-    if any(op_name(n) in MODE_SWITCHES and head < n < loss for n in program.nodes):
+    if switches_mode(head, loss):
         raise _UnfusableError("the gradient or autocast mode changes before the loss")
     if not Sizes(program).can_build(tuple(type_of(node).shape for node in path)):
         raise _UnfusableError("their shape depends on data")
@@ -87,63 +100,66 @@ def _match(program: Program, loss: fx.Node) -> _Match:
         class_dims.append(_class_dim_after(node, class_dims[-1]))
     if class_dims[-1] != 1:
         raise _UnfusableError("the head's outputs are not the loss's classes")
-    return _Match(head, path, class_dims, _logit_map(path))
+    return _LogitPath(head, path, class_dims, _logit_map(path))
 
 
 def _check_options(loss: fx.Node) -> None:
-    for index, name in ((2, "weight"), (3, "size_average"), (5, "reduce")):
-        if argument(loss, index, name) is not None:
+    options = operands(loss)
+    for name in ("weight", "size_average", "reduce"):
+        if getattr(options, name) is not None:
             raise _UnfusableError(f"the loss sets {name}")
-    if argument(loss, 7, "label_smoothing", 0.0) != 0:
+    if options.label_smoothing != 0:
         raise _UnfusableError("the loss smooths labels")
-    if type_of(argument(loss, 1, "target")).dtype.is_floating_point:
+    if type_of(options.labels).dtype.is_floating_point:
         raise _UnfusableError("the targets are probabilities")
-    if not isinstance(argument(loss, 4, "ignore_index", -100), int):
+    if not isinstance(options.ignore_index, int):
         raise _UnfusableError("ignore_index is not a constant")
 
 
-def _check_head(head: Any) -> None:
-    x, (_, *siblings), _ = head.args
-    if siblings or head.target.sites[0].format.is_quantized:
+def _check_head(head: fx.Node) -> None:
+    if not isinstance(head.target, LoraLinears):
+        source = op_name(head) or "another graph"
+        raise _UnfusableError(f"they come from {source}, not straight from a linear")
+    site, *siblings = head.target.sites
+    if siblings or site.format.is_quantized:
         raise _UnfusableError("the linear before the loss is not an unquantized head")
-    if (sharding := head.target.sites[0].sharding) and not sharding.partitions_outputs:
+    if site.sharding and not site.sharding.partitions_outputs:
         raise _UnfusableError("the head is not divided by class")
-    if type_of(x).mutated:
+    if type_of(operands(head).x).mutated:
         raise _UnfusableError("the head's input is changed in place")
 
 
 def _class_dim_after(node: fx.Node, dim: int) -> int:
     """Where the classes are after `node`, which must keep each token's logits together."""
-    name, source = op_name(node), tensor_inputs(node)[0]
-    before, after = type_of(source).shape, type_of(node).shape
-    if name not in _MOVES:
+    if not _MOVE.match(node):
         return dim
-    if name in PERMUTES and before.count(before[dim]) == 1:
+    before, after = type_of(operands(node).x).shape, type_of(node).shape
+    if has_trait(node, Trait.PERMUTE) and before.count(before[dim]) == 1:
         return after.index(before[dim])
     stays_last = dim == len(before) - 1 and after[-1:] == before[-1:]
-    if stays_last and (name in RESHAPES or _indexes_tokens_only(node, len(before))):
+    if stays_last and (has_trait(node, Trait.RESHAPE) or _indexes_tokens_only(node, len(before))):
         return len(after) - 1
     raise _UnfusableError(f"{node.name} rearranges the classes")
 
 
 def _indexes_tokens_only(node: fx.Node, ndim: int) -> bool:
-    if op_name(node) != "getitem":
+    if (match := _INDEX.match(node)) is None:
         return False
-    index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+    index = match.index if isinstance(match.index, tuple) else (match.index,)
     if any(isinstance(entry, list) for entry in index):
         return False
     return index[-1] == slice(None) or (Ellipsis not in index and len(index) < ndim)
 
 
 def _logit_map(path: list[fx.Node]) -> LogitMap:
+    """The scalings and the soft cap on the path, as one function of the logits."""
     result = LogitMap()
     for node in path:
-        name = op_name(node)
-        if name == "tanh":
+        if _CAP.match(node):
             if result.cap is not None:
                 raise _UnfusableError("they are capped twice")
             result = LogitMap(result.inner, 1.0)
-        elif name in _ARITHMETIC:
+        elif _SCALING.match(node):
             factor = _constant_factor(node)
             field = "inner" if result.cap is None else "cap"
             result = dataclasses.replace(result, **{field: getattr(result, field) * factor})
@@ -151,64 +167,52 @@ def _logit_map(path: list[fx.Node]) -> LogitMap:
 
 
 def _constant_factor(node: fx.Node) -> float:
-    if len(node.args) == 2 and not node.kwargs:
-        left, right = node.args
-        if isinstance(right, int | float) and right:
-            return right if op_name(node) == "mul" else 1 / right
-        if isinstance(left, int | float) and op_name(node) == "mul":
-            return left
+    if match := _BY_CONSTANT.match(node):
+        return match.get("factor", 1) / match.get("divisor", 1)
     raise _UnfusableError(f"{node.name} is no scaling by a constant")
 
 
-def _defer_returned_logits(program: Program, loss: fx.Node, match: _Match) -> None:
-    operands = Operands(*match.head.args[1][0])
+def _defer_returned_logits(program: Program, loss: fx.Node, logits: _LogitPath) -> None:
+    """Return lazy logits in the place of those on the path."""
+    ((_, parts),), path = sites_of(logits.head), logits.path
     # Another library merges its adapter into the weight itself.
-    is_mergeable = operands.a is not None and operands.weight not in program.names
-    for index, node in enumerate(match.path, start=1):
+    is_mergeable = parts.a is not None and parts.weight not in program.names
+    for index, node in enumerate(path, start=1):
         if program.output in node.users:
-            head, inputs = extract(program, [match.head, *match.path[:index]], node)
-            rest, (_, *loss_inputs) = extract(program, [*match.path[index:], loss], loss, [node])
-            tensor_type = type_of(node)
-            arguments = (
-                inputs,
-                Sizes(program).build(tensor_type.shape),
-                tensor_type.dtype,
-                loss_inputs,
-            )
-            lazy = call(loss, Deferred(head, rest, is_mergeable), arguments, tensor_type)
-            lazy.meta[HEAD] = match.head.name
+            head, inputs = extract(program, [logits.head, *path[:index]], node)
+            rest, (_, *loss_inputs) = extract(program, [*path[index:], loss], loss, [node])
+            result = type_of(node)
+            arguments = (inputs, Sizes(program).build(result.shape), result.dtype, loss_inputs)
+            lazy = call(loss, Deferred(head, rest, is_mergeable), arguments, result)
+            lazy.meta[HEAD] = logits.head.name
             program.output.replace_input_with(node, lazy)
 
 
-def _fuse(program: Program, loss: fx.Node, match: _Match) -> None:
-    x, (operands,), _ = match.head.args
-    op = HeadLoss(
-        match.head.target.sites[0],
-        match.head.target.compute_dtype,
-        match.logit_map,
-        argument(loss, 4, "ignore_index", -100),
-        argument(loss, 6, "reduction", "mean"),
+def _fuse(program: Program, loss: fx.Node, logits: _LogitPath) -> None:
+    head, options = logits.head, operands(loss)
+    ((site, parts),) = sites_of(head)
+    fused_op = HeadLoss(
+        site, head.target.compute_dtype, logits.logit_map, options.ignore_index, options.reduction
     )
-    tokens = _follow_tokens(program, loss, match)
-    arguments = (x, operands, tokens, argument(loss, 1, "target"), type_of(loss).dtype)
-    fused = call(loss, op, arguments, type_of(loss))
-    fused.meta[HEAD] = match.head.name
+    tokens = _follow_tokens(program, loss, logits)
+    arguments = (operands(head).x, tuple(parts), tokens, options.labels, type_of(loss).dtype)
+    fused = call(loss, fused_op, arguments, type_of(loss))
+    fused.meta[HEAD] = head.name
     replace(loss, fused)
-    erase_unused(program, also=lambda node: node is match.head)
+    erase_unused(program, also=lambda node: node is head)
 
 
-def _follow_tokens(program: Program, loss: fx.Node, match: _Match) -> fx.Node:
+def _follow_tokens(program: Program, loss: fx.Node, logits: _LogitPath) -> fx.Node:
     """Move token numbers as the path moves logits, with one class in place of all."""
     sizes, tokens = Sizes(program), None
-    for node, dim in zip(match.path, match.class_dims, strict=True):
+    for node, dim in zip(logits.path, logits.class_dims, strict=True):
         shape = type_of(node).shape
         tensor_type = TensorType((*shape[:dim], 1, *shape[dim + 1 :]), torch.int64)
         if tokens is None:
-            tokens = call(loss, token_numbers, (match.head.args[0],), tensor_type)
-        elif op_name(node) in RESHAPES:
+            tokens = call(loss, token_numbers, (operands(logits.head).x,), tensor_type)
+        elif has_trait(node, Trait.RESHAPE):
             tokens = call(loss, "reshape", (tokens, sizes.build(tensor_type.shape)), tensor_type)
-        elif op_name(node) in _MOVES:
-            assert is_tensor(node.args[0])
+        elif _MOVE.match(node):
             tokens = call(loss, node.target, (tokens, *node.args[1:]), tensor_type, node.kwargs)
-    labels = type_of(argument(loss, 1, "target"))
+    labels = type_of(operands(loss).labels)
     return call(loss, operator.getitem, (tokens, (slice(None), 0)), labels.but(dtype=torch.int64))

@@ -7,30 +7,33 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.edit import call
-from lorapass.passes.ir.ops import MODE_SWITCHES, op_name
+from lorapass.passes.ir.operands import operands, sites_of
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of, value_of
-from lorapass.runtime.core.sharding import ROW
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
 
 @dataclass(frozen=True)
 class FuseSiblings:
-    """q, k and v, or gate and up: the input is packed and saved once, and gets one gradient."""
+    """Merges linears such as q, k and v, or gate and up.
+
+    Their input is then packed and saved once, and gets one gradient.
+    """
 
     name = "fuse-siblings"
 
     def apply(self, program: Program) -> None:
         first_reader: dict[Any, fx.Node] = {}
         for node in program.nodes:
-            if op_name(node) in MODE_SWITCHES:
+            if has_trait(node, Trait.MODE_SWITCH):
                 first_reader.clear()
             elif isinstance(node.target, LoraLinears):
-                sharding = node.target.sites[0].sharding
-                # Only columns can share a collective, and only with each other.
-                is_row = sharding is not None and sharding.role == ROW
                 stages = program.holders.get(_first_weight(node))
-                x = node if is_row else (node.args[0], sharding is None, stages)
+                # Only columns can share a collective, and only with each other.
+                group = (operands(node).x, node.target.is_column, stages)
+                x = node if node.target.is_row else group
                 first = first_reader.setdefault(x, node)
                 if first is node:
                     continue
@@ -40,12 +43,12 @@ class FuseSiblings:
                     first_reader[x] = _merge(first, node)
 
 
-def _first_weight(linears: Any) -> fx.Node:
-    return linears.args[1][0][0]
+def _first_weight(linears: fx.Node) -> Any:
+    return sites_of(linears)[0][1].weight
 
 
 def _fallback_reason(first: fx.Node, later: fx.Node) -> str | None:
-    if type_of(later.args[0]).mutated:
+    if type_of(operands(later).x).mutated:
         return "the input that it shares is changed in place"
     if any(source > first for source in later.all_input_nodes):
         return "its operands are computed after its siblings have run"
@@ -54,17 +57,18 @@ def _fallback_reason(first: fx.Node, later: fx.Node) -> str | None:
 
 def _merge(first: Any, later: Any) -> fx.Node:
     op = dataclasses.replace(first.target, sites=first.target.sites + later.target.sites)
-    x, operands, dtypes = first.args
-    arguments = (x, [*operands, *later.args[1]], [*dtypes, *later.args[2]])
+    left, right = operands(first), operands(later)
+    arguments = (left.x, [*left.site_operands, *right.site_operands], [*left.dtypes, *right.dtypes])
     merged = call(first, op, arguments, value_of(first) + value_of(later))
-    for old, offset in ((first, 0), (later, len(operands))):
+    for old, offset in ((first, 0), (later, len(first.target.sites))):
         for user in list(old.users):
-            user.args = (merged, user.args[1] + offset)
+            user.args = (merged, operands(user).index + offset)
         old.graph.erase_node(old)
     return merged
 
 
 def sibling_groups(program: Program) -> list[list[str]]:
     """The names of the sites in each op that runs more than one."""
-    operands: list[Any] = [n.args[1] for n in program.nodes if isinstance(n.target, LoraLinears)]
-    return [[program.name_of(site[0]) for site in group] for group in operands if len(group) > 1]
+    groups = (sites_of(node) for node in program.nodes if isinstance(node.target, LoraLinears))
+    names = ([program.name_of(parts.weight) for _, parts in group] for group in groups)
+    return [group for group in names if len(group) > 1]

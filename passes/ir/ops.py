@@ -9,7 +9,7 @@ from torch import fx
 from lorapass.passes.ir.torch_ops import ALIASES, torch_op
 from lorapass.runtime.core.op import Declaration, Op, declaration_of, signature_of
 from lorapass.runtime.core.traits import Trait, with_implied
-from lorapass.runtime.eager.lazy_experts import is_grouped_mm
+from lorapass.runtime.lowering.spellings import is_grouped_mm
 
 _TORCH_MODULES = {
     *("torch", "torch.functional", "torch.nn.functional", "torch._C", "torch._C._nn"),
@@ -98,10 +98,6 @@ def _torch_name(target: Any) -> tuple[str, int]:
 # Everything below goes once each op is declared and each pass asks traits.
 
 _PENDING = {
-    "lifted_linear": Trait.LIFTED_LINEAR | Trait.RANK_LOCAL,
-    "lifted_expert_linear": Trait.LIFTED_LINEAR | Trait.EXPERTS | Trait.RANK_LOCAL,
-    "site_weight": Trait.WEIGHT | Trait.PURE | Trait.RANK_LOCAL,
-    "lazy_weight": Trait.WEIGHT | Trait.RANK_LOCAL,
     "join_packed": Trait.ANY_DTYPE | Trait.RANK_LOCAL,
     "live_tokens": Trait.METADATA | Trait.RUNS_ONCE,
     "live_queries": Trait.METADATA,

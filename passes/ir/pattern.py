@@ -6,7 +6,7 @@ A pattern is written like the computation that it looks for:
     swiglu = op("silu", gate).used_once() * up
 
     def fuse(match: Match) -> fx.Node:
-        return call(match.root, my_swiglu, (match.gate, match.up), type_of(match.root))
+        return insert(match.root, MySwiglu(), match.gate, match.up)
 
     fuse_swiglu = RulePass("fuse-swiglu", [Rule(swiglu, fuse)])
 
@@ -20,12 +20,17 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.errors import PassError
 from lorapass.passes.analysis.aliasing import has_result_between
 from lorapass.passes.ir.edit import erase_unused, replace
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import MODE_SWITCHES, op_name
+from lorapass.passes.ir.operands import read_operand, signature_at
+from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.program import Pass, Program
 from lorapass.passes.ir.values import tensor_inputs, types_in
+from lorapass.runtime.core.op import Operand
+from lorapass.runtime.core.traits import Trait
+
+OpKind = str | Collection[str] | Trait | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -162,37 +167,59 @@ def capture(name: str, *predicates: Callable[[Any], Any]) -> Pattern:
     return ANY.where(*predicates).named(name)
 
 
-def op(kind: str | Collection[str] | type, /, *operands: Any, **keywords: Any) -> Pattern:
+def op(kind: OpKind, /, *operands: Any, **named: Any) -> Pattern:
     """A call of an op: `op("softmax", scores, dim=-1)`.
 
     Args:
-        kind: A name as `op_name` gives it, several names, or the class of one of lorapass's ops.
-        operands: Patterns for its first arguments. A method's `self` is the first. The call may
-            have no arguments but those in the pattern, unless the last of these is `...`.
-        keywords: Patterns for the arguments after those, in the order of the op's signature. The
-            call may give each by position or by name. One that it leaves out counts as None.
+        kind: A name as `op_name` gives it, several names, a `Trait`, an `Op` class or a function.
+        operands: Patterns for its first positional arguments. A method's `self` is the first. The
+            call may have no arguments but those in the pattern, unless the last of these is `...`.
+        named: Patterns for operands by their declared names. The call may give each by position
+            or by keyword, and one that it leaves out has its default.
     """
     is_open = bool(operands) and operands[-1] is ...
-    operands = operands[:-1] if is_open else operands
-    patterns = [_as_pattern(each) for each in (*operands, *keywords.values())]
-    names = {kind} if isinstance(kind, str) else kind
+    count = len(operands) - is_open
+    patterns = [_as_pattern(each) for each in (*operands[:count], *named.values())]
+    is_of_kind = _test_for(kind)
 
     def extend(node: Any, match: Match) -> Iterator[Match]:
-        if not isinstance(node, fx.Node) or len(node.args) < len(operands):
+        if not isinstance(node, fx.Node) or len(node.args) < count or not is_of_kind(node):
             return
-        if not (
-            isinstance(node.target, names) if isinstance(names, type) else op_name(node) in names
-        ):
-            return
-        if is_open or (len(node.args) <= len(patterns) and node.kwargs.keys() <= keywords.keys()):
-            named = (argument(node, at, name) for at, name in enumerate(keywords, len(operands)))
-            values = (*node.args[: len(operands)], *named)
+        signature = signature_at(node) if named else {}
+        if unknown := named.keys() - signature.keys():
+            if isinstance(kind, Trait | set | frozenset):
+                return
+            known = ", ".join(signature)
+            raise PassError(f"a pattern asks for {min(unknown)!r} of {node}, which has: {known}")
+        declared = [signature[name] for name in named]
+        if is_open or _has_no_others(node, count, declared):
+            values = (*node.args[:count], *(read_operand(node, each) for each in declared))
             yield from _extend_all(patterns, values, match._with_steps(node))
 
     return Pattern(extend)
 
 
-def either_order(kind: str | Collection[str], first: Any, second: Any) -> Pattern:
+def _test_for(kind: OpKind) -> Callable[[fx.Node], bool]:
+    if isinstance(kind, Trait):
+        return lambda node: has_trait(node, kind)
+    if isinstance(kind, type):
+        return lambda node: isinstance(node.target, kind)
+    if callable(kind):
+        return lambda node: node.target is kind
+    names = {kind} if isinstance(kind, str) else kind
+    return lambda node: op_name(node) in names
+
+
+def _has_no_others(node: fx.Node, count: int, declared: Sequence[Operand]) -> bool:
+    """Whether each argument of the call is among its first `count`, or the `declared` ones."""
+    positions = {*range(count), *(each.position for each in declared)}
+    takes_rest = any(each.is_variadic for each in declared)
+    keywords = {keyword for each in declared for keyword in each.keywords}
+    fits = takes_rest or positions.issuperset(range(len(node.args)))
+    return fits and node.kwargs.keys() <= keywords
+
+
+def either_order(kind: OpKind, first: Any, second: Any) -> Pattern:
     """A commutative op of two operands, such as `"maximum"`."""
     return op(kind, first, second) | op(kind, second, first)
 
@@ -204,7 +231,7 @@ def one_of(*alternatives: Any) -> Pattern:
 
 
 def through(step: Pattern, inner: Any, name: str | None = None) -> Pattern:
-    """`inner`, behind any number of ops that fit `step`: `through(op(CASTS, ...), x)`.
+    """`inner`, behind any number of ops that fit `step`: `through(op(Trait.CAST, ...), x)`.
 
     It follows each step's first tensor input, and tries the longest chain first. `name` captures
     the chain's nodes in the order in which they run. What `step` itself captures is not kept.
@@ -270,7 +297,7 @@ def fusion_hazard(match: Match) -> str | None:
 
 def switches_mode(first: fx.Node, last: fx.Node) -> bool:
     """Whether the gradient or autocast mode changes between two nodes."""
-    while first < last and op_name(first) not in MODE_SWITCHES:
+    while first < last and not has_trait(first, Trait.MODE_SWITCH):
         first = first.next
     return first < last
 

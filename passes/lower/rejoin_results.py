@@ -8,20 +8,24 @@ from torch import fx
 from lorapass.passes.analysis.aliasing import is_inserted_copy, writes_to
 from lorapass.passes.fuse.fuse_loss import HEAD
 from lorapass.passes.ir.edit import after, call, replace
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.tensor_parallel.sharded_linear import entered
-from lorapass.runtime.core.sharding import indices_in
-from lorapass.runtime.ops.collectives import SplitTokens, TakeShard
-from lorapass.runtime.ops.loss.head_loss import HeadLoss
-from lorapass.runtime.ops.loss.lazy_logits import Deferred, ThroughLogits
+from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.lowering.linears import take_own_features
+from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens
+from lorapass.runtime.ops.loss.lazy_logits import ThroughLogits
 from lorapass.runtime.ops.rejoin import Rejoin
 
 
 @dataclass(frozen=True)
 class RejoinResults:
-    """Other passes return a rounded, gathered or lazy copy of a value, and go on without it."""
+    """Lets the later readers of a returned value take it from what the caller gets.
+
+    Other passes return a rounded, gathered or lazy copy of a value, and go on without it.
+    """
 
     name = "rejoin-results"
 
@@ -29,16 +33,17 @@ class RejoinResults:
         for result in program.output.all_input_nodes:
             if not is_tensor(result) or not type_of(result).requires_grad:
                 continue
-            if isinstance(result.target, Deferred):
+            if has_trait(result, Trait.LAZY):
                 _rejoin_loss(program, result)
             for copy in _copies_up_to(result):
-                if set(copy.args[0].users) - {copy, program.output}:
+                if set(operands(copy).x.users) - {copy, program.output}:
                     _rejoin(program, copy)
 
 
 def _rejoin_loss(program: Program, logits: fx.Node) -> None:
+    """Give each fused loss of these lazy `logits` a way for its gradient through them."""
     for loss in program.nodes:
-        if isinstance(loss.target, HeadLoss) and loss.meta[HEAD] == logits.meta[HEAD]:
+        if has_trait(loss, Trait.FUSED_LOSS) and loss.meta[HEAD] == logits.meta[HEAD]:
             readers = set(loss.users)
             joined = _behind(loss, ThroughLogits(), (loss, logits), like=loss)
             loss.replace_all_uses_with(joined, readers.__contains__)
@@ -47,28 +52,28 @@ def _rejoin_loss(program: Program, logits: fx.Node) -> None:
 def _copies_up_to(result: Any) -> list[Any]:
     """The conversions that passes have put between a value and its return, first to last."""
     if is_inserted_copy(result):
-        return [*_copies_up_to(result.args[0]), result]
+        return [*_copies_up_to(operands(result).x), result]
     return []
 
 
 def _rejoin(program: Program, copy: Any) -> None:
     """Let the later readers of the value that was copied take it from the `copy`."""
-    value = copy.args[0]
+    value = operands(copy).x
     writes = writes_to(value)
     # An op in place returns the tensor that it was given.
-    names = [value, *(each for each in writes if each.args[0] is value and is_tensor(each))]
+    names = [value, *(each for each in writes if each.args[:1] == (value,) and is_tensor(each))]
     readers = {user for name in names for user in name.users} - {copy, program.output}
-    if op_name(copy) == "to":
+    if has_trait(copy, Trait.CAST):
         rounded = _behind(max([value, *writes]), "to", copy.args, like=copy)
         replace(copy, rounded)
         again = _behind(rounded, Rejoin(), (value, rounded), like=value)
-    elif op_name(copy) == "gather_tokens":
-        again = _behind(copy, SplitTokens(copy.target.tp_group), (copy, copy.args[1]), like=value)
+    elif isinstance(copy.target, GatherTokens):
+        split = SplitTokens(copy.target.tp_group)
+        again = _behind(copy, split, (copy, operands(copy).leading), like=value)
     else:
         sharding = copy.target.sharding
         (whole,) = entered(after(copy), sharding.tp_group, [copy])
-        own = tuple(indices_in(sharding.own_ranges).tolist())
-        take = TakeShard(type_of(copy).ndim - 1, sharding.features, own)
+        take = take_own_features(sharding, type_of(copy).ndim)
         again = _behind(whole, take, (whole,), like=value)
     for name in names:
         name.replace_all_uses_with(again, lambda user: user in readers and again < user)

@@ -10,28 +10,28 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.edit import after, cast
-from lorapass.passes.ir.ops import CASTS, PERMUTES, POINTWISE, op_name
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait, is_opaque, op_name
+from lorapass.passes.ir.pattern import ANY, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.quant.format import HALF_DTYPES
 
-# Their first argument is an activation; they read the other tensors in any dtype.
-_OUR_MATMULS = ("lora_linears", "lora_experts", "head_loss", "adapted_norms", "join_packed")
+_AUTOCAST = op("_enter_autocast", ..., enabled=ANY.where(lambda enabled: enabled is not False))
+_BIT_CAST = op("view", ANY, ANY.where(lambda dtype: isinstance(dtype, torch.dtype)))
 
 
 @dataclass(frozen=True)
 class WidenActivations:
-    """The graph's inputs and outputs keep their dtypes."""
+    """Turns half-precision activations into fp32. The graph's inputs and results keep theirs."""
 
-    autocast: bool = False
     name = "widen-activations"
 
     def apply(self, program: Program) -> None:
-        weights = [n for n in program.nodes if n.op == "placeholder" or _is_weight(n)]
-        halves = {tensor_type.dtype for node in weights for tensor_type in types_in(node)} & set(
-            HALF_DTYPES
-        )
+        inputs = [n for n in program.nodes if n.op == "placeholder" or has_trait(n, Trait.WEIGHT)]
+        halves = {each.dtype for node in inputs for each in types_in(node)} & set(HALF_DTYPES)
         if not halves:
             return
         rewrite = _Widening(program, halves)
@@ -41,8 +41,7 @@ class WidenActivations:
             rewrite.run()
 
     def _fallback_reason(self, program: Program, rewrite: "_Widening") -> str | None:
-        if self.autocast or any(op_name(node) == "_enter_autocast" and node.args[2:3] != (False,)
-                                for node in program.nodes):  # fmt: skip
+        if program.target.autocast or any(map(_AUTOCAST.match, program.nodes)):
             return "autocast chooses the dtypes"
         for node in rewrite.as_traced - {program.output}:
             # A cast copies, so a write to either side would be lost to the other.
@@ -52,15 +51,9 @@ class WidenActivations:
         return None
 
 
-def _is_weight(node: fx.Node) -> bool:
-    return op_name(node) == "lazy_weight"
-
-
-def _is_bit_cast(node: fx.Node) -> bool:
-    return op_name(node) == "view" and isinstance(node.args[-1], torch.dtype)
-
-
 class _Widening:
+    """The rewrite of one program, whose dtypes among `halves` become fp32."""
+
     def __init__(self, program: Program, halves: set[torch.dtype]) -> None:
         self.program, self.halves = program, halves
         self.traced_values = {node: value_of(node) for node in program.nodes}
@@ -72,16 +65,16 @@ class _Widening:
         matrices: set[fx.Node] = set()
         kept: set[fx.Node] = set()
         for node in self.program.nodes:
-            name = op_name(node)
+            is_item = op_name(node) == "getitem"
             reads_matrix = any(source in matrices for source in node.all_input_nodes)
             is_matrix = is_tensor(node) and type_of(node).is_parameter and type_of(node).ndim > 1
-            if is_matrix or _is_weight(node) or (reads_matrix and name in PERMUTES | {"getitem"}):
+            views_matrix = reads_matrix and (is_item or has_trait(node, Trait.PERMUTE))
+            if is_matrix or views_matrix or has_trait(node, Trait.WEIGHT):
                 matrices.add(node)
-            any_dtype = name in _OUR_MATMULS or name in POINTWISE | CASTS
-            is_opaque = not name or name == "deferred" or _is_bit_cast(node)
-            is_item = name == "getitem" and not is_tensor(node.args[0])
-            unpacks_kept = is_item and node.args[0] in kept
-            if is_opaque or node in matrices or unpacks_kept or (reads_matrix and not any_dtype):
+            any_dtype = has_trait(node, Trait.ANY_DTYPE | Trait.POINTWISE | Trait.CAST)
+            is_fixed = is_opaque(node) or has_trait(node, Trait.LAZY) or _BIT_CAST.match(node)
+            unpacks_kept = is_item and operands(node).x in kept and not is_tensor(operands(node).x)
+            if is_fixed or node in matrices or unpacks_kept or (reads_matrix and not any_dtype):
                 kept.add(node)
         return kept
 
@@ -93,7 +86,8 @@ class _Widening:
                 self._widen(node)
 
     def _restore_inputs(self, node: fx.Node) -> None:
-        if op_name(node) == "deferred":
+        """Give a node that runs as traced its inputs in the dtypes that they had."""
+        if has_trait(node, Trait.LAZY):
             return  # It starts with a linear of ours, which takes any dtype.
         for source in node.all_input_nodes:
             if is_tensor(source):
@@ -101,7 +95,7 @@ class _Widening:
                 node.replace_input_with(source, restored)
 
     def _widen(self, node: fx.Node) -> None:
-        if op_name(node) not in _OUR_MATMULS:
+        if not has_trait(node, Trait.ANY_DTYPE):
             for source in node.all_input_nodes:
                 if is_tensor(source) and type_of(source).dtype in self.halves:
                     if type_of(source).is_parameter:

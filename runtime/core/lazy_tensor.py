@@ -55,8 +55,13 @@ class Recipe:
         with saving_unseen():
             return self.run(self.inputs)
 
+    @property
+    def has_run(self) -> bool:
+        """Whether its `value` has been read."""
+        return "value" in vars(self)
+
     def run(self, inputs: Sequence[Any]) -> Tensor:
-        """Never in inference mode, whose tensors do not count the writes to them."""
+        """Compute it from `inputs`, outside inference mode, whose tensors count no writes."""
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self._grad_enabled and not _has_inference_tensor(inputs)),

@@ -1,231 +1,236 @@
-"""What a bound layer's `.weight` is: the decoded base plus the adapter, `W + s B A`.
+"""A bound weight outside a graph: a lazy tensor that waits for its matmul.
 
-Under DoRA, each output is also multiplied by its factor in `rescale`.
-
-That makes any code that uses the weight right. While Dynamo traces, it is one op, which passes
-join with the matmul that reads it. Outside a graph it is a lazy tensor that does the same when it
-meets its matmul. Only some other use forms the matrix.
+It stays lazy through the transposes, casts and choices of experts that the passes absorb too, and
+meets its matmul by way of the same lowerings.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lorapass.errors import ModelError
 from lorapass.notices import notice
 from lorapass.runtime.core.lazy_tensor import LazyTensor, Recipe, computed
-from lorapass.runtime.eager.lazy_experts import LazyStack
-from lorapass.runtime.eager.sharded import whole_linear, whole_matrix
+from lorapass.runtime.eager.decoding import merged_weight
+from lorapass.runtime.lowering.builder import EagerBuilder
+from lorapass.runtime.lowering.dora import lower_dora
+from lorapass.runtime.lowering.linears import lower_embedding, lower_experts, lower_linear
+from lorapass.runtime.lowering.spellings import (
+    ExpertProducts,
+    LinearProduct,
+    TorchCall,
+    WeightStep,
+    WeightUse,
+    add_bias,
+    as_linear,
+    is_choice,
+    weight_step,
+)
 from lorapass.runtime.ops.gradient_scale import run_scaled
-from lorapass.runtime.ops.linear.dora import AdapterDropout
-from lorapass.runtime.ops.linear.lora_linears import LoraLinears
+from lorapass.runtime.ops.linear.lora_experts import Routing
 from lorapass.runtime.ops.linear.site import Operands, Site, compute_dtype_for
-from lorapass.runtime.ops.sharded.embedding import ShardedEmbedding
 from lorapass.runtime.quant.format import FLOAT_DTYPES
-from lorapass.runtime.quant.quantization import dequantize
 
-_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
-_TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+_BUILDER = EagerBuilder()
 
 
-def decoded_base(site: Site, stored: Tensor) -> Tensor:
-    """The whole frozen `[out, in]` matrix, or stack, in fp32. If sharded, a collective call."""
+class WeightView(NamedTuple):
+    """A bound weight, and what the model has done to it since it read it.
 
-    def decoded(matrix: Tensor) -> Tensor:
-        weight = dequantize(site.matrix(matrix), site.format)
-        return weight if site.sharding is None else whole_matrix(site, weight)
-
-    return site.for_each_matrix(decoded, stored)
-
-
-def add_adapter(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """`W + s B A` in fp32, for a matrix or a stack."""
-    add = torch.addmm if weight.ndim == 2 else torch.baddbmm
-    return add(weight.float(), b.float(), a.float(), alpha=scale)
-
-
-def _merged(
-    site: Site,
-    dtype: torch.dtype,
-    stored: Tensor,
-    a: Tensor | None,
-    b: Tensor | None,
-    rescale: Tensor | None,
-) -> Tensor:
-    with torch.autocast(stored.device.type, enabled=False):
-        weight = decoded_base(site, stored)
-        if a is not None and b is not None:
-            weight = add_adapter(weight, a, b, site.scale)
-    weight = weight if rescale is None else weight * rescale[:, None]
-    return (weight.mT if site.transposed else weight).to(dtype).contiguous()
-
-
-def _require_runnable(stored: Tensor, dtype: torch.dtype) -> None:
-    """A quantized weight keeps its bytes under a cast, and also serves a model in float64."""
-    if dtype not in FLOAT_DTYPES and (stored.dtype == dtype or dtype != torch.float64):
-        raise ModelError(f"the model has been cast to {dtype}; weights must be fp32, bf16 or fp16")
-
-
-@torch.library.custom_op("lorapass::site_weight", mutates_args=())
-def site_weight(
-    stored: Tensor,
-    a: Tensor | None,
-    b: Tensor | None,
-    salt: Tensor | None,
-    site: str,
-    dtype: torch.dtype,
-    rescale: Tensor | None,
-) -> Tensor:
-    """The traced form. Passes replace it, so this body runs only under another compiler."""
-    if salt is not None or rescale is not None:
-        raise ModelError("dropout and DoRA need lorapass's own passes, and this graph skips them")
-    notice("another compiler traced a transformed layer: its weight is decoded whole (slow)")
-    return _merged(Site.decode(site), dtype, stored, a, b, None)
-
-
-@site_weight.register_fake
-def _(
-    stored: Tensor, a: Any, b: Any, salt: Any, site: str, dtype: torch.dtype, rescale: Any
-) -> Tensor:
-    _require_runnable(stored, dtype)
-    return stored.new_empty(Site.decode(site).shape, dtype=dtype)
-
-
-def _save_adapter(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.site = Site.decode(inputs[4])
-    ctx.save_for_backward(*inputs[1:3])
-
-
-def _site_weight_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    a, b = ctx.saved_tensors
-    scaled = (grad.mT if ctx.site.transposed else grad).to(a.dtype) * ctx.site.scale
-    return grad if ctx.needs_input_grad[0] else None, b.mT @ scaled, scaled @ a.mT, *[None] * 4
-
-
-site_weight.register_autograd(_site_weight_backward, setup_context=_save_adapter)
-
-
-@torch.compiler.disable
-def lazy_weight(
-    stored: Tensor,
-    a: Tensor | None,
-    b: Tensor | None,
-    salt: Tensor | None,
-    site: str,
-    dtype: torch.dtype,
-    rescale: Tensor | None,
-) -> Tensor:
-    """The form outside a graph, with the arguments of `site_weight`."""
-    _require_runnable(stored, dtype)
-    decoded, operands = Site.decode(site), Operands(stored, None, a, b, salt)
-    # As with a parameter, what counts is the gradient mode where it is used, not where it is read.
-    with torch.enable_grad():
-        if decoded.experts:
-            decode = functools.partial(_read_whole, decoded, dtype, False, salt is not None)
-            return LazyStack.build(decoded, operands, dtype, decode)
-        return LazyWeight.build(decoded, operands, rescale, dtype, False)
-
-
-class LazyWeight(LazyTensor):
-    """`flipped` says that it has been transposed since the model read it."""
+    That is `weight[picks]`, cast to each of the `dtypes` in turn, with each matrix transposed if
+    it is `flipped`. It `is_packed` if its present layout has been made contiguous.
+    """
 
     site: Site
     operands: Operands
     rescale: Tensor | None
-    flipped: bool
+    dtypes: tuple[torch.dtype, ...]
+    picks: Any = None
+    flipped: bool = False
+    is_packed: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, rows, cols = self.site.shape
+        if self.picks is not None:
+            leading = list(getattr(self.picks, "shape", ()))
+        return (*leading, cols, rows) if self.flipped else (*leading, rows, cols)
+
+    def decode(self, *tensors: Any) -> Tensor:
+        """Its values, from the stored weight, `A`, `B` and the rescaling."""
+        what = "a stack of experts" if self.site.experts else "a linear's weight"
+        dropout = "" if self.operands.salt is None else ", and adapter dropout does not apply there"
+        notice(
+            f"{what} is read outside its matmul, so it is decoded whole at each such read (slow)"
+            f"{dropout}; to avoid that, use it only in linear, matmul or einsum"
+        )
+        values = merged_weight(self.site, self.dtypes[0], *tensors)
+        values = values if self.picks is None else values[self.picks]
+        values = functools.reduce(Tensor.to, self.dtypes, values.mT if self.flipped else values)
+        return values.contiguous() if self.is_packed else values
+
+    def snapshot(self) -> "WeightView":
+        """With a copy of the adapter, which a later optimizer step cannot change."""
+        weight, _, a, b, salt = self.operands
+        if a is None or b is None:
+            return self
+        operands = Operands(weight, None, a.clone(), b.clone(), salt)
+        rescale = None if self.rescale is None else self.rescale.clone()
+        return self._replace(operands=operands, rescale=rescale)
+
+
+class LazyWeight(LazyTensor):
+    """The tensor for a `WeightView`.
+
+    A cast or a gather of experts is a copy, which the model may write to. So once a copy has been
+    read, it and its views are ordinary tensors, and a matmul takes their values.
+    """
+
+    view_of_weight: WeightView
+    # The recipe of the copy that this is or views, and how to get a view's values from that.
+    _copy: Recipe | None = None
+    _values: Callable[[], Tensor] | None = None
 
     @classmethod
-    def build(
-        cls,
-        site: Site,
-        operands: Operands,
-        rescale: Tensor | None,
-        dtype: torch.dtype,
-        flipped: bool,
-    ) -> "LazyWeight":
-        compute = functools.partial(_read_whole, site, dtype, flipped, operands.salt is not None)
-        shape = site.shape[::-1] if flipped else site.shape
-        inputs = (operands.weight, operands.a, operands.b, rescale)
-        weight = cls.of(Recipe(compute, inputs, shape, dtype, is_weight=True))
-        weight.site, weight.operands = site, operands
-        weight.rescale, weight.flipped = rescale, flipped
-        return weight
+    def showing(cls, view: WeightView, is_weight: bool) -> "LazyWeight":
+        """A view of the bound weight itself if it `is_weight`, and otherwise a copy."""
+        inputs = (view.operands.weight, view.operands.a, view.operands.b, view.rescale)
+        lazy = cls.of(Recipe(view.decode, inputs, view.shape, view.dtypes[-1], is_weight))
+        lazy.view_of_weight, lazy._copy = view, None if is_weight else lazy.recipe
+        return lazy
+
+    def computed(self) -> Tensor:
+        return self.recipe.value if self._values is None else self._values()
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear:
-            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
-            if _is_weight(named["weight"], input_first=False):
-                return named["weight"].linear(named["input"], named.get("bias"))
-        elif func is F.embedding and _is_sharded_table(args[1], kwargs or {}):
-            table = args[1]
-            return ShardedEmbedding(table.site.sharding)(
-                args[0], table.operands.weight, table.dtype
-            )
-        elif not kwargs:
-            if func in _MATMULS and _is_weight(args[1], input_first=True):
-                return args[1].linear(args[0], None)
-            if func is torch.addmm and _is_weight(args[2], input_first=True):
-                return args[2].linear(args[1], args[0])
-            if func in _TRANSPOSES or (func is Tensor.transpose and (args[1] - args[2]) % 2):
-                old = args[0]
-                return cls.build(old.site, old.operands, old.rescale, old.dtype, not old.flipped)
-        return super().__torch_function__(func, types, args, kwargs)
+        call, result = TorchCall.of(func, args, kwargs), None
+        if call.name:
+            result = _lowered(call)
+        if result is None and call.name and args:
+            result = _stepped(func, call)
+        return super().__torch_function__(func, types, args, kwargs) if result is None else result
 
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None and bias.shape != (self.site.whole_format.rows,):
-            return self.linear(x, None) + bias
-        x = computed(x)
-        if self.rescale is None:
-            return self._product(x, self.operands._replace(bias=bias))
-        salt = self.operands.salt
-        dropped = x if salt is None else AdapterDropout(self.site)(x, salt)
-        y = self._product(dropped, self.operands._replace(salt=None))
-        y = y + y * (self.rescale - 1).to(y.dtype)
-        if salt is not None:
-            y = y + self._product(x - dropped, Operands(self.operands.weight))
-        return y if bias is None else y + bias.to(y.dtype)
+    def _viewed(self, step: Callable[[Tensor], Tensor], **changes: Any) -> "LazyWeight":
+        """`step(self)`, which shares its memory, and whose `WeightView` has these `changes`."""
+        lazy = self.showing(self.view_of_weight._replace(**changes), is_weight=self._copy is None)
+        if self._copy is not None:
+            lazy._copy, lazy._values = self._copy, lambda: step(self.computed())
+        return lazy
 
-    def _product(self, x: Tensor, operands: Operands) -> Tensor:
-        device = x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        compute_dtype = compute_dtype_for(self.site.precision, x.device)
+    def _transposed(self) -> "LazyWeight":
+        view = self.view_of_weight
+        # Transposed twice, the weight itself is contiguous again.
+        is_packed = view.flipped and self._copy is None
+        return self._viewed(lambda each: each.mT, flipped=not view.flipped, is_packed=is_packed)
 
-        def product(x: Tensor, operands: Operands) -> Tensor:
-            if self.site.sharding is not None:
-                return whole_linear(self.site, compute_dtype, x, operands, dtype)
-            return LoraLinears((self.site,), compute_dtype)(x, [operands], [dtype])[0]
+    def _picked(self, picks: Any) -> "LazyWeight":
+        if isinstance(picks, Tensor):
+            return self.showing(self.view_of_weight._replace(picks=picks), is_weight=False)
+        return self._viewed(lambda each: each[picks], picks=picks)
 
-        return run_scaled(compute_dtype, product, x, operands)
+    def _converted(self, func: Any, call: TorchCall) -> "LazyWeight | None":
+        """The result of a cast or of `contiguous`. None if it must be computed now."""
+        view = self.view_of_weight
+        if "memory_format" in call.kwargs or view.operands.weight.requires_grad:
+            return None
+        source, *others = map(_empty_like_weight, call.args)
+        result = func(source, *others, **call.kwargs)
+        if getattr(result, "dtype", None) not in FLOAT_DTYPES or result.device != source.device:
+            return None
+        is_packed = view.is_packed or call.name == "contiguous"
+        if result is source and is_packed == view.is_packed:
+            return self
+        copy = view.snapshot()._replace(dtypes=(*view.dtypes, result.dtype), is_packed=is_packed)
+        return self.showing(copy, is_weight=False)
 
 
-def _is_sharded_table(value: Any, options: dict[str, Any]) -> bool:
-    if not _is_weight(value, input_first=False) or options.get("max_norm") is not None:
-        return False
-    return value.site.is_sharded_table and value.operands.a is None
+def _view_of(value: Any) -> WeightView | None:
+    """What `value` shows of a bound weight, if that is still all there is to know of it."""
+    if not isinstance(value, LazyWeight) or (value._copy is not None and value._copy.has_run):
+        return None
+    return value.view_of_weight
 
 
-def _is_weight(value: Any, input_first: bool) -> bool:
-    """Whether `value` is a bound weight laid out `[in, out]` (or not), as its matmul needs."""
-    return isinstance(value, LazyWeight) and (value.site.transposed != value.flipped) == input_first
+def _empty_like_weight(value: Any) -> Any:
+    """A tensor of a lazy weight's dtype and device, which is all that a cast reads of it."""
+    if not isinstance(value, LazyWeight):
+        return value
+    return torch.empty(0, dtype=value.dtype, device=value.device)
 
 
-def _read_whole(
-    site: Site,
-    dtype: torch.dtype,
-    flipped: bool,
-    has_dropout: bool,
-    stored: Tensor,
-    a: Tensor | None,
-    b: Tensor | None,
-    rescale: Tensor | None,
-) -> Tensor:
-    dropout = ", and adapter dropout does not apply to that use" if has_dropout else ""
-    what = "a stack of experts" if site.experts else "a linear's weight"
-    notice(f"{what} is read outside its matmul: it is decoded whole (slow){dropout}")
-    weight = _merged(site, dtype, stored, a, b, rescale)
-    return weight.T if flipped else weight
+def _stepped(func: Any, call: TorchCall) -> Any:
+    """The result of a call that needs no value of the weight. None for any other."""
+    first = call.args[0]
+    if call.name in ("to", "type_as") and not isinstance(first, LazyWeight):
+        return func(*map(_empty_like_weight, call.args), **call.kwargs) if call.args[1:] else None
+    if (view := _view_of(first)) is None:
+        return None
+    step, is_whole_stack = weight_step(call, first.ndim), view.site.experts and view.picks is None
+    if step is WeightStep.TRANSPOSE:
+        return first._transposed()
+    if step is WeightStep.CONVERT:
+        return first._converted(func, call)
+    if step is WeightStep.INDEX and is_whole_stack and is_choice(call.args[1]):
+        return first._picked(call.args[1])
+    if step is WeightStep.UNBIND and is_whole_stack:
+        return tuple(map(first._picked, range(view.site.experts)))
+    return None
+
+
+def _lowered(call: TorchCall) -> Tensor | None:
+    """The result of a product with a bound weight, or of a look-up in one. None for other calls."""
+    if call.name == "embedding":
+        return _looked_up(call)
+    if (product := as_linear(_BUILDER, call, functools.partial(_find, False))) is not None:
+        return add_bias(_BUILDER, _linear(product), product.addend)
+    # Autocast does not apply to `grouped_mm`.
+    multiply = functools.partial(_experts, call.name != "grouped_mm")
+    return ExpertProducts(_BUILDER, functools.partial(_find, True), multiply).lower(call)
+
+
+def _find(is_stack: bool, value: Any, transposed: bool) -> WeightUse | None:
+    """The weight behind `value`, if its op computes a product that reads it in this layout."""
+    if (view := _view_of(value)) is None or bool(view.site.experts) != is_stack:
+        return None
+    fits = (view.site.transposed != view.flipped) == transposed
+    return WeightUse(view, view.site.transposed, view.picks) if fits else None
+
+
+def _linear(product: LinearProduct) -> Tensor:
+    view, x = product.use.weight, computed(product.x)
+    operands = view.operands._replace(bias=product.bias)
+    linear = functools.partial(_run, lower_linear, view.site, dtype=_autocast_dtype(x))
+    if view.rescale is None:
+        return linear(x, operands)
+    return lower_dora(_BUILDER, view.site, x, operands, view.rescale, linear)
+
+
+def _experts(follows_autocast: bool, x: Tensor, use: WeightUse, routing: Routing) -> Tensor:
+    view, dtype = use.weight, _autocast_dtype(x) if follows_autocast else x.dtype
+    return _run(lower_experts, view.site, computed(x), view.operands, dtype=dtype, routing=routing)
+
+
+def _run(lower: Any, site: Site, x: Tensor, operands: Operands, **options: Any) -> Tensor:
+    compute_dtype = compute_dtype_for(site.precision, x.device)
+    product = functools.partial(lower, _BUILDER, site, compute_dtype, **options)
+    return run_scaled(compute_dtype, product, x, operands)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of a matmul's result."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def _looked_up(call: TorchCall) -> Tensor | None:
+    view = _view_of(call.argument(1, "weight"))
+    if view is None or view.flipped or view.site.experts or len(view.dtypes) > 1:
+        return None
+    if call.argument(3, "max_norm") is not None:
+        return None
+    ids = call.argument(0, "input")
+    return lower_embedding(_BUILDER, view.site, ids, view.operands, view.dtypes[0])

@@ -110,7 +110,7 @@ class Rotary(Op):
     """`x * cos + cat(-x2, x1) * sin` in the dtype of a 4-D `x`. The tables get no gradient."""
 
     kernel: str
-    traits = Trait.TOKENWISE | Trait.FINITE
+    traits = Trait.TOKENWISE | Trait.FINITE | Trait.ANY_DTYPE
     cost = staticmethod(op_costs.saves_frozen)
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

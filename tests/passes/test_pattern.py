@@ -5,11 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from lorapass.errors import PassError
 from lorapass.passes.ir.edit import call
-from lorapass.passes.ir.ops import CASTS, op_name
+from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.pattern import ANY, Rule, RulePass, apply_rules, capture, op, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import annotate, type_of
+from lorapass.runtime.core.traits import Trait
 
 X, Y = capture("x"), capture("y")
 
@@ -45,6 +47,11 @@ SHAPES = {
     "keywords by name": (MEAN, lambda a, b: a.mean(keepdim=True, dim=-1), True),
     "keyword left out": (MEAN, lambda a, b: a.mean(-1), False),
     "left out is None": (op("sum", X, dim=None), lambda a, b: a.sum(), True),
+    "left out has its default": (op("sum", X, keepdim=False), lambda a, b: a.sum(), True),
+    "unmentioned between": (op("sum", X, keepdim=True), lambda a, b: a.sum(0, True), False),
+    "trait": (op(Trait.POINTWISE, ..., other=2), lambda a, b: a * 2, True),
+    "trait without that operand": (op(Trait.POINTWISE, ..., other=2), lambda a, b: -a, False),
+    "function": (op(torch.exp, X), lambda a, b: torch.exp(a), True),
     "commutative": (op("exp", X) * 2, lambda a, b: 2 * a.exp(), True),
     "not commutative": (X / 2, lambda a, b: 2 / a, False),
     "2 is 2.0": (X**2, lambda a, b: a.pow(2.0), True),
@@ -78,11 +85,16 @@ def test_a_match_has_captures_steps_and_inputs():
         _ = match.z
 
 
+def test_a_misspelt_operand_is_named():
+    with pytest.raises(PassError, match=r"'dims' of sum_1, which has: x, dim"):
+        match_result(op("sum", X, dims=0), lambda a, b: a.sum(0))
+
+
 def test_through_takes_the_longest_chain_that_fits():
     def casts(a, b):
         return a.half().double().float()
 
-    cast = op(CASTS, ...)
+    cast = op(Trait.CAST, ...)
     match = match_result(through(cast, X, "chain"), casts)
     assert match.x.name == "a"
     assert [op_name(step) for step in match.chain] == ["half", "double", "float"]

@@ -11,9 +11,10 @@ from torch import nn
 import lorapass
 from lorapass.errors import PassError
 from lorapass.passes.pipeline_parallel.choose_stages import Block, balance
-from lorapass.passes.tensor_parallel import bucket_gradients, shard_regions, sharded_linear
+from lorapass.passes.tensor_parallel import bucket_gradients, shard_regions
 from lorapass.passes.tensor_parallel.propagation.demands import Split
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
+from lorapass.runtime.lowering import linears
 from lorapass.runtime.ops.collectives import TakeShard
 from tests.end_to_end.test_modules import Network, gated
 from tests.support.models import tiny_model
@@ -70,13 +71,17 @@ def test_a_region_that_mixes_features_stays_replicated_with_its_reason():
     assert "flip has no rule" in reasons["down"]
 
 
-@pytest.mark.parametrize("module", [sharded_linear, shard_regions], ids=["adapter", "activation"])
-def test_the_verifier_notices_a_missing_all_reduce(module, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(linears, "copy_to_region"), (shard_regions, "entered")],
+    ids=["adapter", "activation"],
+)
+def test_the_verifier_notices_a_missing_all_reduce(module, name, monkeypatch):
     def body(self, x):
         gate = self.gate(x)
         return self.down(self.up(x) * gate) * gate.sum()
 
-    monkeypatch.setattr(module, "entered", lambda before, tp_group, values: list(values))
+    monkeypatch.setattr(module, name, lambda before, tp_group, values: list(values))
     monkeypatch.setattr(bucket_gradients.BucketGradients, "apply", lambda self, program: None)
     with pytest.raises(PassError, match=r"must be entered|never summed over ranks"):
         inspected(Network(body), tp=2)

@@ -11,7 +11,6 @@ import torch._dynamo
 import torch._dynamo.pgo
 
 from lorapass.runtime.core.lazy_tensor import LazyTensor
-from lorapass.runtime.eager.lazy_experts import LazyStack
 from lorapass.runtime.eager.lazy_weight import LazyWeight
 from lorapass.runtime.ops.loss.lazy_logits import LazyLogits
 
@@ -26,7 +25,7 @@ _SETTINGS_FOR_EVERY_TRACE = (
 
 def set_up_dynamo() -> None:
     """Make the settings that must hold for the whole process. A second call changes nothing."""
-    lazy_tensors = (LazyTensor, LazyLogits, LazyWeight, LazyStack)
+    lazy_tensors = (LazyTensor, LazyLogits, LazyWeight)
     torch._dynamo.config.nontraceable_tensor_subclasses.update(lazy_tensors)
     if torch.__version__ < "2.13":
         # Its metrics cannot hold `ignore_logging_functions`, and print a traceback at each trace.

@@ -1,10 +1,7 @@
-"""DoRA: each output of `V = W + s B A` is rescaled to a trained magnitude.
+"""The two ops that DoRA adds to LoRA. `runtime/lowering/dora.py` puts them together.
 
-With `c = magnitude / |V|` for each row, no gradient through the norm, and dropout's `x'`:
-
-    y = (x - x') W^T + c * (x' V^T) + bias
-
-The norms need no `[out, in]` matrix: `|V|^2 = |W|^2 + sum of B * (2 s W A^T + s^2 B A A^T)`.
+DoRA rescales each output of `V = W + s B A` to a trained magnitude, with no gradient through `|V|`.
+They need no `[out, in]` matrix: `|V|^2 = |W|^2 + sum of B * (2 s W A^T + s^2 B A A^T)`.
 """
 
 import math

@@ -28,6 +28,7 @@ SPELLINGS = {
     "grouped": lambda x, w: F.grouped_mm(x, w.mT, offs=ENDS),
     "gathered": lambda x, w: torch._grouped_mm(x[SOURCES], w.transpose(1, 2), ENDS),
     "bmm": lambda x, w: torch.bmm(by_expert(x), w.mT),
+    "copied": lambda x, w: by_expert(x) @ w.mT.contiguous().to(x.dtype, copy=True),
     "broadcast": lambda x, w: x @ w.mT,
     "einsum": lambda x, w: torch.einsum("eti,eoi->eto", by_expert(x), w),
     "picked": lambda x, w: x[:, None] @ w[PICKS].mT,
