@@ -11,18 +11,18 @@ from torch import fx
 
 from lorapass.passes.analysis.aliasing import may_alias, writes_to
 from lorapass.passes.ir.edit import after, call
-from lorapass.passes.ir.ops import op_name, write_targets
+from lorapass.passes.ir.ops import has_trait, subgraph_of, write_targets
+from lorapass.passes.ir.pattern import ANY, op
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, type_of, types_in
+from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of
 from lorapass.passes.recompute import copy_of
 from lorapass.runtime.core.sharding import TpGroup
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.gradient_scale import NewGradientScale, ScaleGradient
-from lorapass.runtime.ops.loss.lazy_logits import Deferred
-from lorapass.runtime.ops.recompute import Recomputed
 
-# The field in which an op holds a graph of its own.
-_INNER_GRAPH = {Recomputed: "body", Deferred: "compute"}
-_WRITES_OF_ANY_DTYPE = ("add_", "sub_", "mul_", "div_", "copy_")
+_FP32 = ANY.where(is_tensor, lambda node: type_of(node).dtype == torch.float32)
+# The other operands of these writes may have any dtype.
+_WRITE_TO_FP32 = op({"add_", "sub_", "mul_", "div_", "copy_"}, _FP32, ...)
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,21 @@ class ScaleGradients:
     def apply(self, program: Program) -> None:
         nodes = list(_all_nodes(program.graph))
         if program.variant.scales_gradients and any(map(_multiplies_in_fp16, nodes)):
-            ops = (node.target for node in nodes)
-            _scale_all(program, next((op.tp_group for op in ops if hasattr(op, "tp_group")), None))
+            groups = (getattr(node.target, "tp_group", None) for node in nodes)
+            _scale_all(program, next(filter(None, groups), None))
 
 
 def _scale_all(program: Program, tp_group: TpGroup | None) -> None:
+    """Scale each stretch of the program, and of the graphs that its ops hold."""
     node: Any
     for node in program.nodes:
-        if field := _INNER_GRAPH.get(type(node.target)):
-            inner = copy_of(Program(getattr(node.target, field)))  # Other variants share it.
+        if (body := subgraph_of(node)) is not None:
+            inner = copy_of(Program(body))  # Other variants share it.
             _scale_all(inner, tp_group)
             inner.module.recompile()
-            node.target = dataclasses.replace(node.target, **{field: inner.module})
+            node.target = dataclasses.replace(
+                node.target, **{node.target.subgraph_field: inner.module}
+            )
     _widen_what_is_written_to_fp32(program)
     for stretch in _stretches(program.nodes, program):
         # Autograd would not follow a write past a border, so such a stretch falls into parts.
@@ -59,22 +62,20 @@ def _scale_all(program: Program, tp_group: TpGroup | None) -> None:
 def _all_nodes(graph: fx.Graph) -> Iterator[Any]:
     for node in graph.nodes:
         yield node
-        if field := _INNER_GRAPH.get(type(node.target)):
-            yield from _all_nodes(getattr(node.target, field).graph)
+        if (body := subgraph_of(node)) is not None:
+            yield from _all_nodes(body.graph)
 
 
 def _multiplies_in_fp16(node: fx.Node) -> bool:
-    """In backward. The fused loss has done that before it knows the gradient."""
+    """Whether its backward does. A fused loss has multiplied before it knows the gradient."""
     is_fp16 = getattr(node.target, "compute_dtype", None) == torch.float16
-    is_trained = any(tensor_type.requires_grad for tensor_type in types_in(node))
-    return is_fp16 and is_trained and op_name(node) != "head_loss"
+    return is_fp16 and needs_gradient(node) and not has_trait(node, Trait.FUSED_LOSS)
 
 
 def _widen_what_is_written_to_fp32(program: Program) -> None:
-    """In `x += y`, an fp32 `x` then meets `y` outside the stretch, and in fp32."""
+    """Cast `y` in `x += y`, so that an fp32 `x` meets it outside the stretch, and in fp32."""
     for node in program.nodes:
-        target = node.args[0] if op_name(node) in _WRITES_OF_ANY_DTYPE else None
-        if is_tensor(target) and type_of(target).dtype == torch.float32:
+        if _WRITE_TO_FP32.match(node):
             for source in filter(_is_tracked, node.all_input_nodes):
                 if type_of(source).dtype == torch.float16:
                     wide = type_of(source).but(dtype=torch.float32, mutated=False)
@@ -101,19 +102,19 @@ def _stretches(
     return [
         part
         for part in parts
-        if any(_multiplies_in_fp16(node) or op_name(node) == "head_loss" for node in part)
+        if any(_multiplies_in_fp16(node) or has_trait(node, Trait.FUSED_LOSS) for node in part)
     ]
 
 
 def _is_plain_op(node: fx.Node) -> bool:
-    """An inner graph has stretches of its own, and lazy logits must stay as they are."""
-    is_opaque = op_name(node) in ("recomputed", "deferred", "through_logits")
-    return node.op.startswith("call") and not is_opaque
+    """Whether it can be in a stretch. An inner graph has its own, and lazy logits stay lazy."""
+    is_apart = has_trait(node, Trait.REGION | Trait.LAZY | Trait.READS_LAZILY)
+    return node.op.startswith("call") and not is_apart
 
 
 def _stays_inside(node: fx.Node, program: Program) -> bool:
     """Whether the readers of this value are in its stretch. A hook must see a true gradient."""
-    if not any(tensor_type.requires_grad for tensor_type in types_in(node)):
+    if not needs_gradient(node):
         return False
     if not is_tensor(node):
         return True
@@ -136,6 +137,7 @@ def _borders(stretch: list[fx.Node]) -> tuple[list[fx.Node], list[tuple[fx.Node,
 
 
 def _scale(stretch: list[fx.Node], tp_group: TpGroup | None) -> None:
+    """Scale the gradients that enter the stretch in backward, and undo that where they leave."""
     results, entering = _borders(stretch)
     scale = call(stretch[0], NewGradientScale(tp_group), (), None)
     for source, node in entering:

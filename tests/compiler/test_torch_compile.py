@@ -1,6 +1,7 @@
 """torch.compile with our backends, and models that bitsandbytes has quantized."""
 
 import copy
+import functools
 
 import bitsandbytes
 import peft
@@ -77,6 +78,7 @@ def fused_sites(monkeypatch):
     """For each site that our op runs: its format, and whether an adapter is inside."""
     seen, call = [], LoraLinears.__call__
 
+    @functools.wraps(call)
     def spy(op, x, operands, dtypes, **options):
         seen.extend(
             (s.format.quant, o[2] is not None) for s, o in zip(op.sites, operands, strict=True)

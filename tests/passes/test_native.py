@@ -1,11 +1,14 @@
 """Which spellings become native ops, and that the rewritten graph computes the same."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx
 
 from lorapass.capture.dynamo import Traced, as_program
+from lorapass.compiler.local_target import local_target
 from lorapass.passes.canonicalize.simplify import Simplify
 from lorapass.passes.fuse.fuse_pointwise import FusePointwise
 from lorapass.passes.ir.ops import op_name
@@ -15,15 +18,17 @@ from lorapass.passes.manager import run_passes
 from lorapass.passes.precision.narrow_interiors import NarrowInteriors
 from lorapass.runtime.core.op import Op
 
+CPU = torch.device("cpu")
 PASSES = (Simplify(), FusePointwise(), LowerAttention(torch.float32))
 
 
-def rewritten(function, inputs, passes=PASSES, tolerance=1e-5):
+def rewritten(function, inputs, passes=PASSES, tolerance=1e-5, **target):
     """The program of `function`, whose result and gradients are checked against eager mode."""
     programs = []
 
     def backend(module, examples):
         programs.append(as_program(module, examples, {}))
+        programs[-1].target = dataclasses.replace(local_target("fp32", CPU), **target)
         run_passes(programs[-1], passes)
         return fx.GraphModule(module, programs[-1].graph).forward
 
@@ -167,7 +172,8 @@ def test_what_stays_with_torch_is_reported_and_not_narrowed_under_int16(reason):
         options = {"dropout_p": 0.5} if reason == "dropout" else {"attn_mask": mask.float()}
         return F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)
 
-    program = rewritten(function, attention_inputs(), (*PASSES, NarrowInteriors(torch.int16)))
+    passes = (*PASSES, NarrowInteriors())
+    program = rewritten(function, attention_inputs(), passes, compute_dtype=torch.int16)
     assert native_ops(program) == []
     (skip,) = program.skipped
     assert reason in skip.reason
@@ -177,8 +183,10 @@ def test_the_native_attention_is_narrowed_under_int16():
     def function(query, key, value, mask):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
-    passes = (*PASSES, NarrowInteriors(torch.int16))
-    program = rewritten(function, attention_inputs(), passes, tolerance=3e-2)
+    passes = (*PASSES, NarrowInteriors())
+    program = rewritten(
+        function, attention_inputs(), passes, tolerance=3e-2, compute_dtype=torch.int16
+    )
     (attention,) = (node for node in program.nodes if op_name(node) == "attention")
     assert {type_of(each).dtype for each in (attention, *attention.args[:3])} == {torch.bfloat16}
 
