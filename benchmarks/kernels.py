@@ -143,7 +143,7 @@ def attention_runs(attend: Callable[..., torch.Tensor], tokens: int) -> list[Cal
 
 def report_attention(kernel: NativeKernel, options: argparse.Namespace) -> None:
     tokens = options.tokens or 512
-    ours = Attention(kernel.operations, True, kernel.fastest_dtype)
+    ours = Attention(kernel.name, True, kernel.fastest_dtype)
     torchs = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     runs = [*attention_runs(ours, tokens), *attention_runs(torchs, tokens)]
     ms = [seconds * 1e3 for seconds in best_seconds(runs, options.repeats)]

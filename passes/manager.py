@@ -72,7 +72,6 @@ class Options:
 
 def standard_passes(options: Options) -> list[Pass]:
     """Every pass that these options need, in the order in which they run."""
-    compute_dtype = options.target.compute_dtype
 
     def when(is_needed: bool, *passes: Pass) -> tuple[Pass, ...]:
         return passes if is_needed else ()
@@ -91,7 +90,7 @@ def standard_passes(options: Options) -> list[Pass]:
         *when(options.is_sharded, FuseCollectives(options.mc2)),
         WidenActivations(),
         FusePointwise(),
-        LowerAttention(compute_dtype),
+        LowerAttention(),
         NarrowInteriors(),
         SkipDeadTokens(),
         DetectCausalMasks(),
@@ -121,12 +120,13 @@ def run_passes(
         try:
             for each in program.stages or [program]:
                 _apply(passes[position], each)
-                mark_token_dims(each)
             if program.stages and not was_cut:
                 verifiers = [Verifier(stage) for stage in program.stages]
             for verifier in verifiers:
                 verifier.check(after=label)
             verify_stages(program, after=label)
+            for each in program.stages or [program]:
+                mark_token_dims(each)
         except Exception as error:
             own = [labels[at] for at in range(position + 1) if not _is_standard(passes[at])]
             if not own:

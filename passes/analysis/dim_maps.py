@@ -8,23 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
-from lorapass.passes.ir.dims import spelt_out
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import ALONG_DIMS, PERMUTES, RESHAPES, op_name
-from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
-from lorapass.passes.tensor_parallel.propagation.rules import (
-    ELEMENTWISE,
-    dims_worked_along,
-    permutation_of,
-)
+from lorapass.passes.ir.dims import dims_worked_along, permutation_of, spelt_out
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait, op_name
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, tuple_item, type_of
 from lorapass.runtime.core.tensor_type import Dims, Shape, shard_of
-
-# A dim that has the same size in an operand and in the result passes through these unchanged.
-_ALIGNED = ELEMENTWISE | {
-    *("expand", "cat", "narrow", "split", "chunk", "take_shard", "copy_to_region"),
-    *("gated_activation", "adapter_dropout"),
-}
-_ALONG_FEATURES = {"frozen_rms_norm", "rotary", "gather_features"}
+from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.ops.collectives import CopyToRegion, GatherTokens, SplitTokens
 
 
 class DimMap(Protocol):
@@ -35,48 +25,48 @@ class DimMap(Protocol):
     def to_result(self, dims: Dims) -> Dims | None: ...
 
 
-def operands_of(node: Any) -> list[fx.Node]:
+def sources_of(node: Any) -> list[fx.Node]:
     """The tensors that a tensor is computed from. An item of a tuple has those of its tuple."""
     op = op_behind(node)
-    if op_name(op) == "copy_to_region":
-        return [op.args[node.args[1]]]
+    if isinstance(op.target, CopyToRegion):
+        return [operands(op).values[operands(node).index]]
     return list(filter(is_tensor, op.all_input_nodes))
 
 
 def op_behind(node: Any) -> Any:
     """The op that computes a tensor: the node itself, or the tuple of which it is an item."""
-    is_item = node.target is operator.getitem and isinstance(value_of(node.args[0]), tuple)
-    return node.args[0] if is_item else node
+    item = tuple_item(node)
+    return node if item is None else item[0]
 
 
 def dim_map(node: fx.Node, operand: fx.Node) -> DimMap | None:
-    """The map between the tensor `node` and one of `operands_of(node)`, if its op has one."""
+    """The map between the tensor `node` and one of `sources_of(node)`, if its op has one."""
     op, result, source = op_behind(node), type_of(node), type_of(operand)
-    name = op_name(op)
-    repeats_evenly = name == "repeat_interleave" and isinstance(argument(op, 1, "repeats"), int)
-    if name in _ALIGNED or (repeats_evenly and source.ndim == result.ndim):
+    repeats_evenly = has_trait(op, Trait.REPEAT) and isinstance(operands(op).repeats, int)
+    if has_trait(op, Trait.ALIGNED) or (repeats_evenly and source.ndim == result.ndim):
         return _aligned(result.shape, source.shape)
-    if name in _ALONG_FEATURES:
+    if has_trait(op, Trait.ALIGNED_TOKENS):
         return _aligned(result.shape[:-1], source.shape[:-1])
-    if name == "stack":
-        along = argument(op, 1, "dim", 0) % result.ndim
+    if has_trait(op, Trait.JOIN):  # Along a new dim.
+        along = operands(op).dim % result.ndim
         return _Paired({dim: dim - (dim > along) for dim in range(result.ndim) if dim != along})
     if op is not node or operand is not tensor_inputs(op)[0]:
         return None
-    if name in RESHAPES | {"view_as", "reshape_as"} and source.dtype == result.dtype:
+    is_reshape = has_trait(op, Trait.RESHAPE) or op_name(op) in ("view_as", "reshape_as")
+    if is_reshape and source.dtype == result.dtype:
         return _Regrouped(result.shape, source.shape)
-    if name in PERMUTES:
+    if has_trait(op, Trait.PERMUTE):
         return _Paired(dict(enumerate(permutation_of(op))))
-    if name in ALONG_DIMS and (mixed := dims_worked_along(op)) is not None:
+    if has_trait(op, Trait.ALONG_DIMS) and (mixed := dims_worked_along(op)) is not None:
         others = [dim for dim in range(source.ndim) if dim not in mixed]
         keeps_dims = source.ndim == result.ndim
         return _Paired({dim if keeps_dims else at: dim for at, dim in enumerate(others)})
-    if name == "embedding":
-        return _aligned(result.shape[:-1], source.shape) if operand is op.args[0] else None
-    if name == "getitem":
-        return _indexed(op.args[1], result.shape, source.shape)
-    if name in ("split_tokens", "gather_tokens"):
-        shard, whole = (result, source) if name == "split_tokens" else (source, result)
+    if has_trait(op, Trait.EMBEDDING):
+        return _aligned(result.shape[:-1], source.shape) if operand is operands(op).ids else None
+    if has_trait(op, Trait.INDEX):
+        return _indexed(operands(op).index, result.shape, source.shape)
+    if isinstance(op.target, SplitTokens | GatherTokens):
+        shard, whole = (result, source) if isinstance(op.target, SplitTokens) else (source, result)
         is_all = shard.rows == shard_of(whole.rows)
         return _Redistributed(result.leading_dims, source.leading_dims) if is_all else None
     return None

@@ -6,33 +6,31 @@ are, and not that an op leaves them apart: `is_tokenwise` says that.
 """
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import fx
 
-from lorapass.passes.analysis.dim_maps import dim_map, op_behind, operands_of
-from lorapass.passes.ir.operands import argument
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.analysis.dim_maps import dim_map, op_behind, sources_of
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.passes.ir.values import is_tensor, tuple_item, type_of, value_of
 from lorapass.runtime.core.tensor_type import Dims, TensorType
+from lorapass.runtime.core.traits import Trait
 
-_LINEARS = {"linear", "lifted_linear", "lora_linears"}
+# The key in a node's `meta` for its call and its type, as the analysis last saw them.
+_EXAMINED = "examined_for_tokens"
 
 
 def mark_token_dims(program: Program) -> None:
-    """Give token dims to the tensors that have none yet, such as those that a pass has inserted."""
-    tensors = list(filter(is_tensor, program.graph.nodes))
-    for node in tensors:
-        if (dims := _dims_fixed_by(op_behind(node), type_of(node))) is not None:
-            _mark(node, dims)
-    _spread_to_results(tensors)
-    for node in program.graph.nodes:
-        for operand in _operands_with_tokens(node):
-            if type_of(operand).token_dims is None:
-                _mark(operand, _dims_fixed_by(node, type_of(operand)))
-    _spread_to_operands(tensors)
-    _spread_to_results(tensors)
+    """Give token dims to the tensors that have none yet, such as those that a pass has inserted.
+
+    It starts from the nodes that have changed since its last run, so it is cheap after a pass.
+    """
+    nodes = program.nodes
+    if changed := [node for node in nodes if not _is_examined(node)]:
+        _Marking(nodes, changed).run()
 
 
 def is_tokenwise(node: fx.Node, operand: fx.Node) -> bool:
@@ -59,46 +57,96 @@ def _attention_dims(tensor_type: TensorType) -> Dims:
 
 def _dims_fixed_by(op: fx.Node, tensor_type: TensorType) -> Dims | None:
     """The token dims of a result of `op`, or of one of its `_operands_with_tokens`."""
-    if (name := op_name(op)) in _LINEARS:
-        return tensor_type.leading_dims
-    return _attention_dims(tensor_type) if name == "attention" and tensor_type.ndim == 4 else None
+    if has_trait(op, Trait.ATTENTION):
+        return _attention_dims(tensor_type) if tensor_type.ndim == 4 else None
+    return tensor_type.leading_dims if _is_dense_linear(op) else None
 
 
 def _operands_with_tokens(op: fx.Node) -> list[fx.Node]:
-    if (name := op_name(op)) in _LINEARS:
-        return [argument(op, 0, "input")]
-    names = ("query", "key", "value") if name == "attention" else ()
-    return [argument(op, index, name) for index, name in enumerate(names)]
+    if has_trait(op, Trait.ATTENTION):
+        return [operands(op).query, operands(op).key, operands(op).value]
+    return [operands(op).x] if _is_dense_linear(op) else []
 
 
-def _spread_to_results(tensors: list[fx.Node]) -> None:
-    for node in tensors:
-        if type_of(node).token_dims is not None:
-            continue
-        for operand in operands_of(node):
-            dims = type_of(operand).token_dims
-            carried = None if dims is None else dim_map(node, operand)
-            if dims is not None and carried and (found := carried.to_result(dims)) is not None:
-                _mark(node, found)
-                break
+def _is_dense_linear(op: fx.Node) -> bool:
+    if has_trait(op, Trait.LINEAR | Trait.LIFTED_LINEAR):
+        return not has_trait(op, Trait.EXPERTS)
+    return op_name(op) == "linear"
 
 
-def _spread_to_operands(tensors: list[fx.Node]) -> None:
-    for node in reversed(tensors):
-        if (dims := type_of(node).token_dims) is None:
-            continue
-        for operand in operands_of(node):
-            if type_of(operand).token_dims is None and (carried := dim_map(node, operand)):
-                _mark(operand, carried.to_operand(dims))
+def _is_examined(node: fx.Node) -> bool:
+    """Passes replace a node's arguments and its type, and never change them in place."""
+    if (examined := node.meta.get(_EXAMINED)) is None:
+        return False
+    target, args, kwargs, value = examined
+    is_same_call = target is node.target and args is node.args and kwargs is node.kwargs
+    return is_same_call and value is node.meta.get("value")
 
 
-def _mark(node: Any, dims: Dims | None) -> None:
-    """Set a tensor's token dims, also in the tuple of which it is an item."""
-    tensor_type = type_of(node)
-    if dims == tensor_type.token_dims or tensor_type.is_parameter:
-        return
-    node.meta["value"] = dataclasses.replace(tensor_type, token_dims=dims)
-    if (group := op_behind(node)) is not node:
-        items, index = list(value_of(group)), node.args[1]
-        items[index] = dataclasses.replace(items[index], token_dims=dims)
-        group.meta["value"] = tuple(items)
+class _Marking:
+    """One run of the analysis. It looks at the nodes that change, and at their readers."""
+
+    def __init__(self, nodes: list[fx.Node], changed: list[fx.Node]) -> None:
+        self._nodes = nodes
+        self._affected: set[fx.Node] = set()
+        for node in changed:
+            self._affect(node)
+
+    def run(self) -> None:
+        for node in self._among(self._nodes):
+            if is_tensor(node):
+                self._mark(node, _dims_fixed_by(op_behind(node), type_of(node)))
+        self._spread_to_results()
+        for node in self._among(self._nodes):
+            for operand in filter(_lacks_dims, _operands_with_tokens(node)):
+                self._mark(operand, _dims_fixed_by(node, type_of(operand)))
+        self._spread_to_operands()
+        self._spread_to_results()
+        for node in self._affected:
+            node.meta[_EXAMINED] = node.target, node.args, node.kwargs, value_of(node)
+
+    def _among(self, nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
+        """The affected ones. That includes those that become so on the way."""
+        return filter(self._affected.__contains__, nodes)
+
+    def _affect(self, node: fx.Node) -> None:
+        self._affected.update((node, *node.users))
+        for user in node.users:
+            if isinstance(value_of(user), tuple):
+                self._affected.update(user.users)
+
+    def _spread_to_results(self) -> None:
+        for node in filter(_lacks_dims, self._among(self._nodes)):
+            for operand in sources_of(node):
+                dims = type_of(operand).token_dims
+                if dims is not None and _lacks_dims(node) and (carried := dim_map(node, operand)):
+                    self._mark(node, carried.to_result(dims))
+
+    def _spread_to_operands(self) -> None:
+        for node in filter(is_tensor, self._among(reversed(self._nodes))):
+            if (dims := type_of(node).token_dims) is None:
+                continue
+            for operand in filter(_lacks_dims, sources_of(node)):
+                if carried := dim_map(node, operand):
+                    self._mark(operand, carried.to_operand(dims))
+
+    def _mark(self, node: fx.Node, dims: Dims | None) -> None:
+        """Set a tensor's token dims, if they are known, also in the tuple whose item it is."""
+        if dims is None:
+            return
+        if dims != type_of(node).token_dims:
+            node.meta["value"] = dataclasses.replace(type_of(node), token_dims=dims)
+            self._affect(node)
+        if item := tuple_item(node):
+            group, index = item
+            items = list(value_of(group))
+            if items[index].token_dims != dims:
+                items[index] = dataclasses.replace(items[index], token_dims=dims)
+                group.meta["value"] = tuple(items)
+                self._affected.add(group)
+
+
+def _lacks_dims(node: Any) -> bool:
+    """Whether it is a tensor that may have tokens, and has no mark yet."""
+    value = value_of(node)
+    return isinstance(value, TensorType) and value.token_dims is None and not value.is_parameter

@@ -99,9 +99,6 @@ def _torch_name(target: Any) -> tuple[str, int]:
 
 _PENDING = {
     "join_packed": Trait.ANY_DTYPE | Trait.RANK_LOCAL,
-    "live_tokens": Trait.METADATA | Trait.RUNS_ONCE,
-    "live_queries": Trait.METADATA,
-    "attention": Trait.ATTENTION,
 }
 
 
@@ -110,8 +107,6 @@ def _pending(target: Any) -> Op | None:
     if "lorapass" not in str(getattr(target, "__module__", "")).split("."):
         return None
     name = getattr(target, "__name__", "").removesuffix(".default")
-    if name == "masked_attention":
-        return Declaration("attention", torch_op("attention").signature, Trait.ATTENTION)
     if hasattr(target, "_schema"):
         from lorapass.runtime.core.op import Operand
 

@@ -7,26 +7,27 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.edit import call, erase_unused, item
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait, is_opaque, op_name, op_of
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
-from lorapass.passes.target import has_gpu_forms
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.memory.host_copies import on_host
 
 _HOST = torch.device("cpu")
-# Two runs of these give two results, or the op names a device in a way of its own.
-_UNREPEATABLE = ("rand", "bernoulli", "multinomial", "empty", "new_empty", "cuda", "copy_to_region")
+# Two runs of these give two results, or the ranks must run them together.
+_UNREPEATABLE = Trait.RANDOM | Trait.UNINITIALIZED | Trait.COLLECTIVE
 
 
 @dataclass(frozen=True)
 class MirrorOnHost:
-    """An op's `host_arguments`, such as labels, are computed again from the batch's host copy."""
+    """Computes each op's `host_operands`, such as labels, again from the batch's host copy."""
 
     name = "mirror-on-host"
 
     def apply(self, program: Program) -> None:
-        if not has_gpu_forms(program):
+        if not program.target.is_gpu:
             return
         repeatable: set[fx.Node] = set()
         for node in program.nodes:
@@ -47,34 +48,40 @@ class MirrorOnHost:
                 wanted.update(tensor_inputs(node))
         copies = _copy_to_host(program, [node for node in program.nodes if node in wanted])
         for node in readers:
-            for position in node.target.host_arguments:  # type: ignore[union-attr]
-                node.update_arg(position, _mapped(node.args[position], copies))
+            for name, operand in _host_operands(node).items():
+                setattr(operands(node), name, _mapped(operand, copies))
         erase_unused(program, lambda node: node in repeatable and node.op != "placeholder")
+
+
+def _host_operands(node: fx.Node) -> dict[str, Any]:
+    op = op_of(node)
+    return {name: getattr(operands(node), name) for name in (op.host_operands if op else ())}
 
 
 def _host_inputs(node: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []
-    for position in getattr(node.target, "host_arguments", ()):
-        fx.map_arg(node.args[position], found.append)
+    fx.map_arg(_host_operands(node), found.append)
     return list(filter(is_tensor, found))
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    kinds, name = list(types_in(node)), op_name(node)
-    if not kinds or any(
-        k.dtype.is_floating_point or k.dtype.is_complex or k.mutated for k in kinds
+    """Whether it gives integers, and the same ones on the host from the same inputs."""
+    types = list(types_in(node))
+    if not types or any(
+        each.dtype.is_floating_point or each.dtype.is_complex or each.mutated for each in types
     ):
         return False
     if node.op == "placeholder":
         return is_tensor(node) and not type_of(node).is_parameter
-    names_a_number = name == "to" and any(type(each) is int for each in node.args)
-    if names_a_number or isinstance(node.target, Op) or type(node.kwargs.get("device")) is int:
+    if is_opaque(node) or isinstance(node.target, Op) or has_trait(node, _UNREPEATABLE):
         return False
-    return bool(name) and not name.startswith(_UNREPEATABLE)
+    # `_mapped` does not know a GPU by these spellings.
+    numbers_a_gpu = op_name(node) == "to" and any(type(each) is int for each in node.args)
+    return not (numbers_a_gpu or op_name(node) == "cuda" or type(node.kwargs.get("device")) is int)
 
 
 def _copy_to_host(program: Program, nodes: list[fx.Node]) -> dict[fx.Node, fx.Node]:
-    """Each copy stands before its original. One call fetches all inputs."""
+    """Copies of `nodes` that run on the host, each before its original."""
     copies: dict[fx.Node, fx.Node] = {}
     if inputs := [node for node in nodes if node.op == "placeholder"]:
         top = next(node for node in program.nodes if node.op != "placeholder")
@@ -89,6 +96,8 @@ def _copy_to_host(program: Program, nodes: list[fx.Node]) -> dict[fx.Node, fx.No
 
 
 def _mapped(arguments: Any, copies: dict[fx.Node, fx.Node]) -> Any:
+    """`arguments` with the copies in place of their nodes, and the host in place of a GPU."""
+
     def on_the_host(value: Any) -> Any:
         if isinstance(value, fx.Node):
             return _HOST if op_name(value) == "device" else copies.get(value, value)

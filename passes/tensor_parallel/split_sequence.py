@@ -1,25 +1,25 @@
 """The sequence-parallel pass: between regions, each rank keeps only its share of the tokens."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
 from lorapass.passes.analysis.token_dims import has_leading_tokens, is_tokenwise
-from lorapass.passes.ir.dims import spelt_out
+from lorapass.passes.ir.dims import dims_worked_along, spelt_out
 from lorapass.passes.ir.edit import after, call
-from lorapass.passes.ir.ops import ALONG_DIMS, CASTS, RESHAPES, op_name
+from lorapass.passes.ir.operands import operands, sites_of
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
-from lorapass.passes.tensor_parallel.propagation.rules import ELEMENTWISE, dims_worked_along
 from lorapass.passes.tensor_parallel.sharded_linear import entered
 from lorapass.runtime.core.sharding import TpGroup
-from lorapass.runtime.core.tensor_type import Shape, TensorType, shard_of
-from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens
+from lorapass.runtime.core.tensor_type import Shape, TensorType
+from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens, token_shard_shape
 from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 
@@ -42,25 +42,23 @@ class SplitSequence:
         node: Any
         for node in program.nodes:
             if _is_row(node) and not rewrite.can_split(node.meta["value"][0]):
-                name = program.name_of(node.args[1][0][0])
+                name = program.name_of(sites_of(node)[0][1].weight)
                 program.skip(name, self, "its result is changed in place, or shaped by data")
             elif _is_row(node):
                 rewrite.scatter(node)
-            elif op_name(node) == "embedding" and type_of(node).shape in streams:
+            elif has_trait(node, Trait.EMBEDDING) and type_of(node).shape in streams:
                 rewrite.split_from_the_start(node)
             rewrite.follow(node)
 
 
 def _is_row(node: fx.Node) -> bool:
-    return isinstance(node.target, ShardedLinears) and not node.target.is_column
+    return isinstance(node.target, ShardedLinears) and node.target.is_row
 
 
 def _shard_type(tensor_type: TensorType, leading: Shape | None = None) -> TensorType:
     """The type of a rank's tokens, after broadcasting to the `leading` sizes."""
     leading = tensor_type.shape[:-1] if leading is None else leading
-    return tensor_type.but(
-        shape=(*[1] * (len(leading) - 1), shard_of(math.prod(leading)), tensor_type.shape[-1])
-    )
+    return tensor_type.but(shape=(*token_shard_shape(leading), tensor_type.shape[-1]))
 
 
 def _splittable_operands(node: fx.Node) -> set[fx.Node]:
@@ -75,21 +73,20 @@ def _splittable_operands(node: fx.Node) -> set[fx.Node]:
         for source in sources
         if has_leading_tokens(type_of(source))
         and is_tokenwise(node, source)
-        and (op_name(node) in RESHAPES or type_of(source).ndim == type_of(node).ndim)
+        and (has_trait(node, Trait.RESHAPE) or type_of(source).ndim == type_of(node).ndim)
     }
 
 
 def _is_spelt_without_tokens(node: Any) -> bool:
     """Whether its arguments also fit a shard, which has other sizes. A reshape is spelt anew."""
-    name = op_name(node)
-    if name == "getitem":
-        entries = spelt_out(node.args[1], type_of(node).ndim) or [None]
+    if has_trait(node, Trait.INDEX):
+        entries = spelt_out(operands(node).index, type_of(node).ndim) or [None]
         return all(entry in (slice(None), slice(0, None)) for entry in entries)
-    if name in ALONG_DIMS:
+    if has_trait(node, Trait.ALONG_DIMS):
         return dims_worked_along(node) == {type_of(node).ndim - 1}
-    if name in CASTS:
+    if has_trait(node, Trait.CAST):
         return len(tensor_inputs(node)) == 1
-    return name in RESHAPES or name in ELEMENTWISE
+    return has_trait(node, Trait.RESHAPE | Trait.ELEMENTWISE | Trait.TOKENWISE)
 
 
 class _Rewrite:
@@ -129,9 +126,9 @@ class _Rewrite:
         shards = [source for source in node.all_input_nodes if source in self._split]
         if not shards:
             return
-        if isinstance(node.target, ShardedLinears) and shards == [node.args[0]]:
+        if isinstance(node.target, ShardedLinears) and shards == [operands(node).x]:
             node.target = dataclasses.replace(node.target, splits_tokens=True)
-            node.args = (*node.args, self._sizes.build(self._split[shards[0]].shape[:-1]))
+            operands(node).leading = self._sizes.build(self._split[shards[0]].shape[:-1])
         elif self._can_run_on(node, shards):
             self._run_on_shards(node)
         else:
@@ -145,7 +142,7 @@ class _Rewrite:
 
     def _run_on_shards(self, node: Any) -> None:
         leading, mask_shape = type_of(node).shape[:-1], dropout_shape(node)
-        if op_name(node) in RESHAPES:
+        if has_trait(node, Trait.RESHAPE):
             shape = (*[1] * (len(leading) - 1), -1, self._sizes.build(type_of(node).shape[-1]))
             node.op, node.target = "call_method", "reshape"
             node.args, node.kwargs = (tensor_inputs(node)[0], shape), {}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ from lorapass.runtime.core.rules import (
 from lorapass.runtime.core.sharding import Sharding, TpGroup, indices_on
 from lorapass.runtime.core.tensor_type import Shape, TensorType, shard_of
 from lorapass.runtime.core.traits import Trait
-from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.host_copies import constant_on
+from lorapass.runtime.tokens.layout import TokenLayout
 from lorapass.runtime.transports.group import Group, find_group
 from lorapass.runtime.transports.interface import even_spans, length
 
@@ -212,8 +213,12 @@ class SplitTokens(Op):
     cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
-        tokens = TokenSpans(self.tp_group, tuple(leading))
-        return _Pair.apply(x.expand(*leading, x.shape[-1]), tokens.split, tokens.gather)
+        layout = TokenLayout(tuple(leading), tp_group=self.tp_group)
+        return _Pair.apply(
+            x.expand(*leading, x.shape[-1]),
+            partial(_own_tokens, layout),
+            partial(_all_tokens, layout),
+        )
 
     def result_type(self, call: Call) -> TensorType:
         return result_like(call, shape=(*token_shard_shape(call.leading), call.x.shape[-1]))
@@ -237,8 +242,8 @@ class GatherTokens(Op):
     cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(self, x: Tensor, leading: Sequence[int]) -> Tensor:
-        tokens = TokenSpans(self.tp_group, tuple(leading))
-        return _Pair.apply(x, tokens.gather, tokens.split)
+        layout = TokenLayout(tuple(leading), tp_group=self.tp_group)
+        return _Pair.apply(x, partial(_all_tokens, layout), partial(_own_tokens, layout))
 
     def result_type(self, call: Call) -> TensorType:
         return result_like(call, shape=(*call.leading, call.x.shape[-1]))
@@ -255,34 +260,13 @@ def token_shard_shape(leading: Shape) -> Shape:
     return (*[1] * (len(leading) - 1), shard_of(math.prod(leading)))
 
 
-@dataclass(frozen=True)
-class TokenSpans:
-    """How the tokens of a value with these leading sizes are divided."""
+def _own_tokens(layout: TokenLayout, whole: Tensor) -> Tensor:
+    # A copy, or whoever saves the shard would keep the whole.
+    return layout.as_shard(whole.reshape(layout.count, whole.shape[-1])[layout.own].clone())
 
-    tp_group: TpGroup
-    leading: tuple[int, ...]
-    live: Live | None = None
 
-    @property
-    def count(self) -> int:
-        return math.prod(self.leading)
-
-    @property
-    def spans(self) -> list[slice]:
-        return even_spans(self.count, self.tp_group.size)
-
-    @property
-    def own(self) -> slice:
-        return self.spans[self.tp_group.tp_rank]
-
-    def as_shard(self, rows: Tensor) -> Tensor:
-        return rows.view(*[1] * (len(self.leading) - 1), *rows.shape)
-
-    def split(self, whole: Tensor) -> Tensor:
-        # A copy, or whoever saves the shard would keep the whole.
-        return self.as_shard(whole.reshape(self.count, whole.shape[-1])[self.own].clone())
-
-    def gather(self, shard: Tensor) -> Tensor:
-        own = shard.reshape(length(self.own), shard.shape[-1])
-        whole = group_of(self.tp_group).all_gather(own, self.spans)
-        return whole.view(*self.leading, shard.shape[-1])
+def _all_tokens(layout: TokenLayout, shard: Tensor) -> Tensor:
+    assert layout.tp_group is not None
+    own = shard.reshape(length(layout.own), shard.shape[-1])
+    whole = group_of(layout.tp_group).all_gather(own, layout.spans)
+    return whole.view(*layout.shape, shard.shape[-1])

@@ -1,5 +1,6 @@
 """The tokens of a batch that its loss can depend on. Kernels may leave out the others."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,89 +9,92 @@ from torch import Tensor
 
 from lorapass.notices import notice
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.rules import Call
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels.interface import Live
-from lorapass.runtime.ops.attention.native import Ranges
+from lorapass.runtime.tokens.layout import TokenLayout
+from lorapass.runtime.tokens.mask import AttentionMask
 
 # Leaving out less than this gains nothing.
 _LEAST_DEAD_SHARE = 0.03
 _SHORTEST_GAP = 3
 _WORTH_A_NOTICE = 32
 
-# An attention's boolean mask, or None if it is causal, and its number of keys.
-MaskAndLength = tuple[Tensor | None, int]
-
 
 @dataclass(frozen=True)
 class LiveTokens(Op):
-    """Of `count` tokens: the labelled ones, and those with all that they attend to at any depth.
+    """Two layouts of `count` tokens, for the linears after the last attention and before it.
 
-    `tokens` and `labels` are as in `HeadLoss`. None stands for all tokens. `shortfall` says
-    why some linears cannot leave tokens out, which is told once a batch has many to leave.
-    A graph that returns logits gives its `attention_mask`: all but padding then counts as labelled.
+    In the first the labelled tokens are live, in the second also all that they attend to at any
+    depth. `tokens` and `labels` are as in `HeadLoss`. The attentions on the way have the layouts
+    `masked`, or are causal over `causal_lengths`. A graph that returns logits gives its
+    `attention_mask`: all but padding then counts as labelled.
+
+    `shortfall` says why some linears cannot leave tokens out, which is told once a batch has many
+    to leave.
     """
 
     ignore_index: int
     shortfall: str = ""
+    traits = Trait.METADATA | Trait.RUNS_ONCE
 
     def __call__(
         self,
         count: int,
         tokens: Tensor,
         labels: Tensor,
-        masks: Sequence[MaskAndLength],
+        masked: Sequence[TokenLayout],
+        causal_lengths: Sequence[int],
         attention_mask: Tensor | None,
-    ) -> tuple[Live | None, Live | None]:
+    ) -> tuple[TokenLayout, TokenLayout]:
+        all_live = TokenLayout((count,)), TokenLayout((count,))
         if tokens.shape != labels.shape or not count:
-            return None, None
+            return all_live
+        masks = [layout.mask for layout in masked if layout.mask is not None]
+        masks += [AttentionMask.causal(count // length, length) for length in causal_lengths]
         labelled = torch.zeros(count, dtype=torch.bool, device=labels.device)
         labelled[tokens[labels != self.ignore_index]] = True
         if attention_mask is not None:
             if attention_mask.numel() != count:
-                return None, None
+                return all_live
             # An encoder's mask may have the shape of the decoder's tokens, which attention tells.
             labelled |= attention_mask.flatten() != 0
-            for sight in masks:
-                labelled |= _keys_of(torch.ones_like(labelled), *sight)
+            labelled |= _keys_seen_by(torch.ones_like(labelled), masks)
         if (fewest := _runs_of(labelled)) is None:
-            return None, None
+            return all_live
         if self.shortfall and count - labelled.sum() >= _WORTH_A_NOTICE:
-            notice(f"padding: {self.shortfall}")
-        seen = _with_keys(labelled, masks)
-        if not torch.equal(seen, _with_keys(seen, masks)):
+            advice = "Batches whose rows have similar lengths have less padding."
+            notice(f"padding still costs time, since {self.shortfall}. {advice}")
+        seen = labelled | _keys_seen_by(labelled, masks)
+        if (_keys_seen_by(seen, masks) & ~seen).any():
             # Through a sliding window, each layer reaches further.
-            seen = labelled
-            for sight in masks:
-                seen = seen | _keys_of(torch.ones_like(seen), *sight)
-        return fewest, _runs_of(seen)
+            seen = labelled | _keys_seen_by(torch.ones_like(seen), masks)
+        return TokenLayout((count,), live=fewest), TokenLayout((count,), live=_runs_of(seen))
+
+    def result_type(self, call: Call) -> tuple[None, None]:
+        return None, None
 
 
 @dataclass(frozen=True)
 class LiveQueries(Op):
-    """Gives each dead query an empty range of keys."""
+    """An attention's `layout`, in which only the tokens are live that are so in `needed`."""
 
-    def __call__(self, ranges: Ranges | None, live: Live | None) -> Ranges | None:
-        if ranges is None or live is None or ranges.keys == 1:
-            return ranges
-        return ranges._replace(bounds=ranges.bounds * live.flags.view(-1, ranges.keys, 1))
+    traits = Trait.METADATA
 
-
-def _with_keys(queries: Tensor, masks: Sequence[MaskAndLength]) -> Tensor:
-    found = queries
-    for sight in masks:
-        found = found | _keys_of(queries, *sight)
-    return found
+    def __call__(self, layout: TokenLayout, needed: TokenLayout) -> TokenLayout:
+        return layout if needed.live is None else dataclasses.replace(layout, live=needed.live)
 
 
-def _keys_of(queries: Tensor, mask: Tensor | None, length: int) -> Tensor:
-    rows = queries.view(-1, length)
-    if mask is None:
-        return (rows.flip(1).cumsum(1) > 0).flip(1).flatten()
-    # Several times as fast as `any`.
-    attended = (mask & rows[:, None, :, None]).view(torch.uint8).amax((1, 2))
-    return attended.bool().expand_as(rows).flatten()
+def _keys_seen_by(queries: Tensor, masks: Sequence[AttentionMask]) -> Tensor:
+    """Flags for the tokens that a flagged one sees under any of the `masks`."""
+    seen = torch.zeros_like(queries)
+    for mask in masks:
+        seen |= mask.keys_seen_by(queries.view(mask.rows, mask.queries)).flatten()
+    return seen
 
 
 def _runs_of(flags: Tensor) -> Live | None:
+    """The flagged tokens as runs, with short gaps filled. None if those leave too little out."""
     edge = flags.new_zeros(1)
     runs = flags.diff(prepend=edge, append=edge).nonzero().view(-1, 2)
     is_gap = runs[1:, 0] - runs[:-1, 1] >= _SHORTEST_GAP

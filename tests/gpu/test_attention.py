@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lorapass.runtime.ops.attention.flash import DerivedMask, FlashAttention, has_flash
-from lorapass.runtime.ops.attention.varlen import Terms, sequences_of
+from lorapass.runtime.ops.attention.flash import FlashAttention, has_flash
+from lorapass.runtime.ops.attention.varlen import sequences_of
+from lorapass.runtime.tokens.layout import TokenLayout
+from lorapass.runtime.tokens.mask import AttentionMask
 from tests.gpu.conftest import HAS_GPU, needs_gpu
 from tests.support.gradients import TOLERANCE, assert_matches
 
@@ -32,7 +34,9 @@ def terms_of(lengths, tokens, padding="right", window=None, pieces=None, causal=
     comparisons += [(key, "gt", query - window)] if window else []
     if pieces:
         comparisons.append((key // pieces, "eq", query // pieces))
-    return Terms([is_real[:, None, None], torch.tensor(True)], comparisons)
+    return AttentionMask(
+        len(lengths), tokens, tokens, [is_real[:, None, None], torch.tensor(True)], comparisons
+    )
 
 
 def mask_of(groups, batch, queries, keys):
@@ -64,10 +68,10 @@ def test_random_masks_become_exactly_their_sequences():
             )
             for step in rng.choices([1, 1, 3], k=rng.randint(0, 2))
         ]
-        terms = Terms(flags, comparisons)
-        if (groups := sequences_of(terms, batch, queries, keys)) is not None:
+        terms = AttentionMask(batch, queries, keys, flags, comparisons)
+        if (groups := sequences_of(terms)) is not None:
             found += 1
-            rows = terms.mask_on(CPU).expand(batch, 1, queries, keys)[:, 0]
+            rows = terms.dense(CPU).expand(batch, 1, queries, keys)[:, 0]
             assert torch.equal(
                 mask_of(groups, batch, queries, keys), torch.block_diag(*rows.long())
             )
@@ -78,7 +82,9 @@ def restarting_positions(window=None):
     """Packed examples of 15 tokens, as transformers 5.27 spells them."""
     key, query = torch.arange(40).view(1, 1, 1, -1), torch.arange(40).view(1, 1, -1, 1)
     comparisons = [(key % 15, "le", query % 15), (key // 15, "eq", query // 15)]
-    return Terms([], comparisons + ([(key % 15, "gt", query % 15 - window)] if window else []))
+    return AttentionMask(
+        2, 40, 40, [], comparisons + ([(key % 15, "gt", query % 15 - window)] if window else [])
+    )
 
 
 CASES = {
@@ -93,15 +99,17 @@ CASES = {
     "window-right": terms_of([40, 9, 36], 40, window=7),
     "encoder": terms_of([40, 9], 40, causal=False),
 }
-UNSORTED = Terms([], [(torch.arange(40) % 3, "le", torch.arange(40)[:, None] % 4)])
+UNSORTED = AttentionMask(
+    2, 40, 40, [], [(torch.arange(40) % 3, "le", torch.arange(40)[:, None] % 4)]
+)
 
 
 def check(terms, device, dtype):
-    batch, mask = len(terms.flags[0]) if terms.flags else 2, terms.mask_on(CPU)
+    batch, mask = terms.rows, terms.dense(CPU)
     inputs = [torch.randn(batch, 40, heads, 16).to(dtype).transpose(1, 2) for heads in (4, 2, 2)]
     assert_matches(
         lambda *qkv: FlashAttention()(
-            *(t.to(device) for t in qkv), None, DerivedMask(terms), 0.3
+            *(t.to(device) for t in qkv), TokenLayout((batch, 40), terms), 0.3
         ).cpu(),
         lambda *qkv: F.scaled_dot_product_attention(*qkv, mask, scale=0.3, enable_gqa=True),
         inputs,

@@ -19,7 +19,7 @@ from lorapass.passes.precision.narrow_interiors import NarrowInteriors
 from lorapass.runtime.core.op import Op
 
 CPU = torch.device("cpu")
-PASSES = (Simplify(), FusePointwise(), LowerAttention(torch.float32))
+PASSES = (Simplify(), FusePointwise(), LowerAttention())
 
 
 def rewritten(function, inputs, passes=PASSES, tolerance=1e-5, **target):
@@ -163,7 +163,7 @@ def test_a_mask_is_read_once_and_views_of_the_result_still_work():
         return query.view(12, 7, 8)
 
     program = rewritten(function, attention_inputs())
-    assert native_ops(program) == ["key_ranges", "attention", "attention"]
+    assert native_ops(program) == ["build_token_layout", "attention", "attention"]
 
 
 @pytest.mark.parametrize("reason", ["dropout", "added to the scores"])

@@ -14,10 +14,14 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from lorapass.notices import notice
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.rules import Call
 from lorapass.runtime.core.strides import with_contiguous_features
-from lorapass.runtime.memory.host_copies import on_host, to_device
-from lorapass.runtime.ops.attention.varlen import Sequences, Terms, sequences_of
+from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.memory.host_copies import to_device
+from lorapass.runtime.ops.attention.varlen import Sequences, sequences_of
+from lorapass.runtime.tokens.layout import TokenLayout
 
 # torch 2.11 lets heads share keys without being asked.
 _SHARED_KEYS = (
@@ -28,42 +32,7 @@ _FEATURE_MULTIPLE = 8
 _CUDNN_TOKEN_MULTIPLE = 256
 
 
-@dataclass(frozen=True)
-class MaskLayout(Op):
-    """From the vectors of `Terms`: the `flags`, and a key's and a query's for each relation."""
-
-    relations: tuple[str, ...]
-    host_arguments = (0, 1)
-
-    def __call__(self, flags: Sequence[Tensor], compared: Sequence[Tensor]) -> "DerivedMask":
-        vectors = on_host(*flags, *compared)
-        flags, compared = vectors[: len(flags)], vectors[len(flags) :]
-        comparisons = list(zip(compared[::2], self.relations, compared[1::2], strict=True))
-        return DerivedMask(Terms(flags, comparisons))
-
-    def describe(self) -> str:
-        return ", ".join(self.relations)
-
-
-class DerivedMask:
-    """One run's mask. Whatever the first layer derives from it, the others reuse."""
-
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
-        self._found: dict[Any, Any] = {}
-
-    def on(self, device: torch.device, *sizes: int) -> "list[_Placed] | Tensor":
-        """For the numbers of rows, queries and keys: its sequences, or else the mask itself."""
-        if (key := (device, sizes)) not in self._found:
-            if (found := sequences_of(self._terms, *sizes)) is None:
-                notice("an attention mask does not fall into sequences: torch's attention gets it.")
-                self._found[key] = self._terms.mask_on(device)
-            else:
-                self._found[key] = [_Placed(each, device, *sizes) for each in found]
-        return self._found[key]
-
-
-class _Placed:
+class _DeviceSequences:
     """Sequences, with their indices on a device. None stands for all tokens in their order."""
 
     def __init__(
@@ -95,11 +64,27 @@ class _Placed:
         return None if is_all else to_device(tokens, self._device)
 
 
+def _sequences_or_mask(
+    layout: TokenLayout, device: torch.device
+) -> list[_DeviceSequences] | Tensor:
+    """The kernel's arguments: the layout's sequences if it has such, and else its whole mask."""
+    mask = layout.mask
+    assert mask is not None
+    if (found := sequences_of(mask)) is None:
+        notice(
+            "an attention mask does not fall into sequences, so torch's attention runs with all of "
+            "it: slower, and in memory that grows with the square of a row's length."
+        )
+        return mask.dense(device)
+    return [_DeviceSequences(each, device, mask.rows, mask.queries, mask.keys) for each in found]
+
+
 @dataclass(frozen=True)
 class FlashAttention(Op):
-    """As `Attention`, with a `DerivedMask` in place of the mask and its ranges."""
+    """`scaled_dot_product_attention` on a GPU, with the operands of the CPU's `Attention`."""
 
     is_causal: bool = False
+    traits = Trait.ATTENTION
 
     @property
     def __name__(self) -> str:
@@ -110,15 +95,17 @@ class FlashAttention(Op):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        mask: None = None,
-        layout: DerivedMask | None = None,
+        mask: TokenLayout | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        kind, (batch,) = query.device.type, torch.broadcast_shapes(query.shape[:1], key.shape[:1])
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+        (batch,) = torch.broadcast_shapes(query.shape[:1], key.shape[:1])
+        dtype = value.dtype
+        if torch.is_autocast_enabled(query.device.type):
+            dtype = torch.get_autocast_dtype(query.device.type)
         query, key, values = (_prepared(each, batch, dtype) for each in (query, key, value))
-        sizes = batch, query.shape[2], key.shape[2]
-        groups = layout.on(query.device, *sizes) if layout is not None and all(sizes) else None
+        groups = None
+        if mask is not None and mask.count and key.shape[2]:
+            groups = mask.derived(_sequences_or_mask, query.device)
         if groups is None or isinstance(groups, Tensor):
             result = _dense(query, key, values, scale, self.is_causal, groups)
         elif groups[0].is_plain:
@@ -127,12 +114,16 @@ class FlashAttention(Op):
             result = _by_sequence(query, key, values, scale, groups)
         return result.to(value.dtype)
 
+    def cost(self, call: Call, rank: op_costs.Rank) -> op_costs.OpCost:
+        """A mask is taken to be causal."""
+        return op_costs.fused_attention(call, self.is_causal or call.mask is not None)
+
     def describe(self) -> str:
         return "flash, causal" if self.is_causal else "flash"
 
 
 def has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """torch's kernels take half precision, on Ampere and later."""
+    """Whether torch's flash kernels take these: in half precision, on Ampere and later."""
     if not query.is_cuda or query.shape[-1] % _FEATURE_MULTIPLE:
         return False
     shares_keys = query.shape[1] != key.shape[1]
@@ -142,9 +133,9 @@ def has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 @contextlib.contextmanager
 def avoiding_cudnn() -> Iterator[None]:
-    """From Hopper on, torch prefers cuDNN's attention, which compiles anew for every length.
+    """Keep torch from choosing cuDNN's attention, which compiles anew for every length.
 
-    A caller who has switched torch's other kernels off keeps it.
+    torch prefers it from Hopper on. A caller who has switched the other kernels off keeps it.
     """
     flags = torch.backends.cuda
     if not (flags.cudnn_sdp_enabled() and flags.mem_efficient_sdp_enabled()):
@@ -170,6 +161,7 @@ def _dense(
     is_causal: bool,
     mask: Tensor | None,
 ) -> Tensor:
+    """torch's attention on whole rows."""
     group = query.shape[1] // key.shape[1]
     if group > 1 and (mask is not None or not has_flash(query, key, value)):
         # Only flash lets heads share keys. torch would resort to forming all scores.
@@ -185,8 +177,13 @@ def _dense(
 
 
 def _by_sequence(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, groups: Sequence[_Placed]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    groups: Sequence[_DeviceSequences],
 ) -> Tensor:
+    """Attention on the tokens of each sequence. A query that is in none gets zeros."""
     attend = _all_at_once if has_flash(query, key, value) else _one_by_one
     batch, heads, queries, _ = query.shape
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
@@ -209,7 +206,7 @@ def _taken(tokens: Tensor, index: Tensor | None) -> Tensor:
 
 
 def _all_at_once(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, group: _Placed
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, group: _DeviceSequences
 ) -> Any:
     sequences = group.sequences
     before, after = (
@@ -227,10 +224,13 @@ def _all_at_once(
 
 
 def _one_by_one(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, group: _Placed
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, group: _DeviceSequences
 ) -> Tensor:
     if query.is_cuda:
-        notice("torch's flash attention does not fit here, so each sequence is a call of its own.")
+        notice(
+            "flash attention cannot run here, so each sequence is attended to on its own, which is "
+            "slower. It needs bf16 or fp16, and an Ampere GPU or a later one."
+        )
     sequences, results = group.sequences, []
     split = key.split(sequences.key_counts), value.split(sequences.key_counts)
     for own in zip(query.split(sequences.query_counts), *split, strict=True):

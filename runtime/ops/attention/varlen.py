@@ -1,18 +1,12 @@
-"""An attention mask as sequences for variable-length attention, found on the host.
+"""An attention mask's ranges as sequences for variable-length attention, found on the host."""
 
-The mask is never formed. It comes as a conjunction of vectors and of comparisons between a vector
-over the queries and one over the keys, from which each query's range of keys follows by bisection.
-"""
-
-import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lorapass.runtime.memory.host_copies import to_device
+from lorapass.runtime.tokens.mask import AttentionMask, KeyRanges
 
 # How a query's range follows from that of the query before it.
 _NEW, _GROWS, _STAYS, _SHRINKS = range(4)
@@ -20,30 +14,10 @@ _NEW, _GROWS, _STAYS, _SHRINKS = range(4)
 _MOST_COPIES = 4
 
 
-@dataclass(frozen=True)
-class Terms:
-    """A mask is true where all `flags` are, and where each `key <relation> query` holds.
-
-    All are on the host, and broadcast to `[batch, 1, queries, keys]`. None varies with both
-    queries and keys.
-    """
-
-    flags: Sequence[Tensor]
-    comparisons: Sequence[tuple[Tensor, str, Tensor]]
-
-    def mask_on(self, device: torch.device) -> Tensor:
-        mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
-        for flags in self.flags:
-            mask = mask & to_device(flags, device)
-        for key, relation, query in self.comparisons:
-            compare = getattr(operator, relation)
-            mask = mask & compare(to_device(key, device), to_device(query, device))
-        return mask
-
-
 class Sequences(NamedTuple):
-    """`queries` and `keys` number the tokens of the flattened batch, one sequence after another.
+    """The sequences of one call of variable-length attention.
 
+    `queries` and `keys` number the tokens of the flattened batch, one sequence after another.
     Where they are causal, a sequence's last query sees its last `window` keys, the one before it
     those that are one earlier, and so on. Otherwise each query sees all of its sequence's keys.
     """
@@ -56,22 +30,22 @@ class Sequences(NamedTuple):
     window: int
 
 
-def sequences_of(terms: Terms, batch: int, queries: int, keys: int) -> list[Sequences] | None:
+def sequences_of(mask: AttentionMask) -> list[Sequences] | None:
     """The causal sequences and the others, if any. None for a mask of another form.
 
     A query that sees no key is in no sequence.
     """
-    if (found := _ranges(terms, batch, queries, keys)) is None:
+    if mask.ranges is None:
         return None
-    kept_keys, starts, stops = found
+    real_keys, starts, stops = _among_real_keys(mask.ranges)
     (seeing,) = (stops > starts).nonzero(as_tuple=True)
     if not len(seeing):
         return None
     starts, stops = starts[seeing], stops[seeing]
-    window, budget = int((stops - starts).max()), _MOST_COPIES * batch * keys
+    window, budget = int((stops - starts).max()), _MOST_COPIES * mask.rows * mask.keys
     pairs: dict[bool, list[tuple[Tensor, Tensor]]] = {True: [], False: []}
     for first, end, link in _runs(_links(starts, stops, window)):
-        pair = seeing[first:end], kept_keys[int(starts[first]) : int(stops[end - 1])]
+        pair = seeing[first:end], real_keys[int(starts[first]) : int(stops[end - 1])]
         if (budget := budget - len(pair[1])) < 0:
             return None
         # Padding that a window slides into sees ever fewer keys. Backwards, that is causal.
@@ -81,42 +55,17 @@ def sequences_of(terms: Terms, batch: int, queries: int, keys: int) -> list[Sequ
     return [_joined(each, is_causal, window) for is_causal, each in pairs.items() if each]
 
 
-def _ranges(terms: Terms, batch: int, queries: int, keys: int) -> tuple[Tensor, ...] | None:
-    """The keys that some flag does not hide, and each query's range among those."""
-    starts = torch.zeros(batch, queries, dtype=torch.int64, device="cpu")
-    stops, is_kept = starts + keys, starts.new_ones((batch, keys), dtype=torch.bool)
-    for flags in terms.flags:
-        if flags.ndim and flags.shape[-1] != 1:
-            is_kept = is_kept & flags.expand(batch, 1, 1, keys)[:, 0, 0]
-        else:
-            stops = stops * flags.expand(batch, 1, queries, 1)[:, 0, :, 0]
-    examples = None
-    for key, relation, query in sorted(terms.comparisons, key=lambda each: each[1] != "eq"):
-        key = key.expand(batch, 1, 1, keys)[:, 0, 0].long().contiguous()
-        query = query.expand(batch, 1, queries, 1)[:, 0, :, 0].long().contiguous()
-        if examples is not None and _falls(key):
-            # Positions start anew in each packed example, and only its own are compared.
-            span = key.max() - key.min() + 1
-            key, query = key + span * examples[0], query + span * examples[1]
-        if _falls(key):
-            return None
-        if relation == "eq":
-            examples = key, query
-        if relation in ("lt", "le", "eq"):
-            stops = stops.minimum(torch.searchsorted(key, query, right=relation != "lt"))
-        if relation in ("gt", "ge", "eq"):
-            starts = starts.maximum(torch.searchsorted(key, query, right=relation == "gt"))
-    kept_before = torch.cat([starts.new_zeros(1), is_kept.flatten().cumsum(0)])
-    rows = torch.arange(batch, device="cpu")[:, None] * keys
-    starts, stops = (kept_before[(ends + rows).flatten()] for ends in (starts, stops))
-    return is_kept.flatten().nonzero()[:, 0], starts, stops
-
-
-def _falls(rows: Tensor) -> bool:
-    return bool((rows.diff() < 0).any())
+def _among_real_keys(ranges: KeyRanges) -> tuple[Tensor, Tensor, Tensor]:
+    """The real keys of the flattened batch, and each query's start and stop among those."""
+    real_before = ranges.real_before()
+    in_row = real_before[:, -1:]
+    real_before = real_before + (in_row.cumsum(0) - in_row)
+    starts, stops = (real_before.gather(1, ends).flatten() for ends in ranges[:2])
+    return ranges.is_real.flatten().nonzero()[:, 0], starts, stops
 
 
 def _links(starts: Tensor, stops: Tensor, window: int) -> Tensor:
+    """For each query, how its range follows from the one before."""
     start_step, stop_step = starts.diff(), stops.diff()
     slides = (start_step == 1) & ((stops - starts)[1:] == window)
     links = (
@@ -128,13 +77,13 @@ def _links(starts: Tensor, stops: Tensor, window: int) -> Tensor:
 
 
 def _runs(links: Tensor) -> Iterator[tuple[int, int, int]]:
-    """Stretches of queries with one kind of link. A new query joins the stretch that follows it."""
-    kinds, counts = (each.tolist() for each in links.unique_consecutive(return_counts=True))
+    """Stretches of queries with the same link. A new query joins the stretch that follows it."""
+    distinct, counts = (each.tolist() for each in links.unique_consecutive(return_counts=True))
     first = end = 0
-    for kind, count in zip(kinds, counts, strict=True):
+    for link, count in zip(distinct, counts, strict=True):
         end += count
-        if kind != _NEW:
-            yield first, end, kind
+        if link != _NEW:
+            yield first, end, link
             first = end
             continue
         alone = end if end == len(links) else end - 1

@@ -15,11 +15,11 @@ from lorapass.runtime.core.sharding import Sharding
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels import kernel_for
-from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype
 from lorapass.runtime.ops.linear.site_op import SiteOp
 from lorapass.runtime.ops.recompute import is_rerun
+from lorapass.runtime.tokens.layout import TokenLayout
 
 _OPERANDS = len(Operands._fields)
 
@@ -38,12 +38,13 @@ class LoraLinears(SiteOp):
         site_operands: Sequence[Sequence[Any]],
         dtypes: Sequence[torch.dtype],
         *,
-        live: Live | None = None,
+        live: TokenLayout | None = None,
         ends_region: bool = False,
     ) -> tuple[Tensor, ...]:
         """`ends_region` says that no op of its recomputed region saves anything of its results."""
         flat = [tensor for site in site_operands for tensor in site]
-        return _QuickBackward.apply(self, (dtypes, live, ends_region and is_rerun.get()), x, *flat)
+        settings = dtypes, live and live.live, ends_region and is_rerun.get()
+        return _QuickBackward.apply(self, settings, x, *flat)
 
     @property
     def sharding(self) -> Sharding | None:

@@ -1,6 +1,6 @@
 """What the autograd nodes of sharded linears share.
 
-Their arguments are the op, the results' dtypes, the `TokenSpans`, `x`, and each site's operands.
+Their arguments are the op, the results' dtypes, the `TokenLayout`, `x`, and each site's operands.
 """
 
 import math
@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from lorapass.runtime.memory.heap import new_buffer
-from lorapass.runtime.ops.collectives import TokenSpans
 from lorapass.runtime.ops.linear.lora_linears import as_matrix, kernel_dtype, unflatten_operands
 from lorapass.runtime.ops.linear.site import activation_dtype
 from lorapass.runtime.ops.sharded.chunked_kernel import ChunkedKernel, RankMatrices
+from lorapass.runtime.tokens.layout import TokenLayout
 
 
 def begin(
-    ctx: Any, op: Any, tokens: TokenSpans, x: Tensor, flat: Any
+    ctx: Any, op: Any, tokens: TokenLayout, x: Tensor, flat: Any
 ) -> tuple[ChunkedKernel, Tensor]:
     """The parts, and `x` as a rounded matrix."""
     operands = unflatten_operands(flat)
@@ -47,7 +47,7 @@ def resume(
 def new_outputs(ctx: Any, like: Tensor, dtypes: Any) -> list[Tensor]:
     """A column's, for all tokens."""
     return [
-        new_buffer(like, (*ctx.tokens.leading, part.format.rows), kernel_dtype(dtype))
+        new_buffer(like, (*ctx.tokens.shape, part.format.rows), kernel_dtype(dtype))
         for part, dtype in zip(ctx.parts, dtypes, strict=True)
     ]
 

@@ -28,11 +28,11 @@ from lorapass.runtime.core.rules import (
 from lorapass.runtime.core.sharding import Sharding
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
-from lorapass.runtime.kernels.interface import Live
-from lorapass.runtime.ops.collectives import TokenSpans, group_of, token_shard_shape
+from lorapass.runtime.ops.collectives import group_of, token_shard_shape
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 from lorapass.runtime.ops.linear.site import activation_dtype
 from lorapass.runtime.ops.sharded import sequence_parallel, tensor_parallel
+from lorapass.runtime.tokens.layout import TokenLayout
 from lorapass.runtime.transports.interface import Transport
 
 
@@ -64,16 +64,15 @@ class ShardedLinears(LoraLinears):
         dtypes: Sequence[torch.dtype],
         leading: Sequence[int] | None = None,
         *,
-        live: Live | None = None,
+        live: TokenLayout | None = None,
         ends_region: bool = False,
     ) -> tuple[Tensor, ...]:
         """`leading` has the whole input's sizes but the last, if `x` is a token shard."""
         frozen = (tensor for site in site_operands for tensor in site[:2] if tensor is not None)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in frozen):
             raise ModelError("a sharded linear's own weight and bias cannot be trained")
-        tokens = TokenSpans(
-            self.tp_group, tuple(x.shape[:-1] if leading is None else leading), live
-        )
+        shape = tuple(x.shape[:-1] if leading is None else leading)
+        tokens = TokenLayout(shape, live=live and live.live, tp_group=self.tp_group)
         nodes = sequence_parallel if self.splits_tokens else tensor_parallel
         function = nodes.ColumnLinear if self.is_column else nodes.RowLinear
         return function.apply(self, dtypes, tokens, x, *(t for site in site_operands for t in site))

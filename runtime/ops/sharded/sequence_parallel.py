@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.core.first_order import once_differentiable
-from lorapass.runtime.ops.collectives import TokenSpans
 from lorapass.runtime.ops.linear.lora_linears import as_matrix
 from lorapass.runtime.ops.linear.site import activation_dtype
 from lorapass.runtime.ops.sharded import autograd_nodes
 from lorapass.runtime.ops.sharded.chunked_kernel import RankMatrices, rows_of, write_each
+from lorapass.runtime.tokens.layout import TokenLayout
 
 
 class ColumnLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
+        ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
         kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
         weights, a_alone = kernel.halves(weight_has_a=False)
@@ -72,7 +72,7 @@ class ColumnLinear(torch.autograd.Function):
 class RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
+        ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
         kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
         weights, b_alone = kernel.halves(weight_has_a=True)

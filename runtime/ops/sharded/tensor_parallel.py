@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.core.first_order import once_differentiable
-from lorapass.runtime.ops.collectives import TokenSpans
 from lorapass.runtime.ops.linear.lora_linears import as_matrix
 from lorapass.runtime.ops.sharded import autograd_nodes
 from lorapass.runtime.ops.sharded.chunked_kernel import rows_of, write_each
+from lorapass.runtime.tokens.layout import TokenLayout
 
 
 class ColumnLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
+        ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
         kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
         outputs = autograd_nodes.new_outputs(ctx, x, dtypes)
@@ -44,7 +44,7 @@ class ColumnLinear(torch.autograd.Function):
 class RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, op: Any, dtypes: Any, tokens: TokenSpans, x: Tensor, *flat: Any
+        ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
     ) -> tuple[Tensor, ...]:
         kernel, rows = autograd_nodes.begin(ctx, op, tokens, x, flat)
         projections, width = kernel.new_rank_matrices(x, tokens.count), op.sites[0].format.rows
@@ -56,7 +56,7 @@ class RowLinear(torch.autograd.Function):
         result = op.transport(x, tokens.count).reduce(multiply, tokens.spans, x, width)
         autograd_nodes.save(ctx, rows, projections, flat)
         # Detached, so that autograd lets later ops write to it although it is a view.
-        return (result.view(*tokens.leading, width).to(dtypes[0]).detach(),)
+        return (result.view(*tokens.shape, width).to(dtypes[0]).detach(),)
 
     @staticmethod
     @once_differentiable

@@ -90,7 +90,7 @@ def test_new_lengths_soon_need_no_new_shapes(on_tiles):
         for length in lengths:
             x, y = torch.ones(2, length, 16)
             kernel.backward(x, [part], [y], kernel.forward(x, [part], [y], BF16), None, BF16)
-            Attention(kernel.operations, True, BF16)(*[x[None, None]] * 3)
+            Attention(kernel.name, True, BF16)(*[x[None, None]] * 3)
         return set(on_tiles.shapes)
 
     early = shapes_after(range(64, 321, 16))

@@ -1,0 +1,1 @@
+"""A batch's tokens at run time: one description, from which each kernel gets its arguments."""

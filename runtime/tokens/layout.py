@@ -1,0 +1,61 @@
+"""The one description of a batch's tokens that attention, linears and collectives share."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from lorapass.runtime.core.sharding import TpGroup
+from lorapass.runtime.kernels.interface import Live
+from lorapass.runtime.tokens.mask import AttentionMask
+from lorapass.runtime.transports.interface import even_spans
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False)
+class TokenLayout:
+    """The tokens of one run of a graph, numbered as the flattened `shape` is.
+
+    Attributes:
+        shape: The sizes of the token dims, such as `(rows, length)`.
+        mask: Which keys are real, and which of those each token sees. None outside attention.
+        live: The tokens that the loss can depend on. None stands for all.
+        tp_group: The ranks among which sequence parallelism divides the tokens.
+    """
+
+    shape: tuple[int, ...]
+    mask: AttentionMask | None = None
+    live: Live | None = None
+    tp_group: TpGroup | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def spans(self) -> list[slice]:
+        """Each rank's tokens."""
+        return even_spans(self.count, 1 if self.tp_group is None else self.tp_group.size)
+
+    @property
+    def own(self) -> slice:
+        """This rank's tokens."""
+        return self.spans[0 if self.tp_group is None else self.tp_group.tp_rank]
+
+    def as_shard(self, matrix: Tensor) -> Tensor:
+        """`[own tokens, features]` as `[1, ..., own tokens, features]`, with the whole's dims."""
+        return matrix.view(*[1] * (len(self.shape) - 1), *matrix.shape)
+
+    def derived(self, derive: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`derive(self, *arguments)`: a kernel's arguments, made by the first layer for all."""
+        if (key := (derive, arguments)) not in self._derived:
+            self._derived[key] = derive(self, *arguments)
+        return self._derived[key]
+
+    @functools.cached_property
+    def _derived(self) -> dict[Hashable, Any]:
+        return {}
