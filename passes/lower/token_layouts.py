@@ -36,7 +36,7 @@ class TokenLayouts:
         erase_unused(self._program, also=self._mask_steps.__contains__)
 
     def _layout(self, before: fx.Node, mask: fx.Node, sizes: list[Any]) -> fx.Node:
-        if not self._program.target.is_gpu or (terms := terms_of(mask)) is None:
+        if (terms := terms_of(mask)) is None:
             return insert(before, BuildTokenLayout(), sizes, [], [], mask)
         self._mask_steps.update(terms.steps)
         op = BuildTokenLayout(tuple(relation for _, relation, _ in terms.comparisons))
