@@ -21,7 +21,7 @@ def _is_bias(node: Any) -> bool:
     return is_tensor(node) and type_of(node).is_parameter and not type_of(node).mutated
 
 
-_PRODUCT = op(LINEAR_PRODUCTS, ...).where(lambda node: type_of(node).dtype != torch.float64)
+_PRODUCT = op(LINEAR_PRODUCTS, ...).where(is_tensor, lambda y: type_of(y).dtype != torch.float64)
 _RESHAPED = op({"view", "reshape"}, capture("source"), ...)
 
 

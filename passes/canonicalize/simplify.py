@@ -10,7 +10,7 @@ from torch import fx
 
 from lorapass.passes.ir.edit import erase_unused
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.pattern import ANY, Match, Rule, apply_rules, capture, op
+from lorapass.passes.ir.pattern import ANY, Match, Pattern, Rule, apply_rules, capture, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
@@ -75,14 +75,15 @@ class Simplify:
 
     def apply(self, program: Program) -> None:
         sizes = Sizes(program)
-        rewrites = (
+        rewrites: tuple[tuple[Pattern, Any], ...] = (
             (_SIZE_READ, functools.partial(_build_size, sizes)),
             (_IDLE_DROPOUT | SAME_DTYPE_CAST.given(_stays_on_its_device), lambda match: match.x),
             (_MAXIMUM, _spell_pointwise),
             (_CAST_LIKE.where(_is_method).given(_stays_on_its_device), _name_dtype),
             (_SHAPED_LIKE.where(_is_method), functools.partial(_name_shape, sizes)),
         )
-        apply_rules(program, [Rule(*each, hazard=None) for each in rewrites], self)
+        rules = [Rule(pattern, rewrite, hazard=None) for pattern, rewrite in rewrites]
+        apply_rules(program, rules, self)
         erase_unused(program)
         apply_rules(program, [Rule(_FIRST_WRITE, _write_out_of_place, hazard=None)], self)
 

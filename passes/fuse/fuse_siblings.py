@@ -69,6 +69,6 @@ def _merge(first: Any, later: Any) -> fx.Node:
 
 def sibling_groups(program: Program) -> list[list[str]]:
     """The names of the sites in each op that runs more than one."""
-    groups = (sites_of(node) for node in program.nodes if isinstance(node.target, LoraLinears))
+    groups: Any = (sites_of(node) for node in program.nodes if isinstance(node.target, LoraLinears))
     names = ([program.name_of(parts.weight) for _, parts in group] for group in groups)
     return [group for group in names if len(group) > 1]

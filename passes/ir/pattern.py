@@ -109,7 +109,7 @@ class Pattern:
         return Pattern(extend)
 
     def given(self, condition: Callable[[Match], Any]) -> "Pattern":
-        """Require something of the captures: this pattern's, and those to its left."""
+        """Require something of this pattern's captures. `match.root` is the outermost value."""
         return Pattern(lambda value, match: filter(condition, self.extend(value, match)))
 
     def used_once(self) -> "Pattern":

@@ -91,7 +91,7 @@ class LazyWeight(LazyTensor):
     view_of_weight: WeightView
     # The recipe of the copy that this is or views, and how to get a view's values from that.
     _copy: Recipe | None = None
-    _values: Callable[[], Tensor] | None = None
+    _view_values: Callable[[], Tensor] | None = None
 
     @classmethod
     def showing(cls, view: WeightView, is_weight: bool) -> "LazyWeight":
@@ -102,7 +102,7 @@ class LazyWeight(LazyTensor):
         return lazy
 
     def computed(self) -> Tensor:
-        return self.recipe.value if self._values is None else self._values()
+        return self.recipe.value if self._view_values is None else self._view_values()
 
     @classmethod
     @torch.compiler.disable
@@ -118,7 +118,7 @@ class LazyWeight(LazyTensor):
         """`step(self)`, which shares its memory, and whose `WeightView` has these `changes`."""
         lazy = self.showing(self.view_of_weight._replace(**changes), is_weight=self._copy is None)
         if self._copy is not None:
-            lazy._copy, lazy._values = self._copy, lambda: step(self.computed())
+            lazy._copy, lazy._view_values = self._copy, lambda: step(self.computed())
         return lazy
 
     def _transposed(self) -> "LazyWeight":
