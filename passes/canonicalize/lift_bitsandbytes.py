@@ -32,7 +32,8 @@ _DECODING = _target_has("dequantize_4bit")
 _FUNCTION = capture("function", _applies_a_function)
 _RESULT = op("getitem", _FUNCTION, 0)
 _VIEWED = through(op("view", ...), capture("source"))
-_INCIDENTAL = op({"view", "_set_grad_enabled"}, ...)
+# With dynamic sizes, its test for an empty input stays in the trace too.
+_INCIDENTAL = op({"view", "_set_grad_enabled", "numel", "eq"}, ...)
 
 
 @dataclass(frozen=True)
