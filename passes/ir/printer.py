@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from lorapass.passes.ir.ops import op_name, traits_of
+from lorapass.passes.ir.ops import has_trait, op_name, subgraph_of, traits_of
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import value_of
 from lorapass.runtime.core.op import Op
@@ -27,7 +27,7 @@ def format_program(program: Program) -> str:
     for node in program.nodes:
         if node.op != "placeholder":
             lines.append(format_node(node))
-            if isinstance(body := getattr(node.target, "body", None), fx.GraphModule):
+            if has_trait(node, Trait.REGION) and (body := subgraph_of(node)) is not None:
                 lines += [f"    {line}" for line in format_program(Program(body)).splitlines()]
     return "\n".join(lines)
 

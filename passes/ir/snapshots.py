@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from lorapass.passes.ir.ops import has_trait, subgraph_of
 from lorapass.passes.ir.printer import NodeView
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import SizeValues
@@ -20,19 +21,19 @@ class Frame(NamedTuple):
     """A call of a module. `key` tells it from the same module's other calls."""
 
     key: str
-    kind: str
+    class_name: str
 
 
 @dataclass(frozen=True)
 class NodeRecord:
-    """A node as plain data. `kind` is FX's: "placeholder", "call_function", "output" and so on.
+    """A node as plain data. `fx_op` is FX's: "placeholder", "call_function", "output" and so on.
 
     `frames` are the calls that it runs in, from the outermost. `weight` is the name of the site
     that an input holds, `role` that of a sharded linear, and `index` what a `getitem` takes.
     """
 
     name: str
-    kind: str
+    fx_op: str
     op: str
     constants: str
     text: str
@@ -52,9 +53,8 @@ class _Entry:
 
     def __init__(self, node: fx.Node, weight: str | None) -> None:
         self.view, self._weight = NodeView.of(node), weight
-        body = getattr(node.target, "body", None)
         self.body: Snapshot | None = None
-        if isinstance(body, fx.GraphModule):
+        if has_trait(node, Trait.REGION) and (body := subgraph_of(node)) is not None:
             self.body = Snapshot([_Entry(inner, None) for inner in body.graph.nodes])
 
     @functools.cached_property
@@ -71,7 +71,7 @@ class _Entry:
             "" if node.op == "placeholder" else self.view.text(),
             tuple(source.name for source in sources),
             value,
-            tuple(Frame(key, getattr(kind, "__name__", str(kind))) for key, (_, kind) in calls),
+            tuple(Frame(key, getattr(cls, "__name__", str(cls))) for key, (_, cls) in calls),
             self._weight,
             getattr(getattr(target, "sharding", None), "role", None),
             args[1] if target is operator.getitem and type(args[1]) is int else None,
@@ -88,7 +88,7 @@ class Snapshot:
         self._entries, self.graph, self.stage = entries, graph, stage
 
     @functools.cached_property
-    def steps(self) -> list[NodeRecord]:
+    def nodes(self) -> list[NodeRecord]:
         return [entry.record for entry in self._entries]
 
     @functools.cached_property
@@ -97,14 +97,14 @@ class Snapshot:
         return sum(1 + (entry.body.op_count if entry.body else 0) for entry in ops)
 
     def lines(self) -> Iterator[str]:
-        for step in self.steps:
-            if step.kind != "placeholder":
-                yield step.text
-                yield from (f"    {line}" for line in (step.body.lines() if step.body else ()))
+        for node in self.nodes:
+            if node.fx_op != "placeholder":
+                yield node.text
+                yield from (f"    {line}" for line in (node.body.lines() if node.body else ()))
 
     def __getstate__(self) -> dict[str, Any]:
         """Its records in place of its FX nodes, which cannot be pickled."""
-        return {**vars(self), "steps": self.steps, "op_count": self.op_count, "_entries": ()}
+        return {**vars(self), "nodes": self.nodes, "op_count": self.op_count, "_entries": ()}
 
 
 class Graphs(Mapping[str, str]):

@@ -14,33 +14,29 @@ from lorapass.passes.ir.printer import input_label
 from lorapass.passes.ir.snapshots import CUT_STAGES, Graphs, NodeRecord, Snapshot
 from lorapass.runtime.core.sharding import COLUMN
 from lorapass.runtime.core.tensor_type import TensorType, shard_of
+from lorapass.runtime.core.traits import Trait
 
 WHOLE, LOCAL, TOKENS, COLLECTIVE = "whole", "local", "tokens", "collective"
-COLLECTIVES = {
-    "copy_to_region": "all-reduce in backward",
-    "gather_features": "all-gather",
-    "split_tokens": "all-gather in backward",
-    "gather_tokens": "all-gather",
-}
 
 
 class Weight(NamedTuple):
-    """`site` is None for an adapter, a bias or a norm's scale."""
+    """A parameter that an op reads. `site` is None for an adapter, a bias or a norm's scale."""
 
     label: str
     site: str | None
-    kind: TensorType
+    tensor_type: TensorType
 
 
 @dataclass(frozen=True)
 class Operation:
-    """`id` stays the same from pass to pass. `stage` is None if several stages compute it.
+    """One op of a graph, with what it reads.
 
+    `id` stays the same from pass to pass. `stage` is None if several stages compute it.
     `shard` is a linear's role, or else how the ranks divide the result.
     """
 
     id: str
-    step: NodeRecord
+    node: NodeRecord
     sources: tuple[str, ...]
     weights: tuple[Weight, ...]
     shard: str
@@ -55,8 +51,8 @@ class Operation:
     @property
     def is_local(self) -> bool:
         """Whether each rank gets only some of the result's features."""
-        is_column = self.step.role == COLUMN and self.shard == COLUMN
-        return self.shard == LOCAL or (is_column and self.step.op != "embedding")
+        is_column = self.node.role == COLUMN and self.shard == COLUMN
+        return self.shard == LOCAL or (is_column and Trait.EMBEDDING not in self.node.traits)
 
 
 # What a name stands for: an op's id, a weight, a region's results, or nothing worth drawing.
@@ -64,7 +60,7 @@ _Meaning = str | Weight | list[Any] | None
 
 
 class Dataflow:
-    """`shards` has the role of each sharded site."""
+    """The operations after each pass. `shards` has the role of each sharded site."""
 
     def __init__(self, graphs: Graphs, shards: Mapping[str, str | None]) -> None:
         self._graphs, self._shards = graphs, shards
@@ -72,7 +68,10 @@ class Dataflow:
         self._stages = {operation.id: operation.stage for operation in staged}
 
     def after(self, name: str) -> list[Operation]:
-        """An op that is gone before stages are cut gets the stage of the next one that is not."""
+        """The operations after a pass.
+
+        One that is gone before stages are cut gets the stage of the next one that is not.
+        """
         operations, stage = self._read(name), None
         for index, operation in reversed(list(enumerate(operations)) if self._stages else []):
             own = self._stages.get(operation.id, stage)
@@ -89,6 +88,8 @@ class Dataflow:
 
 
 class _Reader:
+    """Collects the `operations` of the snapshots after one pass."""
+
     def __init__(self, graphs: Graphs, shards: Mapping[str, str | None]) -> None:
         self._graphs, self._shards = graphs, shards
         self._types: dict[tuple[int, TensorType], str] = {}
@@ -96,58 +97,58 @@ class _Reader:
 
     def read(self, snapshot: Snapshot, outer: Snapshot, given: Sequence[_Meaning]) -> list[Any]:
         """The results of a graph, or of a region in `outer`, whose last inputs are `given`."""
-        inputs = [step.name for step in snapshot.steps if step.kind == "placeholder"]
+        inputs = [node.name for node in snapshot.nodes if node.fx_op == "placeholder"]
         meanings = dict(zip(reversed(inputs), reversed(given), strict=False))
-        values = {step.name: step.value for step in snapshot.steps}
-        for step in snapshot.steps:
-            if step.name in meanings:
+        values = {node.name: node.value for node in snapshot.nodes}
+        for node in snapshot.nodes:
+            if node.name in meanings:
                 continue
-            read = [meanings[name] for name in step.inputs]
-            if step.kind == "output":
+            read = [meanings[name] for name in node.inputs]
+            if node.fx_op == "output":
                 return read
-            if step.body is not None:
-                meanings[step.name] = self.read(step.body, outer, read)
-            elif step.index is not None and isinstance(values[step.inputs[0]], tuple):
-                meanings[step.name] = read[0][step.index] if isinstance(read[0], list) else read[0]
-            elif step.kind == "placeholder" and _is_held(step):
-                meanings[step.name] = Weight(input_label(step.name), step.weight, step.value)
-            elif _tensors(step.value) or (step.value is None and step.inputs):
-                meanings[step.name] = self._add(step, read, outer, snapshot is not outer)
+            if node.body is not None:
+                meanings[node.name] = self.read(node.body, outer, read)
+            elif node.index is not None and isinstance(values[node.inputs[0]], tuple):
+                meanings[node.name] = read[0][node.index] if isinstance(read[0], list) else read[0]
+            elif node.fx_op == "placeholder" and _is_held(node):
+                meanings[node.name] = Weight(input_label(node.name), node.weight, node.value)
+            elif _tensors(node.value) or (node.value is None and node.inputs):
+                meanings[node.name] = self._add(node, read, outer, snapshot is not outer)
             else:
-                meanings[step.name] = None
+                meanings[node.name] = None
         return []
 
     def _add(
-        self, step: NodeRecord, read: list[_Meaning], where: Snapshot, is_recomputed: bool
+        self, node: NodeRecord, read: list[_Meaning], where: Snapshot, is_recomputed: bool
     ) -> str:
-        id = f"{step.name}, graph {where.graph + 1}" if where.graph else step.name
+        id = f"{node.name}, graph {where.graph + 1}" if where.graph else node.name
         if (earlier := self.operations.get(id)) is not None:
-            if earlier.step.text == step.text:
+            if earlier.node.text == node.text:
                 self.operations[id] = dataclasses.replace(earlier, stage=None)
                 return id
             id = f"{id}, stage {where.stage}"
         sources = tuple(dict.fromkeys(each for each in read if isinstance(each, str)))
         weights = tuple(each for each in read if isinstance(each, Weight))
-        types = tuple(self._type(kind, where.graph) for kind in _tensors(step.value))
-        shard = self._shard(step, sources, weights)
+        types = tuple(self._type(each, where.graph) for each in _tensors(node.value))
+        shard = self._shard(node, sources, weights)
         self.operations[id] = Operation(
-            id, step, sources, weights, shard, types, where.stage, is_recomputed
+            id, node, sources, weights, shard, types, where.stage, is_recomputed
         )
         return id
 
-    def _shard(self, step: NodeRecord, sources: Sequence[str], weights: Sequence[Weight]) -> str:
-        if step.op in COLLECTIVES:
+    def _shard(self, node: NodeRecord, sources: Sequence[str], weights: Sequence[Weight]) -> str:
+        if Trait.COLLECTIVE in node.traits:
             return COLLECTIVE
         roles = (self._shards.get(weight.site or "") for weight in weights)
-        if role := step.role or next(filter(None, roles), None):
+        if role := node.role or next(filter(None, roles), None):
             return role
-        if step.op == "take_shard" or any(self.operations[id].is_local for id in sources):
+        if Trait.TAKES_SHARD in node.traits or any(self.operations[id].is_local for id in sources):
             return LOCAL
-        sizes = (size for tensor_type in _tensors(step.value) for size in tensor_type.shape)
+        sizes = (size for tensor_type in _tensors(node.value) for size in tensor_type.shape)
         return TOKENS if any(getattr(size, "func", None) == shard_of for size in sizes) else WHOLE
 
     def _type(self, tensor_type: TensorType, graph: int) -> str:
-        """With the sizes of one micro-batch, unless they depend on data."""
+        """A type as text, with the sizes of one micro-batch, unless they depend on data."""
         if (graph, tensor_type) not in self._types:
             shape = tensor_type.shape
             with contextlib.suppress(KeyError, TypeError):
@@ -158,11 +159,11 @@ class _Reader:
         return self._types[graph, tensor_type]
 
 
-def _is_held(step: NodeRecord) -> bool:
+def _is_held(node: NodeRecord) -> bool:
     """An input that is the model's own, and no part of a batch."""
-    tensor_type = step.value
+    tensor_type = node.value
     return isinstance(tensor_type, TensorType) and bool(
-        step.weight or tensor_type.is_parameter or not tensor_type.ndim
+        node.weight or tensor_type.is_parameter or not tensor_type.ndim
     )
 
 

@@ -6,15 +6,19 @@ from typing import Any
 from lorapass.analysis.views.drawing import LAYERS, PORT, Box, Drawings, model_boxes
 from lorapass.analysis.views.layers import typical
 from lorapass.analysis.views.legend import SHARDS, STAGES
-from lorapass.analysis.views.text import NO_GRAPH, pass_before, printable
+from lorapass.analysis.views.text import NO_GRAPH, pass_before
 from lorapass.passes.ir.snapshots import Graphs
+from lorapass.utils.text import printable_line
 
 _LONGEST_LINE = 200  # Graphviz refuses very long strings.
 _TINT = "38"  # The opacity of a fill.
 
 
 def dot_text(report: Mapping[str, Any], graphs: Graphs, name: str | None, fold: bool) -> str:
-    """After the last pass by default. With `fold`, one layer of each kind stands for the rest."""
+    """The DOT source of the graph after the pass `name`, or else after the last.
+
+    With `fold`, one layer of each family stands for the rest.
+    """
     boxes, caption = [], NO_GRAPH
     if graphs:
         name = list(graphs)[-1] if name is None else name
@@ -54,7 +58,7 @@ def _statements(boxes: Sequence[Box]) -> Iterator[str]:
 
 def _attributes(box: Box) -> str:
     label = _quoted(box.title, *(box.sites or [box.note]), box.constants, box.type)
-    shape = {PORT: ", shape=ellipse", LAYERS: ", shape=box3d, style=filled"}.get(box.kind, "")
+    shape = {PORT: ", shape=ellipse", LAYERS: ", shape=box3d, style=filled"}.get(box.style, "")
     border = ", peripheries=2" if box.recomputed else ""
     return f"label={label}, {_colours(box.shard)}{shape}{border}"
 
@@ -65,7 +69,7 @@ def _colours(shard: str) -> str:
 
 
 def _quoted(*lines: str) -> str:
-    r"""In a label, Graphviz expands escapes such as `\N` and entities such as `&lt;`."""
+    r"""A label. In one, Graphviz expands escapes such as `\N` and entities such as `&lt;`."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    shown = (printable(line)[:_LONGEST_LINE].translate(escapes) for line in lines if line)
+    shown = (printable_line(line)[:_LONGEST_LINE].translate(escapes) for line in lines if line)
     return '"' + "\\n".join(shown) + '"'

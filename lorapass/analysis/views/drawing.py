@@ -5,24 +5,27 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lorapass.analysis.views.dataflow import COLLECTIVE, COLLECTIVES, WHOLE, Dataflow, Operation
+from lorapass.analysis.views.dataflow import COLLECTIVE, WHOLE, Dataflow, Operation
 from lorapass.analysis.views.layers import Layer, repeated_layers
 from lorapass.analysis.views.repeats import Repeats
-from lorapass.passes.ir.ops import CASTS, LAYOUT
 from lorapass.passes.ir.printer import input_label
 from lorapass.passes.ir.snapshots import Graphs
+from lorapass.runtime.core.traits import Trait
 
 OP, MINOR, PORT, LAYERS = "op", "minor", "port", "layers"
-_MINOR_OPS = (LAYOUT | CASTS) - {"cat", "stack", "take_shard"}
 _MOST_TYPES, _LONGEST_TEXT = 3, 600
 
 
 @dataclass(frozen=True)
 class Box:
-    """A `MINOR` op only moves or casts values. A `PORT` is where values enter or leave."""
+    """One box of a picture.
+
+    Its `style` is `OP`; `MINOR` for an op that only moves or casts a value; `PORT` where values
+    enter or leave; or `LAYERS` for folded ones.
+    """
 
     id: str
-    kind: str
+    style: str
     title: str
     note: str = ""
     type: str = ""
@@ -56,11 +59,11 @@ class Drawings:
 
 def layer_boxes(operations: Sequence[Operation], layer: Layer) -> list[Box]:
     """One layer, between ports for what it reads and what it hands on."""
-    inside = {each.id: each for each in operations if layer.frame in each.step.frames}
+    inside = {each.id: each for each in operations if layer.frame in each.node.frames}
     read = {source for each in inside.values() for source in each.sources}
     results = {s: None for each in operations if each.id not in inside for s in each.sources}
     ports = [
-        dataclasses.replace(_box(each), kind=PORT, title=_origin(each), note="", sources=())
+        dataclasses.replace(_box(each), style=PORT, title=_origin(each), note="", sources=())
         for each in operations
         # Adapters are not drawn, and nor is the bucket that they all pass through.
         if each.id in read and each.id not in inside and (each.sources or each.shard != COLLECTIVE)
@@ -79,18 +82,18 @@ def model_boxes(operations: Sequence[Operation], folded: Collection[Layer]) -> l
         sources = dict.fromkeys(box_of[source] for each in run for source in each.sources)
         boxes.append(dataclasses.replace(box, sources=tuple(s for s in sources if s != box.id)))
     used = {source for box in boxes for source in box.sources}
-    return [box for box in boxes if box.kind != PORT or box.id in used]
+    return [box for box in boxes if box.style != PORT or box.id in used]
 
 
 def _runs(
     operations: Sequence[Operation], layers: Mapping[Any, Layer]
 ) -> Iterator[tuple[list[Operation], list[Layer]]]:
-    """Each after those that it reads. An op outside the layers is a run of its own."""
+    """Runs of ops, with their layers, each after those it reads. An op outside is a run alone."""
     run: dict[str, Operation] = {}
     members: dict[Layer, None] = {}
     stage = None
     for operation in operations:
-        layer = next((layers[f] for f in operation.step.frames if f in layers), None)
+        layer = next((layers[f] for f in operation.node.frames if f in layers), None)
         changes_stage = None not in (stage, operation.stage) and stage != operation.stage
         if run and (changes_stage if layer else any(s in run for s in operation.sources)):
             yield list(run.values()), list(members)
@@ -109,12 +112,12 @@ def _runs(
 
 def _layers_box(run: Sequence[Operation], layers: Sequence[Layer]) -> Box:
     first, last = layers[0].name, layers[-1].name
-    kinds = dict.fromkeys(layer.frame.kind for layer in layers)
+    classes = dict.fromkeys(layer.frame.class_name for layer in layers)
     stage = next((each.stage for each in run if each.stage is not None), None)
     return Box(
         f"({first} from {run[0].id})",
         LAYERS,
-        f"{len(layers)} x {', '.join(kinds)}",
+        f"{len(layers)} x {', '.join(classes)}",
         first if len(layers) == 1 else f"{first} to {last.rpartition('.')[2]}",
         stage=stage,
         recomputed=any(each.is_recomputed for each in run),
@@ -122,28 +125,33 @@ def _layers_box(run: Sequence[Operation], layers: Sequence[Layer]) -> Box:
 
 
 def _box(operation: Operation) -> Box:
-    step, types = operation.step, operation.types
-    kind = PORT if step.kind == "placeholder" else MINOR if step.op in _MINOR_OPS else OP
+    node, types = operation.node, operation.types
+    style = PORT if node.fx_op == "placeholder" else MINOR if _is_minor(node.traits) else OP
     return Box(
         operation.id,
-        kind,
-        _origin(operation) if kind == PORT else step.op,
-        COLLECTIVES.get(step.op) or " + ".join(map(_last_name, operation.sites)),
+        style,
+        _origin(operation) if style == PORT else node.op,
+        node.caption or " + ".join(map(_last_name, operation.sites)),
         " ".join(dict.fromkeys(types)) if len(types) <= _MOST_TYPES else f"{len(types)} tensors",
         operation.sources,
         operation.shard,
         operation.stage,
         operation.is_recomputed,
         tuple(operation.sites),
-        step.constants,
-        " > ".join(frame.kind for frame in step.frames),
-        step.text if len(step.text) <= _LONGEST_TEXT else f"{step.text[:_LONGEST_TEXT]} ...",
+        node.constants,
+        " > ".join(frame.class_name for frame in node.frames),
+        node.text if len(node.text) <= _LONGEST_TEXT else f"{node.text[:_LONGEST_TEXT]} ...",
     )
 
 
+def _is_minor(traits: Trait) -> bool:
+    only_moves = traits & (Trait.MOVES_DATA | Trait.CAST)
+    return bool(only_moves) and not traits & (Trait.JOIN | Trait.TAKES_SHARD)
+
+
 def _origin(operation: Operation) -> str:
-    step = operation.step
-    return input_label(step.name) if step.kind == "placeholder" else step.name
+    node = operation.node
+    return input_label(node.name) if node.fx_op == "placeholder" else node.name
 
 
 def _last_name(site: str) -> str:

@@ -13,7 +13,7 @@ from lorapass.passes.ir.snapshots import Frame
 
 @dataclass(frozen=True)
 class Layer:
-    """`name` is the path that its sites share."""
+    """One call of a layer. `name` is the path that its sites share."""
 
     frame: Frame
     name: str
@@ -25,18 +25,18 @@ def repeated_layers(operations: Sequence[Operation]) -> list[list[Layer]]:
     inside: dict[Frame, list[Operation]] = defaultdict(list)
     depths: dict[Frame, int] = {}
     for operation in operations:
-        for depth, frame in enumerate(operation.step.frames):
+        for depth, frame in enumerate(operation.node.frames):
             inside[frame].append(operation)
             depths[frame] = depth
     alike: dict[Any, list[Frame]] = defaultdict(list)
     for frame, members in inside.items():
-        shapes = [w.kind.shape for member in members for w in member.weights if w.site]
+        shapes = [w.tensor_type.shape for member in members for w in member.weights if w.site]
         if len(shapes) > 1:
-            alike[depths[frame], frame.kind, *shapes].append(frame)
+            alike[depths[frame], frame.class_name, *shapes].append(frame)
     families: list[list[Layer]] = []
     taken: set[Frame] = set()
     for key in sorted(alike, key=lambda key: key[0]):
-        frames = [f for f in alike[key] if taken.isdisjoint(inside[f][0].step.frames)]
+        frames = [f for f in alike[key] if taken.isdisjoint(inside[f][0].node.frames)]
         if len(frames) > 1:
             families.append([_layer(frame, inside[frame]) for frame in frames])
             taken.update(frames)
@@ -44,12 +44,15 @@ def repeated_layers(operations: Sequence[Operation]) -> list[list[Layer]]:
 
 
 def typical(family: Sequence[Layer]) -> Layer:
-    """The first is often special: its input needs no gradient, and it may make shared tables."""
+    """The layer to show of a family.
+
+    The first is often special: its input needs no gradient, and it may make shared tables.
+    """
     return next((layer for layer in family[1:] if layer.is_traced), family[0])
 
 
 def _layer(frame: Frame, operations: Sequence[Operation]) -> Layer:
     paths = (site.split(".") for operation in operations for site in operation.sites)
     parts = itertools.takewhile(lambda each: len(set(each)) == 1, zip(*paths, strict=False))
-    name = ".".join(each[0] for each in parts) or frame.kind
-    return Layer(frame, name, operations[0].step.op != REPEAT)
+    name = ".".join(each[0] for each in parts) or frame.class_name
+    return Layer(frame, name, operations[0].node.op != REPEAT)

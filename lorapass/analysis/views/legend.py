@@ -7,6 +7,8 @@ from lorapass.runtime.core.sharding import COLUMN, ROW
 
 
 class Key(NamedTuple):
+    """One entry of the legend."""
+
     label: str
     colour: str
 

@@ -13,8 +13,8 @@ from typing import Any
 from lorapass.analysis.views.drawing import Box, Drawings, layer_boxes, model_boxes
 from lorapass.analysis.views.layers import typical
 from lorapass.analysis.views.legend import SHARDS, STAGES
-from lorapass.analysis.views.text import printable
 from lorapass.passes.ir.snapshots import Graphs
+from lorapass.utils.text import printable_line
 
 MOST_BOXES = 600
 _MOST_FAMILIES = 6
@@ -23,7 +23,7 @@ _TABLES = ("sites", "collectives", "skipped", "ranks", "timeline")
 
 
 def page_html(report: Mapping[str, Any], graphs: Graphs) -> str:
-    """`report` is a `to_dict`."""
+    """The page of a report, which is given as its `to_dict`."""
     data = {
         **report,
         **{name: _columns(report[name]) for name in _TABLES},
@@ -37,7 +37,7 @@ def page_html(report: Mapping[str, Any], graphs: Graphs) -> str:
         "img-src data:; base-uri 'none'; form-action 'none'"
     )
     return string.Template(_asset("page.html")).substitute(
-        title=html.escape(printable(report["model"])),
+        title=html.escape(printable_line(report["model"])),
         policy=policy,
         style=style,
         script=script,
@@ -47,7 +47,10 @@ def page_html(report: Mapping[str, Any], graphs: Graphs) -> str:
 
 
 def _pictures(report: Mapping[str, Any], graphs: Graphs) -> dict[str, Any]:
-    """Each scope has, for each pass, numbers of boxes: most boxes outlast many passes."""
+    """The graphs to draw. A scope is one layer, or the whole model.
+
+    Each has, for each pass, numbers of boxes: most boxes outlast many passes.
+    """
     drawings = Drawings(report, graphs)
     families = sorted(drawings.families, key=len, reverse=True)[:_MOST_FAMILIES]
     labels = [f"{typical(family).name}, one of {len(family)}" for family in families]
@@ -65,17 +68,17 @@ def _pictures(report: Mapping[str, Any], graphs: Graphs) -> dict[str, Any]:
 
 
 def _columns(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Spells each key once, rather than for each of a large model's thousands of rows."""
+    """A table by column, which spells each key once for a large model's thousands of rows."""
     keys = dict.fromkeys(key for record in records for key in record)
     return {key: [record.get(key) for record in records] for key in keys}
 
 
 def _as_shown(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {printable(key): _as_shown(item) for key, item in value.items()}
+        return {printable_line(key): _as_shown(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_as_shown(item) for item in value]
-    return printable(value) if isinstance(value, str) else value
+    return printable_line(value) if isinstance(value, str) else value
 
 
 def _asset(name: str) -> str:

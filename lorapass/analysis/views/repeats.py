@@ -11,7 +11,10 @@ REPEAT = "repeated layer"
 
 
 class Repeats:
-    """`repeats` has the path of the layer that stands for each. `sites` are in their order."""
+    """The layers that a trace left out.
+
+    `repeats` has the path of the layer that stands for each. `sites` are in their order.
+    """
 
     def __init__(self, repeats: Mapping[str, str], sites: Sequence[str]) -> None:
         self._repeats = repeats
@@ -25,12 +28,12 @@ class Repeats:
                 traced = layer
 
     def restore(self, operations: list[Operation]) -> list[Operation]:
+        """The operations, with one more for each layer that was left out."""
         frames = self._frames(operations)
         ends = {}
         for layer in self._following.keys() & frames.keys():
-            ends[[each for each in operations if frames[layer][-1] in each.step.frames][-1].id] = (
-                layer
-            )
+            inside = [each for each in operations if frames[layer][-1] in each.node.frames]
+            ends[inside[-1].id] = layer
         restored: list[Operation] = []
         replaced: dict[str, str] = {}
         for operation in operations:
@@ -49,7 +52,7 @@ class Repeats:
         """For each layer, the calls down to the first that reads no other layer's sites."""
         readers: dict[tuple[Frame, ...], set[str]] = defaultdict(set)
         for operation in operations:
-            calls = operation.step.frames
+            calls = operation.node.frames
             for depth in range(1, len(calls) + 1):
                 readers[calls[:depth]].update(map(self._layer_of, operation.sites))
         inner_first = sorted(readers, key=len, reverse=True)
@@ -62,14 +65,14 @@ class Repeats:
         weights = tuple(
             weight._replace(site=layer + weight.site.removeprefix(first))
             for operation in operations
-            if calls[-1] in operation.step.frames
+            if calls[-1] in operation.node.frames
             for weight in operation.weights
             if weight.site
         )
         frames = (*calls[:-1], calls[-1]._replace(key=layer))
-        step = dataclasses.replace(
-            last.step, name=layer, op=REPEAT, constants=f"as {first}", text="", frames=frames
+        node = dataclasses.replace(
+            last.node, name=layer, op=REPEAT, constants=f"as {first}", text="", frames=frames
         )
         return dataclasses.replace(
-            last, id=layer, step=step, sources=(last.id,), weights=weights, shard=WHOLE
+            last, id=layer, node=node, sources=(last.id,), weights=weights, shard=WHOLE
         )

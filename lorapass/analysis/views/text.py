@@ -9,6 +9,7 @@ NO_GRAPH = "No graph was traced: see what is skipped."
 
 
 def graph_text(graphs: Mapping[str, str], name: str | None) -> str:
+    """The graph before and after the pass `name`, or else after every pass."""
     if not graphs:
         return NO_GRAPH
     if name is None:
@@ -19,6 +20,7 @@ def graph_text(graphs: Mapping[str, str], name: str | None) -> str:
 
 
 def diff_text(graphs: Mapping[str, str], name: str | None) -> str:
+    """What the pass `name` changed, or else what each did, as a unified diff."""
     if not graphs:
         return NO_GRAPH
     return "\n\n".join(
@@ -27,7 +29,7 @@ def diff_text(graphs: Mapping[str, str], name: str | None) -> str:
 
 
 def pass_before(passes: Iterable[str], name: str) -> str | None:
-    """None for the trace. A name that is no pass is refused."""
+    """The pass before this one, or None for the trace. A name that is no pass is refused."""
     names = list(passes)
     if name not in names:
         raise PlanError(
@@ -42,8 +44,3 @@ def _diff(graphs: Mapping[str, str], name: str) -> str:
     old, new = graphs[before].splitlines() if before else [], graphs[name].splitlines()
     lines = difflib.unified_diff(old, new, f"before {name}", f"after {name}", lineterm="")
     return "\n".join(lines) or f"{name} changed nothing."
-
-
-def printable(text: str) -> str:
-    """Names come from models: control characters and overrides of direction are spelt out."""
-    return text if text.isprintable() else repr(text)[1:-1]

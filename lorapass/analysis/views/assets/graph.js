@@ -9,7 +9,7 @@ const siteByName = new Map(report.sites.map((site) => [site.name, site]));
 const currentScope = () => report.scopes[find("#scope").selectedIndex];
 const boxesAfter = (pass) => currentScope().graphs[pass].boxes.map((number) => report.boxes[number]);
 const sidesOf = (pass) => (pass ? [pass - 1, pass] : [0, report.passes.length - 1]);
-const isOp = (box) => box.kind === "op" || box.kind === "minor";
+const isOp = (box) => box.style === "op" || box.style === "minor";
 const essence = (box) => [box.title, box.constants, box.type, box.note, box.recomputed].join();
 const boxTexts = (box) => [box.id, box.title, box.note, box.type, box.constants, ...box.sites];
 const clipped = (text) => (text.length > LETTER.most ? `${text.slice(0, LETTER.most - 1)}…` : text);
@@ -80,14 +80,14 @@ function drawGraphs() {
 /** Unless they are wanted, minor ops give way to edges from their sources to their readers. */
 function visibleNodes(boxes, marks) {
   const words = searchWords();
-  const onlyMinorDiffer = [...marks.keys()].every((box) => box.kind === "minor");
+  const onlyMinorDiffer = [...marks.keys()].every((box) => box.style === "minor");
   const standIns = new Map();
   const nodes = [];
   for (const box of boxes) {
     const sources = [...new Set(box.sources.flatMap((id) => standIns.get(id) ?? []))];
     const isWanted = find("#minor").checked || (onlyMinorDiffer && marks.has(box)) ||
       (words.length && matches(words, [box.title]));
-    if (box.kind === "minor" && !isWanted) {
+    if (box.style === "minor" && !isWanted) {
       standIns.set(box.id, sources);
       continue;
     }
@@ -124,16 +124,16 @@ function drawNode({ box, lines, x, y, width, height }, mark) {
   const byStage = find("#colouring").value === "stage" && box.stage !== null;
   const shard = find("#colouring").value === "shard" ? box.shard : "whole";
   const element = svg("g", {
-      class: ["node", box.kind, mark ?? "", box.recomputed ? "recomputed" : ""].join(" "),
+      class: ["node", box.style, mark ?? "", box.recomputed ? "recomputed" : ""].join(" "),
       transform: `translate(${x - width / 2} ${y - height / 2})`,
       role: "button",
       "--colour": byStage ? stageColour(box.stage) : report.shard_keys[shard].colour,
     },
     svg("title", {}, [box.title, ...box.sites].join("\n")),
-    box.kind === "layers" && svg("rect", { class: "body", x: 4, y: -4, width, height, rx: 6 }),
+    box.style === "layers" && svg("rect", { class: "body", x: 4, y: -4, width, height, rx: 6 }),
     Boolean(mark) && svg("rect", { class: "mark", x: -3, y: -3, width: width + 6, height: height + 6, rx: 9 }),
-    svg("rect", { class: "body", width, height, rx: box.kind === "port" ? height / 2 : 6 }),
-    box.stage !== null && box.kind !== "port" &&
+    svg("rect", { class: "body", width, height, rx: box.style === "port" ? height / 2 : 6 }),
+    box.stage !== null && box.style !== "port" &&
       svg("rect", { class: "stage", x: 3.5, y: 4, width: 3.5, height: height - 8, rx: 1.75, "--colour": stageColour(box.stage) }),
     lines.map((line, index) => svg("text", { class: index ? "small" : "", x: width / 2 + 1, y: 15.5 + 13 * index }, line)));
   return withDetails(element, () => describeBox(box, mark));
@@ -148,7 +148,7 @@ function describeBox(box, mark) {
   const traffic = report.collectives.filter((each) => each.name === box.sites.join(" + "));
   return [box.title, [
     ["In this pass", mark],
-    box.kind === "layers" ? ["Holds", box.note] : ["Result", box.type],
+    box.style === "layers" ? ["Holds", box.note] : ["Result", box.type],
     ["Constants", box.constants],
     ["Sites", sites],
     ["Shard", isOp(box) && report.plan.tp > 1 ? report.shard_keys[box.shard].label : null],
