@@ -1,6 +1,7 @@
 """The verifier: what must hold after every pass."""
 
 import itertools
+import operator
 from typing import Any
 
 import sympy
@@ -25,27 +26,25 @@ class Verifier:
         self._program = program
         self._results = _result_types(program)
         self._trained = _trained_inputs(program)
-        self._known = set(program.graph.nodes)
+        self._traced = set(program.graph.nodes)
+        # Each node as it was at the last check. Passes replace these parts, and never change them.
+        self._checked: dict[fx.Node, tuple[Any, ...]] = {}
 
     def check(self, after: str) -> None:
         """Raise `PassError` if the pass named `after` has broken the program.
 
         A node that the pass inserted by FX's own methods gets its type here.
         """
-        program = self._program
+        program, before = self._program, self._checked
+        now = {node: _parts_of(node) for node in program.graph.nodes}
+        changed = {n for n, parts in now.items() if not _is_same(parts, before.get(n))}
+        if not changed and list(now) == list(before):
+            return
         try:
             program.graph.lint()
         except RuntimeError as error:
             raise PassError(f"after {after}: {error}") from None
-        # Under autocast, torch's ops give other dtypes than their operands'.
-        casts = (op_name(node) == "_enter_autocast" for node in program.graph.nodes)
-        checks_dtypes = not (program.target.autocast or any(casts))
-        for node in program.nodes:
-            try:
-                self._type_if_new(node)
-                _check_type(node, checks_dtypes)
-            except (OperandError, PassError) as error:
-                raise PassError(f"after {after}: {error}\n  {format_node(node)}") from error
+        self._check_types(changed.union(*(node.users for node in changed)), after)
         try:
             if not program.is_stage:
                 check_layouts(program.graph)
@@ -55,11 +54,29 @@ class Verifier:
             raise PassError(f"after {after}: the graph returns {results}, not {self._results}")
         if lost := self._trained - _trained_inputs(program):
             raise PassError(f"after {after}: {min(lost).name} no longer reaches any result")
+        self._checked = now
 
-    def _type_if_new(self, node: fx.Node) -> None:
-        is_call = node.op in ("call_function", "call_method")
-        if is_call and "value" not in node.meta and node not in self._known:
-            node.meta["value"] = infer_type(node)
+    def _check_types(self, nodes: set[fx.Node], after: str) -> None:
+        program = self._program
+        # Under autocast, torch's ops give other dtypes than their operands'.
+        switches = (op_name(node) == "_enter_autocast" for node in program.graph.nodes)
+        checks_dtypes = not (program.target.autocast or any(switches))
+        for node in filter(nodes.__contains__, program.graph.nodes):
+            is_new = node.op in ("call_function", "call_method") and node not in self._traced
+            try:
+                if is_new and "value" not in node.meta:
+                    node.meta["value"] = infer_type(node)
+                _check_type(node, checks_dtypes)
+            except (OperandError, PassError) as error:
+                raise PassError(f"after {after}: {error}\n  {format_node(node)}") from error
+
+
+def _parts_of(node: fx.Node) -> tuple[Any, ...]:
+    return node.target, node.args, node.kwargs, node.meta.get("value")
+
+
+def _is_same(parts: tuple[Any, ...], earlier: tuple[Any, ...] | None) -> bool:
+    return earlier is not None and all(map(operator.is_, parts, earlier))
 
 
 def _result_types(program: Program) -> list[Any]:

@@ -17,7 +17,7 @@ from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_rou
 from lorapass.compiler.compile import compile_program, program_from_dynamo
 from lorapass.compiler.foreign import foreign_plan
 from lorapass.costs.liveness import Block, Outline
-from lorapass.costs.values import Values, share_of
+from lorapass.costs.values import Values
 from lorapass.decide.decisions import Decisions
 from lorapass.errors import PassError, PlanError
 from lorapass.passes.fuse.fuse_siblings import FuseSiblings, sibling_groups
@@ -26,6 +26,7 @@ from lorapass.passes.ir.sizes import SizeValues, known_sizes
 from lorapass.passes.ir.snapshots import Graphs
 from lorapass.passes.ir.target import Target
 from lorapass.passes.ir.variant import Variant
+from lorapass.runtime.ops.linear.site_op import share_of
 from lorapass.utils.loss_output import loss_or_output
 from lorapass.utils.text import first_line
 

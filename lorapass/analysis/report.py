@@ -18,7 +18,7 @@ from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.decide.pipeline_parallel import idle_share
 from lorapass.passes.ir.program import Skip
 from lorapass.passes.ir.snapshots import Graphs
-from lorapass.passes.tensor_parallel.traffic import STEP, Collective
+from lorapass.runtime.core.rules import STEP, Collective
 from lorapass.runtime.core.sharding import ranges_of
 from lorapass.runtime.quant.format import ceil_div
 from lorapass.utils.text import count_of, printable_line

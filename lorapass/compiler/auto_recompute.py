@@ -21,13 +21,13 @@ from lorapass.costs.free_memory import (
 from lorapass.costs.liveness import Outline
 from lorapass.costs.memory import RankLoad, stages_of_blocks, standing_bytes
 from lorapass.costs.schedule import order_of
-from lorapass.costs.values import Values, needs_gradient
+from lorapass.costs.values import Values
 from lorapass.decide.decisions import Decisions
 from lorapass.distributed.agreement import from_everyone
 from lorapass.distributed.mesh import mesh_of
 from lorapass.notices import notice
 from lorapass.passes.ir.sizes import SizeValues, known_sizes
-from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of
 from lorapass.passes.recompute import Recompute
 from lorapass.utils.text import first_line
 

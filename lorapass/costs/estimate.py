@@ -16,12 +16,12 @@ from lorapass.costs.memory import (
     stages_of_blocks,
     standing_bytes,
 )
-from lorapass.costs.ops import Work, total
 from lorapass.costs.schedule import Action, Slot, order_of, timeline_of
 from lorapass.costs.weight_bytes import HeldBytes
 from lorapass.decide.decisions import Decisions
 from lorapass.distributed.coordinate import MeshCoordinate
-from lorapass.passes.tensor_parallel.traffic import (
+from lorapass.runtime.core.op_costs import Work, total
+from lorapass.runtime.core.rules import (
     ALL_REDUCE,
     BACKWARD,
     FORWARD,

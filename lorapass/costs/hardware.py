@@ -11,7 +11,6 @@ import torch
 
 from lorapass.config.plan import Plan
 from lorapass.costs.liveness import Exchange
-from lorapass.costs.ops import Work
 from lorapass.errors import PlanError, did_you_mean
 from lorapass.passes.ir.target import TRITON, Target
 from lorapass.passes.rates import (
@@ -26,7 +25,8 @@ from lorapass.passes.rates import (
     SHARED_MEMORY,
     Link,
 )
-from lorapass.passes.tensor_parallel.traffic import ALL_REDUCE, SEND, Collective
+from lorapass.runtime.core.op_costs import Work
+from lorapass.runtime.core.rules import ALL_REDUCE, SEND, Collective
 from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.ops.linear.site import compute_dtype_for
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lorapass.config.plan import Plan
 from lorapass.costs.liveness import Block
 from lorapass.costs.schedule import Action
-from lorapass.passes.tensor_parallel.traffic import FORWARD
+from lorapass.runtime.core.rules import FORWARD
 
 # AdamW's two moments.
 OPTIMIZER_COPIES = 2

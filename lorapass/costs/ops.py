@@ -15,7 +15,7 @@ from lorapass.passes.ir.ops import has_trait, op_of
 from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of, value_of
 from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import declaration_of
-from lorapass.runtime.core.op_costs import OpCost, Work, total  # noqa: F401
+from lorapass.runtime.core.op_costs import OpCost
 from lorapass.runtime.core.traits import Trait
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lorapass.passes.tensor_parallel.traffic import BACKWARD, FORWARD
+from lorapass.runtime.core.rules import BACKWARD, FORWARD
 
 
 class Action(NamedTuple):

@@ -13,14 +13,7 @@ from lorapass.passes.ir.operands import sites_of
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.rules import Calls
 from lorapass.passes.ir.sizes import SizeValues
-from lorapass.passes.ir.values import (
-    is_tensor,
-    needs_gradient,  # noqa: F401
-    tensor_inputs,
-    tuple_item,
-    types_in,
-    value_of,
-)
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, tuple_item, types_in, value_of
 from lorapass.runtime.core.op_costs import Rank
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait

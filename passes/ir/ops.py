@@ -27,13 +27,11 @@ def op_of(node: Any) -> Op | None:
         return target
     if target is getattr:
         return torch_op(str(node.args[1]))
-    if (declaration := declaration_of(target) or _pending(target)) is not None:
-        return declaration
-    name, inplace_position = _torch_name(target)
-    if not name:
-        return None
+    op, inplace_position = _op_of_function(target)
+    if inplace_position is None or (len(node.args) <= inplace_position and not node.kwargs):
+        return op
     inplace = node.kwargs.get("inplace") or any(node.args[inplace_position:][:1])
-    return torch_op(f"{name}_" if inplace or node.kwargs.get("out") is not None else name)
+    return torch_op(f"{op.__name__}_") if inplace or node.kwargs.get("out") is not None else op
 
 
 def op_name(node: Any) -> str:
@@ -48,14 +46,14 @@ def op_name(node: Any) -> str:
 def traits_of(node: Any) -> Trait:
     """The traits of a node's op, with those that they imply. A constant or an input has none."""
     op = op_of(node)
-    if op is not None and not op.traits and op.__name__ in _PENDING:
+    if op is not None and op.traits is Trait.NONE and op.__name__ in _PENDING:
         return with_implied(_PENDING[op.__name__])
-    return Trait.NONE if op is None else with_implied(op.traits)
+    return Trait.NONE if op is None else op.all_traits
 
 
 def has_trait(node: Any, traits: Trait) -> bool:
     """Whether a node's op has any of these: `has_trait(node, Trait.CAST | Trait.RESHAPE)`."""
-    return bool(traits_of(node) & traits)
+    return traits_of(node)._value_ & traits._value_ != 0
 
 
 def is_opaque(node: fx.Node) -> bool:
@@ -79,26 +77,27 @@ def write_targets(node: fx.Node) -> list[fx.Node]:
 
 
 @functools.cache
-def _torch_name(target: Any) -> tuple[str, int]:
-    """The name of a function or method of torch's, and the position of its `inplace` argument."""
+def _op_of_function(target: Any) -> tuple[Any, int | None]:
+    """The op of a function or method. For one of torch's, also where it takes `inplace`."""
+    if (declaration := declaration_of(target) or _pending(target)) is not None:
+        return declaration, None
     if is_grouped_mm(target):
-        return "grouped_mm", _NOWHERE
+        return torch_op("grouped_mm"), _NOWHERE
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     module = None if isinstance(target, str) else getattr(target, "__module__", None)
-    if module not in _TORCH_MODULES:
-        return "", _NOWHERE
+    if not name or module not in _TORCH_MODULES:
+        return None, None
     if name.startswith("__"):
         name = name.strip("_")
     is_python = inspect.isfunction(inspect.unwrap(target))
     parameters = list(inspect.signature(target).parameters) if is_python else []
     position = parameters.index("inplace") if "inplace" in parameters else _NOWHERE
-    return ALIASES.get(name, name), position
+    return torch_op(ALIASES.get(name, name)), position
 
 
 # Everything below goes once each op is declared and each pass asks traits.
 
 _PENDING = {
-    "join_packed": Trait.ANY_DTYPE | Trait.RANK_LOCAL,
 }
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from lorapass.passes.ir.program import Program
 from lorapass.passes.rates import CPU_RANK, GPU_RANK, SHARED_MEMORY, TypicalRank
-from lorapass.runtime.ops.sharded.linear import NEVER, ShardedLinears
+from lorapass.runtime.core.rules import NEVER
+from lorapass.runtime.ops.sharded.linear import ShardedLinears
 
 
 @dataclass(frozen=True)

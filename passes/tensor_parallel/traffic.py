@@ -10,17 +10,7 @@ from lorapass.passes.ir.ops import has_trait, subgraph_of
 from lorapass.passes.ir.rules import Calls
 from lorapass.passes.ir.values import tensor_inputs, tuple_item
 from lorapass.runtime.core.op import declaration_of
-from lorapass.runtime.core.rules import (  # noqa: F401
-    ALL_GATHER,
-    ALL_REDUCE,
-    BACKWARD,
-    FORWARD,
-    RECOMPUTE,
-    REDUCE_SCATTER,
-    SEND,
-    STEP,
-    Collective,
-)
+from lorapass.runtime.core.rules import Collective
 from lorapass.runtime.core.traits import Trait
 
 

@@ -16,6 +16,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -51,12 +52,18 @@ class Op:
         host_operands: The operands that it reads on the host, as a loss does its labels.
         caption: A few words that pictures of the graph show under its name.
         subgraph_field: The field that holds a graph of its own, which runs on its `inputs`.
+        signature: Its operands, which are read from `__call__`.
     """
 
     traits: Trait = Trait.NONE
     host_operands: tuple[str, ...] = ()
     caption: str = ""
     subgraph_field: str | None = None
+    signature: Signature = MappingProxyType({})
+
+    def __init_subclass__(cls) -> None:
+        if "__call__" in vars(cls):
+            cls.signature = signature_of(cls.__call__, is_method=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -66,9 +73,10 @@ class Op:
         """What the IR calls it: the class name in snake case."""
         return _snake_case(type(self).__name__)
 
-    @property
-    def signature(self) -> Signature:
-        return signature_of(type(self).__call__, is_method=True)
+    @functools.cached_property
+    def all_traits(self) -> Trait:
+        """Its traits, with those that they imply."""
+        return with_implied(self.traits)
 
     def describe(self) -> str:
         """Its constants in a few words, for the printed IR."""
@@ -79,7 +87,7 @@ class Op:
 
         It raises `OperandError` for operands that do not fit. `NotImplemented` means no rule.
         """
-        traits, tensors = with_implied(self.traits), call.tensors
+        traits, tensors = self.all_traits, call.tensors
         if Trait.METADATA in traits:
             return None
         if Trait.POINTWISE in self.traits:
@@ -131,21 +139,17 @@ class Declaration(Op):
     def __init__(self, name: str, signature: Signature, traits: Trait, **rules: Any) -> None:
         if unknown := rules.keys() - {*_SUPPLIERS, "host_operands"}:
             raise TypeError(f"{name} declares {min(unknown)!r}, which is no rule")
-        self._name, self._signature, self.traits = name, signature, traits
+        self._name, self.signature, self.traits = name, signature, traits
         vars(self).update(rules)
 
     @property
     def __name__(self) -> str:
         return self._name
 
-    @property
-    def signature(self) -> Signature:
-        return self._signature
-
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-# A trace has a custom op of ours under its name, and not the function.
-_OUR_FUNCTIONS: dict[str, Declaration] = {}
+# The package's declared functions by name, which is all that a trace has of a custom op.
+OUR_FUNCTIONS: dict[str, Declaration] = {}
 
 
 def declare(traits: Trait, **rules: Any) -> Callable[[_Function], _Function]:
@@ -167,7 +171,7 @@ def declare(traits: Trait, **rules: Any) -> Callable[[_Function], _Function]:
         declaration = Declaration(function.__name__, signature_of(function), traits, **rules)
         vars(function)["declaration"] = declaration
         if function.__module__.startswith("lorapass."):
-            _OUR_FUNCTIONS[function.__name__] = declaration
+            OUR_FUNCTIONS[function.__name__] = declaration
         return function
 
     return decorate
@@ -176,7 +180,7 @@ def declare(traits: Trait, **rules: Any) -> Callable[[_Function], _Function]:
 def declaration_of(target: Any) -> Op | None:
     """The op that `target` is, or that it has been declared as."""
     if getattr(target, "namespace", None) == "lorapass":
-        return _OUR_FUNCTIONS.get(target.__name__.removesuffix(".default"))
+        return OUR_FUNCTIONS.get(target.__name__.removesuffix(".default"))
     declaration = target if isinstance(target, Op) else getattr(target, "declaration", None)
     return declaration if isinstance(declaration, Op) else None
 

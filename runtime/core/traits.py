@@ -123,6 +123,16 @@ class Trait(enum.Flag):
     #: It takes this rank's part of `x`.
     TAKES_SHARD = enum.auto()
 
+    # Passes ask for traits at every node, and `Flag`'s own operators are several times slower.
+    def __or__(self, other: "Trait") -> "Trait":
+        return _with_bits(self._value_ | other._value_)
+
+    def __and__(self, other: "Trait") -> "Trait":
+        return _with_bits(self._value_ & other._value_)
+
+
+_with_bits = functools.cache(Trait)
+
 
 # In this order, one walk finds everything that follows.
 _IMPLIED = {
@@ -147,7 +157,6 @@ _IMPLIED = {
 _NOT_IF_RANDOM = Trait.POINTWISE | Trait.ELEMENTWISE | Trait.TOKENWISE | Trait.PURE
 
 
-@functools.cache
 def with_implied(declared: Trait) -> Trait:
     """All that passes may assume of an op that declares these traits."""
     traits = declared

@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.rules import Call
+from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.quant.format import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil_div
 from lorapass.runtime.quant.quantization import code_table, join_sections, scale_table
 
@@ -59,6 +63,8 @@ class JoinPacked(Op):
     """bitsandbytes' separate tensors as one stored weight."""
 
     format: WeightFormat
+    traits = Trait.ANY_DTYPE | Trait.RANK_LOCAL
+    cost = staticmethod(op_costs.saves_nothing)
 
     def __call__(
         self, codes: Tensor, scales: Tensor, nested: Tensor | None, offset: Tensor | None
@@ -67,3 +73,6 @@ class JoinPacked(Op):
         if nested is not None and offset is not None:
             sections.append(torch.cat([nested.float(), offset.float().view(1)]))
         return join_sections(self.format, *sections)
+
+    def result_type(self, call: Call) -> TensorType:
+        return TensorType((self.format.sections.end,), torch.uint8)
