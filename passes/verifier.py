@@ -8,15 +8,17 @@ import sympy
 from torch import fx
 
 from lorapass.errors import PassError
+from lorapass.passes.analysis.aliasing import may_alias
 from lorapass.passes.ir.infer_type import infer_type
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.printer import format_node
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.rules import declared_type
-from lorapass.passes.ir.values import is_tensor, tuple_item, type_of, value_of
+from lorapass.passes.ir.values import is_tensor, tuple_item, type_of, types_in, value_of
 from lorapass.passes.tensor_parallel.layouts import LayoutError, check_layouts
 from lorapass.runtime.core.rules import OperandError
 from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 
 
 class Verifier:
@@ -65,10 +67,21 @@ class Verifier:
             is_new = node.op in ("call_function", "call_method") and node not in self._traced
             try:
                 if is_new and "value" not in node.meta:
-                    node.meta["value"] = infer_type(node)
+                    node.meta["value"] = _type_among_readers(node)
                 _check_type(node, checks_dtypes)
             except (OperandError, PassError) as error:
                 raise PassError(f"after {after}: {error}\n  {format_node(node)}") from error
+
+
+def _type_among_readers(node: fx.Node) -> Any:
+    """The type of a node that has its readers already, which may write to it."""
+    value = infer_type(node)
+    views = (user for user in node.users if may_alias(user))
+    is_written = any(
+        has_trait(user, Trait.IN_PLACE) or any(each.mutated for each in types_in(user))
+        for user in views
+    )
+    return value.but(mutated=True) if is_written and isinstance(value, TensorType) else value
 
 
 def _parts_of(node: fx.Node) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Insert, replace and erase nodes, keeping their types."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import fx
 from lorapass.passes.ir.infer_type import infer_type
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import type_of, value_of
+from lorapass.passes.ir.values import is_tensor, type_of, value_of
 from lorapass.runtime.core.traits import Trait
 
 
@@ -22,9 +23,9 @@ def call(
     kwargs: Mapping[str, Any] | None = None,
 ) -> fx.Node:
     """Insert a call of a function, or of a method by name, whose result is described by `value`."""
-    kind = "call_method" if isinstance(target, str) else "call_function"
+    fx_op = "call_method" if isinstance(target, str) else "call_function"
     with before.graph.inserting_before(before):
-        node = before.graph.create_node(kind, target, tuple(args), dict(kwargs or {}))
+        node = before.graph.create_node(fx_op, target, tuple(args), dict(kwargs or {}))
     node.meta["value"] = value
     for key in ("recompute", "nn_module_stack"):
         if key in before.meta:
@@ -55,13 +56,14 @@ def item(before: fx.Node, source: fx.Node, index: int) -> fx.Node:
 
 
 def cast(before: fx.Node, source: fx.Node, dtype: torch.dtype) -> fx.Node:
+    """`source` as `dtype`: itself, or a cast that is inserted."""
     if type_of(source).dtype == dtype:
         return source
     return call(before, "to", (source, dtype), type_of(source).but(dtype=dtype))
 
 
 def after(node: fx.Node) -> fx.Node:
-    """Insert before this to stand right behind `node`, in its gradient mode."""
+    """The node to insert before, so as to stand right behind `node`, in its gradient mode."""
     following = node.next
     while following.op == "placeholder":
         following = following.next
@@ -69,6 +71,9 @@ def after(node: fx.Node) -> fx.Node:
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
+    """Let every reader of `old` read `new`, and erase `old`."""
+    if is_tensor(old) and type_of(old).mutated and is_tensor(new):
+        new.meta["value"] = dataclasses.replace(type_of(new), mutated=True)
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 

@@ -59,6 +59,7 @@ def signature_at(node: fx.Node) -> Signature:
 
 
 def read_operand(node: fx.Node, operand: Operand) -> Any:
+    """What a node gives for this operand of its signature."""
     position, keywords, default, is_variadic = operand
     if is_variadic:
         return node.args[position:]
@@ -70,11 +71,6 @@ def read_operand(node: fx.Node, operand: Operand) -> Any:
 def sites_of(node: Any) -> list[tuple[Site, Operands]]:
     """Each site of a `LINEAR` or a `FUSED_LOSS`, with the nodes of its weight, bias and adapter."""
     return node.target.sites_with_operands(operands(node))
-
-
-def argument(node: fx.Node, index: int, name: str, default: Any = None) -> Any:
-    """An argument, given by position or by name. A method's `self` has position 0."""
-    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
 
 
 def listed_arguments(node: fx.Node) -> list[Any]:

@@ -10,35 +10,12 @@ from torch import fx
 
 from lorapass.passes.ir.dims import dims_worked_along, permutation_of, spelt_out
 from lorapass.passes.ir.operands import operands
-from lorapass.passes.ir.ops import CASTS, POINTWISE, has_trait, op_name
+from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.propagation.demands import Demand, Everything, Split
 from lorapass.passes.tensor_parallel.propagation.indexing import through_index
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
 from lorapass.runtime.core.traits import Trait
-
-ELEMENTWISE = (
-    POINTWISE
-    | CASTS
-    | {
-        *[
-            "gt",
-            "ge",
-            "lt",
-            "le",
-            "eq",
-            "ne",
-            "and",
-            "or",
-            "invert",
-            "logical_not",
-            "isnan",
-            "contiguous",
-            "clone",
-            "dropout",
-        ]
-    }
-)
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,6 @@ class HeadLoss(SiteOp):
     ignore_index: int
     reduction: str
     traits = Trait.FUSED_LOSS
-    host_arguments = (3,)
     host_operands = ("labels",)
 
     def __call__(

@@ -32,7 +32,6 @@ class ShardedEmbedding(Op):
 
     sharding: Sharding
     traits = Trait.EMBEDDING
-    host_arguments = (0,)
     host_operands = ("ids",)
     cost = staticmethod(op_costs.embedding)
 

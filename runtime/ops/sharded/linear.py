@@ -49,10 +49,6 @@ class ShardedLinears(LoraLinears):
     traits = Trait.LINEAR
 
     @property
-    def __name__(self) -> str:
-        return "lora_linears"
-
-    @property
     def sharding(self) -> Sharding:
         assert self.sites[0].sharding is not None
         return self.sites[0].sharding

@@ -30,8 +30,8 @@ def test_one_layer_before_and_after_a_pass(open_page, report):
     assert page.locator("#scope option").first.text_content() == "model.layers.1, one of 8"
     assert page.locator("#passes span").all_text_contents()[1:] == list(report.pass_names)
     choose_pass(page, "fuse-siblings")
-    assert titles(page, "#before .removed") == ["lora_linears"] * 5
-    assert titles(page, "#after .added") == ["lora_linears"] * 2
+    assert titles(page, "#before .removed") == ["sharded_linears"] * 5
+    assert titles(page, "#after .added") == ["sharded_linears"] * 2
     choose_pass(page, "shard-regions")
     assert titles(page, "#before .node").count("gather_features") == 5
     assert "gather_features" not in titles(page, "#after .node")
@@ -72,7 +72,7 @@ def test_search_and_details(open_page, report):
     page = open_page(report)
     page.keyboard.press("/")
     page.keyboard.type("DOWN_proj")
-    assert titles(page, "#after .hit") == ["lora_linears"]
+    assert titles(page, "#after .hit") == ["sharded_linears"]
     assert page.locator("#sites tbody td:first-child").all_text_contents() == [
         "model.layers.*.mlp.down_proj\u00d78"
     ]
