@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.cpu.kernel import NativeKernel
 from lorapass.runtime.kernels.quantize import quantize
-from lorapass.runtime.ops.attention.native import Attention
+from lorapass.runtime.ops.attention.native import NativeAttention
 from lorapass.runtime.ops.linear.site import activation_dtype
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.quantization import dequantize
@@ -143,7 +143,7 @@ def attention_runs(attend: Callable[..., torch.Tensor], tokens: int) -> list[Cal
 
 def report_attention(kernel: NativeKernel, options: argparse.Namespace) -> None:
     tokens = options.tokens or 512
-    ours = Attention(kernel.name, True, kernel.fastest_dtype)
+    ours = NativeAttention(kernel.name, True, kernel.fastest_dtype)
     torchs = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     runs = [*attention_runs(ours, tokens), *attention_runs(torchs, tokens)]
     ms = [seconds * 1e3 for seconds in best_seconds(runs, options.repeats)]

@@ -28,7 +28,7 @@ _OPERATORS = {
 
 
 class Sizes:
-    """Builds each size once, at the top of the graph."""
+    """A builder of the nodes that compute dynamic sizes. Each stands once, at the graph's top."""
 
     def __init__(self, program: Program) -> None:
         inputs = [node for node in program.nodes if node.op == "placeholder"]
@@ -45,7 +45,7 @@ class Sizes:
         }
 
     def can_build(self, size: Any) -> bool:
-        """False for a size that depends on data, and for what is no size."""
+        """Whether it is a size or a shape that follows from the inputs' sizes alone."""
         if isinstance(size, tuple):
             return all(self.can_build(part) for part in size)
         if isinstance(size, int | sympy.Integer):
@@ -91,13 +91,13 @@ def known_sizes(program: Program, inputs: Sequence[Any]) -> dict[Any, int]:
 
 
 class SizeValues:
-    """What dynamic sizes come to, given the `known` ones, on `tp_rank` among `ranks`."""
+    """The numbers that dynamic sizes come to, given the `known` ones, on one of `ranks` ranks."""
 
     def __init__(self, known: Mapping[Any, int], ranks: int, tp_rank: int) -> None:
         self.known, self._ranks, self.tp_rank = known, ranks, tp_rank
 
     def of(self, size: Any) -> Any:
-        """A size or a shape. Raises `TypeError` if it depends on data."""
+        """The value of a size or a shape. Raises `TypeError` if it depends on data."""
         if isinstance(size, tuple):
             return tuple(map(self.of, size))
         return (

@@ -20,7 +20,7 @@ from lorapass.passes.lower.token_layouts import TokenLayouts
 from lorapass.runtime.core.op import declaration_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.attention.flash import FlashAttention
-from lorapass.runtime.ops.attention.native import Attention
+from lorapass.runtime.ops.attention.native import NativeAttention
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _lower(node: fx.Node, layouts: TokenLayouts, target: Target) -> None:
     attention = (
         FlashAttention(given.is_causal)
         if target.is_gpu
-        else Attention(target.kernel, given.is_causal, target.compute_dtype)
+        else NativeAttention(target.kernel, given.is_causal, target.compute_dtype)
     )
     layout = None if mask is None else layouts.of(node)
     arguments = (query, key, value, layout, given.scale)

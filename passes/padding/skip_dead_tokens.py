@@ -17,7 +17,7 @@ from lorapass.passes.ir.values import is_tensor, type_of, types_in
 from lorapass.passes.lower.token_layouts import TokenLayouts
 from lorapass.passes.padding.needs import ALL, Needs, is_dense_linear
 from lorapass.runtime.core.traits import Trait
-from lorapass.runtime.ops.attention.native import Attention
+from lorapass.runtime.ops.attention.native import NativeAttention
 from lorapass.runtime.ops.live_tokens import LiveQueries, LiveTokens
 from lorapass.runtime.ops.loss.head_loss import token_numbers
 
@@ -69,7 +69,7 @@ class SkipDeadTokens:
                 operands(node).live = live[level]
         narrowed: dict[Any, fx.Node] = {}
         for node in reversed(needs.attentions):
-            if isinstance(node.target, Attention) and operands(node).mask is not None:
+            if isinstance(node.target, NativeAttention) and operands(node).mask is not None:
                 arguments = operands(node).mask, live[needs.of[node].level]
                 if arguments not in narrowed:
                     narrowed[arguments] = insert(node, LiveQueries(), *arguments)

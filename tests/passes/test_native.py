@@ -150,7 +150,7 @@ def test_heads_that_repeat_in_a_row_are_read_once(of_keys, of_values, key_heads)
         return F.scaled_dot_product_attention(query, of_keys(key), of_values(value), mask)
 
     program = rewritten(function, attention_inputs())
-    (attention,) = (node for node in program.nodes if op_name(node) == "attention")
+    (attention,) = (node for node in program.nodes if op_name(node) == "native_attention")
     assert [type_of(each).shape[1] for each in attention.args[1:3]] == [key_heads] * 2
 
 
@@ -163,7 +163,7 @@ def test_a_mask_is_read_once_and_views_of_the_result_still_work():
         return query.view(12, 7, 8)
 
     program = rewritten(function, attention_inputs())
-    assert native_ops(program) == ["build_token_layout", "attention", "attention"]
+    assert native_ops(program) == ["build_token_layout", *["native_attention"] * 2]
 
 
 @pytest.mark.parametrize("reason", ["dropout", "added to the scores"])
@@ -187,7 +187,7 @@ def test_the_native_attention_is_narrowed_under_int16():
     program = rewritten(
         function, attention_inputs(), passes, tolerance=3e-2, compute_dtype=torch.int16
     )
-    (attention,) = (node for node in program.nodes if op_name(node) == "attention")
+    (attention,) = (node for node in program.nodes if op_name(node) == "native_attention")
     assert {type_of(each).dtype for each in (attention, *attention.args[:3])} == {torch.bfloat16}
 
 

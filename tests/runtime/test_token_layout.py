@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.kernels.select import native_kernels
-from lorapass.runtime.ops.attention.native import Attention
+from lorapass.runtime.ops.attention.native import NativeAttention
 from lorapass.runtime.ops.live_tokens import LiveTokens
 from lorapass.runtime.tokens.layout import TokenLayout
 from lorapass.runtime.tokens.mask import AttentionMask
@@ -49,7 +49,7 @@ def test_the_keys_that_queries_see_are_those_of_the_mask():
 
 
 def test_the_native_attention_follows_the_mask_and_forms_it_only_if_it_must(monkeypatch):
-    attend, formed, dense = Attention(next(iter(native_kernels()))), [], AttentionMask.dense
+    attend, formed, dense = NativeAttention(next(iter(native_kernels()))), [], AttentionMask.dense
     monkeypatch.setattr(AttentionMask, "dense", lambda *call: formed.append(seed) or dense(*call))
     for seed in range(300):
         mask, written = random_mask(seed)
@@ -65,7 +65,7 @@ def test_the_native_attention_follows_the_mask_and_forms_it_only_if_it_must(monk
 def test_dead_queries_get_zeros():
     flags, inputs = torch.arange(12) % 6 < 4, torch.randn(3, 2, 1, 6, 4)
     live = Live(torch.tensor([[0, 4], [6, 10]]), flags)
-    found = Attention(next(iter(native_kernels())))(
+    found = NativeAttention(next(iter(native_kernels())))(
         *inputs, TokenLayout((2, 6), AttentionMask.causal(2, 6), live)
     )
     expected = F.scaled_dot_product_attention(*inputs, is_causal=True) * flags.view(2, 1, 6, 1)

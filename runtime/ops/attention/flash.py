@@ -81,14 +81,10 @@ def _sequences_or_mask(
 
 @dataclass(frozen=True)
 class FlashAttention(Op):
-    """`scaled_dot_product_attention` on a GPU, with the operands of the CPU's `Attention`."""
+    """`scaled_dot_product_attention` on a GPU, with the operands of the CPU's `NativeAttention`."""
 
     is_causal: bool = False
     traits = Trait.ATTENTION
-
-    @property
-    def __name__(self) -> str:
-        return "attention"
 
     def __call__(
         self,
@@ -119,7 +115,7 @@ class FlashAttention(Op):
         return op_costs.fused_attention(call, self.is_causal or call.mask is not None)
 
     def describe(self) -> str:
-        return "flash, causal" if self.is_causal else "flash"
+        return "causal" if self.is_causal else ""
 
 
 def has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:

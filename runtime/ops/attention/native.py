@@ -27,7 +27,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class NativeAttention(Op):
     """`scaled_dot_product_attention` with `enable_gqa`, for `[batch, heads, tokens, features]`.
 
     Its `mask` is the queries' layout, whose dead tokens get zeros. The result has the dtype of
@@ -59,14 +59,14 @@ class Attention(Op):
         if scale is None:
             scale = max(query.shape[-1], 1) ** -0.5
         inputs = map(with_contiguous_features, (query, key, value))
-        return _Attention.apply(self, scale, bounds, *inputs).transpose(1, 2)
+        return _NativeAttention.apply(self, scale, bounds, *inputs).transpose(1, 2)
 
     def cost(self, call: Call, rank: op_costs.Rank) -> op_costs.OpCost:
         """A mask is taken to be causal."""
         return op_costs.fused_attention(call, self.is_causal or call.mask is not None)
 
     def describe(self) -> str:
-        return "native, causal" if self.is_causal else "native"
+        return "causal" if self.is_causal else ""
 
 
 def _bounds(layout: TokenLayout, kernel: str) -> Tensor | None:
@@ -116,13 +116,13 @@ def _mask_for_torch(layout: TokenLayout) -> Tensor:
     return layout.mask.dense(_CPU)
 
 
-class _Attention(torch.autograd.Function):
+class _NativeAttention(torch.autograd.Function):
     """The native attention. It saves its inputs, its output and each query's log-sum-exp."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        op: Attention,
+        op: NativeAttention,
         scale: float,
         bounds: Tensor | None,
         query: Tensor,

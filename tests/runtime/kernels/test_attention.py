@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from lorapass.runtime.kernels.cpu.operations import AttentionTensors
 from lorapass.runtime.kernels.select import native_kernels
-from lorapass.runtime.ops.attention.native import Attention
+from lorapass.runtime.ops.attention.native import NativeAttention
 from lorapass.runtime.ops.token_layout import BuildTokenLayout
 from tests.support.gradients import assert_matches, result_and_grads
 
@@ -50,7 +50,7 @@ def layout_of(mask, inputs):
 
 def check(operations, inputs, mask=None, is_causal=False, scale=None, label=""):
     op = functools.partial(
-        Attention(operations.name, is_causal), mask=layout_of(mask, inputs), scale=scale
+        NativeAttention(operations.name, is_causal), mask=layout_of(mask, inputs), scale=scale
     )
 
     def formula(*tensors):
@@ -71,7 +71,7 @@ def compute_dtype(request, operations):
 def rounding_errors(operations, compute_dtype, inputs, grad, mask=None):
     """Of the result and of each gradient, against float64."""
     op = functools.partial(
-        Attention(operations.name, False, compute_dtype), mask=layout_of(mask, inputs)
+        NativeAttention(operations.name, False, compute_dtype), mask=layout_of(mask, inputs)
     )
     formula = functools.partial(F.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
     found = map(torch.detach, result_and_grads(op, inputs, grad))
@@ -114,7 +114,10 @@ def test_sixteen_bits_suit_any_magnitude_and_equal_values(operations, compute_dt
 
 
 def test_in_sixteen_bits_no_query_feels_a_key_that_it_does_not_see(operations, compute_dtype):
-    inputs, attend = torch.randn(3, 1, 2, 150, 16), Attention(operations.name, True, compute_dtype)
+    inputs, attend = (
+        torch.randn(3, 1, 2, 150, 16),
+        NativeAttention(operations.name, True, compute_dtype),
+    )
     before = attend(*inputs)
     inputs[:, :, :, 101:] *= 1000
     assert torch.equal(attend(*inputs)[:, :, :101], before[:, :, :101])
@@ -148,7 +151,7 @@ def test_random_cases(operations, notices):
 )
 def test_nothing_to_attend_gives_zeros(operations, batch, count, queries, keys):
     inputs = [torch.randn(batch, count, tokens, 8) for tokens in (queries, keys, keys)]
-    found = result_and_grads(Attention(operations.name), inputs, torch.ones_like(inputs[0]))
+    found = result_and_grads(NativeAttention(operations.name), inputs, torch.ones_like(inputs[0]))
     for result, like in zip(found, [inputs[0], *inputs], strict=True):
         assert torch.equal(result, torch.zeros_like(like))
 
@@ -160,14 +163,14 @@ def test_one_row_of_keys_serves_a_batch(operations):
 def test_scores_far_from_zero_neither_overflow_nor_vanish(operations):
     query, value = torch.ones(2, 1, 3, 1), torch.randn(2, 1, 200, 4)
     key = torch.stack([torch.arange(200.0) * 1000, -1000 - torch.arange(200.0) * 1000])
-    result = Attention(operations.name)(query, key.view(2, 1, 200, 1), value)
+    result = NativeAttention(operations.name)(query, key.view(2, 1, 200, 1), value)
     assert torch.equal(result[:, 0, 0], torch.stack([value[0, 0, -1], value[1, 0, 0]]))
 
 
 def test_a_nan_reaches_the_queries_that_see_it(operations):
     query, key, value = torch.randn(3, 1, 1, 20, 8)
     key[0, 0, 12, 3] = torch.nan
-    result = Attention(operations.name, is_causal=True)(query, key, value)
+    result = NativeAttention(operations.name, is_causal=True)(query, key, value)
     assert torch.equal(result[0, 0].isnan().all(1), torch.arange(20) >= 12)
 
 
@@ -184,7 +187,9 @@ def test_other_masks_go_to_torch_with_a_notice(operations, notices, shape):
 def test_threads_give_the_same_bits_each_time(operations):
     torch.set_num_threads(5)
     inputs = [torch.randn(1, count, 300, 16) for count in (4, 2, 2)]
-    run = functools.partial(result_and_grads, Attention(operations.name, True), inputs, inputs[0])
+    run = functools.partial(
+        result_and_grads, NativeAttention(operations.name, True), inputs, inputs[0]
+    )
     first = run()
     for _ in range(3):
         torch.testing.assert_close(run(), first, rtol=0, atol=0)
@@ -194,7 +199,7 @@ def test_the_result_lies_by_token_and_no_scores_are_saved(operations):
     inputs = [torch.randn(2, count, 50, 4, requires_grad=True) for count in (6, 2, 2)]
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
-        result = Attention(operations.name, True)(*inputs)
+        result = NativeAttention(operations.name, True)(*inputs)
     assert result.transpose(1, 2).is_contiguous()
     assert saved == [2400, 800, 800, 2400, 600]
 

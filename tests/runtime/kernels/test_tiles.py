@@ -15,7 +15,7 @@ from lorapass.runtime.kernels import KernelArgs, kernel_for, select
 from lorapass.runtime.kernels.cpu import abi
 from lorapass.runtime.kernels.cpu.library import find_library
 from lorapass.runtime.kernels.cpu.matrix_units import connect_torch
-from lorapass.runtime.ops.attention.native import Attention
+from lorapass.runtime.ops.attention.native import NativeAttention
 from lorapass.runtime.quant.format import WeightFormat
 from tests.runtime.kernels.test_attention import ROUNDED, rounding_errors
 from tests.runtime.kernels.test_linears import BF16, Case, one_thread  # noqa: F401
@@ -90,7 +90,7 @@ def test_new_lengths_soon_need_no_new_shapes(on_tiles):
         for length in lengths:
             x, y = torch.ones(2, length, 16)
             kernel.backward(x, [part], [y], kernel.forward(x, [part], [y], BF16), None, BF16)
-            Attention(kernel.name, True, BF16)(*[x[None, None]] * 3)
+            NativeAttention(kernel.name, True, BF16)(*[x[None, None]] * 3)
         return set(on_tiles.shapes)
 
     early = shapes_after(range(64, 321, 16))
