@@ -14,8 +14,8 @@ from tests.support.models import randomized
 def exported(model, args=(), kwargs=None, dynamic_dims=(0,), **options):
     """A program of a copy of `model`, in which those dims of every input are dynamic."""
     inputs = (*args, *(kwargs or {}).values())
-    shapes = tree_map(lambda each: dict.fromkeys(dynamic_dims[: each.ndim], Dim.AUTO), inputs)
-    shapes = shapes if dynamic_dims else None
+    dims = dict.fromkeys(dynamic_dims, Dim.AUTO)
+    shapes = tree_map(lambda _: dims, inputs) if dims else None
     return torch.export.export(copy.deepcopy(model), args, kwargs, dynamic_shapes=shapes, **options)
 
 
