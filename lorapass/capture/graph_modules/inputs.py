@@ -30,11 +30,13 @@ class RecordedInputs:
 
     `conditions` are Python expressions in the arguments of `forward`. Each of the `calls` has the
     leaves of arguments with that `structure`: first a small call, then the one that was exported.
+    That one gave so many arguments by position as `positional` says.
     """
 
     conditions: tuple[str, ...]
     structure: pytree.TreeSpec
     calls: tuple[tuple[Any, ...], ...]
+    positional: int
 
     @classmethod
     def of(cls, module: Any, graph: fx.Graph) -> Self | None:
@@ -45,6 +47,8 @@ class RecordedInputs:
         )
         if info is None or not inputs or not all("val" in node.meta for node in inputs):
             return None
+        if [each.type for each in info.in_spec.children()] != [tuple, dict]:  # From `make_fx`.
+            return None
         values = [node.meta["val"] for node in inputs]
         args, kwargs = pytree.tree_unflatten(values, info.in_spec)
         arguments = dict(zip(info.orig_args, (*args, *kwargs.values()), strict=True))
@@ -52,7 +56,7 @@ class RecordedInputs:
         conditions = (*_conditions(arguments, ranges), *_torchs_conditions(module))
         leaves, structure = pytree.tree_flatten(arguments)
         calls = (tuple(_recorded(v, sizes) for v in leaves) for sizes in (_small_sizes(leaves), {}))
-        return cls(tuple(dict.fromkeys(conditions)), structure, tuple(calls))
+        return cls(tuple(dict.fromkeys(conditions)), structure, tuple(calls), len(args))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -63,6 +67,12 @@ class RecordedInputs:
         names = {**SYMPY_INTERP, "math": math, "inf": math.inf, "_refuse": _refuse}
         exec(f"def forward{signature}:\n{''.join(checks)}    return\n", names)
         return names["forward"]
+
+    def as_exported(self, example: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Positional and keyword arguments as in the export, the only way that torch takes them."""
+        names = self.structure.context
+        args = tuple(example[name] for name in names[: self.positional])
+        return args, {name: example[name] for name in names[self.positional :]}
 
     def examples(self) -> Iterator[dict[str, Any]]:
         """Keyword arguments to try, the smallest first."""

@@ -96,9 +96,13 @@ def _by_name(node: Any, name: str) -> Call | None:
     has_gaps = any(isinstance(each, list | tuple) and None in each for each in args)
     if name.startswith("_") or has_gaps or (name.rstrip("_") in ("add", "sub") and len(args) > 2):
         return None
+    names = [each.name for each in node.target._schema.arguments]
+    if "reduction" in names[len(args) :]:  # The bindings have another default than the ops.
+        kwargs = {**kwargs, "reduction": _named_arguments(node)["reduction"]}
     is_on_tensor = bool(args) and isinstance(args[0], fx.Node) and _is_tensor_first(node)
     # Where torch wraps a binding in Python, the wrapper may take other arguments.
-    if is_on_tensor and hasattr(torch._C.TensorBase, name) and name not in vars(Tensor):
+    is_method = callable(getattr(torch._C.TensorBase, name, None)) and name not in vars(Tensor)
+    if is_on_tensor and is_method:
         return Call(name, args, kwargs)
     function = getattr(torch._C._VariableFunctions, name, None)
     if function is None or function is not getattr(torch, name, None):
@@ -151,6 +155,11 @@ def _to_copy(x: fx.Node, dtype: Any, **options: Any) -> Call | None:
     return _to(x, dtype=dtype, copy=not is_cast, **options)
 
 
+def copied_into(x: Tensor, source: Tensor) -> Tensor:
+    """`aten.copy`, which itself has no derivative."""
+    return x.clone().copy_(source)
+
+
 def _embedding(weight: Any, indices: Any, padding_idx: int, **options: Any) -> Call:
     kwargs = {name: value for name, value in options.items() if value}
     return Call(F.embedding, (indices, weight, None if padding_idx < 0 else padding_idx), kwargs)
@@ -183,6 +192,7 @@ _RULES: dict[str, Callable[..., Call | fx.Node | None]] = {
     "mT": lambda x: Call(getattr, (x, "mT")),
     "to": _to,
     "_to_copy": _to_copy,
+    "copy": lambda x, src, non_blocking: Call(copied_into, (x, src)),
     "constant_pad_nd": lambda x, pad, value: Call(F.pad, (x, pad, "constant", value)),
     "einsum": lambda equation, tensors, path: Call(torch.einsum, (equation, *tensors)),
     "embedding": _embedding,
