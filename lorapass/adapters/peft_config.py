@@ -27,12 +27,12 @@ def peft_config(
     # PEFT would take a bare `down_proj` for the experts' too.
     is_sparse = any(site.site.experts or site.is_router for site in decisions.sites)
     part = model.get_submodule(naming.part)
-    task = _task_type(naming.kind, part)
+    task = _task_type(naming.model_class, part)
     return {
         "peft_type": "LORA",
         "task_type": task,
         # Without a task, AutoPeftModel and each of its siblings build this class.
-        **({} if task else {"auto_mapping": _auto_mapping(naming.kind)}),
+        **({} if task else {"auto_mapping": _auto_mapping(naming.model_class)}),
         "base_model_name_or_path": getattr(part, "name_or_path", None) or None,
         "r": plan.rank,
         "lora_alpha": plan.alpha,
@@ -93,7 +93,7 @@ def _target_modules(naming: Naming, adapted: list[str]) -> list[str] | str:
     """
     others = set(naming.modules) - set(adapted)
     suffixes = sorted({name.rpartition(".")[2] for name in adapted})
-    spellings = [] if naming.part else [adapted] if naming.places else [suffixes, adapted]
+    spellings = [] if naming.part else [adapted] if naming.child_paths else [suffixes, adapted]
     for names in spellings:
         if not any(matches(names, other) for other in others):
             return names

@@ -33,7 +33,7 @@ class Request:
         max_new_tokens: int,
         thinking: bool | None = None,
     ) -> Self:
-        """An encoder gets the prompt as it is. Any other model gets it as a user's message."""
+        """Tokenize a prompt: as it is for an encoder, and else as a user's message."""
         chat, limits = ChatFormat(tokenizer, config), ModelLimits.of(config)
         is_plain = config.is_encoder_decoder and not tokenizer.chat_template
         try:
@@ -93,11 +93,15 @@ def answer(
         model.train(was_training)
     on_text("\n")
     if int(output[0, -1]) not in end_ids:
-        notice(f"the answer was cut off after {request.max_new_tokens} tokens")
+        notice(
+            f"the answer was cut off after {request.max_new_tokens} tokens: see --max-new-tokens"
+        )
     return streamer.text
 
 
 class _AnswerStreamer(TextStreamer):
+    """Collects the answer's text, and hands on each piece as it is made."""
+
     def __init__(self, tokenizer: Any, on_text: Callable[[str], object]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.text = ""

@@ -69,6 +69,7 @@ class PretrainedSource:
         self._resized: set[str] = set()
 
     def prepare(self, plan: Plan, vocab_size: int | None) -> Decisions:
+        """Decide for the model, and read its buffers. No weight is read yet."""
         model = self.model
         if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
             raise PlanError(f"vocab_size={vocab_size!r} is invalid: it must be a number from 1")
@@ -91,14 +92,14 @@ class PretrainedSource:
         return decisions
 
     def prepare_for(self, adapter: StoredAdapter, base: Plan, any_task: bool = False) -> Decisions:
-        """With the adapter's shape and vocabulary. One that does not fit is refused.
+        """Decide with the adapter's shape and vocabulary. One that does not fit is refused.
 
         `model` becomes the class that it was trained on: a language model, unless `any_task`.
         """
         self.model = skeleton_for(adapter, self.pretrained, self.model)
         if not any_task and not self.model.can_generate():
-            kind = type(self.model).__name__
-            raise AdapterError(f"{adapter.folder} is for a {kind}, which writes no text")
+            name = type(self.model).__name__
+            raise AdapterError(f"{adapter.folder} is for a {name}, which writes no text")
         stacks = [path for path, p in self.model.named_parameters() if p.ndim == 3]
         adapter = adapter.for_model(self.model).naming(stacks)
         self._supplied = {key.removeprefix(PREFIX): t for key, t in adapter.tensors.items()}
@@ -109,6 +110,7 @@ class PretrainedSource:
         return decisions
 
     def compile(self, decisions: Decisions) -> None:
+        """Read the weights, and transform the model as decided."""
         with explaining_out_of_memory(self.pretrained.name, decisions.plan, self.device, None):
             compile_model(self.model, decisions, self.read, device=self.device)
         origin_of(self.model).foreign |= self._resized
@@ -151,5 +153,5 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def tokenizer_of(pretrained: Pretrained, adapter: Path | None) -> Any:
-    """The one saved beside the adapter, which may have added tokens, or else the model's."""
+    """The tokenizer beside the adapter, which may have added tokens, or else the model's."""
     return pretrained.tokenizer(adapter if adapter and has_tokenizer(adapter) else None)

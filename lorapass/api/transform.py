@@ -142,7 +142,9 @@ def decide_together(
 
 
 def _require_own_devices(devices: set[torch.device]) -> None:
-    require_same("devices", {"the kind": sorted({device.type for device in devices})}, PlanError)
+    require_same(
+        "devices", {"the device type": sorted({device.type for device in devices})}, PlanError
+    )
     users: dict[str, int] = {}
     for rank, gpus in enumerate(from_everyone(set(filter(None, map(identity_of, devices))))):
         for gpu in gpus:

@@ -43,7 +43,7 @@ def bind(model: nn.Module, decisions: Decisions, source: Source) -> None:
 
 
 def bind_weightless(weightless: nn.Module, decisions: Decisions) -> None:
-    """The same for a weightless twin, whose new tensors are stubs too."""
+    """Bind a weightless copy, whose new tensors are stubs too."""
     _bind(weightless, decisions, weightless.get_parameter, weightless=True)
 
 
@@ -83,12 +83,13 @@ def rebind_values(model: nn.Module, decisions: Decisions, path: str, values: Ten
 
 
 def owner_of(model: nn.Module, parameter: str) -> tuple[nn.Module, str]:
+    """The module that holds the parameter at a path, and its attribute there."""
     path, _, attribute = parameter.rpartition(".")
     return model.get_submodule(path), attribute
 
 
 def weight_names(model: nn.Module, decisions: Decisions) -> dict[int, str]:
-    """By the id of the tensor that holds it: each site's name, and each staged weight's path."""
+    """The name of each site and each stage's weight, by the id of the tensor that holds it."""
     paths = {path: path for path in decisions.pipeline.holders}
     paths |= {site.parameter: site.name for site in (*decisions.tables, *decisions.sites)}
     return {id(stored_weight(*owner_of(model, path))): name for path, name in paths.items()}
@@ -163,6 +164,7 @@ def quantized(site: Site, values: Tensor) -> Tensor:
 
 
 def _norms(whole: Tensor, site: Site, is_stub: bool) -> Tensor:
+    """For DoRA, the norm of each output's weights."""
     if is_stub:
         return torch.ones(site.whole_format.rows, dtype=torch.float32)
     return dequantize(site.matrix(whole), site.whole_format).norm(dim=1)
@@ -210,7 +212,7 @@ def _widen_buffers(model: nn.Module) -> None:
 
 
 def initial_adapter(decision: SiteDecision, seed: int, weightless: bool) -> list[Tensor]:
-    """PEFT's distribution, drawn from the seed and the site's name alone."""
+    """`A` and `B` in PEFT's distribution, drawn from the seed and the site's name alone."""
     if not decision.rank:
         return []
     format, (a_shape, b_shape) = decision.site.whole_format, decision.adapter_shapes

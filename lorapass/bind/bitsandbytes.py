@@ -16,13 +16,13 @@ _MARKS = ("is_quantized", "is_loaded_in_4bit", "hf_quantizer", "quantization_met
 
 def is_linear_4bit(module: nn.Module) -> bool:
     return any(
-        (kind.__module__.partition(".")[0], kind.__name__) == ("bitsandbytes", "Linear4bit")
-        for kind in type(module).__mro__
+        (cls.__module__.partition(".")[0], cls.__name__) == ("bitsandbytes", "Linear4bit")
+        for cls in type(module).__mro__
     )
 
 
 def packed_weights(model: nn.Module) -> dict[str, Packed]:
-    """By each weight's path."""
+    """The bytes and format of each `Linear4bit` weight, by its path."""
     found = {}
     for path, module in _layers(model):
         state = getattr(module.weight, "quant_state", None)
@@ -40,7 +40,7 @@ def packed_weights(model: nn.Module) -> dict[str, Packed]:
 
 
 def make_plain(model: nn.Module) -> None:
-    """Each becomes an `nn.Linear` with a stub for its weight."""
+    """Turn each `Linear4bit` into an `nn.Linear` with a stub for its weight."""
     layers = [module for _, module in _layers(model)]
     packed = {id(module.weight) for module in layers}
     floats = (p.dtype for p in model.parameters() if id(p) not in packed and p.is_floating_point())

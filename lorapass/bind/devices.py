@@ -8,7 +8,7 @@ from lorapass.capture.weightless import is_stub
 
 
 def move_the_rest(model: nn.Module, device: torch.device) -> None:
-    """Buffers, and the empty parameter of a stage that has no adapter."""
+    """Move the buffers, and the empty parameter of a stage that has no adapter."""
     moved = {buffer: buffer.to(device) for buffer in model.buffers()}
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -18,7 +18,7 @@ def move_the_rest(model: nn.Module, device: torch.device) -> None:
 
 
 def move_stubs(model: nn.Module, device: torch.device) -> None:
-    """Another stage's weights. A trace needs them on the device of the rest, in no more memory."""
+    """Move the stubs of other stages' weights, which a trace needs on the device of the rest."""
     moved: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
         for name, value in list(vars(module).items()):

@@ -30,10 +30,11 @@ Source = Callable[[str], Tensor | Packed]
 
 @dataclass(eq=False)
 class Origin:
-    """All by path. `originals` has the foreign weights as they were before quantization.
+    """What binding notes of a model's frozen tensors, all by path.
 
-    `samples` are of the whole parameters as they arrived, and `checksums` of what this rank holds.
-    `declared` has the transformers models that are the text part of a larger one.
+    `originals` has the foreign weights as they were before quantization. `samples` are of the whole
+    parameters as they arrived, and `checksums` of what this rank holds. `declared` has the
+    transformers models that are the text part of a larger one.
     """
 
     foreign: set[str] = field(default_factory=set)
@@ -61,7 +62,7 @@ class Origin:
         return origin
 
     def attach(self, model: nn.Module, decisions: Decisions) -> None:
-        """To the model, once that is bound."""
+        """Put it on the model, once that is bound."""
         self.checksums = {p: checksum(t) for p, t in plain_tensors(model, decisions).items()}
         for path, parameter in decisions.parameters.items():
             if parameter.shared_as in self.samples:
@@ -69,7 +70,7 @@ class Origin:
         vars(model)[ORIGIN_ATTRIBUTE] = self
 
     def has_changed(self, path: str, tensor: Tensor) -> bool:
-        """Since binding. After a cast of the model, only the sample is left to go by."""
+        """Whether a tensor has changed since binding. After a cast, only the sample can tell."""
         if path not in self.checksums:
             return True
         if self.checksums[path][0] == tensor.dtype:
@@ -90,7 +91,7 @@ def plain_tensors(model: nn.Module, decisions: Decisions) -> dict[str, Tensor]:
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
-    """As `state_dict` has it, with no hook run, and a module that is held twice listed once."""
+    """The tensors of `state_dict`, with no hook run, and a module held twice listed once."""
     return {
         joined(path, name): tensor
         for path, module in model.named_modules()

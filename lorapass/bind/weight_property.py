@@ -77,20 +77,20 @@ def bind_weight(
             slots.salt, torch.tensor(salt, device=stored.device), persistent=False
         )
     setattr(module, slots.site, site.encode())
-    _add_kind(module, _Kind(attribute, is_own_tensor, len(adapter), bool(site.dropout)))
+    _add_property(module, _WeightSpec(attribute, is_own_tensor, len(adapter), bool(site.dropout)))
 
 
 def bind_trained(module: nn.Module, attribute: str, dtype: torch.dtype) -> None:
     """Let the model see as `dtype` an fp32 parameter, whose updates half precision would lose."""
     like = stored_weight(module, attribute).new_empty(0, dtype=dtype)
     module.register_buffer(Slots.of(attribute).like, like, persistent=False)
-    _add_kind(module, _Kind(attribute, is_trained=True))
+    _add_property(module, _WeightSpec(attribute, is_trained=True))
 
 
-def _add_kind(module: nn.Module, kind: "_Kind") -> None:
+def _add_property(module: nn.Module, spec: "_WeightSpec") -> None:
     base: Any
-    base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
-    module.__class__ = _bound_class(base, (*kinds, kind))
+    base, specs = getattr(type(module), "_bound_as", (type(module), ()))
+    module.__class__ = _bound_class(base, (*specs, spec))
 
 
 def stored_weight(module: nn.Module, attribute: str) -> Tensor:
@@ -101,23 +101,26 @@ def stored_weight(module: nn.Module, attribute: str) -> Tensor:
 
 
 def make_absent(module: nn.Module, attribute: str, stub: nn.Parameter) -> None:
+    """Replace a parameter by a stub that is no longer among the module's parameters."""
     del module._parameters[attribute]
     module.__dict__[attribute] = stub
 
 
 def unbind_weights(weightless: nn.Module) -> None:
-    """Undo binding on a weightless twin, but for the bound weights themselves, which are gone."""
+    """Undo binding on a weightless copy, but for the bound weights themselves, which are gone."""
     for module in weightless.modules():
-        base, kinds = getattr(type(module), "_bound_as", (type(module), ()))
+        base, specs = getattr(type(module), "_bound_as", (type(module), ()))
         module.__class__ = base
-        for slot in (slot for kind in kinds for slot in Slots.of(kind.attribute)):
+        for slot in (slot for spec in specs for slot in Slots.of(spec.attribute)):
             if hasattr(module, slot):
                 delattr(module, slot)
         for name in [name for name, v in vars(module).items() if isinstance(v, nn.Parameter)]:
             del module.__dict__[name]
 
 
-class _Kind(NamedTuple):
+class _WeightSpec(NamedTuple):
+    """What the property for one weight has to do. Layers that agree in it share a class."""
+
     attribute: str
     is_own_tensor: bool = False
     adapter_tensors: int = 0
@@ -126,28 +129,30 @@ class _Kind(NamedTuple):
 
 
 @functools.cache
-def _bound_class(base: Any, kinds: tuple[_Kind, ...]) -> type[nn.Module]:
+def _bound_class(base: Any, specs: tuple[_WeightSpec, ...]) -> type[nn.Module]:
+    """The subclass of `base` that has a property for each of these weights."""
+
     def reduce(module: nn.Module, protocol: int) -> Any:
-        return _new_bound, (base, kinds), module.__getstate__()
+        return _new_bound, (base, specs), module.__getstate__()
 
     def register_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if any(kind.attribute == name and kind.is_own_tensor for kind in kinds):
+        if any(spec.attribute == name and spec.is_own_tensor for spec in specs):
             raise ModelError(WRITTEN_WEIGHT)
         base.register_parameter(module, name, param)
 
-    members: dict[str, Any] = {kind.attribute: _weight_property(kind) for kind in kinds}
+    members: dict[str, Any] = {spec.attribute: _weight_property(spec) for spec in specs}
     members["register_parameter"] = register_parameter
-    extras = {"_bound_as": (base, kinds), "__reduce_ex__": reduce, "__module__": base.__module__}
+    extras = {"_bound_as": (base, specs), "__reduce_ex__": reduce, "__module__": base.__module__}
     return type(base.__name__, (base,), {**members, **extras})
 
 
-def _new_bound(base: Any, kinds: tuple[_Kind, ...]) -> nn.Module:
-    return object.__new__(_bound_class(base, kinds))
+def _new_bound(base: Any, specs: tuple[_WeightSpec, ...]) -> nn.Module:
+    return object.__new__(_bound_class(base, specs))
 
 
-def _weight_property(kind: _Kind) -> property:
+def _weight_property(spec: _WeightSpec) -> property:
     # Dynamo traces the getter for each linear, so it does as little as it can.
-    attribute, is_own_tensor, adapter_tensors, drops, is_trained = kind
+    attribute, is_own_tensor, adapter_tensors, drops, is_trained = spec
     stored_at, a_at, b_at, magnitude_at, norms_at, salt_at, site_at, like_at = Slots.of(attribute)
 
     def trained(module: Any) -> Tensor:
@@ -178,7 +183,7 @@ def _weight_property(kind: _Kind) -> property:
 
 @torch.compiler.disable
 def _rounded_copy(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    """A write to it would be lost, and is refused."""
+    """A trained weight in the model's dtype. A write to it would be lost, and is refused."""
     with torch.enable_grad():
         recipe = Recipe(lambda each: each.to(dtype), [stored], stored.shape, dtype, is_weight=True)
         return LazyTensor.of(recipe)

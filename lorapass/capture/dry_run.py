@@ -34,6 +34,8 @@ class DryRunError(Exception):
 
 @dataclass(frozen=True)
 class Targets:
+    """The labels that a cross-entropy was given."""
+
     labels: Tensor
     ignore_index: int
 
@@ -104,6 +106,8 @@ def _record_in_mode(weightless: nn.Module, example: Mapping[str, Any], training:
 
 
 class _Recorder(TorchFunctionMode):
+    """Builds a graph of the torch-level calls that run under it."""
+
     def __init__(self, parameter_names: Mapping[int, str]) -> None:
         super().__init__()
         self._graph = fx.Graph()

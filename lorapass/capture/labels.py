@@ -13,7 +13,7 @@ from lorapass.passes.analysis.weight_usage import Labelling
 
 
 def find_labelling(weightless: nn.Module, known: Mapping[str, Any] | None) -> Labelling | None:
-    """None if the loss is no cross-entropy on labels. `known` is an input that runs."""
+    """Which labels the loss counts, or None if it is no cross-entropy. `known` is an example."""
     for example in itertools.chain([known] if known else [], guess_examples(weightless)):
         key = next((key for key in LABELS if isinstance(example.get(key), Tensor)), None)
         if key is None or not example[key].ndim or example[key].is_floating_point():

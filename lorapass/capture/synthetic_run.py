@@ -1,4 +1,4 @@
-"""Runs of a weightless twin whose results vary with their inputs, as a real model's do.
+"""Runs of a weightless copy whose results vary with their inputs, as a real model's do.
 
 Small parameters get random values. An op on a large one is answered by a cheap function of each
 token's own features, so a row's result depends on other rows only where the model mixes them.
@@ -45,7 +45,7 @@ class SyntheticRun:
                 settings["chunk_size"] = min(settings["chunk_size"], _LONGEST_CHUNK)
 
     def __call__(self, batch: Mapping[str, Any]) -> Any:
-        """In fp32, and without randomness."""
+        """The output for a batch, in fp32 and without randomness."""
         mode = _SyntheticMode(batch, self.singled_out)
         with (
             torch.random.fork_rng(devices=[]),
@@ -59,7 +59,7 @@ class SyntheticRun:
 
 
 def varied(values: Tensor, generator: torch.Generator) -> Tensor:
-    """In fp32, and with no two alike: weights that happen to be equal would hide their effect."""
+    """The values in fp32, with no two alike: equal weights would hide their effect."""
     return values.float() * (1 - torch.rand(values.shape, generator=generator) / 2)
 
 
@@ -92,6 +92,8 @@ def users_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
 
 
 class _SyntheticMode(TorchFunctionMode):
+    """Answers ops on large weights, drops randomness, and notes what ids are compared with."""
+
     def __init__(self, batch: Mapping[str, Any], singled_out: dict[str, set[int]]) -> None:
         super().__init__()
         # The input that each tensor of integers comes from. Holding it keeps its id unique.
@@ -143,6 +145,8 @@ def _answer(zeros: Tensor, activations: list[Tensor]) -> Tensor:
     if x is None or not x.numel() or (dims := common_dims(x)) < 1:
         return zeros
     features = x.reshape(*x.shape[:dims], -1).float()
-    places = torch.arange(math.prod(zeros.shape[dims:]))
-    phases = features[..., places % features.shape[-1]] * places.cos() + places.square().sin()
+    positions = torch.arange(math.prod(zeros.shape[dims:]))
+    phases = (
+        features[..., positions % features.shape[-1]] * positions.cos() + positions.square().sin()
+    )
     return phases.sin().view(zeros.shape).to(zeros.dtype)

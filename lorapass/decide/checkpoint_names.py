@@ -22,15 +22,16 @@ _PATHS = re.compile(r"([\w|]|\\\W)+")
 
 @dataclass(frozen=True)
 class Naming:
-    """For the adapter of the module at `part`. PEFT gets a `kind`, with these `modules`.
+    """The paths in the file of an adapter for the module at `part`, and the way back.
 
-    `places` has the path in that class of each of the part's children, where it is another.
+    PEFT gets a `model_class`, with these `modules`. `child_paths` has the path in that class of
+    each of the part's children, where it is another.
     """
 
     part: str
-    kind: type
+    model_class: type
     modules: tuple[str, ...]
-    places: Mapping[str, str]
+    child_paths: Mapping[str, str]
 
     @classmethod
     def of(cls, model: nn.Module, part: str) -> Self:
@@ -43,14 +44,14 @@ class Naming:
         return is_within(path, self.part)
 
     def in_file(self, path: str) -> str:
-        return _moved(path.removeprefix(self.part).removeprefix("."), self.places)
+        return _moved(path.removeprefix(self.part).removeprefix("."), self.child_paths)
 
     def in_model(self, path: str) -> str:
         return joined(self.part, _moved(path, self._children))
 
     def plan_in_model(self, plan: Plan) -> Plan:
-        """Names are matched by their ends, so only a regex needs a wrapper's prefix."""
-        escaped = {re.escape(place): re.escape(own) for place, own in self._children.items()}
+        """The plan with the model's own paths. Only a regex needs a wrapper's prefix."""
+        escaped = {re.escape(declared): re.escape(own) for declared, own in self._children.items()}
         changes: dict[str, Any] = {}
         for setting in ("targets", "exclude", "train_modules", "target_parameters"):
             if not isinstance(names := getattr(plan, setting), str):
@@ -66,7 +67,7 @@ class Naming:
 
     @property
     def _children(self) -> dict[str, str]:
-        return {place: child for child, place in self.places.items()}
+        return {declared: child for child, declared in self.child_paths.items()}
 
 
 def saved_part(model: nn.Module, paths: Iterable[str]) -> str:
@@ -76,15 +77,15 @@ def saved_part(model: nn.Module, paths: Iterable[str]) -> str:
 
 
 def plan_in_model(model: nn.Module, plan: Plan) -> Plan:
-    """A plan may spell paths as the declared class has them, as a saved adapter's does."""
+    """The plan with the model's own paths, where it has the declared class's, as adapters do."""
     names = (plan.targets, plan.exclude, plan.train_modules, plan.target_parameters)
     if "." not in str((names, list(plan.rank_pattern), list(plan.alpha_pattern))):
         return plan  # Which spares building that class.
     return Naming.of(model, saved_part(model, ())).plan_in_model(plan)
 
 
-def _moved(path: str, places: Mapping[str, str], dot: str = ".") -> str:
-    for old, new in places.items():
+def _moved(path: str, moves: Mapping[str, str], dot: str = ".") -> str:
+    for old, new in moves.items():
         if path == old or path.startswith(old + dot):
             return new + path.removeprefix(old)
     return path

@@ -1,7 +1,7 @@
 """What becomes of a model under a plan, as plain data. `inspect` prints it and `bind` obeys it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ import torch
 from lorapass.config.plan import Plan
 from lorapass.distributed.coordinate import MeshCoordinate
 from lorapass.passes.analysis.weight_usage import Labelling
-from lorapass.passes.ir.program import Pass, Skip
+from lorapass.passes.ir.program import Skip
+from lorapass.passes.manager import PassSelector
 from lorapass.runtime.ops.linear.site import Site
 
 # Below this many weights in its linears, a model's steps are mostly other work.
@@ -18,7 +19,7 @@ LEAST_WEIGHTS = 2**24
 
 
 class Parameter(NamedTuple):
-    """As the plain model has it. `shared_as` is its first path, which differs if it is tied."""
+    """A parameter of the plain model. `shared_as` is its first path, which differs under a tie."""
 
     shared_as: str
     shape: tuple[int, ...]
@@ -55,10 +56,10 @@ class SiteDecision:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`holders` has the stages that use each matrix, by its first path.
+    """The stages: each one's share of the `costs`, and as `holders` those that use each matrix.
 
-    Frozen vectors are everywhere. Stage `s` runs on the pipeline's rank `s % pp`.
-    `costs` are shares of the whole.
+    A matrix goes by its first path, and frozen vectors are everywhere. Stage `s` runs on the
+    pipeline's rank `s % pp`.
     """
 
     costs: tuple[float, ...] = (1.0,)
@@ -67,10 +68,11 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Decisions:
-    """For the rank at `coordinate`. `example` is an input that the model accepts, if one is known.
+    """All that is decided for a model, for the rank at `coordinate`.
 
-    `tables` are the embeddings that are divided by vocabulary. `parameters` has every path of the
-    plain model, and `trained` those that are trained whole.
+    `example` is an input that the model accepts, if one is known. `tables` are the embeddings that
+    are divided by vocabulary. `parameters` has every path of the plain model, and `trained` those
+    that are trained whole.
     """
 
     plan: Plan
@@ -84,7 +86,7 @@ class Decisions:
     parameters: Mapping[str, Parameter]
     trained: tuple[str, ...]
     # The user's function from the standard passes to those that run.
-    passes: Callable[[list[Pass]], Sequence[Pass]] | None = None
+    passes: PassSelector | None = None
 
     @property
     def own_stages(self) -> range:
@@ -100,7 +102,7 @@ class Decisions:
         return stages is None or any(stage in self.own_stages for stage in stages)
 
     def stage_of(self, site: SiteDecision) -> int:
-        """A head that is tied to the embedding runs in the last stage that has its weight."""
+        """The stage that runs a site. For a head tied to the embedding, the last that has it."""
         return self.pipeline.holders.get(site.shared_as, (0,))[-1]
 
     def runs(self, site: SiteDecision) -> bool:
@@ -109,12 +111,13 @@ class Decisions:
 
     @property
     def holders_by_name(self) -> dict[str, tuple[int, ...]]:
-        """Also under the names of sites, as programs know their weights."""
+        """The pipeline's `holders`, also under the names of sites, which programs go by."""
         holders = self.pipeline.holders
         sites = (site for site in (*self.tables, *self.sites) if site.shared_as in holders)
         return {**holders, **{site.name: holders[site.shared_as] for site in sites}}
 
 
 def measures_int8(plan: Plan, sites: Sequence[SiteDecision]) -> bool:
+    """Whether a trial decides if gradients pass through frozen weights in int8."""
     weights = sum(math.prod(each.site.shape) for each in sites)
     return plan.int8_backward == plan.precision == "auto" and weights >= LEAST_WEIGHTS

@@ -14,7 +14,7 @@ ORIGIN_ATTRIBUTE = "_lorapass_origin"
 
 
 def declared_classes(model: nn.Module) -> dict[str, "Declared"]:
-    """By path, for each transformers model in it whose checkpoint declares a larger class."""
+    """The larger classes, by the path of each transformers model whose checkpoint declares one."""
     if ORIGIN_ATTRIBUTE in vars(model):
         return vars(model)[ORIGIN_ATTRIBUTE].declared
     if not (parts := pretrained_parts(model)):

@@ -1,4 +1,4 @@
-"""Find a model's linears: by their class, and by what a survey sees the model do."""
+"""Find a model's linears: by their class, and by what a dry run sees the model do."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,10 +17,11 @@ _HEAD_WORDS = ("head", "classifier", "score")
 
 @dataclass(frozen=True)
 class Linear:
-    """`parameter` is the weight's path; `shared_as` its first path, which differs if it is tied.
+    """A weight that the model multiplies its activations by.
 
-    `reason_to_keep` says why it must stay unquantized and out of "all-linear". A stack has that
-    many `experts`, each of this `shape`.
+    `parameter` is its path, and `shared_as` its first path, which differs if it is tied.
+    `reason_to_keep` says why it must stay unquantized and out of "all-linear". A stack of experts
+    has that many `experts`, each of this `shape`.
     """
 
     name: str
@@ -34,7 +35,7 @@ class Linear:
 
 
 def find_linears(weightless: nn.Module, usages: Mapping[str, Usage]) -> list[Linear]:
-    """In the order of the model's modules. `usages` is by each parameter's first path."""
+    """The linears, in the order of their modules. `usages` is by each parameter's first path."""
     first_path = {id(parameter): name for name, parameter in weightless.named_parameters()}
     embeddings = {
         id(m.weight): m.weight for m in weightless.modules() if isinstance(m, nn.Embedding)
@@ -140,7 +141,7 @@ def _layout_by_class(module: nn.Module, attribute: str) -> bool | None:
         return None
     if isinstance(module, nn.Linear):
         return False
-    is_conv1d = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+    is_conv1d = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
     return True if is_conv1d and hasattr(module, "nf") else None
 
 
@@ -154,7 +155,7 @@ def _declared_head(model: nn.Module) -> nn.Module | None:
 
 
 def _acts_as_head(name: str, usage: Usage | None, spans_vocabulary: bool) -> bool:
-    """The last layer of a plain network is no head: it takes a loss, a vocabulary or the name."""
+    """Whether a linear is a head: it feeds the loss, or is returned as a vocabulary or by name."""
     is_named_so = name.rpartition(".")[2].endswith(_HEAD_WORDS)
     if usage is None:
         return is_named_so

@@ -7,7 +7,7 @@ from lorapass.errors import PlanError, did_you_mean
 
 
 def matches(targets: str | Sequence[str], name: str) -> bool:
-    """A string is a regex over the whole name. A list holds whole names or dotted suffixes."""
+    """Whether a name is a target. A string is a regex; a list has names or dotted suffixes."""
     if isinstance(targets, str):
         return re.fullmatch(targets, name) is not None
     return any(name == target or name.endswith(f".{target}") for target in targets)
@@ -18,13 +18,14 @@ def matches_all(targets: str | Sequence[str], names: Sequence[str]) -> bool:
 
 
 def fused_parts(name: str) -> list[str]:
-    """`gate_up_proj` stands for `gate_proj` and `up_proj`, as checkpoints and users call them."""
+    """The names that a fused weight stands for: `gate_proj` and `up_proj` for `gate_up_proj`."""
     owner, dot, leaf = name.rpartition(".")
     *words, last = leaf.split("_")
     return [f"{owner}{dot}{word}_{last}" for word in words] if len(words) > 1 else []
 
 
 def matches_stack(targets: str | Sequence[str], path: str) -> bool:
+    """Whether a stack of experts is a target, by its own name or by those of all its parts."""
     return matches(targets, path) or matches_all(targets, fused_parts(path))
 
 

@@ -16,13 +16,13 @@ MARK = "lorapass_dequantized_from"
 
 
 def mark(holder: Any, quants: set[str]) -> None:
-    """On a config, or on a module that has none."""
+    """Note the formats that a merge decoded, on a config or on a module that has none."""
     if quants:
         setattr(holder, MARK, sorted(quants.union(_marks(holder))))
 
 
 def plan_for_merged(model: nn.Module, plan: Plan) -> Plan:
-    """With the next finer format, if the model is marked with the plan's."""
+    """The plan, with the next finer format if the model is marked with the plan's own."""
     holders = (each for module in model.modules() for each in (module, vars(module).get("config")))
     marks = {quant for holder in holders for quant in _marks(holder)}
     if plan.quant not in marks:

@@ -24,7 +24,7 @@ _READ_BY_THE_MODEL = "the model reads its weight itself, where PEFT applies no a
 
 @contextlib.contextmanager
 def counting_calls(weightless: nn.Module) -> Iterator[Counter[int]]:
-    """By the id of each weight, how often the last call of the model has called its layers."""
+    """Count, by the id of each weight, how often the last call of the model calls its layers."""
     calls = Counter[int]()
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(weightless.register_forward_pre_hook(lambda *_: calls.clear()))
@@ -38,7 +38,7 @@ def counting_calls(weightless: nn.Module) -> Iterator[Counter[int]]:
 def peft_limits(
     weightless: nn.Module, linears: list[Linear], program: Program | None, calls: Counter[int]
 ) -> dict[str, str]:
-    """The reason, by each such linear's name. `program` is the survey that made the `calls`."""
+    """Why PEFT would miss a linear, by its name. `program` and `calls` are of one dry run."""
     reads = {
         name: sum(op_name(user) != "embedding" for user in node.users)
         for node, name in (program.names if program else {}).items()
@@ -75,7 +75,7 @@ def peft_limits(
 def without_unapplied(
     weightless: nn.Module, plan: Plan, sites: tuple[SiteDecision, ...]
 ) -> tuple[tuple[SiteDecision, ...], list[Skip]]:
-    """`all-linear` leaves these out of a transformers model, whose adapters others load."""
+    """The sites with no adapter where PEFT would miss it, under `all-linear` on transformers."""
     left = {
         site.name: f"{site.peft_limit}, so all-linear leaves it out"
         for site in sites

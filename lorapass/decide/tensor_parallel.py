@@ -25,6 +25,8 @@ _LEAST_CLASSES = 8
 
 
 class Shards(NamedTuple):
+    """The sites with their shardings, the divided embeddings, and what stays replicated."""
+
     sites: tuple[SiteDecision, ...]
     tables: tuple[SiteDecision, ...]
     skipped: list[Skip]
@@ -38,6 +40,7 @@ def decide_shards(
     sites: Sequence[SiteDecision],
     tp_group: TpGroup,
 ) -> Shards:
+    """Choose which linears are divided by column or by row, from a dry run's `program`."""
     fallback_reasons = {
         each.shared_as: why for each in linears if (why := _fallback_reason(each, tp_group))
     }

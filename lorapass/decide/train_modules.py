@@ -12,7 +12,7 @@ _ALTERNATIVES = {name for names in TASK_HEADS.values() for name in names}
 
 
 def separate_trained(weightless: nn.Module, names: Sequence[str]) -> tuple[str, ...]:
-    """The paths of their parameters. As in PEFT, each is untied from any other module's."""
+    """Untie the parameters of the modules that are trained whole, and return their paths."""
     modules = dict(weightless.named_modules())
     unknown = [name for name in names if not any(matches([name], path) for path in modules)]
     if unknown and (set(unknown) - _ALTERNATIVES or len(unknown) == len(names)):

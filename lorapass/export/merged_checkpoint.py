@@ -70,7 +70,7 @@ class _Merge:
         ]
         declared = checkpoint.pretrained.config.architectures or ()
         has_own_head = not self._model.can_generate() and self._model.base_model is not self._model
-        is_declared = self._naming.kind.__name__ in declared
+        is_declared = self._naming.model_class.__name__ in declared
         self._is_new_class = not is_declared and (has_own_head or bool(lacking))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -91,7 +91,7 @@ class _Merge:
         """The base's config, with the class, head, vocabulary and dtype of the result."""
         config, own = copy.deepcopy(self._checkpoint.pretrained.config), self._model.config
         if self._is_new_class or not config.architectures:
-            config.architectures = [self._naming.kind.__name__]
+            config.architectures = [self._naming.model_class.__name__]
         if not self._model.can_generate():
             config.update(
                 {n: getattr(own, n) for n in (*HEAD_SETTINGS, "label2id") if hasattr(own, n)}

@@ -14,9 +14,10 @@ from lorapass.utils.wrapped_models import joined
 
 
 class MergedWeights:
-    """`base` gives a path's frozen values, decoded. `groups` has the paths that share each value.
+    """The parameters of a merged model, computed one at a time.
 
-    An adapter or a trained copy unties a parameter from those that have none.
+    `base` gives a path's frozen values, decoded. `groups` has the paths that share each value: an
+    adapter or a trained copy unties a parameter from those that have none.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class MergedWeights:
 def checked_cast(
     name: str, values: Tensor, dtype: torch.dtype, may_be_mask: bool = False
 ) -> Tensor:
-    """Refuses NaN and overflow. Only a mask may hold infinity, or the lowest number for it."""
+    """Cast, and refuse NaN and overflow. Only a mask may hold infinity, or the lowest number."""
     if not values.is_floating_point():
         return values
     if values.isnan().any() if may_be_mask else not values.isfinite().all():

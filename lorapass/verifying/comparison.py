@@ -20,7 +20,10 @@ _NEGLIGIBLE = 1e-2
 
 @dataclass(frozen=True)
 class Comparison:
-    """Errors are relative. A gradient's is the norm of the difference over the reference's norm."""
+    """One step at one precision, beside the reference's.
+
+    Errors are relative. A gradient's is the norm of the difference over the reference's norm.
+    """
 
     precision: str
     loss: float
@@ -52,9 +55,9 @@ class Comparison:
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """True if every comparison matches. `subject` says in words what ran.
+    """The result of `verify`, which is true if every comparison matches.
 
-    `fault` is what the check of a rewritten graph found, before that graph could run.
+    `subject` says in words what ran. `fault` is what a check found wrong with a rewritten graph.
     """
 
     subject: str
@@ -98,7 +101,10 @@ class Verification:
 def compare(
     precision: str, steps: list[StepResult], expected: StepResult, rounded: StepResult | None = None
 ) -> Comparison:
-    """`steps` has each rank's. `rounded` is the reference in bf16, which sets the tolerances."""
+    """Compare each rank's step with the reference's.
+
+    `rounded` is the reference in bf16, which sets the tolerances below fp32.
+    """
     tolerances = _FP32_TOLERANCES
     if rounded is not None:
         own = _loss_error(rounded, expected), max(_gradient_errors(rounded, expected).values())
@@ -121,7 +127,7 @@ def compare(
 
 
 def require_gradients(expected: StepResult) -> None:
-    """Zeros would match a step that did nothing."""
+    """Refuse a reference whose gradients are all zero, or not finite: it would test nothing."""
     if not all(grad.isfinite().all() for grad in expected.grads.values()):
         raise ModelError("plain autograd gives NaN or infinity: there is nothing to compare with")
     if not any(grad.any() for grad in expected.grads.values()):

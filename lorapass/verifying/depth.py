@@ -1,4 +1,4 @@
-"""Cut a config's layers down to one of each kind, by what its fields are called."""
+"""Cut a config's layers down to one of each type, by what its fields are called."""
 
 import re
 from bisect import bisect_left
@@ -10,7 +10,7 @@ _DEPTH = re.compile(
     r"(n|num)_(hidden_|decoder_|encoder_|input_|output_|recurrent_)?(layers?|blocks)(_per_stack)?"
     r"|(decoder|encoder)_layers|depth"
 )
-# Lists of the layers that are of some kind, and numbers at which another kind begins.
+# Lists of the layers that are of some type, and numbers at which another type begins.
 _MEMBERS = re.compile(r".*(_layers|layer_ids|layer_indices|_idxs)")
 _BOUNDARY = re.compile(
     r"first_k_\w+|.*(dense|window)_layers|.*layer_(start_index|index_(start|end))"
@@ -21,20 +21,20 @@ _PERIOD = re.compile(
     r".*(layer_period|every_n_layers|_interval|window_pattern|layer_group_size)|n_layers_per_.*"
 )
 _OFFSET = re.compile(r".*layer_offset")
-# A list with more values than this numbers the layers, and tells no kinds apart.
-_MOST_KINDS = 4
+# A list with more values than this numbers the layers, and tells no types apart.
+_MOST_LAYER_TYPES = 4
 
 
 def with_fewer_layers(fields: dict[str, Any], least: int, of_each: int) -> dict[str, Any]:
-    """At least `least` layers where there are so many, with the first `of_each` of every kind."""
+    """At least `least` layers where there are so many, with the first `of_each` of every type."""
     depths = {k: v for k, v in fields.items() if _DEPTH.fullmatch(k) and type(v) is int and v > 0}
     if not depths:
         return fields
     depth = depths.get(_TOTAL, max(depths.values()))
-    kinds: dict[str, list[int]] = defaultdict(list)
+    types: dict[str, list[int]] = defaultdict(list)
     for layer in range(depth):
-        kinds[repr([_kind(*field, layer, depth) for field in fields.items()])].append(layer)
-    firsts = {layer for layers in kinds.values() for layer in layers[:of_each]}
+        types[repr([_layer_type(*field, layer, depth) for field in fields.items()])].append(layer)
+    firsts = {layer for layers in types.values() for layer in layers[:of_each]}
     others = [layer for layer in range(depth) if layer not in firsts]
     kept = sorted([*firsts, *others[: max(least - len(firsts), 0)]])
     fewer = {name: min(count, len(kept)) for name, count in depths.items()}
@@ -58,10 +58,10 @@ def _lists_members(name: str, value: Any) -> bool:
     return is_list and all(type(item) is int for item in value)
 
 
-def _kind(name: str, value: Any, layer: int, depth: int) -> Any:
+def _layer_type(name: str, value: Any, layer: int, depth: int) -> Any:
     """What one field says about one layer."""
     if _is_for_each_layer(name, value, depth):
-        return value[layer] if len(set(map(repr, value))) <= _MOST_KINDS else None
+        return value[layer] if len(set(map(repr, value))) <= _MOST_LAYER_TYPES else None
     if _lists_members(name, value):
         return layer in value
     if type(value) is int and _BOUNDARY.fullmatch(name):
@@ -94,10 +94,10 @@ def _renumbered(name: str, value: Any, kept: list[int], depth: int) -> Any:
     return min(value, 1) if _OFFSET.fullmatch(name) else value
 
 
-def _shorter_cycle(kinds: Any, depth: int) -> Any:
-    """Kinds that repeat through the layers: bare, or as pairs of some kinds and their count."""
-    if all(isinstance(kind, str) for kind in kinds):
-        return list(dict.fromkeys(kinds))
-    if len(kinds) == 1 and len(kinds[0]) == 2:
-        return [[[kinds[0][0][at % len(kinds[0][0])] for at in range(depth)], 1]]
-    return kinds
+def _shorter_cycle(types: Any, depth: int) -> Any:
+    """Shorten a cycle of layer types: bare, or as pairs of some types and their count."""
+    if all(isinstance(each, str) for each in types):
+        return list(dict.fromkeys(types))
+    if len(types) == 1 and len(types[0]) == 2:
+        return [[[types[0][0][at % len(types[0][0])] for at in range(depth)], 1]]
+    return types

@@ -28,6 +28,8 @@ from lorapass.verifying.objective import objective_of
 
 
 class StepResult(NamedTuple):
+    """One step's loss, and its gradients under PEFT's keys."""
+
     loss: float
     grads: dict[str, Tensor]
 
@@ -64,8 +66,9 @@ def dropout_factors(name: str, x: Tensor, probability: float, seed: int, step: i
 
 
 class Reference:
-    """Takes over `plain`. Of the decisions it reads only which weights are quantized and adapted.
+    """The model under plain autograd, with a plan's quantization and adapters.
 
+    It takes over `plain`. Of the decisions it reads only which weights are quantized and adapted.
     `is_decoded` says that the weights have been through their quantization already.
     """
 
@@ -100,14 +103,14 @@ class Reference:
                 hook = functools.partial(self._drop_out, site.name, (merged - base).to(dtype))
                 hooks.append(owner_of(model, site.parameter)[0].register_forward_hook(hook))
         args, kwargs = split_example(tree_map_only(Tensor, lambda t: _as(t, dtype), dict(batch)))
+        weights = {f"model.{path}": weight for path, weight in weights.items()}
         try:
-            output = torch.func.functional_call(model, weights, args, kwargs, tie_weights=False)
+            loss = torch.func.functional_call(
+                _WithBackward(model, batch), weights, args, kwargs, tie_weights=False
+            )
         finally:
             for handle in hooks:
                 handle.remove()
-        loss = objective_of(output, batch)
-        if loss.requires_grad:
-            loss.backward()
         grads = {k: torch.zeros_like(t) if t.grad is None else t.grad for k, t in leaves.items()}
         return StepResult(float(loss.detach()), grads)
 
@@ -125,9 +128,23 @@ class Reference:
         return merged
 
     def _drop_out(self, name: str, change: Tensor, module: Any, inputs: Any, y: Tensor) -> Tensor:
-        """Only what the adapter changes in the weight sees the dropped input."""
+        """A forward hook for adapter dropout: only the weight's `change` sees the mask."""
         x, plan = inputs[0], self._plan
         return y + (x * (dropout_factors(name, x, plan.dropout, plan.seed, step=1) - 1)) @ change.T
+
+
+class _WithBackward(nn.Module):
+    """Forward and backward as one call, so that checkpoints run again with the same weights."""
+
+    def __init__(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.model, self._batch = model, batch
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        loss = objective_of(self.model(*args, **kwargs), self._batch)
+        if loss.requires_grad:
+            loss.backward()
+        return loss
 
 
 def _outputs_first(weight: Tensor, site: SiteDecision) -> Tensor:

@@ -25,6 +25,7 @@ from lorapass.notices import notice, own_notices
 from lorapass.passes.manager import PassSelector
 from lorapass.utils.text import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
+from lorapass.verifying.front_end import front_end_fault
 from lorapass.verifying.objective import objective_of, takes_a_step
 from lorapass.verifying.reference import Reference, StepResult
 from lorapass.verifying.samples import (
@@ -87,6 +88,7 @@ def verify(
             int8 = plan.int8_backward if precision == plan.precision else "off"
             variant = dataclasses.replace(plan, precision=precision, int8_backward=int8)
             comparisons.append(run_and_compare(subject, variant, batch, passes)[0])
+        fault = front_end_fault(subject.outline, batch)
     except PassError as error:
         if passes is not None:  # The error names the user's pass, and keeps its traceback.
             raise
@@ -160,6 +162,7 @@ def _against(
     adapter: Mapping[str, Tensor],
     batch: Mapping[str, Any],
 ) -> Comparison:
+    """Run the reference, and compare the ranks' `steps` with it."""
     expected = reference.step(adapter, batch)
     require_gradients(expected)
     if precision != "fp32":
@@ -185,7 +188,7 @@ def _against(
 def _in_bf16(
     reference: Reference, adapter: Mapping[str, Tensor], batch: Mapping[str, Any]
 ) -> StepResult | None:
-    """Some models need a part of themselves in fp32."""
+    """The reference's step in bf16, or under autocast if a part of the model needs fp32."""
     with contextlib.suppress(RuntimeError):
         return reference.step(adapter, batch, torch.bfloat16)
     try:

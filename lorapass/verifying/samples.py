@@ -44,7 +44,7 @@ def noise_like(like: Tensor, *seed: object) -> Tensor:
 
 @torch.no_grad()
 def randomize_weights(model: nn.Module, seed: int) -> None:
-    """No bias stays zero and no norm's weight one, and each matrix passes its input on."""
+    """Add noise, so that no bias stays zero, no norm's weight one, and no matrix tiny."""
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
             is_matrix = sum(size > 1 for size in parameter.shape) > 1
@@ -56,7 +56,7 @@ def randomize_weights(model: nn.Module, seed: int) -> None:
 
 @torch.no_grad()
 def randomize_adapter(model: nn.Module, plan: Plan) -> None:
-    """With B = 0, every gradient of A would be 0 and match anything."""
+    """Give the adapter random values. With B = 0, every gradient of A would be 0."""
     decisions = compiled_of(model).decisions
     for site in (site for site in decisions.sites if site.rank and decisions.runs(site)):
         slots = Slots.of(site.parameter)
@@ -70,7 +70,7 @@ def randomize_adapter(model: nn.Module, plan: Plan) -> None:
 
 
 def nudged(adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The same but for about a rounding error."""
+    """The adapter, changed by about a rounding error."""
     return {key: values * (1 + 1e-6 * noise_like(values, key)) for key, values in adapter.items()}
 
 

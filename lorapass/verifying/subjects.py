@@ -37,7 +37,10 @@ _BYTES_PER_PARAMETER = 20
 
 @dataclass(frozen=True)
 class Subject:
-    """`plain` and `transformed` make a new model at each call. `outline` may have no weights."""
+    """The model to verify on, as ways to make it.
+
+    `plain` and `transformed` make a new model at each call. `outline` may have no weights.
+    """
 
     description: str
     outline: nn.Module
@@ -55,7 +58,7 @@ def subject_of(
     batch: Mapping[str, Any] | None = None,
     device: torch.device | None = None,
 ) -> Subject:
-    """A collective call."""
+    """The real model, or a shrunken one if that is asked for or needed. A collective call."""
     if isinstance(model_or_name, str | os.PathLike):
         pretrained = open_pretrained(model_or_name)
         name, outline, has_weights = (
@@ -111,6 +114,8 @@ def in_memory(
     is_shrunken: bool = False,
     device: torch.device | None = None,
 ) -> Subject:
+    """A subject that makes copies of `model`."""
+
     def transformed(plan: Plan, passes: PassSelector | None) -> nn.Module:
         return transform(_copy_of(model).to(device), plan, example=example, passes=passes)
 
@@ -160,7 +165,7 @@ def _from_checkpoint(
 
 
 def shrunken_model(
-    config: Any, plan: Plan, batch: Mapping[str, Any] | None = None, kind: Any = None
+    config: Any, plan: Plan, batch: Mapping[str, Any] | None = None, model_class: Any = None
 ) -> Any:
     """The smallest random model of that architecture that plain PyTorch can train."""
     per_rank = INTERLEAVED_STAGES_PER_RANK if plan.schedule == "interleaved" else 1
@@ -169,7 +174,7 @@ def shrunken_model(
         try:
             if isinstance(small, Exception):
                 raise small
-            model = _random_model(small, kind, plan)
+            model = _random_model(small, model_class, plan)
             inputs = batch or ragged_batch(model, plan)
             with torch.enable_grad():
                 loss_in(model(**inputs), inputs).backward()
@@ -182,17 +187,17 @@ def shrunken_model(
             reasons.append(f"{type(cause).__name__}: {one_line(cause)}")
         else:
             # A new one: some keep state from a call.
-            return _random_model(small, kind, plan)
+            return _random_model(small, model_class, plan)
     raise ModelError(f"no shrunken {config.model_type} trains in plain PyTorch: {reasons[0]}")
 
 
-def _random_model(config: Any, kind: Any, plan: Plan) -> Any:
-    outline = build_skeleton(config, kind)
+def _random_model(config: Any, model_class: Any, plan: Plan) -> Any:
+    outline = build_skeleton(config, model_class)
     if (count := parameter_count(outline)) > _MOST_SHRUNKEN_PARAMETERS:
         raise ModelError(f"it still has {count:,} parameters")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(plan.seed)
-        model = (kind or type(outline))._from_config(outline.config)
+        model = (model_class or type(outline))._from_config(outline.config)
     randomize_weights(model, plan.seed)
     silence_randomness(model)
     return model.train()

@@ -6,9 +6,12 @@ import pickle
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import fx, nn
 
 import lorapass
+from lorapass.capture.graph_modules import respell
+from lorapass.capture.graph_modules.normalize import normalized_copy
 from lorapass.execution.compiled_model import compiled_of
 from tests.capture.graph_models import FRONT_ENDS, Gated, Noisy, exported, features
 from tests.passes.models import Decoder
@@ -62,8 +65,16 @@ def test_an_exported_decoder_gets_every_fusion(front_end):
     ours, theirs = (lorapass.inspect(each, plan, example=ragged_batch()) for each in (graph, plain))
     assert (ours.fused, ours.skipped) == (theirs.fused, theirs.skipped)
     last, expected = (each.graphs[each.pass_names[-1]] for each in (ours, theirs))
-    for op in "lora_linears", "head_loss", "rms_norm", "rotary", "gated", "attention", "live":
-        assert last.count(f"= {op}") == expected.count(f"= {op}")
+    for op in (
+        "lora_linears",
+        "head_loss",
+        "frozen_rms_norm",
+        "rotary",
+        "gated",
+        "attention<",
+        "live",
+    ):
+        assert last.count(f"= {op}") == expected.count(f"= {op}") > 0
 
 
 @pytest.mark.slow
@@ -214,11 +225,49 @@ def test_regions_without_gradients_and_under_autocast(notices):
     assert (graphs_run(model), notices()) == (1, [])
 
 
+def test_verify_checks_the_front_end_too(monkeypatch):
+    monkeypatch.setitem(respell._FUNCTIONS, "silu", torch.tanh)
+    graph = exported(Gated(), (features(3, 5),), dynamic_dims=()).module()
+    with torch.compiler.set_stance("force_eager"):
+        result = lorapass.verify(graph, EXACT)
+    assert not result and "front end" in result.fault
+
+
+class Assorted(Gated):
+    """Ops whose aten forms differ from their Python ones."""
+
+    def forward(self, x, masks, scale):
+        h = self.down(self.gate(x)) * masks["rows"][..., None].to(x.dtype)
+        h[:, 0] = 1 - h[:, 1]
+        a, b = h.split([16, 16], -1)
+        scores = torch.einsum("bti,bsi->bts", a, b).softmax(-1)
+        return (
+            F.binary_cross_entropy_with_logits(a, b.sigmoid()), F.mse_loss(a, b, reduction="sum"),
+            torch.add(a, b, alpha=scale), scores.topk(2).values.mT, 2 ** h[..., -1].tanh(),
+            h[:, :, torch.tensor([1, 3])], F.pad(h, (1, 1), value=3), h.var(-1), h.norm(dim=1),
+            F.cross_entropy(h.mT, masks["rows"], label_smoothing=0.1, ignore_index=0),
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("front_end", quick_and_slow(EXPORTS, ["export"]))
+def test_respelt_ops_keep_their_values_and_gradients(front_end):
+    x, masks = features(3, 5).requires_grad_(), {"rows": torch.arange(15).view(3, 5) % 3}
+    graph = FRONT_ENDS[front_end](Assorted(), (x, masks), {"scale": 2}, dynamic_dims=())
+    results = []
+    for model in normalized_copy(graph, {}), Assorted():
+        outputs = model(x, masks, scale=2)
+        results.append((outputs, torch.autograd.grad(sum(y.sin().sum() for y in outputs), x)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
 def _verify_layouts():
     graph = exported(Decoder(layers=2), (), ragged_batch(), dynamic_dims=(0, 1)).module()
     batch = ragged_batch((13, 7, 10, 9))
     for layout in {"tp": 2, "sp": True}, {"pp": 2, "microbatches": 2}:
         assert lorapass.verify(graph, lorapass.Plan(precision="fp32", **layout), batch=batch)
+    no_loss, x = fx.symbolic_trace(Gated()), features(4, 5)
+    for layout in {"tp": 2}, {"dp": 2}:
+        assert lorapass.verify(no_loss, lorapass.Plan(precision="fp32", **layout), batch=(x,))
 
 
 @pytest.mark.slow

@@ -11,7 +11,16 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["quickstart", "training_loop", "peft_compile", "trainer", "sft_trainer", "classifier"]
+    "name",
+    [
+        "quickstart",
+        "training_loop",
+        "peft_compile",
+        "trainer",
+        "sft_trainer",
+        "classifier",
+        "fx_graph",
+    ],
 )
 def test_it_leaves_an_adapter(name, tmp_path):
     subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], cwd=tmp_path, check=True)

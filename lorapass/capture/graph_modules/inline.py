@@ -49,7 +49,8 @@ class Inliner:
         return fx.map_arg(graph.output_node().args[0], copies.__getitem__)
 
     def _copy(self, node: fx.Node, path: str, copies: Mapping[fx.Node, Any]) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        args: Any = fx.map_arg(node.args, copies.__getitem__)
+        kwargs = fx.map_arg(node.kwargs, copies.__getitem__)
         is_item = node.target is operator.getitem and isinstance(args[1], int)
         if is_item and isinstance(args[0], tuple | list):  # One result of an inlined graph.
             return args[0][args[1]]

@@ -64,7 +64,7 @@ class RecordedInputs:
     def checker(self, signature: inspect.Signature) -> Callable[..., None]:
         """A function with that signature that refuses a call for which the graph does not hold."""
         checks = (f"    if not ({each}): _refuse({each!r})\n" for each in self.conditions)
-        names = {**SYMPY_INTERP, "math": math, "inf": math.inf, "_refuse": _refuse}
+        names: dict[str, Any] = {**SYMPY_INTERP, "math": math, "inf": math.inf, "_refuse": _refuse}
         exec(f"def forward{signature}:\n{''.join(checks)}    return\n", names)
         return names["forward"]
 
@@ -147,10 +147,10 @@ def _expression(size: Any) -> Any:
 def _small_sizes(leaves: Sequence[Any]) -> dict[Any, int]:
     tensors = (leaf for leaf in reversed(leaves) if isinstance(leaf, Tensor))
     return {
-        size.node.expr: _FEW_TOKENS if dim else _FEW_ROWS
+        size: _FEW_TOKENS if dim else _FEW_ROWS
         for tensor in tensors
-        for dim, size in enumerate(tensor.shape)
-        if isinstance(size, torch.SymInt) and size.node.expr.is_symbol
+        for dim, size in enumerate(map(_expression, tensor.shape))
+        if getattr(size, "is_symbol", False)
     }
 
 

@@ -47,7 +47,8 @@ class NormalizedGraphModule(fx.GraphModule):
         _, *parameters = inspect.signature(self._run_graph).parameters.values()
         signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         self._own_forward.__signature__ = signature
-        self._check_inputs = self.recorded_inputs and self.recorded_inputs.checker(signature)
+        inputs = self.recorded_inputs
+        self._check_inputs = None if inputs is None else inputs.checker(signature)
         return code
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,6 +104,10 @@ class _NodeName:
     name: str
 
 
+def _name_of(node: fx.Node) -> Any:
+    return _NodeName(node.name)
+
+
 @dataclass(frozen=True)
 class _OpName:
     """The path of an op below `torch.ops`. The op itself cannot be pickled."""
@@ -125,8 +130,7 @@ class _StoredGraph:
                 target = _OpName(str(target))
             elif isinstance(target, OperatorBase):
                 target = _OpName(f"{target.namespace}.{target.__name__}")  # type: ignore[attr-defined]
-            arguments = fx.map_arg((node.args, node.kwargs), lambda each: _NodeName(each.name))
-            return node.name, node.op, target, arguments
+            return node.name, node.op, target, fx.map_arg((node.args, node.kwargs), _name_of)
 
         return cls(list(map(stored, graph.nodes)), graph._codegen)
 

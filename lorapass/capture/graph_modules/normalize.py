@@ -39,8 +39,9 @@ def normalized(model: nn.Module, keep: bool = True) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             undo.callback(_restorer_of(module))
-        while module := next(filter(_needs_normalizing, model.modules()), None):
-            _normalize(module)
+        # Outermost first: each takes in some of the graph modules below it.
+        while (found := next(filter(_needs_normalizing, model.modules()), None)) is not None:
+            _normalize(found)
         yield
         if keep:
             undo.pop_all()
@@ -92,7 +93,7 @@ def _drop_export_state(root: Any, opened: Iterable[str]) -> None:
         if is_region or path == "_guards_fn" or CALL_NUMBER.search(name):
             root.get_submodule(parent)._modules.pop(name, None)
         elif path and isinstance(module, UNFLATTENED_PARTS) and _is_inlined(root, parent):
-            module.__class__ = nn.Module
+            module.__class__ = nn.Module  # type: ignore[assignment]
             _forget(vars(module), _EXPORT_STATE)
     _forget(vars(root), _EXPORT_STATE)
     root.meta = {}
