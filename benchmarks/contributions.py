@@ -17,7 +17,6 @@ from benchmarks.harness import ours, report, workloads
 from benchmarks.harness.learner import Learner
 from benchmarks.harness.measurement import Contender, measure
 from lorapass import Plan
-from lorapass.compiler import compile as rewriter
 from lorapass.runtime.memory import heap
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
@@ -29,16 +28,15 @@ _PASSES = ("fuse-siblings", "fuse-loss", "fuse-pointwise", "lower-attention", "n
 
 
 def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:
-    """In a process of its own, so it may change the compiler."""
-    left_out, every_pass = os.environ[_VARIABLE], rewriter.standard_passes
-    rewriter.standard_passes = lambda options: [
-        each for each in every_pass(options) if each.name != left_out
-    ]
+    """lorapass without one thing. In a process of its own, so it may patch what is no pass."""
+    left_out = os.environ[_VARIABLE]
     if left_out == _QUICK_BACKWARD:
         LoraLinears.__call__ = _with_adapters_in_autograd
     if left_out == _HEAP:
         heap._heap = functools.cache(lambda: None)
-    return ours.learner(model_name, adapter, plan)
+    return ours.learner(
+        model_name, adapter, plan, lambda passes: [p for p in passes if p.name != left_out]
+    )
 
 
 _fused = LoraLinears.__call__

@@ -6,10 +6,13 @@ from pathlib import Path
 from benchmarks.harness.learner import Learner
 from lorapass import Plan, adapter_state, clip_grad_norm_, load, load_adapter, save_adapter, step
 from lorapass.execution.describe import describe
+from lorapass.passes.manager import PassSelector
 
 
-def learner(model_name: str, adapter: Path, plan: Plan) -> Learner:
-    model = load(model_name, plan)
+def learner(
+    model_name: str, adapter: Path, plan: Plan, passes: PassSelector | None = None
+) -> Learner:
+    model = load(model_name, plan, passes=passes)
     load_adapter(model, adapter)
     return Learner(
         model.train(),

@@ -1,0 +1,192 @@
+"""`passes=`: a user's own pass, lists that leave standard passes out, and what is refused."""
+
+import copy
+import dataclasses
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import torch
+from torch import fx, nn
+
+import lorapass
+from lorapass import Plan
+from lorapass.compiler.compile import Rewriter, checked_passes
+from lorapass.errors import PassError, PlanError
+from lorapass.execution.compiled_model import is_transformed
+from lorapass.passes import op_name
+from lorapass.passes.recompute import copy_of
+from tests.passes.models import Decoder
+from tests.support.models import ragged_batch
+from tests.support.ranks import run_ranks
+from tests.support.reference import (
+    Reference,
+    assert_same_step,
+    masks_of_step,
+    randomize_adapter,
+    transformed_pair,
+)
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "own_pass.py"
+
+
+@dataclasses.dataclass(frozen=True)
+class Own:
+    apply: Callable = lambda program: None
+    name: str = "own"
+
+
+def first(own):
+    return lambda standard: [own, *standard]
+
+
+def last(own):
+    return lambda standard: [*standard, own]
+
+
+def without(*names):
+    return lambda standard: [each for each in standard if each.name not in names]
+
+
+def small():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
+
+
+def test_the_example_fuses_its_op_and_keeps_the_gradients(capsys):
+    example = runpy.run_path(str(EXAMPLE))
+    example["main"]()
+    printed = capsys.readouterr().out.splitlines()
+    assert any(line.startswith("+") and "squared_relu(" in line for line in printed)
+    plain, plan, ops = example["Mlp"](), Plan(rank=4, precision="fp32"), []
+    batch = {"x": torch.randn(5, 64), "target": torch.randn(5, 64)}
+    look = Own(lambda program: ops.extend(map(op_name, program.nodes)))
+    model = lorapass.transform(
+        copy.deepcopy(plain),
+        plan,
+        example=batch,
+        passes=lambda standard: [*example["with_own_pass"](standard), look],
+    )
+    randomize_adapter(model)
+    reference = Reference(plain, lorapass.adapter_state(model), plan)
+    assert_same_step(copy.deepcopy(model), reference, batch)  # A copy keeps the passes.
+    assert "squared_relu" in ops and "relu" not in ops
+
+
+@pytest.mark.parametrize(
+    ("passes", "settings", "message"),
+    [
+        ([Own()], {}, "must be a function .* not a list"),
+        (lambda standard: standard.append(Own()), {}, "returned None"),
+        (lambda standard: Own(), {}, "must return the list"),
+        (last(Own), {}, "is a class"),
+        (last(print), {}, "needs a `name`"),
+        (last(Own(apply=None)), {}, "needs a method `apply"),
+        (reversed, {}, "puts 'recompute' before 'rejoin-results'"),
+        (lambda standard: standard * 2, {}, "'inline-checkpoints' twice"),
+        (without("rejoin-results"), {}, "leave out 'rejoin-results' and keep 'fuse-loss'"),
+        (without("scale-gradients"), {"precision": "fp16"}, "leave out 'scale-gradients'"),
+        (without("cut-stages"), {"pp": 2}, "leave out 'cut-stages'"),
+    ],
+)
+def test_a_bad_list_is_refused_before_the_model_changes(passes, settings, message):
+    model = small()
+    for function in (lorapass.transform, lorapass.backend, lorapass.inspect):
+        with pytest.raises(PlanError, match=message):
+            function(model, Plan(**settings), passes=passes)
+    assert not is_transformed(model)
+
+
+def divide_by_zero(program):
+    return 1 / 0
+
+
+@pytest.mark.parametrize("entry", ["transform", "backend", "by name", "inspect"])
+def test_an_exception_in_a_pass_is_that_passs_error(entry):
+    model, passes, x = small(), last(Own(divide_by_zero)), torch.ones(2, 8)
+    calls = {
+        "transform": lambda: lorapass.transform(model, passes=passes)(x),
+        "backend": lambda: torch.compile(model, backend=lorapass.backend(model, passes=passes))(x),
+        "by name": lambda: torch.compile(model, backend="lorapass", options={"passes": passes})(x),
+        "inspect": lambda: lorapass.inspect(model, passes=passes),
+    }
+    torch.compiler.reset()
+    with pytest.raises(PassError, match="your pass 'own' failed: ZeroDivisionError") as caught:
+        calls[entry]()
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def return_the_input(program):
+    program.output.args = ((program.graph.find_nodes(op="placeholder")[-1],),)
+
+
+def forget_a_type(program):
+    next(node for node in program.nodes if op_name(node) == "tanh").meta.clear()
+
+
+@pytest.mark.parametrize("damage", [return_the_input, forget_a_type, lambda program: fx.Graph()])
+def test_a_broken_graph_is_the_error_of_the_pass_that_broke_it(damage):
+    with pytest.raises(PassError, match="your pass 'own'"):
+        lorapass.transform(small(), passes=first(Own(damage)))(torch.ones(2, 8))
+
+
+def test_a_pass_after_the_cut_runs_on_each_stage_and_the_cut_is_verified():
+    seen = []
+
+    def send_less(stage):
+        seen.append(stage.is_stage)
+        if len(seen) == 2:
+            received = stage.graph.find_nodes(op="placeholder")[-1]
+            received.meta["value"] = received.meta["value"].but(requires_grad=False)
+
+    with pytest.raises(PassError, match="your pass 'own' failed"):
+        lorapass.inspect(Decoder(), Plan(pp=2), example=ragged_batch(), passes=last(Own(send_less)))
+    assert seen == [True, True]
+
+
+def test_a_report_tells_passes_of_one_name_apart():
+    report = lorapass.inspect(small(), passes=lambda standard: [Own(), standard[1], Own()])
+    assert report.pass_names == ("own", "simplify", "own#2")
+
+
+def test_checkpoints_need_their_pass():
+    model = Decoder(checkpoints=True)
+    with pytest.raises(PassError, match="leaves out 'inline-checkpoints'"):
+        lorapass.inspect(model, example=ragged_batch(), passes=lambda standard: [])
+
+
+def check_each_pass_left_out(**settings):
+    """One trace serves all the lists: each call compiles a copy of it."""
+    batch, compile = ragged_batch(), Rewriter.compile
+    model, reference = transformed_pair(Decoder(), example=batch, dropout=0.2, **settings)
+    plan = Plan(**settings)
+    names = [name for name in checked_passes(None, plan) if name != "cut-stages"]
+    lists = [without(*names), *(without(name) for name in names if name != "rejoin-results")]
+
+    def compile_at_each_call(rewriter, program):
+        def run(*inputs):
+            rewriter.decisions = dataclasses.replace(rewriter.decisions, passes=lists[0])
+            return compile(rewriter, copy_of(program))(*inputs)
+
+        return run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rewriter, "compile", compile_at_each_call)
+        for step in range(1, len(lists) + 1):
+            model.zero_grad()
+            for value in reference.state.values():
+                value.grad = None
+            reference.mask_of = masks_of_step(step, 0.2)
+            assert_same_step(model, reference, batch)
+            lists.pop(0)
+
+
+def test_gradients_are_right_without_any_one_pass_or_all():
+    check_each_pass_left_out(recompute="full")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"tp": 2, "sp": True}, {"pp": 2}], ids=["tp", "pp"])
+def test_ranks_are_right_without_any_one_pass_or_all(layout):
+    run_ranks(2, check_each_pass_left_out, **layout)
