@@ -107,7 +107,9 @@ class DryCompilation:
         return bool(self._shape[1]) and (is_traced_for_any or not main.is_floating_point())
 
     def costed_shape(self, batch_shape: tuple[int, int]) -> tuple[int, int]:
-        """The rows and tokens that such a batch has for this model."""
+        """The rows and tokens that such a batch has here. A static graph has only the example's."""
+        if self._calls and not any(call.sizes for call in self._calls):
+            batch_shape = max(self._shape[0], 1), self._shape[1]
         return batch_shape if self.has_tokens else (batch_shape[0], 1)
 
     def blocks(self, rows: int, tokens: int, tp_rank: int, on_gpu: bool) -> list[Block]:

@@ -21,7 +21,7 @@ _GENERAL_ADVICE = "Try --recompute full, more --microbatches, shorter rows, or m
 def explaining_out_of_memory(
     model_or_name: Any, plan: Plan, device: torch.device, batch: Mapping[str, Any] | None
 ) -> Iterator[None]:
-    """`batch` is None while the weights load."""
+    """Turn running out of memory into an error with advice. `batch` is None while weights load."""
     try:
         yield
     except (RuntimeError, MemoryError, OSError) as error:
@@ -58,13 +58,14 @@ def _advice(
     shape = shape or DEFAULT_BATCH_SHAPE
     try:
         usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        evaluator = PlanEvaluator(
-            model_or_name, plan, hardware=Hardware(gpu="h100")
-        )  # Any has its memory use.
+        # A step takes the same memory on every GPU.
+        evaluator = PlanEvaluator(model_or_name, plan, hardware=Hardware(gpu="h100"))
         # Whatever the estimate says, this plan has not fitted.
-        room = min(
+        budget = min(
             usable, int(_MARGIN * evaluator.estimate(plan, shape, usable).fullest.peak_bytes)
         )
-        return f"It has {format_size(usable)} to use. {as_advice(remedies(evaluator, shape, room))}"
+        return (
+            f"It has {format_size(usable)} to use. {as_advice(remedies(evaluator, shape, budget))}"
+        )
     except Exception:  # A failed estimate must not hide the cause.
         return _GENERAL_ADVICE

@@ -1,1 +1,1 @@
-"""From a traced graph to a function: run the passes, and execute their result."""
+"""From a traced graph to a function: choose the target and the passes, and run them."""

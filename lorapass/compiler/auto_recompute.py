@@ -81,7 +81,7 @@ class RecomputeChoice:
         self._most_reported = 0
 
     def make(self, inputs: Sequence[Any], microbatches: int) -> bool:
-        """Choose for this call, and tell whether memory is short. A collective call under tp."""
+        """Choose for this call, and tell whether memory is short. Under tp, all ranks must call."""
         if not self._is_open:
             return False
         key = (microbatches, *(size for index in self._dynamic for size in inputs[index].shape))

@@ -9,8 +9,8 @@ from lorapass.config.plan import Plan
 from lorapass.costs.hardware import Device, collective_seconds
 from lorapass.costs.liveness import Block, Exchange
 from lorapass.costs.memory import (
+    BlockId,
     RankLoad,
-    Spot,
     crossing_after,
     regions_of,
     stages_of_blocks,
@@ -38,12 +38,14 @@ _OPTIMIZER_PASSES = 10
 
 
 class Graph(Protocol):
+    """A compiled model, as the estimate sees it."""
+
     def blocks(self, rows: int, tokens: int, tp_rank: int, on_gpu: bool) -> Sequence[Block]:
-        """For a micro-batch of that shape. Ranks that are alike get the same object."""
+        """Its blocks for a micro-batch of that shape. Ranks that are alike get one object."""
 
 
 class RankCost(NamedTuple):
-    """`peak_bytes` is the sum of the other bytes."""
+    """One rank's memory and work in a step. `peak_bytes` is the sum of the other bytes."""
 
     rank: int
     tp: int
@@ -63,8 +65,9 @@ class RankCost(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """`collectives` are those of one of the first replica's `microbatches`, and of the step's end.
+    """The predicted cost of one step under one plan.
 
+    `collectives` are those of one of the first replica's `microbatches`, and of the step's end.
     `memory` is what `recompute="auto"` has aimed at.
     """
 
@@ -78,6 +81,7 @@ class Estimate:
 
     @property
     def fullest(self) -> RankCost:
+        """The rank with the highest peak."""
         return max(self.ranks, key=lambda rank: rank.peak_bytes)
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,7 +96,7 @@ class Estimate:
 
 
 def microbatch_rows(rows: int, plan: Plan, replica: int) -> list[int]:
-    """As `step` divides a batch. A pipeline pads them to one size."""
+    """The rows in each of a replica's micro-batches. A pipeline pads them to one size."""
     own = rows // plan.dp + (replica < rows % plan.dp)
     sizes = [length(span) for span in even_spans(own, min(plan.microbatches, own))] if own else []
     return sizes[:1] * len(sizes) if plan.pp > 1 else sizes
@@ -106,7 +110,7 @@ def estimate(
     device: Device,
     memory: int | None,
 ) -> Estimate:
-    """`held` is by pipeline rank and tensor-parallel rank."""
+    """The cost of a step. `held` has the weights by pipeline rank and tensor-parallel rank."""
     plan, (rows, tokens) = decisions.plan, batch_shape
     sizes = [tuple(microbatch_rows(rows, plan, replica)) for replica in range(plan.dp)]
     replicas = {
@@ -182,14 +186,14 @@ class _Replica:
         stages, trained = self._stages[self._rows, tp_rank], self._held[rank][tp_rank].trained
         return RankLoad(stages, self._orders[rank], trained, self._plan.dp > 1, self._device.is_gpu)
 
-    def _choose(self, rank: int, memory: int | None) -> set[Spot]:
-        """Tensor-parallel peers recompute alike."""
+    def _choose(self, rank: int, memory: int | None) -> set[BlockId]:
+        """The blocks that a pipeline rank recomputes, alike on all its tensor-parallel ranks."""
         loads = [self._load(rank, tp_rank) for tp_rank in range(self._plan.tp)]
-        spots = loads[0].candidates()
+        blocks = loads[0].candidates()
         if self._plan.recompute != "auto" or memory is None:
-            return set(spots) if self._plan.recompute == "full" else set()
-        rooms = (memory - sum(self._fixed(rank, tp_rank)) for tp_rank in range(self._plan.tp))
-        return set(spots[: max(map(RankLoad.least_to_recompute, loads, rooms))])
+            return set(blocks) if self._plan.recompute == "full" else set()
+        budgets = (memory - sum(self._fixed(rank, tp_rank)) for tp_rank in range(self._plan.tp))
+        return set(blocks[: max(map(RankLoad.least_to_recompute, loads, budgets))])
 
     def _fixed(self, rank: int, tp_rank: int) -> tuple[int, int, int, int]:
         """Weights, adapter, the transports' buffers, and what the process itself takes."""
@@ -234,7 +238,7 @@ class _Replica:
                         yield each._replace(collective=each.collective._replace(phase=RECOMPUTE))
 
     def _passes_of(self, rows: int, tp_rank: int, stage: int) -> dict[str, tuple[Work, float]]:
-        """By phase: the work, and the seconds with the collectives."""
+        """A stage's work in each phase, and its seconds with the collectives."""
         blocks, device = self._stages[rows, tp_rank][stage], self._device
         if (key := (id(blocks), stage)) not in self._passes:
             regions = regions_of(blocks, stage, self._recomputed[stage % self._plan.pp])

@@ -29,6 +29,7 @@ def parse_size(size: str | int, what: str = "memory") -> int:
 
 
 def format_size(count: float) -> str:
+    """Bytes as people write them, such as "1.50 GiB"."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count >= 1024**power:
             return f"{count / 1024**power:,.{2 if power > 2 else 1}f} {unit}"
@@ -36,7 +37,7 @@ def format_size(count: float) -> str:
 
 
 def stated_memory() -> int | None:
-    """What the user allows each rank."""
+    """The bytes that `LORAPASS_MEMORY` allows each rank, if it is set."""
     return parse_size(text, VARIABLE) if (text := os.environ.get(VARIABLE)) else None
 
 
@@ -46,7 +47,7 @@ def ranks_on_this_host(world_size: int) -> int:
 
 
 def free_memory(ranks: int) -> int | None:
-    """For each of so many ranks that share this host and its cgroup. None if it is unknown."""
+    """The free bytes for each of so many ranks on this host. None if that is unknown."""
     shared = [*_free_on_host(), *_free_in_cgroups(_CGROUPS, _text(Path("/proc/self/cgroup")))]
     limits = [*(free // ranks for free in shared), *_free_under_limits()]
     return max(min(limits), 0) if limits else None

@@ -24,11 +24,11 @@ _COMPILER_BYTES, _BYTES_PER_TRACED_OP, _GPU_CONTEXT_BYTES = 72 * _MIB, 100_000, 
 _SHARED_MEMORY_BYTES = 8 * _MIB  # What a rank typically touches of a segment.
 
 # A block is known by its stage, and its number there.
-Spot = tuple[int, int]
+BlockId = tuple[int, int]
 
 
 class _Footprint(NamedTuple):
-    """Of one micro-batch on one stage: between its passes, at the peak of each, and after both."""
+    """One micro-batch's bytes on a stage: between its passes, at each one's peak, and after."""
 
     kept: float
     forward: float
@@ -39,7 +39,7 @@ class _Footprint(NamedTuple):
 
 
 class StepMemory(NamedTuple):
-    """In bytes. `activations` is the rest of the peak, beyond one gradient for each parameter."""
+    """The bytes that a step adds. `activations` is the peak beyond one set of gradients."""
 
     gradients: float
     optimizer: float
@@ -62,7 +62,7 @@ class RankLoad:
     def own_stages(self) -> list[int]:
         return sorted({action.stage for action in self.order})
 
-    def candidates(self) -> list[Spot]:
+    def candidates(self) -> list[BlockId]:
         """The blocks that could be recomputed. The earliest keep their memory longest."""
         return [
             (stage, number)
@@ -71,16 +71,17 @@ class RankLoad:
             if block.can_recompute
         ]
 
-    def least_to_recompute(self, room: float) -> int:
-        """How many of the candidates, for the step to take at most `room`. If none does, all."""
-        spots = self.candidates()
+    def least_to_recompute(self, budget: float) -> int:
+        """The fewest candidates with which the step takes at most `budget`, or else all."""
+        blocks = self.candidates()
 
         def fits(count: int) -> bool:
-            return sum(self.memory(set(spots[:count]))) <= room
+            return sum(self.memory(set(blocks[:count]))) <= budget
 
-        return 0 if fits(0) else bisect.bisect_left(range(len(spots)), True, key=fits)
+        return 0 if fits(0) else bisect.bisect_left(range(len(blocks)), True, key=fits)
 
-    def memory(self, recomputed: Collection[Spot]) -> StepMemory:
+    def memory(self, recomputed: Collection[BlockId]) -> StepMemory:
+        """What a step takes if these blocks are recomputed."""
         count = 1 + max(action.microbatch for action in self.order)
         accumulates = count > 1 or len(self.own_stages) > 1
         footprints = {s: self._footprint(s, recomputed, accumulates) for s in self.own_stages}
@@ -98,12 +99,14 @@ class RankLoad:
         optimizer = OPTIMIZER_COPIES * self.trained
         return StepMemory(self.trained, optimizer, peak - self.trained, buffers, slack)
 
-    def _footprint(self, stage: int, recomputed: Collection[Spot], accumulates: bool) -> _Footprint:
+    def _footprint(
+        self, stage: int, recomputed: Collection[BlockId], accumulates: bool
+    ) -> _Footprint:
         blocks = self.stages[stage]
         summed = sum(block.summed for block in blocks)
 
         def new_gradients(block: Block) -> float:
-            """Those that wait for their all-reduce are not added to earlier ones until then."""
+            """The gradients that take new memory: if they accumulate, those yet to be summed."""
             return block.summed if accumulates else block.trained
 
         gradients = sum(map(new_gradients, blocks))
@@ -130,7 +133,7 @@ class RankLoad:
 
 
 def standing_bytes(plan: Plan, traced_ops: int, on_gpu: bool) -> tuple[int, int]:
-    """Whatever the batch: the transports' buffers, and what the process itself takes."""
+    """The bytes that no batch changes: the transports' buffers, and the process's own."""
     if on_gpu:
         return 0, _GPU_CONTEXT_BYTES
     groups = 0 if plan.mc2 == "off" else (plan.tp > 1) + (plan.dp > 1)
@@ -139,7 +142,7 @@ def standing_bytes(plan: Plan, traced_ops: int, on_gpu: bool) -> tuple[int, int]
 
 
 def regions_of(
-    blocks: Sequence[Block], stage: int, recomputed: Collection[Spot]
+    blocks: Sequence[Block], stage: int, recomputed: Collection[BlockId]
 ) -> Iterator[tuple[list[Block], bool]]:
     """Runs of blocks, and whether each is recomputed. The plan's choice replaces the model's."""
     heeds_marks = not recomputed
@@ -171,6 +174,7 @@ def _peak_in_flight(order: Sequence[Action], footprints: Mapping[int, _Footprint
 
 
 def _holes(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> float:
+    """The freed bytes that the CPU's allocator cannot use again."""
     freed = {stage: _Footprint(each.freed, each.freed, 0) for stage, each in footprints.items()}
     among_temporaries = (
         max(each.forward - each.kept, each.backward - each.kept, 0)
@@ -183,7 +187,7 @@ def _holes(order: Sequence[Action], footprints: Mapping[int, _Footprint]) -> flo
 def stages_of_blocks(
     blocks: Sequence[Block], holders: Mapping[str, tuple[int, ...]], count: int
 ) -> list[list[Block]]:
-    """A weight that several stages have is read in the first of them that is still to come."""
+    """Each stage's blocks. A shared weight is read in the first of its stages still to come."""
     stages: list[list[Block]] = [[] for _ in range(count)]
     stage = 0
     for block in blocks:

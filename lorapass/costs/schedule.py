@@ -8,13 +8,15 @@ from lorapass.runtime.core.rules import BACKWARD, FORWARD
 
 
 class Action(NamedTuple):
+    """The forward or the backward pass of one micro-batch on one stage."""
+
     stage: int
     microbatch: int
     phase: str
 
 
 class Slot(NamedTuple):
-    """In seconds from the start of the step."""
+    """An action on the timeline, in seconds from the start of the step."""
 
     pp_rank: int
     stage: int
@@ -25,7 +27,7 @@ class Slot(NamedTuple):
 
 
 def order_of(schedule: str, rank: int, ranks: int, stages: int, count: int) -> list[Action]:
-    """For `count` micro-batches."""
+    """The actions of one pipeline rank in a step of `count` micro-batches."""
     own, rounds = list(range(rank, stages, ranks)), max(1, count // ranks)
     if len(own) > 1 and count % rounds:
         forwards = [Action(stage, number, FORWARD) for stage in own for number in range(count)]
@@ -52,7 +54,10 @@ def timeline_of(
     duration: Callable[[Action], float],
     sending: Callable[[int, str], float],
 ) -> list[Slot]:
-    """Each pass starts when its rank is free and its input has come from stage and phase."""
+    """When each action runs: once its rank is free, and its input has come.
+
+    `sending` gives the seconds that a stage's result takes to travel, in a phase.
+    """
     last = max(action.stage for order in orders for action in order)
     queues, free = [deque(order) for order in orders], [0.0] * len(orders)
     arrivals: dict[Action, float] = {}

@@ -1,4 +1,4 @@
-"""The weights and adapters that each rank keeps, from the tensors of a bound twin."""
+"""The weights and adapters that each rank keeps, from the tensors of a weightless model."""
 
 import dataclasses
 import functools
@@ -15,7 +15,11 @@ from lorapass.runtime.ops.linear.site import Site
 
 
 class HeldBytes(NamedTuple):
-    """Bytes that are frozen and that are trained; the trained tensors; the largest read at once."""
+    """What one rank holds.
+
+    `weights` and `trained` are the frozen and the trained bytes, in `trained_tensors` tensors.
+    `largest_read` is the size of the largest tensor that loading converts.
+    """
 
     weights: int
     trained: int
@@ -24,10 +28,10 @@ class HeldBytes(NamedTuple):
 
 
 class _Tensor(NamedTuple):
-    """`weight` is the first path of the parameter whose stage it shares, if there is one.
+    """A parameter or buffer, with its `bytes` on each tensor-parallel rank.
 
-    It has `bytes` on each tensor-parallel rank, and `whole` in the checkpoint if it is not
-    kept as it is read.
+    `weight` is the first path of the parameter whose stage it shares, if there is one. `whole` is
+    its size in the checkpoint, if it is not kept as it is read.
     """
 
     weight: str | None
@@ -38,13 +42,17 @@ class _Tensor(NamedTuple):
 
 
 class WeightBytes:
+    """The sizes of a bound model's tensors, to be dealt to the ranks of any pipeline."""
+
     def __init__(self, weightless: nn.Module, decisions: Decisions) -> None:
-        places = range(decisions.plan.tp)
+        tp_ranks = range(decisions.plan.tp)
         sites = {each.shared_as: each.site for each in (*decisions.tables, *decisions.sites)}
         found: dict[int, _Tensor] = {}
         for path, (shared_as, shape, dtype) in decisions.parameters.items():
             stored, site = stored_weight(*owner_of(weightless, path)), sites.get(shared_as)
-            sizes = tuple(round(stored.nbytes * _stored_share(site, tp_rank)) for tp_rank in places)
+            sizes = tuple(
+                round(stored.nbytes * _stored_share(site, tp_rank)) for tp_rank in tp_ranks
+            )
             whole = dtype.itemsize * math.prod(shape)
             whole *= whole != stored.nbytes
             found[id(stored)] = _Tensor(shared_as, sizes, whole, stored.requires_grad, False)
@@ -56,19 +64,19 @@ class WeightBytes:
             stem = next((stem for stem in stems if stem in decisions.parameters), None)
             is_trained = tensor.requires_grad
             weight = decisions.parameters[stem].shared_as if stem and is_trained else None
-            sizes = (tensor.nbytes,) * len(places)
+            sizes = (tensor.nbytes,) * len(tp_ranks)
             found.setdefault(id(tensor), _Tensor(weight, sizes, 0, is_trained, is_trained))
         self._tensors = list(found.values())
 
     def of_ranks(self, pipeline: Pipeline, pp: int) -> list[list[HeldBytes]]:
-        """By the rank's place in the pipeline, then among its tensor-parallel peers."""
+        """What each rank holds, by its pipeline rank and then its tensor-parallel rank."""
         by_rank: list[list[_Tensor]] = [[] for _ in range(pp)]
         for each in self._tensors:
             stages = pipeline.holders.get(each.weight or "", range(pp))
             for rank in {stage % pp for stage in (stages[-1:] if each.is_adapter else stages)}:
                 by_rank[rank].append(each)
-        places = range(len(self._tensors[0].bytes))
-        return [[_held(tensors, tp_rank) for tp_rank in places] for tensors in by_rank]
+        tp_ranks = range(len(self._tensors[0].bytes))
+        return [[_held(tensors, tp_rank) for tp_rank in tp_ranks] for tensors in by_rank]
 
 
 def _held(tensors: list[_Tensor], tp_rank: int) -> HeldBytes:

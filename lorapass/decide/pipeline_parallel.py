@@ -22,6 +22,7 @@ def decide_stages(
     trained: Sequence[str],
     plan: Plan,
 ) -> tuple[Pipeline, list[Skip]]:
+    """The stages for the graph of a dry run: balanced, or at the plan's `cuts`."""
     blocks = find_blocks(program, {site.shared_as for site in sites if site.rank}, trained)
     if plan.pp > len(blocks):
         raise PlanError(
@@ -46,6 +47,7 @@ def decide_stages(
 def _holders(
     weightless: nn.Module, stages: Sequence[Sequence[StageUnit]], trained: Sequence[str]
 ) -> dict[str, tuple[int, ...]]:
+    """By the path of each matrix or trained parameter, the stages that read it."""
     users: dict[str, set[int]] = defaultdict(set)
     for number, stage in enumerate(stages):
         for name in itertools.chain.from_iterable(block.weights for block in stage):
@@ -62,6 +64,7 @@ def _holders(
 def _named_starts(
     blocks: Sequence[StageUnit], sites: Sequence[SiteDecision], plan: Plan, count: int
 ) -> list[int]:
+    """The first block of each stage, from the modules that the plan's `cuts` name."""
     if len(plan.cuts) != count - 1:
         raise PlanError(f"{count} stages need {count - 1} cuts, but cuts names {len(plan.cuts)}")
     starts = [0]

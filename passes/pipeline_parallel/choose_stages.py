@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import networkx as nx
 from torch import fx
 
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.pipeline_parallel.crossings import Crossings, find_crossings
 from lorapass.passes.rates import POINTWISE_PER_FEATURE
+from lorapass.runtime.core.traits import Trait
 
 # A stage may be this much slower than the best balance allows, if that lets fewer bytes cross.
 _SLACK = 1.02
@@ -51,7 +53,9 @@ def find_blocks(
     positions: dict[str, list[int]] = defaultdict(list)
     for index, names in enumerate(uses):
         for name in names:
-            if name in trained or (name in adapted and op_name(nodes[index]) != "embedding"):
+            if name in trained or (
+                name in adapted and not has_trait(nodes[index], Trait.EMBEDDING)
+            ):
                 positions[name].append(index)
     spans = [(at[0], at[-1]) for at in positions.values() if len(at) > 1]
     cuts = [cut for cut in _cut_points(crossings) if not any(a <= cut < b for a, b in spans)]
@@ -84,6 +88,8 @@ def _cut_points(crossings: Crossings) -> list[int]:
 
 
 def _is_inside_block(counts: Sequence[int], index: int, reach: int = 6) -> bool:
+    """Whether fewer values cross nearby on both sides. `counts` has that number for each gap."""
+
     def is_narrower(side: Sequence[int]) -> bool:
         return min(side) < counts[index] if len(side) == reach else min([1, *side]) < counts[index]
 
@@ -92,7 +98,7 @@ def _is_inside_block(counts: Sequence[int], index: int, reach: int = 6) -> bool:
 
 
 def _is_linear(node: fx.Node) -> bool:
-    return op_name(node) == "lifted_linear"
+    return has_trait(node, Trait.LIFTED_LINEAR) and not has_trait(node, Trait.EXPERTS)
 
 
 def _rows(node: fx.Node) -> int:
@@ -100,18 +106,19 @@ def _rows(node: fx.Node) -> int:
 
 
 def _cost(node: fx.Node, tokens: int) -> float:
-    if op_name(node) == "lifted_expert_linear":
-        # A token passes through only some of the experts.
-        _, rows, cols = type_of(node.args[1]).shape
-        return rows * cols * _rows(node) / max(tokens, 1)
-    if _is_linear(node):
-        rows, cols = type_of(node.args[1]).shape
-        return rows * cols + POINTWISE_PER_FEATURE * type_of(node).shape[-1]
-    if op_name(node) == "attention" and is_tensor(node):
+    """The multiply-adds of a node for each of the batch's `tokens`."""
+    if has_trait(node, Trait.LIFTED_LINEAR):
+        cols, rows = type_of(operands(node).x).shape[-1], type_of(node).shape[-1]
+        if has_trait(node, Trait.EXPERTS):  # A token passes through only some of them.
+            return rows * cols * _rows(node) / max(tokens, 1)
+        return rows * (cols + POINTWISE_PER_FEATURE)
+    if has_trait(node, Trait.ATTENTION) and is_tensor(node):
         # Two products over half of the keys, and a backward pass of twice a linear's.
         return 2 * _ASSUMED_LENGTH * math.prod(type_of(node).shape[-3::2])
+    if has_trait(node, Trait.EMBEDDING):
+        return 0
     weights = (s for s in node.all_input_nodes if is_tensor(s) and type_of(s).is_parameter)
-    return 0 if op_name(node) == "embedding" else sum(math.prod(type_of(w).shape) for w in weights)
+    return sum(math.prod(type_of(w).shape) for w in weights)
 
 
 def balance(blocks: Sequence[StageUnit], stages: int) -> list[int]:
@@ -134,6 +141,7 @@ def balance(blocks: Sequence[StageUnit], stages: int) -> list[int]:
 
 
 def _fits(until: Sequence[float], load: float, stages: int) -> bool:
+    """Whether so many stages of at most `load` cover the units, whose running costs are `until`."""
     end = 0
     for _ in range(stages):
         end = bisect.bisect_right(until, until[end] + load * (1 + 1e-12)) - 1

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.values import is_tensor, type_of, types_in
+from lorapass.runtime.core.traits import Trait
 
-_RANDOM = ("dropout", "rand", "bernoulli", "multinomial")
 # Stands for each dynamic size when bytes are compared.
 _TYPICAL_SIZE = 64
 
@@ -48,7 +48,7 @@ def find_crossings(
             continue
         sources = node.all_input_nodes
         is_written = any(tensor_type.mutated for tensor_type in types_in(node))
-        is_own = is_written or op_name(node).startswith(_RANDOM)
+        is_own = is_written or has_trait(node, Trait.RANDOM)
         if is_own or any(source in position or source in weights for source in sources):
             position[node] = len(position)
             last_use.update((source, position[node]) for source in sources if source in position)

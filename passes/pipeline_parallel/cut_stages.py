@@ -10,11 +10,12 @@ from torch import fx
 
 from lorapass.errors import PlanError
 from lorapass.passes.ir.edit import erase_unused
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of, value_of
 from lorapass.passes.pipeline_parallel.crossings import Crossings, find_crossings
 from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.collectives import CopyToRegion
 
 
@@ -82,7 +83,7 @@ def _cuts(program: Program, crossings: Crossings, count: int) -> list[int]:
     for index, node in enumerate(crossings.activations):
         for weight in (source for source in node.all_input_nodes if source in program.holders):
             allowed = program.holders[weight]
-            if op_name(node) != "embedding" and "embedding" in map(op_name, weight.users):
+            if not _is_lookup(node) and any(map(_is_lookup, weight.users)):
                 allowed = (max(allowed),)  # A tied head runs in the last stage that has its weight.
             if len(cuts) not in allowed:
                 gap = range(previous, index)
@@ -94,6 +95,10 @@ def _cuts(program: Program, crossings: Crossings, count: int) -> list[int]:
     if len(cuts) != count - 1:
         raise _mismatch(f"it reaches only {len(cuts) + 1} of the {count} stages")
     return cuts
+
+
+def _is_lookup(node: fx.Node) -> bool:
+    return has_trait(node, Trait.EMBEDDING)
 
 
 def _mismatch(problem: str) -> PlanError:
@@ -128,17 +133,17 @@ def _part_of(
     part = dataclasses.replace(
         program, module=module, names=names, is_stage=True, holders={}, stages=[]
     )
-    erase_unused(part, also=lambda node: op_name(node) == "deferred")
+    erase_unused(part, also=lambda node: has_trait(node, Trait.LAZY))
     for node in part.nodes:
         if isinstance(node.target, CopyToRegion):
             _drop_unread(node)
     return part
 
 
-def _drop_unread(enter: Any) -> None:
-    """Of the bucket of adapters, a stage sums only its own."""
-    users = list(enter.users)
-    enter.meta["value"] = tuple(value_of(user) for user in users)
-    enter.args = tuple(enter.args[user.args[1]] for user in users)
+def _drop_unread(bucket: Any) -> None:
+    """Keep only the stage's own adapters in the bucket whose gradients the ranks sum."""
+    users = list(bucket.users)
+    bucket.meta["value"] = tuple(value_of(user) for user in users)
+    bucket.args = tuple(bucket.args[user.args[1]] for user in users)
     for index, user in enumerate(users):
         user.update_arg(1, index)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from lorapass.compiler.executable import interpreting_graphs
-from lorapass.passes.ir.ops import is_linear, op_name
+from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.recompute import Recomputed
 
@@ -44,15 +45,15 @@ def _is_half_in_such_a_model(node: fx.Node) -> bool:
         return False
     if op_name(node) == "add":  # Not a norm's epsilon, nor a mask.
         return all(is_tensor(a) and type_of(a).shape == type_of(node).shape for a in node.args)
-    return op_name(node) == "getitem" and is_linear(node.args[0])
+    return op_name(node) == "getitem" and has_trait(node.args[0], Trait.LINEAR)
 
 
 def _is_wide(value: Any) -> bool:
-    """What `vmap` and its like have wrapped cannot be written to, and stays unrounded."""
+    """Whether it is an fp32 tensor that can be written to, unlike one that `vmap` has wrapped."""
     is_plain = type(value) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     return is_plain and value.dtype == torch.float32
 
 
 def _in_bf16(value: Tensor) -> Tensor:
-    """In malloc's heap, these copies would leave holes that a step cannot use."""
+    """A rounded copy in our heap: in malloc's it would leave a hole that a step cannot use."""
     return new_buffer(value, value.shape, torch.bfloat16).copy_(value)
