@@ -64,8 +64,7 @@ def _advice(
         budget = min(
             usable, int(_MARGIN * evaluator.estimate(plan, shape, usable).fullest.peak_bytes)
         )
-        return (
-            f"It has {format_size(usable)} to use. {as_advice(remedies(evaluator, shape, budget))}"
-        )
+        advice = as_advice(remedies(evaluator, shape, budget))
+        return f"It has {format_size(usable)} to use. {advice}"
     except Exception:  # A failed estimate must not hide the cause.
         return _GENERAL_ADVICE
