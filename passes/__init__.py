@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lorapass.passes.ir.program import Pass, Program
     from lorapass.passes.ir.target import Target
     from lorapass.passes.ir.values import is_tensor, type_of
-    from lorapass.runtime.core.op import Op
+    from lorapass.runtime.core.op import Op, declare
     from lorapass.runtime.core.tensor_type import TensorType
     from lorapass.runtime.core.traits import Trait
 
@@ -39,6 +39,7 @@ __all__ = [
     "TensorType",
     "Trait",
     "capture",
+    "declare",
     "erase_unused",
     "has_trait",
     "insert",
@@ -60,7 +61,7 @@ _NAMES_IN = {
     "passes.ir.program": ("Pass", "Program"),
     "passes.ir.target": ("Target",),
     "passes.ir.values": ("is_tensor", "type_of"),
-    "runtime.core.op": ("Op",),
+    "runtime.core.op": ("Op", "declare"),
     "runtime.core.tensor_type": ("TensorType",),
     "runtime.core.traits": ("Trait",),
 }

@@ -113,20 +113,13 @@ def run_passes(
     Once it is cut into stages, a pass runs on each stage. A failure in a user's pass, or in any
     pass after one, is a `PassError` that names it.
     """
-    mark_token_dims(program)
-    labels, verifiers = labels_of(passes), [Verifier(program)]
+    labels, checker = labels_of(passes), _Checker(program)
     for position in range(len(passes))[part]:
-        label, was_cut = labels[position], bool(program.stages)
+        label = labels[position]
         try:
             for each in program.stages or [program]:
                 _apply(passes[position], each)
-            if program.stages and not was_cut:
-                verifiers = [Verifier(stage) for stage in program.stages]
-            for verifier in verifiers:
-                verifier.check(after=label)
-            verify_stages(program, after=label)
-            for each in program.stages or [program]:
-                mark_token_dims(each)
+            checker.check(after=label)
         except Exception as error:
             own = [labels[at] for at in range(position + 1) if not _is_standard(passes[at])]
             if not own:
@@ -143,6 +136,34 @@ def labels_of(passes: Sequence[Pass]) -> list[str]:
         counts[name] += 1
         labels.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
     return labels
+
+
+class _Checker:
+    """Runs the verifiers and marks the token dims of new nodes, unless nothing has changed."""
+
+    def __init__(self, program: Program) -> None:
+        mark_token_dims(program)
+        self._program, self._verifiers = program, {id(program): Verifier(program)}
+        self._checked = self._state()
+
+    def check(self, after: str) -> None:
+        if self._state() == self._checked:
+            return
+        for part in self._program.stages or [self._program]:
+            if id(part) not in self._verifiers:
+                self._verifiers[id(part)] = Verifier(part)
+            self._verifiers[id(part)].check(after)
+            mark_token_dims(part)
+        verify_stages(self._program, after)
+        self._checked = self._state()
+
+    def _state(self) -> list[tuple[object, ...]]:
+        """Quick to compare, since what a pass has left alone is still the same object."""
+        return [
+            (node, node.target, node.args, node.kwargs, node.meta.get("value"))
+            for part in self._program.stages or [self._program]
+            for node in part.graph.nodes
+        ]
 
 
 def _apply(step: Pass, program: Program) -> None:

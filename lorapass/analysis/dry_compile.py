@@ -14,7 +14,7 @@ from lorapass.capture.dynamo import Traced, own_size_history, placeholder_result
 from lorapass.capture.example_inputs import call_on, is_exported
 from lorapass.capture.repeated_layers import LayerPattern, leaving_out
 from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_router_outputs
-from lorapass.compiler.compile import compile_program, program_from_dynamo
+from lorapass.compiler.compile import compile_program, program_from_dynamo, raising_when_called
 from lorapass.compiler.foreign import foreign_plan
 from lorapass.costs.liveness import Block, Outline
 from lorapass.costs.values import Values
@@ -27,6 +27,7 @@ from lorapass.passes.ir.snapshots import Graphs
 from lorapass.passes.ir.target import Target
 from lorapass.passes.ir.variant import Variant
 from lorapass.runtime.ops.linear.site_op import share_of
+from lorapass.runtime.quant.bitsandbytes import JoinPacked
 from lorapass.utils.loss_output import loss_or_output
 from lorapass.utils.text import first_line
 
@@ -235,6 +236,13 @@ class DryCompilation:
         self.graphs, self.fused, self.skipped = shown
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        try:
+            return self._compile(module, inputs)
+        except PassError as error:
+            return raising_when_called(error)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Run the passes. The function returned only records its call, and gives zeros."""
         stand_in, decisions = placeholder_results(module), self._decisions
 
         def observe(step: str, program: Program) -> None:
@@ -243,7 +251,7 @@ class DryCompilation:
             if not program.stages:
                 self.graphs.record(step, program)
             if step == FuseSiblings.name:
-                self.fused += sibling_groups(program)
+                self.fused += _named_siblings(program)
 
         program, plan = program_from_dynamo(module, inputs, self._names), decisions.plan
         if self._is_foreign and plan.precision == "auto":
@@ -296,6 +304,16 @@ def _repeats(weightless: nn.Module, decisions: Decisions, pattern: LayerPattern)
         return *treatments[layer], layer in before, bool(is_checkpointed)
 
     return pattern.repeats(treatment, {pattern.layer_of(name) or "" for name in starts.values()})
+
+
+def _named_siblings(program: Program) -> list[list[str]]:
+    """The sites in each fused op. A weight of bitsandbytes' is named after its packed codes."""
+    copied = {
+        node.name: program.name_of(node.all_input_nodes[0])
+        for node in program.nodes
+        if isinstance(node.target, JoinPacked)
+    }
+    return [[copied.get(name, name) for name in group] for group in sibling_groups(program)]
 
 
 def _last_weight(block: Block) -> str:

@@ -53,10 +53,10 @@ def compile_program(
     if holders:
         program.holders = {n: holders[name] for n, name in program.names.items() if name in holders}
     mark_host_tensors(program)
-    mark_token_dims(program)
     chosen = passes_for(plan, program.target, passes, stages, is_foreign)
     check_needs_of_graph(program, chosen)
     if observe is not None:
+        mark_token_dims(program)
         observe(TRACE, program)
     return Compilation(program, chosen, observe)
 

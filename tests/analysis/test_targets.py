@@ -49,7 +49,8 @@ def test_a_peft_model_shows_what_the_backend_does(tmp_path):
         ("nf4", 0),
     ]
     assert {"lift-bitsandbytes", "absorb-adapters"} <= set(report.pass_names)
-    assert [len(group) for group in report.fused] == [3, 2]
+    fused = [[name.rpartition(".")[2] for name in group] for group in report.fused]
+    assert fused == [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]]
     assert not report.skipped and "float32 matmuls" in report.kernel
     trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     assert report.estimate.fullest.adapter_bytes == trained

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import runpy
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from tests.support.reference import (
     transformed_pair,
 )
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "own_pass.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,19 +54,20 @@ def small():
     return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
 
 
-def test_the_example_fuses_its_op_and_keeps_the_gradients(capsys):
-    example = runpy.run_path(str(EXAMPLE))
-    example["main"]()
+def test_the_example_fuses_its_op_and_keeps_the_gradients(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("own_pass")
+    example.main()
     printed = capsys.readouterr().out.splitlines()
     assert any(line.startswith("+") and "squared_relu(" in line for line in printed)
-    plain, plan, ops = example["Mlp"](), Plan(rank=4, precision="fp32"), []
+    plain, plan, ops = example.Mlp(), Plan(rank=4, precision="fp32"), []
     batch = {"x": torch.randn(5, 64), "target": torch.randn(5, 64)}
     look = Own(lambda program: ops.extend(map(op_name, program.nodes)))
     model = lorapass.transform(
         copy.deepcopy(plain),
         plan,
         example=batch,
-        passes=lambda standard: [*example["with_own_pass"](standard), look],
+        passes=lambda standard: [*example.with_own_pass(standard), look],
     )
     randomize_adapter(model)
     reference = Reference(plain, lorapass.adapter_state(model), plan)
