@@ -36,11 +36,12 @@ class CutStages:
         cuts = _cuts(program, crossings, self.count)
         ends = [-1, *cuts, len(crossings.activations) - 1]
         borders = [(), *(crossings.live[cut] for cut in cuts), (loss,)]
-        activations = set(crossings.activations)
+        activations, stages = set(crossings.activations), []
         for stage in range(self.count):
             own = crossings.activations[ends[stage] + 1 : ends[stage + 1] + 1]
             others = activations.difference(own)
-            program.stages.append(_part_of(program, others, borders[stage], borders[stage + 1]))
+            stages.append(_part_of(program, others, borders[stage], borders[stage + 1]))
+        program.stages = stages
 
 
 def received_types(stage: Program, whole: Program) -> list[TensorType]:

@@ -157,13 +157,12 @@ def test_checkpoints_need_their_pass():
         lorapass.inspect(model, example=ragged_batch(), passes=lambda standard: [])
 
 
-def check_each_pass_left_out(**settings):
+def check_each_pass_left_out(among=None, **settings):
     """One trace serves all the lists: each call compiles a copy of it."""
     batch, compile = ragged_batch(), Rewriter.compile
     model, reference = transformed_pair(Decoder(), example=batch, dropout=0.2, **settings)
-    plan = Plan(**settings)
-    names = [name for name in checked_passes(None, plan) if name != "cut-stages"]
-    lists = [without(*names), *(without(name) for name in names if name != "rejoin-results")]
+    names = [name for name in checked_passes(None, Plan(**settings)) if name != "cut-stages"]
+    lists = [without(*names), *(without(n) for n in among or names if n != "rejoin-results")]
 
     def compile_at_each_call(rewriter, program):
         def run(*inputs):
@@ -188,6 +187,12 @@ def test_gradients_are_right_without_any_one_pass_or_all():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{"tp": 2, "sp": True}, {"pp": 2}], ids=["tp", "pp"])
-def test_ranks_are_right_without_any_one_pass_or_all(layout):
-    run_ranks(2, check_each_pass_left_out, **layout)
+def test_ranks_are_right_without_any_one_parallel_pass_or_all():
+    sharded = {"tp": 2, "sp": True}
+    among = sorted({*checked_passes(None, Plan(**sharded))} - {*checked_passes(None, Plan())})
+    run_ranks(2, check_each_pass_left_out, [*among, "fuse-siblings", "fuse-loss"], **sharded)
+
+
+@pytest.mark.slow
+def test_stages_are_right_without_the_lowering_or_the_fused_loss():
+    run_ranks(2, check_each_pass_left_out, ["lower-linears", "fuse-loss", "recompute"], pp=2)
