@@ -16,7 +16,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lorapass.passes.ir.edit import erase_unused, insert, replace
+    from lorapass.passes.ir.edit import call, erase_unused, insert, replace
     from lorapass.passes.ir.operands import operands
     from lorapass.passes.ir.ops import has_trait, op_name
     from lorapass.passes.ir.pattern import ANY, Match, Rule, RulePass, capture, op, through
@@ -38,6 +38,7 @@ __all__ = [
     "Target",
     "TensorType",
     "Trait",
+    "call",
     "capture",
     "declare",
     "erase_unused",
@@ -54,7 +55,7 @@ __all__ = [
 
 # Imported on first use, so that importing one pass does not import them all.
 _NAMES_IN = {
-    "passes.ir.edit": ("erase_unused", "insert", "replace"),
+    "passes.ir.edit": ("call", "erase_unused", "insert", "replace"),
     "passes.ir.operands": ("operands",),
     "passes.ir.ops": ("has_trait", "op_name"),
     "passes.ir.pattern": ("ANY", "Match", "Rule", "RulePass", "capture", "op", "through"),

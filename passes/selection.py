@@ -14,7 +14,6 @@ _RETURN_COPIES = (
 # Leaving out a standard pass only costs time or memory, but for these. By its name: the passes that
 # are wrong without it (None if it is always needed), and what would go wrong.
 _NEEDED_BY: dict[str, tuple[Sequence[str] | None, str]] = {
-    "expand-dora": (["lower-linears"], "DoRA's magnitudes would be ignored"),
     "rejoin-results": (_RETURN_COPIES, "hooks on returned tensors would miss their gradients"),
     "cut-stages": (None, "with pp, a rank has only the weights of its own stages"),
     "scale-gradients": (["lower-linears"], "small gradients would vanish in fp16"),

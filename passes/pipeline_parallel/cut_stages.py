@@ -10,6 +10,7 @@ from torch import fx
 
 from lorapass.errors import PlanError
 from lorapass.passes.ir.edit import erase_unused
+from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of, value_of
@@ -145,6 +146,6 @@ def _drop_unread(bucket: Any) -> None:
     """Keep only the stage's own adapters in the bucket whose gradients the ranks sum."""
     users = list(bucket.users)
     bucket.meta["value"] = tuple(value_of(user) for user in users)
-    bucket.args = tuple(bucket.args[user.args[1]] for user in users)
+    operands(bucket).values = [operands(bucket).values[operands(user).index] for user in users]
     for index, user in enumerate(users):
-        user.update_arg(1, index)
+        operands(user).index = index

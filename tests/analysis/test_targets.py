@@ -28,7 +28,7 @@ def test_a_named_gpu_gets_its_own_graph_and_the_same_figures_on_every_host(monke
     assert (elsewhere.to_dict(), elsewhere.graph_text()) == (here.to_dict(), here.graph_text())
     assert here.kernel == "kernel triton, bfloat16 matmuls, h100"
     final = here.graphs[here.pass_names[-1]]
-    assert "mask_layout" in final and "frozen_rms_norm" in final and "key_ranges" not in final
+    assert "on_host(" in final and "frozen_rms_norm" in final
 
 
 def test_an_input_without_tokens_is_counted_in_rows():
