@@ -8,7 +8,7 @@ from torch import fx
 
 from lorapass.passes.ir.ops import op_of
 from lorapass.runtime.core.op import Operand, Signature, signature_of
-from lorapass.runtime.ops.linear.site import Operands, Site
+from lorapass.runtime.ops.linear.site import Site
 
 
 class NamedOperands:
@@ -68,8 +68,8 @@ def read_operand(node: fx.Node, operand: Operand) -> Any:
     return next((node.kwargs[each] for each in keywords if each in node.kwargs), default)
 
 
-def sites_of(node: Any) -> list[tuple[Site, Operands]]:
-    """Each site of a `LINEAR` or a `FUSED_LOSS`, with the nodes of its weight, bias and adapter."""
+def sites_of(node: Any) -> list[tuple[Site, Any]]:
+    """Each site of a `LINEAR` or a `FUSED_LOSS`, with its `Operands`, which are nodes."""
     return node.target.sites_with_operands(operands(node))
 
 

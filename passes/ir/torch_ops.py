@@ -148,7 +148,7 @@ _TABLE: list[tuple[str, str, Trait, Any]] = [
     ("_enter_autocast", "device_type dtype enabled=True", Trait.MODE_SWITCH, None),
     ("_exit_autocast", "mode", Trait.MODE_SWITCH, None),
 ]  # fmt: skip
-_ROWS = {name: row for names, *row in _TABLE for name in names.split()}
+_ROWS = {name: row[1:] for row in _TABLE for name in row[0].split()}
 _ALSO_CALLED = {"x": "input", "dim": "axis"}
 
 

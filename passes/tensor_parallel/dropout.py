@@ -19,7 +19,7 @@ def dropout_shape(node: fx.Node) -> Shape | None:
     """The shape of the mask that this op draws, if it draws one. Ask while its inputs are whole."""
     if has_trait(node, Trait.DROPOUT):
         return type_of(node).shape
-    if has_trait(node, Trait.ATTENTION) and getattr(operands(node), "dropout_p", 0):
+    if has_trait(node, Trait.ATTENTION) and getattr(operands(node), "dropout_p", None):
         return (*type_of(node).shape[:-1], type_of(operands(node).key).shape[-2])
     return None
 

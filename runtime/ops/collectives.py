@@ -54,7 +54,7 @@ class _Pair(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class CopyToRegion(Op):
-    """Lets whole values into local computation. Backward: one all-reduce for all of them."""
+    """The identity, where whole values enter local ops. Backward is one all-reduce for all."""
 
     tp_group: TpGroup
     traits = Trait.COLLECTIVE | Trait.ALIGNED | Trait.PURE
@@ -181,7 +181,7 @@ class GatherFeatures(Op):
         return Layouts(Layout.WHOLE, {call.x: Layout.LOCAL})
 
     def collectives(self, call: Call) -> Iterator[Collective]:
-        """Each rank sends as much as the one with the most features."""
+        """An all-gather, in which each rank sends as much as the one with the most features."""
         widest = max(sum(stop - start for start, stop in own) for own in self.sharding.ranges)
         values = math.prod(call.x.shape[:-1]) * widest * self.sharding.tp_group.size
         yield Collective("", ALL_GATHER, FORWARD, values * call.x.dtype.itemsize)

@@ -1,4 +1,4 @@
-"""Keeps gradients within fp16's range where nobody has scaled the loss.
+"""Gradient scales, which keep gradients within fp16's range where nobody scales the loss.
 
 A stretch of ops that work in fp16 has one factor `c`, a power of two. Gradients are multiplied by
 `c` at its results and by `1 / c` at its inputs, so outside it they are the true ones. `c` follows
@@ -32,7 +32,7 @@ _is_scaled = contextvars.ContextVar("is_loss_scaled", default=False)
 
 @contextlib.contextmanager
 def loss_is_scaled() -> Iterator[None]:
-    """The calls inside leave their gradients as they come."""
+    """A context in which the caller scales the loss, so that calls leave their gradients alone."""
     token = _is_scaled.set(True)
     try:
         yield
@@ -41,7 +41,7 @@ def loss_is_scaled() -> Iterator[None]:
 
 
 def is_loss_scaled() -> bool:
-    """Under autocast to fp16 that is left to the caller's `GradScaler`, as for any model."""
+    """Whether the caller scales the loss. Under fp16 autocast a `GradScaler` does, as usual."""
     return _is_scaled.get() or any(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
         for device in ("cpu", "cuda")
@@ -57,6 +57,7 @@ class GradientScale:
         self.factor: Tensor | float = 1.0
 
     def choose(self, grad: Tensor) -> None:
+        """Set the factor from `grad`, unless this backward pass has set it already."""
         if self._backward_pass == (current := torch._C._current_graph_task_id()):
             return
         largest = grad.abs().amax().float() if grad.numel() else grad.new_zeros(()).float()
@@ -70,7 +71,7 @@ class GradientScale:
 
 @dataclass(frozen=True)
 class NewGradientScale(Op):
-    """Starts one run of a stretch."""
+    """A new `GradientScale`, for one run of a stretch."""
 
     tp_group: TpGroup | None
     traits = Trait.METADATA

@@ -48,6 +48,8 @@ class FrozenRmsNorm(Op):
 
 
 class _RmsNorm(torch.autograd.Function):
+    """Saves `x` and the weight. Backward finds the norm again."""
+
     @staticmethod
     def forward(
         ctx: Any, op: FrozenRmsNorm, x: Tensor, weight: Tensor | None, dtype: torch.dtype
@@ -87,6 +89,8 @@ class GatedActivation(Op):
 
 
 class _Gate(torch.autograd.Function):
+    """Saves `gate` and `up`. Backward applies the activation again."""
+
     @staticmethod
     def forward(ctx: Any, op: GatedActivation, gate: Tensor, up: Tensor) -> Tensor:
         result = new_buffer(gate, gate.shape, torch.promote_types(gate.dtype, up.dtype))
@@ -118,6 +122,8 @@ class Rotary(Op):
 
 
 class _Rotary(torch.autograd.Function):
+    """Saves only the tables: backward is the rotation's transpose."""
+
     @staticmethod
     def forward(
         ctx: Any, operations: PointwiseOperations, x: Tensor, cos: Tensor, sin: Tensor

@@ -17,7 +17,7 @@ is_rerun = contextvars.ContextVar("is_rerun", default=False)
 
 @dataclass(frozen=True)
 class Recomputed(Op):
-    """Runs `body` now, keeping only its inputs, and again when backward reaches it.
+    """A region: it runs `body` now, keeping only its inputs, and again when backward reaches it.
 
     While `is_wanted` says no, `body` runs once, as if it were not wrapped.
     """
@@ -34,7 +34,7 @@ class Recomputed(Op):
 
 
 class _Rerun:
-    """Unlike a generator's context, it can be entered for each of several backward passes."""
+    """The context of a second run. It can be entered for each of several backward passes."""
 
     def __enter__(self) -> None:
         self._token = is_rerun.set(True)

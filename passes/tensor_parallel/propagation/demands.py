@@ -53,7 +53,7 @@ Demand = Split | Everything
 
 
 def union(demands: Sequence[Demand]) -> Demand:
-    """The least that meets them all, with its indices sorted."""
+    """The least demand that meets them all, with its indices sorted."""
     splits = [demand for demand in demands if isinstance(demand, Split)]
     is_mixed = any(d.differs_by_rank if isinstance(d, Split) else d.is_mixed for d in demands)
     if len(splits) < len(demands) or len({split.dim for split in splits}) > 1:
@@ -69,6 +69,7 @@ def union(demands: Sequence[Demand]) -> Demand:
 
 
 def covers(held: Split, wanted: Demand) -> bool:
+    """Whether each rank has all that it wants."""
     if isinstance(wanted, Everything):
         return all(len(own) == held.period for own in held.indices)
     if wanted.dim != held.dim:
@@ -78,6 +79,7 @@ def covers(held: Split, wanted: Demand) -> bool:
 
 
 def local_shape(shape: Shape, held: Demand, tp_rank: int) -> Shape:
+    """The shape of the part that this rank holds."""
     if isinstance(held, Everything):
         return shape
     size: Any = shape[held.dim]

@@ -14,8 +14,9 @@ from lorapass.passes.tensor_parallel.propagation.rules import Local, local_form
 
 @dataclass
 class Region:
-    """`sources` has what is wanted of each linear's result; `ops` is in the graph's order.
+    """The ops between some columns and one row, each with its local form.
 
+    `sources` has what is wanted of each column's result, and `ops` is in the graph's order.
     `fallback_reasons` are the values that had to stay whole.
     """
 
@@ -25,7 +26,10 @@ class Region:
 
 
 class RegionFinder:
-    """`accepts(node, wanted)` is None for an ordinary op, or whether a source can give that."""
+    """Finds regions in one graph.
+
+    `accepts(node, wanted)` is None for an ordinary op, or whether a source can give that.
+    """
 
     def __init__(
         self,
@@ -71,7 +75,7 @@ class RegionFinder:
 
 
 def _fed_by_sources(region: Region) -> dict[fx.Node, Local]:
-    """Masks and rotary tables are better made whole, once, than for each region."""
+    """The ops that depend on a column. Masks and rotary tables are better made whole, once."""
     ops: dict[fx.Node, Local] = {}
     for node, local in reversed(region.ops.items()):
         if any(source in ops or source in region.sources for source in local.needs):

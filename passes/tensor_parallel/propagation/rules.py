@@ -163,7 +163,7 @@ def _attention(node: Any, wanted: Split) -> Local | None:
 
 
 def _shared_heads(queries: Split, group: int) -> Split:
-    """Under grouped-query attention. Where a rank has only part of a group, heads are repeated."""
+    """The key heads of these query heads. Where a rank has part of a group, they are repeated."""
     repeated = queries.mapped(queries.dim, queries.period // group, lambda head: [head // group])
     indices = (
         tuple(dict.fromkeys(own)) if len({own.count(head) for head in own}) == 1 else own

@@ -83,9 +83,9 @@ class LoopedExperts:
             if h is not None:
                 scaled, projection = _times(own, factors, span), _times(h[span], factors, span)
             grads = [_rows_at(grad, rows.targets, span)]
-            (pair,) = self._kernel.backward(
+            pair: Any = self._kernel.backward(
                 scaled, [part], grads, [projection], buffer, compute_dtype
-            )
+            )[0]
             for whole, adapter_grad in zip(stacked, pair or (), strict=True):
                 whole[expert] = adapter_grad
             if grad_factors is not None:

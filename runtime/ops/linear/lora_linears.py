@@ -41,7 +41,10 @@ class LoraLinears(SiteOp):
         live: TokenLayout | None = None,
         ends_region: bool = False,
     ) -> tuple[Tensor, ...]:
-        """`ends_region` says that no op of its recomputed region saves anything of its results."""
+        """`site_operands` has each site's `Operands`, and `dtypes` the dtype of its result.
+
+        `ends_region` says that no op of its recomputed region saves anything of its results.
+        """
         flat = [tensor for site in site_operands for tensor in site]
         settings = dtypes, live and live.live, ends_region and is_rerun.get()
         return _QuickBackward.apply(self, settings, x, *flat)
@@ -125,11 +128,12 @@ class _QuickBackward(torch.autograd.Function):
 
 
 def unflatten_operands(flat: Sequence[Any]) -> list[Operands]:
+    """Each site's tensors, out of the flat list that an autograd node takes."""
     return [Operands(*flat[at : at + _OPERANDS]) for at in range(0, len(flat), _OPERANDS)]
 
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Kernels read and write bf16 and fp32; other dtypes pass through fp32."""
+    """The dtype in which kernels read and write a tensor: bf16 stays, and others become fp32."""
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 

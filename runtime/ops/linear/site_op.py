@@ -25,7 +25,7 @@ class SiteOp(Op):
 
     @property
     def sharding(self) -> Sharding | None:
-        """That of its first site. The others' have the same role."""
+        """The sharding of its first site. The others' have the same role."""
         raise NotImplementedError
 
     @property
@@ -38,7 +38,7 @@ class SiteOp(Op):
 
     @property
     def tp_group(self) -> TpGroup:
-        """Only a sharded op has this attribute."""
+        """The ranks that share its sites. Only a sharded op has this attribute."""
         if self.sharding is None:
             raise AttributeError("the op is not sharded")
         return self.sharding.tp_group
@@ -65,7 +65,7 @@ class SiteOp(Op):
     def _linears_cost(
         self, call: Call, rank: Rank, routed: int | None = None, keeps_x: bool = False
     ) -> OpCost:
-        """`routed` counts a token once for each expert that it goes to."""
+        """The cost of its linears. `routed` counts a token once for each expert that it goes to."""
         x, sites = call.x, self.sites_with_operands(call)
         tokens = math.prod((x if self.is_row else call.result).shape[:-1])
         # Where tokens are split, a row keeps the projections of its own alone.
@@ -74,8 +74,9 @@ class SiteOp(Op):
             tokens = projected = routed
         weights = adapters = lora_ranks = largest = 0.0
         for site, operands in sites:
-            rows, cols, share = site.format.rows, site.format.cols, share_of(site, rank.tp_rank)
-            rows, cols = (rows, cols * share) if self.is_row else (rows * share, cols)
+            share = share_of(site, rank.tp_rank)
+            rows = site.format.rows * (1 if self.is_row else share)
+            cols = site.format.cols * (share if self.is_row else 1)
             lora_rank = 0 if operands.a is None else operands.a.shape[-2]
             weights, largest = weights + rows * cols, max(largest, rows * cols)
             adapters, lora_ranks = adapters + lora_rank * (rows + cols), lora_ranks + lora_rank

@@ -160,7 +160,7 @@ class HeadLoss(SiteOp):
                 yield Collective(name, ALL_REDUCE, BACKWARD, tokens * call.x.shape[-1] * SUM_BYTES)
 
     def cost(self, call: Call, rank: Rank) -> OpCost:
-        """`dx` is summed in forward, so backward scans the classes only for a head that trains."""
+        """Two scans in forward, which also sums `dx`. Backward scans only a head that trains."""
         tokens, classes, features = (
             call.labels.unpadded,
             self.site.format.rows,

@@ -119,7 +119,7 @@ def _is_too_large(value: Any) -> bool:
 
 
 def _row_sums(weight: Tensor) -> Tensor:
-    """As bytes. Unlike a version counter they also show a write through `.data`."""
+    """A weight's row sums, as bytes. Unlike its version, they show a write through `.data`."""
     with torch.autocast(weight.device.type, enabled=False):
         return weight.detach().sum(-1, keepdim=True).view(torch.uint8)
 
@@ -138,7 +138,10 @@ class _Interest:
 
 
 class LazyLogits(LazyTensor):
-    """Once read, it and its value are one tensor in two objects, whose histories are kept alike."""
+    """Logits that are computed when they are first read.
+
+    From then on it and its value are one tensor in two objects, whose histories are kept alike.
+    """
 
     loss_of: Callable[[Tensor], Tensor]
     interest: _Interest
@@ -224,7 +227,7 @@ class LazyLogits(LazyTensor):
 
 
 def _save(ctx: Any, recipe: Recipe) -> None:
-    """Through autograd, which frees the inputs after backward although the loss lives on."""
+    """Save a recipe through autograd, which frees its inputs although the loss lives on."""
     ctx.recipe = copy.copy(recipe)
     ctx.recipe.inputs = tree_map_only(Tensor, lambda _: Tensor, recipe.inputs)
     ctx.save_for_backward(*(value for value in recipe.inputs if isinstance(value, Tensor)))
@@ -253,6 +256,8 @@ class _Head(torch.autograd.Function):
 
 
 class _EitherWay(torch.autograd.Function):
+    """Sends the loss's gradient through the logits if someone waits there, and else past them."""
+
     @staticmethod
     def forward(ctx: Any, loss: Tensor, logits: LazyLogits) -> Tensor:
         _save(ctx, logits.recipe)

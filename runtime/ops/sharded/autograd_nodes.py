@@ -19,7 +19,7 @@ from lorapass.runtime.tokens.layout import TokenLayout
 def begin(
     ctx: Any, op: Any, tokens: TokenLayout, x: Tensor, flat: Any
 ) -> tuple[ChunkedKernel, Tensor]:
-    """The parts, and `x` as a rounded matrix."""
+    """Start a forward pass: the kernel for the sites, and `x` as a rounded matrix."""
     operands = unflatten_operands(flat)
     parts = [
         s.part(each, tokens.count, tokens.live) for s, each in zip(op.sites, operands, strict=True)
@@ -31,6 +31,7 @@ def begin(
 
 
 def save(ctx: Any, rows: Tensor, projections: RankMatrices, flat: Any) -> None:
+    """Keep for backward the rounded input, each `x A^T`, and the adapters."""
     adapters = [t for site in unflatten_operands(flat) for t in (site.a, site.b) if t is not None]
     ctx.save_for_backward(rows if adapters else None, *projections, *adapters)
 
@@ -38,14 +39,14 @@ def save(ctx: Any, rows: Tensor, projections: RankMatrices, flat: Any) -> None:
 def resume(
     ctx: Any, grad_outputs: Sequence[Tensor]
 ) -> tuple[ChunkedKernel, Any, RankMatrices, list[Tensor]]:
-    """The parts, what `save` was given, and the gradients as matrices."""
+    """Start a backward pass: the kernel, what `save` was given, and the gradients as matrices."""
     rows, *projections = ctx.saved_tensors[: 1 + len(ctx.parts)]
     grads = [as_matrix(grad.to(kernel_dtype(grad.dtype))) for grad in grad_outputs]
     return ChunkedKernel(ctx.parts, ctx.op.compute_dtype), rows, projections, grads
 
 
 def new_outputs(ctx: Any, like: Tensor, dtypes: Any) -> list[Tensor]:
-    """A column's, for all tokens."""
+    """Empty results of a column, for all tokens."""
     return [
         new_buffer(like, (*ctx.tokens.shape, part.format.rows), kernel_dtype(dtype))
         for part, dtype in zip(ctx.parts, dtypes, strict=True)
@@ -53,7 +54,7 @@ def new_outputs(ctx: Any, like: Tensor, dtypes: Any) -> list[Tensor]:
 
 
 def new_grad_x(ctx: Any, like: Tensor) -> Tensor | None:
-    """A row's, if it is needed."""
+    """An empty `dx` of a row, if it is needed."""
     shape = (math.prod(ctx.x_shape[:-1]), ctx.x_shape[-1])
     return new_buffer(like, shape, kernel_dtype(ctx.x_dtype)) if needs_grad_x(ctx) else None
 
@@ -65,6 +66,7 @@ def needs_grad_x(ctx: Any) -> bool:
 def gradients(
     ctx: Any, grad_x: Tensor | None, with_a: ChunkedKernel, with_b: ChunkedKernel
 ) -> tuple[Tensor | None, ...]:
+    """What backward returns: `dx`, and each whole `dA` and `dB` with this rank's terms in it."""
     results = [None, None, None, None if grad_x is None else grad_x.reshape(ctx.x_shape)]
     pairs = zip(ctx.op.sites, with_a.adapter_grads, with_b.adapter_grads, strict=True)
     for site, (grad_a, _), (_, grad_b) in pairs:

@@ -13,7 +13,10 @@ RankMatrices = Sequence[Tensor | None]
 
 
 class ChunkedKernel:
-    """Sums each part's `dA` and `dB` over the spans. `half_buffers` are for half adapters."""
+    """The kernel, called on one span of tokens after another. It sums each `dA` and `dB`.
+
+    A part with only `A` or only `B` exchanges its rank-r matrix through one of `half_buffers`.
+    """
 
     def __init__(self, parts: Sequence[KernelArgs], compute_dtype: torch.dtype) -> None:
         self.parts, self.compute_dtype = parts, compute_dtype
@@ -84,10 +87,12 @@ class ChunkedKernel:
 
 
 def rows_of(matrices: RankMatrices, span: slice) -> list[Tensor | None]:
+    """The same span of rows of each matrix."""
     return [None if matrix is None else matrix[span] for matrix in matrices]
 
 
 def write_each(targets: RankMatrices, sources: RankMatrices, accumulate: bool = False) -> None:
+    """Copy each source to its target, or add it."""
     for target, source in zip(targets, sources, strict=True):
         if target is not None and source is not None:
             (target.add_ if accumulate else target.copy_)(source)

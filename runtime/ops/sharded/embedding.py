@@ -28,7 +28,7 @@ from lorapass.runtime.ops.collectives import group_of
 
 @dataclass(frozen=True)
 class ShardedEmbedding(Op):
-    """Each rank looks up the ids that it has, and an all-reduce fills in the rest."""
+    """A lookup: each rank takes the ids that it has, and an all-reduce fills in the rest."""
 
     sharding: Sharding
     traits = Trait.EMBEDDING

@@ -63,12 +63,14 @@ class ShardedLinears(LoraLinears):
         live: TokenLayout | None = None,
         ends_region: bool = False,
     ) -> tuple[Tensor, ...]:
-        """`leading` has the whole input's sizes but the last, if `x` is a token shard."""
+        """As `LoraLinears`. For a token shard `x`, `leading` has the whole input's token sizes."""
         frozen = (tensor for site in site_operands for tensor in site[:2] if tensor is not None)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in frozen):
             raise ModelError("a sharded linear's own weight and bias cannot be trained")
         shape = tuple(x.shape[:-1] if leading is None else leading)
-        tokens = TokenLayout(shape, live=live and live.live, tp_group=self.tp_group)
+        tokens = TokenLayout(
+            shape, live=None if live is None else live.live, tp_group=self.tp_group
+        )
         nodes = sequence_parallel if self.splits_tokens else tensor_parallel
         function = nodes.ColumnLinear if self.is_column else nodes.RowLinear
         return function.apply(self, dtypes, tokens, x, *(t for site in site_operands for t in site))
@@ -86,7 +88,7 @@ class ShardedLinears(LoraLinears):
         return Layouts(gives, {call.x: takes, **adapters})
 
     def collectives(self, call: Call) -> Iterator[Collective]:
-        """`sequence_parallel` and `tensor_parallel` have what is sent, and why."""
+        """One for each direction that needs it. `sequence_parallel` says what each carries."""
         x, result = call.x, call.result
         sites: list[Any] = [operands for _, operands in self.sites_with_operands(call)]
         name = " + ".join(site.weight.name for site in sites)
@@ -115,6 +117,7 @@ class ShardedLinears(LoraLinears):
             yield sent(ALL_REDUCE, BACKWARD, summed)
 
     def transport(self, like: Tensor, tokens: int) -> Transport:
+        """How its collective travels for so many tokens: fused with the matmul, or not."""
         group = group_of(self.tp_group)
         return group.transport(like, tokens >= self.fused_from[not group.shares_memory(like)])
 

@@ -24,6 +24,8 @@ from lorapass.runtime.tokens.layout import TokenLayout
 
 
 class ColumnLinear(torch.autograd.Function):
+    """From a token shard to this rank's features of all tokens."""
+
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
@@ -70,6 +72,8 @@ class ColumnLinear(torch.autograd.Function):
 
 
 class RowLinear(torch.autograd.Function):
+    """From this rank's features of all tokens to a token shard."""
+
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
@@ -112,7 +116,10 @@ def _gather(
     gathered: RankMatrices,
     consume: Callable[[Tensor, RankMatrices, slice], None],
 ) -> None:
-    """Every rank's `narrow` ends up in `gathered`. It travels as its bits, so it is not rounded."""
+    """All-gather `wide` and `narrow` as one message, and `consume` each span as it arrives.
+
+    Every rank's `narrow` ends up in `gathered`. It travels as its bits, so it is not rounded.
+    """
     bits = [None if each is None else each.view(wide.dtype) for each in narrow]
     sent = [wide, *(each for each in bits if each is not None)]
     widths = [wide.shape[1], *(0 if each is None else each.shape[1] for each in bits)]

@@ -13,6 +13,8 @@ from lorapass.runtime.tokens.layout import TokenLayout
 
 
 class ColumnLinear(torch.autograd.Function):
+    """From a whole input to this rank's features. Backward sums `dx` over the ranks."""
+
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
@@ -42,6 +44,8 @@ class ColumnLinear(torch.autograd.Function):
 
 
 class RowLinear(torch.autograd.Function):
+    """From this rank's features to a whole result, which forward sums over the ranks."""
+
     @staticmethod
     def forward(
         ctx: Any, op: Any, dtypes: Any, tokens: TokenLayout, x: Tensor, *flat: Any
