@@ -56,6 +56,7 @@ def _fallback_reason(first: fx.Node, later: fx.Node) -> str | None:
 
 
 def _merge(first: Any, later: Any) -> fx.Node:
+    """Put one op for the sites of both in the place of the `first`."""
     op = dataclasses.replace(first.target, sites=first.target.sites + later.target.sites)
     left, right = operands(first), operands(later)
     arguments = (left.x, [*left.site_operands, *right.site_operands], [*left.dtypes, *right.dtypes])

@@ -71,7 +71,7 @@ class Recipe:
             return self.compute(*inputs)
 
     def gradients(self, inputs: Sequence[Any], needs: Sequence[bool], grad: Tensor) -> list[Any]:
-        """For each of the `inputs` that `needs` one, from a run of its own."""
+        """The gradient of each of the `inputs` that `needs` one, from a run of its own."""
         inputs = [
             value.detach().requires_grad_() if needed else value
             for value, needed in zip(inputs, needs, strict=True)
@@ -82,17 +82,18 @@ class Recipe:
 
 
 class LazyTensor(Tensor):
-    """Knows its shape and dtype. Any other use computes it once, as an ordinary tensor."""
+    """A tensor that knows only its shape and dtype, until another use computes it, once."""
 
     recipe: Recipe
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
+        """The lazy result of `recipe`, with a gradient to its inputs."""
         return _Link.apply(cls, recipe, *recipe.inputs)
 
     @classmethod
     def unlinked(cls, recipe: Recipe) -> Self:
-        """For a `Function` to return, which gives it its place in autograd's graph."""
+        """The same outside autograd's graph, for a `Function` to return and so to link."""
         device = next(tensor.device for tensor in recipe.inputs if isinstance(tensor, Tensor))
         lazy: Any = Tensor._make_wrapper_subclass(
             cls, recipe.shape, dtype=recipe.dtype, device=device
@@ -101,6 +102,7 @@ class LazyTensor(Tensor):
         return lazy
 
     def computed(self) -> Tensor:
+        """Its value, as an ordinary tensor."""
         return self.recipe.value
 
     @classmethod
@@ -129,7 +131,7 @@ def computed(tensor: Tensor) -> Tensor:
 
 
 def saving_unseen() -> contextlib.AbstractContextManager[None]:
-    """What autograd saves inside passes by the caller's hooks, which could not free it."""
+    """A context that hides what autograd saves from the caller's hooks, which could not free it."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
@@ -139,6 +141,7 @@ def is_within_a_function() -> bool:
 
 
 def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> Any:
+    """Call `func` with the values of the lazy tensors, and refuse a write to a weight."""
     if _is_idle_clamp(func, args, kwargs or {}):
         return args[0]
     lazies = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor))
@@ -155,7 +158,7 @@ def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> A
         result.flags.writeable = False
 
     def watched(tensor: Tensor) -> Tensor:
-        """A view of a weight, or its `.data`, must not be written to either."""
+        """The tensor, made lazy if it views a weight, so that a write to it is refused too."""
         if not any(_shares_memory(tensor, weight) for weight in weights):
             return tensor
         return LazyTensor.of(Recipe(lambda view: view, [tensor], tensor.shape, tensor.dtype, True))
@@ -169,7 +172,7 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
 
 @contextlib.contextmanager
 def _counting_writes(inputs: Sequence[Any]) -> Iterator[None]:
-    """In inference mode, some views of a weight would have no version."""
+    """A context outside inference mode, in which some views of a weight would have no version."""
     if not torch.is_inference_mode_enabled() or _has_inference_tensor(inputs):
         yield
         return
@@ -188,7 +191,7 @@ def _unfreezes(args: Any, kwargs: Any) -> bool:
 
 
 def _is_idle_clamp(func: Any, args: Any, kwargs: Any) -> bool:
-    """Some models clamp a weight at each step, to bounds that it is far from."""
+    """Whether it clamps a weight in place and changes nothing, as some models do at each step."""
     if getattr(func, "__name__", "").partition(".")[0] not in ("clamp_", "clip_"):
         return False
     if not (args and isinstance(args[0], LazyTensor) and args[0].recipe.is_weight):
@@ -198,12 +201,12 @@ def _is_idle_clamp(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 class _Link(torch.autograd.Function):
-    """Gives a lazy tensor a gradient of its own: a user's `Function` takes it unread."""
+    """The autograd node of a lazy tensor, which a user's `Function` may take unread."""
 
     @staticmethod
-    def forward(ctx: Any, kind: type[LazyTensor], recipe: Recipe, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, cls: type[LazyTensor], recipe: Recipe, *inputs: Any) -> Tensor:
         ctx.recipe = recipe
-        return kind.unlinked(recipe)
+        return cls.unlinked(recipe)
 
     @staticmethod
     @once_differentiable
