@@ -10,7 +10,7 @@ from torch import nn
 
 import lorapass
 from lorapass.errors import PassError
-from lorapass.passes.pipeline_parallel.choose_stages import Block, balance
+from lorapass.passes.pipeline_parallel.choose_stages import StageUnit, balance
 from lorapass.passes.tensor_parallel import bucket_gradients, shard_regions
 from lorapass.passes.tensor_parallel.propagation.demands import Split
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
@@ -83,7 +83,7 @@ def test_the_verifier_notices_a_missing_all_reduce(module, name, monkeypatch):
 
     monkeypatch.setattr(module, name, lambda before, tp_group, values: list(values))
     monkeypatch.setattr(bucket_gradients.BucketGradients, "apply", lambda self, program: None)
-    with pytest.raises(PassError, match=r"must be entered|never summed over ranks"):
+    with pytest.raises(PassError, match=r"must be (local or )?entered|never summed over ranks"):
         inspected(Network(body), tp=2)
 
 
@@ -136,7 +136,7 @@ def test_balance_is_within_its_slack_of_the_best_cut():
     draw = random.Random(0)
     for _ in range(100):
         costs = [draw.randint(1, 50) for _ in range(draw.randint(3, 9))]
-        starts = balance([Block((), cost, draw.choice([8, 16])) for cost in costs], 3)
+        starts = balance([StageUnit((), cost, draw.choice([8, 16])) for cost in costs], 3)
 
         def slowest(a, b, costs=costs):
             return max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:]))
