@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from lorapass.passes.ir.builder import GraphBuilder
+from lorapass.passes.graph_builder import GraphBuilder
 from lorapass.passes.ir.edit import erase_unused
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait
-from lorapass.passes.ir.pattern import Match, Rule, apply_rules, capture, op
+from lorapass.passes.ir.pattern import Match, capture, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of
+from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.eager.bound_weight import lazy_weight
 from lorapass.runtime.lowering.linears import lower_embedding, lower_experts, lower_linear

@@ -7,12 +7,12 @@ from torch import fx
 
 from lorapass.passes.analysis.aliasing import is_inserted_copy, writes_to
 from lorapass.passes.fuse.fuse_loss import HEAD
+from lorapass.passes.graph_builder import entered
 from lorapass.passes.ir.edit import after, call, replace
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
-from lorapass.passes.tensor_parallel.sharded_linear import entered
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.lowering.linears import take_own_features
 from lorapass.runtime.ops.collectives import GatherTokens, SplitTokens

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.graph_builder import entered
 from lorapass.passes.ir.edit import erase_unused, insert
 from lorapass.passes.ir.operands import operands, sites_of
 from lorapass.passes.ir.ops import has_trait
@@ -21,7 +22,6 @@ from lorapass.passes.tensor_parallel.propagation.demands import (
 )
 from lorapass.passes.tensor_parallel.propagation.regions import Region, RegionFinder
 from lorapass.passes.tensor_parallel.propagation.rules import SHAPE, Local
-from lorapass.passes.tensor_parallel.sharded_linear import entered
 from lorapass.runtime.core.sharding import Sharding, TpGroup, indices_in
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.collectives import CopyToRegion, GatherFeatures, TakeShard

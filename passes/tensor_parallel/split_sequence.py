@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.analysis.token_dims import has_leading_tokens, is_tokenwise
+from lorapass.passes.graph_builder import entered
 from lorapass.passes.ir.dims import dims_worked_along, spelt_out
 from lorapass.passes.ir.edit import after, call
 from lorapass.passes.ir.operands import operands, sites_of
@@ -15,7 +16,6 @@ from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
-from lorapass.passes.tensor_parallel.sharded_linear import entered
 from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.core.tensor_type import Shape, TensorType
 from lorapass.runtime.core.traits import Trait

@@ -1,6 +1,6 @@
 """The graph's side of the lowerings in `runtime/lowering`: each step inserts a node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from lorapass.passes.ir.edit import call, cast, insert, item
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.values import type_of, types_in
 from lorapass.runtime.core.op import Op
+from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.lowering.linears import copy_to_region
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,8 @@ class GraphBuilder:
         """Give the last step the type of `node`, with all that the trace knew of that."""
         last.meta["value"] = type_of(self.node)
         return last
+
+
+def entered(before: fx.Node, tp_group: TpGroup, values: Sequence[Any]) -> list[Any]:
+    """The values as local ones: behind a `CopyToRegion`, unless they have no gradient."""
+    return copy_to_region(GraphBuilder(before), tp_group, values)

@@ -1,0 +1,83 @@
+"""Rules, and the driver that rewrites what their patterns match.
+
+A whole pass may be no more than this:
+
+    swiglu = op("silu", capture("gate")).used_once() * capture("up")
+
+    def fuse(match: Match) -> fx.Node:
+        return insert(match.root, MySwiglu(), match.gate, match.up)
+
+    fuse_swiglu = RulePass("fuse-swiglu", [Rule(swiglu, fuse)])
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+from lorapass.passes.analysis.aliasing import has_result_between
+from lorapass.passes.ir.edit import erase_unused, replace
+from lorapass.passes.ir.pattern import Match, Pattern, switches_mode
+from lorapass.passes.ir.program import Pass, Program
+from lorapass.passes.ir.values import types_in
+
+
+def fusion_hazard(match: Match) -> str | None:
+    """Why one op on the match's inputs, in its root's place, could differ from its steps."""
+    if any(each.mutated for node in (*match.steps, *match.inputs) for each in types_in(node)):
+        return "one of its tensors is changed in place"
+    if has_result_between(match.inputs, match.root):
+        return "one of its steps is returned"
+    if switches_mode(min(match.steps, default=match.root), match.root):
+        return "the gradient or autocast mode changes between its steps"
+    return None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A pattern, and what to put in its place.
+
+    Args:
+        pattern: What to look for.
+        rewrite: Inserts nodes before `match.root`, and returns the one that replaces it. It may
+            also change the root and return that, or change nothing and return None.
+        hazard: Gives the reason to leave a match alone, which is reported as a skip. Pass None
+            where the pattern or the rewrite makes its own checks.
+    """
+
+    pattern: Pattern
+    rewrite: Callable[[Match], fx.Node | None]
+    hazard: Callable[[Match], str | None] | None = fusion_hazard
+
+
+def apply_rules(program: Program, rules: Sequence[Rule], by: Pass) -> int:
+    """Rewrite each node, from first to last, by the first rule that takes it. Returns how many.
+
+    A later match sees the earlier rewrites. The replaced steps stay in the graph for any other
+    reader, until `erase_unused`. Skips are reported as those of the pass `by`.
+    """
+    return sum(_rewrite(program, node, rules, by) for node in program.nodes if not node._erased)
+
+
+def _rewrite(program: Program, node: fx.Node, rules: Sequence[Rule], by: Pass) -> bool:
+    for rule in rules:
+        for match in rule.pattern.matches(node):
+            if rule.hazard is not None and (reason := rule.hazard(match)):
+                program.skip(node.name, by, f"it is left as it is: {reason}")
+            elif (new := rule.rewrite(match)) is not None:
+                if new is not node:
+                    replace(node, new)
+                return True
+    return False
+
+
+@dataclass(frozen=True)
+class RulePass:
+    """A pass that applies its `rules` once, and erases what they leave unused."""
+
+    name: str
+    rules: Sequence[Rule]
+
+    def apply(self, program: Program) -> None:
+        if apply_rules(program, self.rules, self):
+            erase_unused(program)
