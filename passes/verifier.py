@@ -40,8 +40,6 @@ class Verifier:
         program, before = self._program, self._checked
         now = {node: _parts_of(node) for node in program.graph.nodes}
         changed = {n for n, parts in now.items() if not _is_same(parts, before.get(n))}
-        if not changed and list(now) == list(before):
-            return
         try:
             program.graph.lint()
         except RuntimeError as error:

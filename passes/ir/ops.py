@@ -43,8 +43,7 @@ def op_name(node: Any) -> str:
     if (op := op_of(node)) is None:
         return ""
     name = op.__name__
-    is_torchs = op is torch_op(name) if is_torch_name(name) else True
-    return name if is_torchs or name in ("attention", "embedding") else f"custom_{name}"
+    return f"custom_{name}" if is_torch_name(name) and op is not torch_op(name) else name
 
 
 def traits_of(node: Any) -> Trait:
@@ -95,7 +94,3 @@ def _op_of_function(target: Any) -> tuple[Any, int | None]:
     parameters = list(inspect.signature(target).parameters) if is_python else []
     position = parameters.index("inplace") if "inplace" in parameters else _NOWHERE
     return torch_op(ALIASES.get(name, name)), position
-
-
-def is_linear(node: Any) -> bool:
-    return has_trait(node, Trait.LINEAR)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from lorapass.compiler.executable import interpreting_graphs
 from lorapass.passes.ir.ops import has_trait, op_name
-from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.ir.values import is_tensor, tuple_item, type_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.recompute import Recomputed
@@ -45,7 +45,8 @@ def _is_half_in_such_a_model(node: fx.Node) -> bool:
         return False
     if op_name(node) == "add":  # Not a norm's epsilon, nor a mask.
         return all(is_tensor(a) and type_of(a).shape == type_of(node).shape for a in node.args)
-    return op_name(node) == "getitem" and has_trait(node.args[0], Trait.LINEAR)
+    item = tuple_item(node)
+    return item is not None and has_trait(item[0], Trait.LINEAR)
 
 
 def _is_wide(value: Any) -> bool:

@@ -35,10 +35,6 @@ class ShardedEmbedding(Op):
     host_operands = ("ids",)
     cost = staticmethod(op_costs.embedding)
 
-    @property
-    def __name__(self) -> str:
-        return "embedding"
-
     def __call__(self, ids: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         (ids,) = on_host(ids)
         outside = ids[(ids < 0) | (ids >= self.sharding.features)]

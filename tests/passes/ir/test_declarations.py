@@ -18,7 +18,7 @@ from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, op_name, op_of, traits_of
 from lorapass.passes.ir.torch_ops import is_torch_name, torch_op
 from lorapass.passes.ir.values import value_of
-from lorapass.runtime.core.op import OUR_FUNCTIONS, Op, missing_rules
+from lorapass.runtime.core.op import OUR_FUNCTIONS, Declaration, Op, missing_rules
 from lorapass.runtime.core.tensor_type import TensorType, shard_of
 from lorapass.runtime.core.traits import Trait
 
@@ -45,6 +45,13 @@ def test_every_op_has_every_rule():
     ops = our_ops()
     assert {"LoraLinears", "HeadLoss", "site_weight"} <= ops.keys()
     assert not {name: missing for name, op in ops.items() if (missing := missing_rules(op))}
+
+
+def test_no_op_borrows_a_name():
+    classes = [op for op in our_ops().values() if not isinstance(op, Declaration)]
+    names = [object.__new__(cls).__name__ for cls in classes] + list(OUR_FUNCTIONS)
+    assert len(set(names)) == len(names)
+    assert not any(map(is_torch_name, names))
 
 
 def test_a_rule_is_missing_until_it_is_written_or_a_trait_supplies_it():
