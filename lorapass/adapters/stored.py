@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from lorapass.adapters.base_weights import frozen_shapes
@@ -183,6 +184,8 @@ class StoredAdapter:
         frozen = {PREFIX + path: shape for path, shape in frozen_shapes(model, decisions).items()}
         shapes |= {key: shape for key, shape in frozen.items() if key in self.tensors}
         for key in [*shapes, *self.tensors]:
+            if key not in shapes and _has_constant(model, key, self.tensors[key]):
+                continue
             ours = list(shapes[key]) if key in shapes else "absent"
             theirs = list(self.tensors[key].shape) if key in self.tensors else "absent"
             if ours != theirs:
@@ -199,6 +202,15 @@ class StoredAdapter:
                 )
         check_finite(own, f"{self.folder} was not loaded")
         check_finite(self.tensors, f"{self.folder} was not loaded", allows_infinity=True)
+
+
+def _has_constant(model: nn.Module, key: str, values: Tensor) -> bool:
+    """Whether the model has these values outside its state, where a trace of it has a buffer."""
+    held: Any = model
+    for name in key.removeprefix(PREFIX).split("."):
+        held = getattr(held, name, None)
+    is_real = type(held) is Tensor and not held.is_meta
+    return is_real and torch.equal(held.cpu().to(values.dtype), values.cpu())
 
 
 def _plain_key(key: str) -> str:
