@@ -18,9 +18,9 @@ _HELD_OUT_KEYS = ("test", "validation", "valid", "val", "dev", "eval")
 _PREAMBLE = re.compile(r"(?:[^\S\n]*+(?:(?://|#|```).*+)?\n)*+")
 OPENS_AS_JSON = re.compile(_PREAMBLE.pattern + r'\s*(\[\s*)*\{\s*"')
 _ROW_PER_LINE = re.compile(r"\s*(\{[^\r\n]*\}|\[[^\r\n]*\])[ \t]*[\r\n][\s\ufeff]*+[^,}\]]")
-_OBJECT_START_OR_LINE_END = re.compile(r'(?=\{\s*")|(?<=[\r\n])\Z')
+_UP_TO_AN_OBJECT = re.compile(r'.[^{]*+(?:\{(?!\s*")[^{]*+)*+', re.S)
 # Python writes NaN for an empty cell. A quote after a letter closes a string, so this is in none.
-_NAN = re.compile(r'(?<=\w":) ?NaN')
+_NAN = re.compile(r'NaN(?:(?<=\w":NaN)|(?<=\w": NaN))')
 
 
 def read_json(text: TextFile, fields: Set[str], held_out: bool) -> Iterator[Any]:
@@ -75,11 +75,12 @@ class _Document:
         """The text, cut so that the parser never reads far beyond the current row."""
         rest = ""
         for chunk in self._text.chunks:
-            *pieces, rest = _OBJECT_START_OR_LINE_END.split(rest + chunk)
-            yield from filter(None, pieces)
-            if len(rest) > MAX_ROW_CHARACTERS:
-                break  # Taking it refuses the row.
-        yield from filter(None, [rest])
+            *pieces, rest = _UP_TO_AN_OBJECT.findall(rest + chunk)
+            yield from pieces
+            if rest.endswith(("\r", "\n")) or len(rest) > MAX_ROW_CHARACTERS:
+                yield rest
+                rest = ""
+        yield rest
 
     def _object_rows(self) -> Iterator[Any]:
         """One row, the rows that the object wraps, or those of the table that it is."""
