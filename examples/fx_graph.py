@@ -28,7 +28,7 @@ model = lorapass.transform(graph, plan)
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 3e-3)
 for step in range(60):
     x = torch.randn(32 + step, 64)
-    loss = F.mse_loss(model(x), x)
+    loss = F.mse_loss(model(x), x + 1)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

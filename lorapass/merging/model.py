@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lorapass.adapters.base_weights import whole_frozen
 from lorapass.adapters.state import adapter_state
 from lorapass.bind.bind import owner_of
+from lorapass.capture.graph_modules.module import make_stock
 from lorapass.decide.declared_classes import ORIGIN_ATTRIBUTE
 from lorapass.decide.merge_marks import mark
 from lorapass.execution.compiled_model import compiled_of
@@ -64,6 +65,7 @@ def merge(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
         merged.get_submodule(part).all_tied_weights_keys.clear()
     if not parts:
         mark(merged, quants)
+    make_stock(merged)
     return merged
 
 

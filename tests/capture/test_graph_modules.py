@@ -56,7 +56,7 @@ def test_the_passes_run_over_changing_shapes(front_end, notices):
     assert (graphs_run(model), notices()) == (2, [])
 
 
-@pytest.mark.parametrize("front_end", quick_and_slow(EXPORTS, ["decomposed"]))
+@pytest.mark.parametrize("front_end", quick_and_slow(["export", "decomposed"], ["decomposed"]))
 def test_an_exported_decoder_gets_every_fusion(front_end):
     plain = Decoder()
     plain.lm_head.weight = plain.embedding.weight
@@ -184,6 +184,8 @@ def test_an_edit_of_the_graph_takes_effect_at_recompile():
     model.recompile()
     torch.testing.assert_close(model(features(3)), -before)
     assert graphs_run(model) == 2
+    retraced = fx.symbolic_trace(lorapass.merge(model))
+    torch.testing.assert_close(retraced(features(3)), -before, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("is_nested", quick_and_slow([True, False], [True]))
@@ -223,6 +225,24 @@ def test_regions_without_gradients_and_under_autocast(notices):
     assert abs(lorapass.step(model, batch) / reference.step(batch) - 1) < 1e-2
     assert_same_gradients(model, reference, 3e-2)
     assert (graphs_run(model), notices()) == (1, [])
+
+
+@pytest.mark.slow
+def test_an_unflattened_submodule_that_keeps_its_signature_and_runs_twice():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = Gated()
+
+        def forward(self, x):
+            return self.body(2 * self.body(x)["hidden"])
+
+    x, kept = features(3, 5), {"preserve_module_call_signature": ("body",)}
+    model, reference = adapted(FRONT_ENDS["unflattened"](Twice(), (x,), **kept), Twice())
+    loss_of(model(x)).backward()
+    loss_of(reference.model(x)).backward()
+    assert_same_gradients(model, reference)
+    assert graphs_run(model) == 1
 
 
 def test_verify_checks_the_front_end_too(monkeypatch):

@@ -16,7 +16,7 @@ from torch.export._unlift import _get_codegen
 from torch.export.unflatten import InterpreterModule, InterpreterModuleDispatcher, UnflattenedModule
 
 from lorapass.errors import ModelError
-from lorapass.utils.wrapped_models import joined
+from lorapass.utils.wrapped_models import is_within, joined
 
 # The submodules of an unflattened program. A dispatcher has one graph for each of its calls.
 UNFLATTENED_PARTS = (InterpreterModule, InterpreterModuleDispatcher)
@@ -27,15 +27,20 @@ _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
 class Inliner:
-    """Builds the flat `graph` of `root`. `opened` has the paths of the modules that it inlined."""
+    """Builds the flat `graph` of `root`, and leaves the graphs that it reads as they are."""
 
     def __init__(self, root: Any) -> None:
         self.graph = fx.Graph()
-        self.opened = Counter[str]()
+        self._calls = Counter[str]()
         self._root = root
         inputs = [self.graph.node_copy(node) for node in root.graph.find_nodes(op="placeholder")]
         self.graph.output(self._inline(root.graph, "", inputs, {}))
         self.graph.set_codegen(_codegen_of(root))
+
+    def unused_modules(self) -> set[str]:
+        """The paths of the inlined modules of which the flat graph reads nothing."""
+        read = [str(node.target) for node in self.graph.find_nodes(op="get_attr")]
+        return {path for path in self._calls if not any(is_within(each, path) for each in read)}
 
     def _inline(
         self, graph: fx.Graph, path: str, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -57,6 +62,8 @@ class Inliner:
         if getattr(node.target, "__name__", "") in _REGIONS:
             return self._region(getattr(node.target, "__name__", ""), args)
         target = node.target
+        if node.op == "get_attr" and str(target).startswith("_spec_"):
+            return self._pytree_spec(node)
         if node.op in ("get_attr", "call_module"):
             target = joined(path, str(target))
         if node.op == "call_module":
@@ -71,6 +78,12 @@ class Inliner:
         copy.meta = dict(node.meta)
         return copy
 
+    def _pytree_spec(self, node: fx.Node) -> fx.Node:
+        """Read from the root the structure of a call's arguments, which only that call holds."""
+        name = f"_structure_{len(self.graph.nodes)}"
+        vars(self._root)[name] = getattr(node.graph.owning_module, str(node.target))
+        return self.graph.create_node("get_attr", name)
+
     def _next_graph(self, module: Any, path: str) -> fx.Graph:
         if _has_hooks(module):
             raise ModelError(
@@ -78,8 +91,8 @@ class Inliner:
                 "one graph: register the hook on the model before exporting it"
             )
         calls = module.call_modules() if hasattr(module, "call_modules") else [module]
-        self.opened[path] += 1
-        return calls[(self.opened[path] - 1) % len(calls)].graph
+        self._calls[path] += 1
+        return calls[(self._calls[path] - 1) % len(calls)].graph
 
     def _region(self, name: str, args: Sequence[Any]) -> Any:
         settings, (body, *inputs) = tuple(args[: _REGIONS[name]]), args[_REGIONS[name] :]
@@ -93,7 +106,7 @@ class Inliner:
             self.graph.call_function(leave, settings)
         results = self._inline(self._root.get_submodule(body.target).graph, body.target, inputs, {})
         self.graph.call_function(leave, (state,))
-        self.opened[body.target] += 1
+        self._calls[body.target] += 1
         self.graph.erase_node(body)
         return results
 

@@ -80,6 +80,21 @@ def make_normalized(module: Any, graph: fx.Graph, inputs: RecordedInputs | None)
     module.recorded_inputs, module.graph = inputs, graph
 
 
+def make_stock(model: torch.nn.Module) -> None:
+    """Give torch's own class back to each graph module that has no exported conditions to check."""
+    for module in model.modules():
+        if isinstance(module, NormalizedGraphModule) and module.recorded_inputs is None:
+            state = vars(module)
+            if state["forward"] is module._own_forward:
+                del state["forward"]
+            for name in "recorded_inputs", "_own_forward", *_GENERATED:
+                state.pop(name, None)
+            stock = _users_class(type(module)) or fx.GraphModule
+            module.__class__ = type(fx.GraphModule.__new__(stock))
+            module.__class__.__name__ = stock.__name__
+            module.recompile()
+
+
 def _users_class(cls: type) -> type | None:
     """The user's own subclass of `GraphModule` among the bases of `cls`, if there is one."""
     subclasses = (each for each in cls.__mro__ if issubclass(each, fx.GraphModule))

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ def _needs_normalizing(module: nn.Module) -> bool:
 def _normalize(module: Any) -> None:
     inliner = Inliner(module)
     graph, inputs = inliner.graph, RecordedInputs.of(module, inliner.graph)
-    _drop_export_state(module, inliner.opened)
+    _drop_export_state(module, inliner.unused_modules())
     read_own_weights(module, graph)
     if any(map(is_aten, graph.nodes)):
         is_functional = all(map(_is_functional, graph.nodes))
@@ -85,11 +85,11 @@ def _is_functional(node: Any) -> bool:
     return node.op not in ("call_module", "call_method")
 
 
-def _drop_export_state(root: Any, opened: Iterable[str]) -> None:
+def _drop_export_state(root: Any, unused: Collection[str]) -> None:
     """Leave bare modules with the weights, and nothing of how export ran and checked them."""
     for path, module in reversed(list(root.named_modules(remove_duplicate=False))):
         parent, _, name = path.rpartition(".")
-        is_region = path in opened and isinstance(module, fx.GraphModule)
+        is_region = path in unused and isinstance(module, fx.GraphModule)
         if is_region or path == "_guards_fn" or CALL_NUMBER.search(name):
             root.get_submodule(parent)._modules.pop(name, None)
         elif path and isinstance(module, UNFLATTENED_PARTS) and _is_inlined(root, parent):
