@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 from torch import fx, nn
+from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass import Plan
-from lorapass.compiler.compile import Rewriter, checked_passes
+from lorapass.compiler.compile import Rewriter, checked_passes, compile_program
 from lorapass.errors import PassError, PlanError
 from lorapass.execution.compiled_model import is_transformed
 from lorapass.passes import op_name
+from lorapass.passes.ir.ops import subgraph_of
+from lorapass.passes.ir.variant import Variant
 from lorapass.passes.recompute import copy_of
 from tests.passes.models import Decoder
 from tests.support.models import ragged_batch
@@ -99,6 +102,18 @@ def test_a_bad_list_is_refused_before_the_model_changes(passes, settings, messag
     assert not is_transformed(model)
 
 
+def test_verify_runs_the_passes_and_finds_a_wrong_one():
+    def swap_the_activation(program):
+        (node,) = (node for node in program.nodes if op_name(node) == "tanh")
+        node.target = torch.sigmoid
+
+    def matches(own):
+        plan, batch = Plan(precision="fp32"), {"input": torch.randn(3, 8)}
+        return lorapass.verify(small(), plan, batch=batch, passes=first(own)).matches
+
+    assert matches(Own()) and not matches(Own(swap_the_activation))
+
+
 def divide_by_zero(program):
     return 1 / 0
 
@@ -132,17 +147,43 @@ def test_a_broken_graph_is_the_error_of_the_pass_that_broke_it(damage):
         lorapass.transform(small(), passes=first(Own(damage)))(torch.ones(2, 8))
 
 
-def test_a_pass_after_the_cut_runs_on_each_stage_and_the_cut_is_verified():
+@pytest.fixture(scope="module")
+def staged():
+    """A traced graph, and its plan of two stages in fp16, each on two ranks."""
+    traced, plan = [], Plan(pp=2, tp=2, sp=True, precision="fp16", recompute="full")
+    keep = Own(lambda program: traced.append(copy_of(program)))
+    lorapass.inspect(Decoder(), plan, example=ragged_batch(), passes=first(keep))
+    return traced[0], plan
+
+
+def test_each_variant_of_a_graph_gets_its_own_stages(staged):
+    traced, plan = staged
+    compilation = compile_program(copy_of(traced), plan)
+    for scales in (True, False):
+        stages = compilation.finished(Variant(scales_gradients=scales)).stages
+        regions = (subgraph_of(node) for stage in stages for node in stage.nodes)
+        ops = {op_name(node) for region in filter(None, regions) for node in region.graph.nodes}
+        assert len(stages) == 2 and ("scale_gradient" in ops) == scales
+
+
+def expect_one_more_input(stage):
+    received = stage.graph.find_nodes(op="placeholder")[-1]
+    with stage.graph.inserting_after(received):
+        stage.graph.placeholder("more").meta.update(received.meta)
+
+
+def test_a_pass_after_the_cut_runs_on_each_stage_and_is_verified(staged):
+    traced, plan = staged
     seen = []
 
-    def send_less(stage):
+    def damage_the_second(stage):
         seen.append(stage.is_stage)
         if len(seen) == 2:
-            received = stage.graph.find_nodes(op="placeholder")[-1]
-            received.meta["value"] = received.meta["value"].but(requires_grad=False)
+            expect_one_more_input(stage)
 
-    with pytest.raises(PassError, match="your pass 'own' failed"):
-        lorapass.inspect(Decoder(), Plan(pp=2), example=ragged_batch(), passes=last(Own(send_less)))
+    compilation = compile_program(copy_of(traced), plan, passes=last(Own(damage_the_second)))
+    with pytest.raises(PassError, match=r"your pass 'own' failed: .*stage 0 sends"):
+        compilation.finished(Variant())
     assert seen == [True, True]
 
 
@@ -152,9 +193,12 @@ def test_a_report_tells_passes_of_one_name_apart():
 
 
 def test_checkpoints_need_their_pass():
-    model = Decoder(checkpoints=True)
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=False)
+
     with pytest.raises(PassError, match="leaves out 'inline-checkpoints'"):
-        lorapass.inspect(model, example=ragged_batch(), passes=lambda standard: [])
+        lorapass.inspect(Checkpointed(small()), passes=lambda standard: [])
 
 
 def check_each_pass_left_out(among=None, **settings):

@@ -12,11 +12,15 @@ from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass.execution.compiled_model import compiled_of
-from lorapass.passes.precision.widen_activations import WidenActivations
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 from tests.support.models import ragged_batch, tiny_model
 from tests.support.networks import SmallLm, next_token_loss
-from tests.support.reference import assert_same_grads, masks_of_step, transformed_pair
+from tests.support.reference import (
+    assert_same_grads,
+    masks_of_step,
+    randomize_adapter,
+    transformed_pair,
+)
 
 BATCH = ragged_batch()
 
@@ -199,11 +203,13 @@ class AddsInPlace(SmallLm):
 
 
 @pytest.mark.parametrize("widens", [False, True])
-def test_fp16_gradients_are_right_where_a_block_works_in_place(widens, monkeypatch):
-    if not widens:
-        monkeypatch.setattr(WidenActivations, "apply", lambda self, program: None)
-    plain = AddsInPlace().half()
-    model, _ = transformed_pair(plain, precision="fp16", quant="none")
+def test_fp16_gradients_are_right_where_a_block_works_in_place(widens):
+    model = lorapass.transform(
+        AddsInPlace().half(),
+        lorapass.Plan(rank=4, alpha=6, precision="fp16", quant="none"),
+        passes=lambda standard: [p for p in standard if widens or p.name != "widen-activations"],
+    )
+    randomize_adapter(model)
     with torch.compiler.set_stance("force_eager"):
         lorapass.step(model, BATCH)
     expected = lorapass.adapter_state(model, grads=True)
