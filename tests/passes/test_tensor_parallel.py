@@ -11,7 +11,7 @@ from torch import nn
 import lorapass
 from lorapass.errors import PassError
 from lorapass.passes.pipeline_parallel.choose_stages import StageUnit, balance
-from lorapass.passes.tensor_parallel import bucket_gradients, shard_regions
+from lorapass.passes.tensor_parallel import shard_regions
 from lorapass.passes.tensor_parallel.propagation.demands import Split
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
 from lorapass.runtime.lowering import linears
@@ -82,9 +82,12 @@ def test_the_verifier_notices_a_missing_all_reduce(module, name, monkeypatch):
         return self.down(self.up(x) * gate) * gate.sum()
 
     monkeypatch.setattr(module, name, lambda before, tp_group, values: list(values))
-    monkeypatch.setattr(bucket_gradients.BucketGradients, "apply", lambda self, program: None)
     with pytest.raises(PassError, match=r"must be (local or )?entered|never summed over ranks"):
-        inspected(Network(body), tp=2)
+        lorapass.inspect(
+            Network(body),
+            lorapass.Plan(precision="fp32", rank=4, tp=2),
+            passes=lambda standard: [p for p in standard if p.name != "bucket-gradients"],
+        )
 
 
 def test_splits_pass_through_random_reshapes():
