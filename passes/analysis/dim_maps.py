@@ -35,7 +35,7 @@ def sources_of(node: Any) -> list[fx.Node]:
 
 def op_behind(node: Any) -> Any:
     """The op that computes a tensor: the node itself, or the tuple of which it is an item."""
-    item = tuple_item(node)
+    item = tuple_item(node) if node.target is operator.getitem else None
     return node if item is None else item[0]
 
 

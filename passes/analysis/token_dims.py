@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.analysis.dim_maps import dim_map, op_behind, sources_of
+from lorapass.passes.analysis.dim_maps import dim_map, sources_of
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.program import Program
@@ -19,6 +19,7 @@ from lorapass.passes.ir.values import is_tensor, tuple_item, type_of, value_of
 from lorapass.runtime.core.tensor_type import Dims, TensorType
 from lorapass.runtime.core.traits import Trait
 
+_FIXING = Trait.ATTENTION | Trait.LINEAR | Trait.LIFTED_LINEAR
 # The key in a node's `meta` for its call and its type, as the analysis last saw them.
 _EXAMINED = "examined_for_tokens"
 
@@ -55,23 +56,23 @@ def _attention_dims(tensor_type: TensorType) -> Dims:
     return tuple(dim for dim in (0, 2) if tensor_type.shape[dim] != 1)
 
 
+def _fixes_dims(node: fx.Node) -> bool:
+    """Whether it is an attention, or a linear that takes each row for a token."""
+    if has_trait(node, _FIXING):
+        return not has_trait(node, Trait.EXPERTS)
+    return op_name(node) == "linear"
+
+
 def _dims_fixed_by(op: fx.Node, tensor_type: TensorType) -> Dims | None:
     """The token dims of a result of `op`, or of one of its `_operands_with_tokens`."""
     if has_trait(op, Trait.ATTENTION):
         return _attention_dims(tensor_type) if tensor_type.ndim == 4 else None
-    return tensor_type.leading_dims if _is_dense_linear(op) else None
+    return tensor_type.leading_dims
 
 
 def _operands_with_tokens(op: fx.Node) -> list[fx.Node]:
-    if has_trait(op, Trait.ATTENTION):
-        return [operands(op).query, operands(op).key, operands(op).value]
-    return [operands(op).x] if _is_dense_linear(op) else []
-
-
-def _is_dense_linear(op: fx.Node) -> bool:
-    if has_trait(op, Trait.LINEAR | Trait.LIFTED_LINEAR):
-        return not has_trait(op, Trait.EXPERTS)
-    return op_name(op) == "linear"
+    given = operands(op)
+    return [given.query, given.key, given.value] if has_trait(op, Trait.ATTENTION) else [given.x]
 
 
 def _is_examined(node: fx.Node) -> bool:
@@ -93,11 +94,13 @@ class _Marking:
             self._affect(node)
 
     def run(self) -> None:
-        for node in self._among(self._nodes):
-            if is_tensor(node):
-                self._mark(node, _dims_fixed_by(op_behind(node), type_of(node)))
+        fixing = list(filter(_fixes_dims, self._among(self._nodes)))
+        for node in fixing:
+            results = filter(tuple_item, node.users) if not is_tensor(node) else [node]
+            for result in results:
+                self._mark(result, _dims_fixed_by(node, type_of(result)))
         self._spread_to_results()
-        for node in self._among(self._nodes):
+        for node in fixing:
             for operand in filter(_lacks_dims, _operands_with_tokens(node)):
                 self._mark(operand, _dims_fixed_by(node, type_of(operand)))
         self._spread_to_operands()
