@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import lorapass
 from lorapass.runtime.kernels.cpu.kernel import NativeKernel
+from lorapass.runtime.tokens.mask import AttentionMask
 from tests.end_to_end.test_modules import Network, batch_of, gated
 from tests.support.models import quick_and_slow, ragged_batch, tiny_model
 from tests.support.reference import (
@@ -57,7 +58,8 @@ def test_any_padding_gives_the_gradients_of_the_padded_batch(family, computed):
         assert max(computed) <= sum(LENGTHS) + 2
 
 
-def test_a_step_needs_labelled_tokens_and_logits_all_but_padding(computed, notices):
+def test_a_step_needs_labelled_tokens_and_logits_all_but_padding(computed, notices, monkeypatch):
+    monkeypatch.delattr(AttentionMask, "dense")  # Its terms must do.
     model, reference = transformed_pair(tiny_model("llama"))
     batch = ragged_batch(LENGTHS)
     batch["labels"][:, :7] = -100
