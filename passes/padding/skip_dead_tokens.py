@@ -110,14 +110,14 @@ def _find_live_tokens(
     lengths = {each: type_of(each).shape[2] for each in reversed(needs.attentions)}
     if not sizes.can_build((*type_of(operands(loss).x).shape[:-1], *lengths.values())):
         return None
-    layouts, masked, causal_lengths = TokenLayouts(program), {}, {}
+    layouts, masked, causal_lengths = TokenLayouts(program), [], {}
     for attention, length in lengths.items():
         if (mask := operands(attention).mask) is None:
             causal_lengths[length] = sizes.build(length)
         else:
-            masked[layouts.of(attention) if is_tensor(mask) else mask] = None
+            masked.append(layouts.of(attention) if is_tensor(mask) else mask)
     labelled = sizes.build(count), operands(loss).tokens, operands(loss).labels
-    arguments = (*labelled, [*masked], [*causal_lengths.values()], attention_mask)
+    arguments = (*labelled, [*dict.fromkeys(masked)], [*causal_lengths.values()], attention_mask)
     inputs: list[fx.Node] = []
     fx.map_arg(arguments, inputs.append)
     early = _ancestors(inputs)
@@ -136,6 +136,7 @@ def _find_live_tokens(
 
 
 def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that they are computed from."""
     found, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) not in found:
