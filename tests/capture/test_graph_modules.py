@@ -102,13 +102,15 @@ def test_an_exported_language_model_trains_an_adapter_for_peft(
 @torch.compiler.set_stance("force_eager")
 def test_copies_merges_and_files_compute_the_same(front_end, tmp_path):
     x = features(3, 5)
-    model, reference = adapted(FRONT_ENDS[front_end](Gated(), (x,)), Gated())
+    graph = FRONT_ENDS[front_end](Gated(), (x,))
+    keys = set(graph.state_dict())
+    model, reference = adapted(graph, Gated())
     lorapass.save_adapter(model, tmp_path)
     original = lorapass.transform(Gated(), EXACT)
     lorapass.load_adapter(original, tmp_path)
     merged = lorapass.merge(model)
     others = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), original, merged]
-    assert merged.state_dict().keys() == Gated().state_dict().keys()
+    assert set(merged.state_dict()) == keys
     with torch.no_grad():
         model.gate.weight_lora_B.zero_()
     for other in *others, pickle.loads(pickle.dumps(merged)):
