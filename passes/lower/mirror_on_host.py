@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir.edit import call, erase_unused, item
+from lorapass.passes.ir.edit import call, erase_unused, insert, item
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, is_opaque, op_name, op_of
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.traits import Trait
-from lorapass.runtime.memory.host_copies import on_host
+from lorapass.runtime.ops.on_host import OnHost
 
 _HOST = torch.device("cpu")
 # Two runs of these give two results, or the ranks must run them together.
@@ -85,7 +85,7 @@ def _copy_to_host(program: Program, nodes: list[fx.Node]) -> dict[fx.Node, fx.No
     copies: dict[fx.Node, fx.Node] = {}
     if inputs := [node for node in nodes if node.op == "placeholder"]:
         top = next(node for node in program.nodes if node.op != "placeholder")
-        fetched = call(top, on_host, inputs, tuple(map(value_of, inputs)))
+        fetched = insert(top, OnHost(), *inputs)
         copies = {node: item(top, fetched, index) for index, node in enumerate(inputs)}
         for node in (fetched, *copies.values()):
             node.meta.pop("recompute", None)

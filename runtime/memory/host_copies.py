@@ -12,10 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorapass.runtime.core import op_costs
-from lorapass.runtime.core.op import declare
-from lorapass.runtime.core.traits import Trait
-
 # By the storage of a tensor on a GPU: which view of it is known, and that view's values.
 _COPIES: "weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]]" = weakref.WeakKeyDictionary()
 
@@ -36,11 +32,10 @@ def mirrored(tensor: Tensor, device: torch.device) -> Tensor:
     return moved
 
 
-@declare(Trait.RANK_LOCAL, result_type=lambda call: tuple(call.values), cost=op_costs.view)
-def on_host(*values: Tensor) -> tuple[Tensor, ...]:
+def on_host(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Integer or boolean tensors on the host. All that are not known come in a single read."""
-    found = [tensor if tensor.is_cpu else _known_copy(tensor) for tensor in values]
-    unknown = [tensor for tensor, copy in zip(values, found, strict=True) if copy is None]
+    found = [tensor if tensor.is_cpu else _known_copy(tensor) for tensor in tensors]
+    unknown = [tensor for tensor, copy in zip(tensors, found, strict=True) if copy is None]
     read = iter(_read_together(unknown))
     return tuple(next(read) if copy is None else copy for copy in found)
 
