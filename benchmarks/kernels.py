@@ -18,8 +18,8 @@ from lorapass.runtime.kernels.cpu.kernel import NativeKernel
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.attention.native import NativeAttention
 from lorapass.runtime.ops.linear.site import activation_dtype
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.four_bit import Nf4
 from lorapass.runtime.random.dropout_hash import Mask
 
 COMPUTE_DTYPES = {"bf16": torch.bfloat16, "int16": torch.int16, "fp32": torch.float32}
@@ -63,8 +63,8 @@ def best_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[flo
 def make_part(shape: Shape, rows: int, rank: int, dropout: float) -> KernelArgs:
     weight = torch.randn(rows, shape.width)
     if shape.is_head:
-        return KernelArgs(weight.bfloat16(), WeightFormat("none", rows, shape.width))
-    format = WeightFormat("nf4", rows, shape.width, 64, double_quant=True)
+        return KernelArgs(weight.bfloat16(), Dense(rows, shape.width))
+    format = Nf4(rows, shape.width, 64, double_quant=True)
     part = KernelArgs(quantize(weight, format), format)
     if not rank:
         return part
@@ -87,7 +87,7 @@ def measure(
     grad_x = torch.zeros_like(x, dtype=results)
     projections = kernel.forward(x, parts, outputs, compute_dtype)
     mm_dtype = compute_dtype if compute_dtype.is_floating_point else torch.float32
-    decoded = torch.cat([dequantize(part.weight, part.format).to(mm_dtype) for part in parts])
+    decoded = torch.cat([part.format.decode(part.weight).to(mm_dtype) for part in parts])
     mm_x, mm_grad = x.to(mm_dtype), grad.to(mm_dtype)
     mm_y, mm_dx = torch.zeros_like(mm_grad), torch.zeros_like(mm_x)
     runs: list[Callable[[], object]] = [

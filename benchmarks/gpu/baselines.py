@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.gpu.setting import ALPHA, RANK
-from lorapass.runtime.quant.codes import code_table, encode
+from lorapass.runtime.quant.four_bit import Nf4
 
 _BLOCK_SIZE = 64
 
@@ -61,10 +61,11 @@ class PlainQLoRA(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        weight, table = linear.weight.data, code_table("nf4")
-        codes, scales = encode(weight, "nf4", _BLOCK_SIZE)
-        self.register_buffer("codes", codes.view(len(weight), -1))
-        self.register_buffer("scales", scales.to(weight.dtype)[:, None])
+        weight, table = linear.weight.data, Nf4.code_table()
+        format = Nf4(*weight.shape, _BLOCK_SIZE)
+        codes, scales, _ = format.split(format.encode(weight))
+        self.register_buffer("codes", codes.clone().view(len(weight), -1))
+        self.register_buffer("scales", scales.to(weight.dtype, copy=True)[:, None])
         # Both values of each byte.
         self.register_buffer("pairs", torch.cartesian_prod(table, table).to(weight))
         bound = 1 / math.sqrt(linear.in_features)

@@ -30,6 +30,8 @@ from lorapass.peft_format.files import (
     read_weights,
 )
 from lorapass.peft_format.lora_config import settings_of
+from lorapass.runtime.quant.four_bit import FourBit
+from lorapass.runtime.quant.registry import FORMATS
 from lorapass.utils.fingerprints import differ
 
 # What a config says of a head that its checkpoint does not have.
@@ -163,7 +165,8 @@ class StoredAdapter:
     def check_codes(self, quant: str) -> None:
         """Refuse NF4 for FP4 or the reverse, which differ more than each from the original."""
         trained_on = self.record.quantization.get("quant")
-        if (quant, trained_on) in (("nf4", "fp4"), ("fp4", "nf4")):
+        four_bit = [name for name, each in FORMATS.items() if issubclass(each, FourBit)]
+        if quant != trained_on and quant in four_bit and trained_on in four_bit:
             self.refuse_base(f"its codes were {trained_on}, and these are {quant}")
 
     def refuse_base(self, evidence: str) -> None:

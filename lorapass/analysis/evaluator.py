@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ class _Opened(NamedTuple):
     name: str
     weightless: nn.Module
     plan: Plan
-    packed: dict[str, WeightFormat]
+    packed: Mapping[str, WeightFormat]
 
 
 class _Bound(NamedTuple):

@@ -20,6 +20,7 @@ from lorapass.errors import ModelError, PlanError
 from lorapass.execution.plain_model import analysis_copy
 from lorapass.passes.analysis.weight_usage import parameter_usage
 from lorapass.runtime.ops.linear.site import Site
+from lorapass.runtime.quant.dense import Dense
 from lorapass.runtime.quant.format import WeightFormat
 
 _SETTINGS = ("precision", "recompute")
@@ -87,7 +88,7 @@ def _site_of(model: nn.Module, linear: Linear, formats: Mapping[str, WeightForma
     if name != linear.name:
         wrapper: Any = model.get_submodule(name)
         rank = sum(getattr(wrapper, "r", {}).get(each, 0) for each in wrapper.active_adapters)
-    format = formats.get(linear.parameter, WeightFormat("none", *linear.shape))
+    format = formats.get(linear.parameter, Dense(*linear.shape))
     site = Site(format, linear.transposed, experts=linear.experts)
     return SiteDecision(name, linear.parameter, linear.shared_as, site, rank)
 

@@ -22,7 +22,6 @@ from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.bitsandbytes import Packed
 from lorapass.runtime.quant.format import HALF_DTYPES
-from lorapass.runtime.quant.quantization import dequantize, take_shard
 from lorapass.runtime.random.dropout_keys import stable_hash
 from lorapass.utils.fingerprints import sample
 
@@ -167,7 +166,7 @@ def _norms(whole: Tensor, site: Site, is_stub: bool) -> Tensor:
     """For DoRA, the norm of each output's weights."""
     if is_stub:
         return torch.ones(site.whole_format.rows, dtype=torch.float32)
-    return dequantize(site.matrix(whole), site.whole_format).norm(dim=1)
+    return site.whole_format.decode(site.matrix(whole)).norm(dim=1)
 
 
 def _own_part(whole: Tensor, site: Site | None, dtype: torch.dtype, is_stub: bool) -> Tensor:
@@ -175,11 +174,11 @@ def _own_part(whole: Tensor, site: Site | None, dtype: torch.dtype, is_stub: boo
     if site and site.format.is_quantized:
         if is_stub:
             return torch.zeros((), dtype=torch.uint8).expand(
-                *site.leading, site.format.sections.end
+                *site.leading, *site.format.stored_shape
             )
         if site.sharding is None:
             return whole
-        return site.for_each_matrix(lambda m: take_shard(m, site.whole_format, site.format), whole)
+        return site.for_each_matrix(lambda m: site.format.cut_from(m), whole)
     if site and site.sharding is not None:
         if is_stub:
             whole = whole.narrow(site.sharded_dim, 0, site.sharding.own_count)

@@ -92,8 +92,5 @@ def _stored_share(site: Site | None, tp_rank: int) -> float:
         return 1.0
     tp_group = site.sharding.tp_group._replace(tp_rank=tp_rank)
     theirs = site.sharded(dataclasses.replace(site.sharding, tp_group=tp_group))
-    sizes = [
-        s.format.sections.end if s.format.is_quantized else s.format.rows * s.format.cols
-        for s in (theirs, site)
-    ]
+    sizes = [math.prod(s.format.stored_shape) for s in (theirs, site)]
     return sizes[0] / max(sizes[1], 1)

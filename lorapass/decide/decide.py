@@ -41,6 +41,7 @@ from lorapass.passes.ir.program import Skip
 from lorapass.peft_format.lora_config import QUANTIZATION
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.format import FLOAT_DTYPES, WeightFormat
+from lorapass.runtime.quant.registry import weight_format
 
 _KEPT_EXPERTS = "keep_experts=True leaves these experts whole, unquantized and without adapters"
 _NO_DORA = "DoRA is not defined for stacked experts, here or in PEFT"
@@ -229,8 +230,7 @@ def _decide_site(
         raise PlanError(f"dora=True cannot adapt {linear.name}: {_NO_DORA}")
     # bitsandbytes passes over stacks because it cannot do them, and not by choice.
     quant = "none" if is_kept or (packed and not linear.experts) else plan.quant
-    double_quant = plan.double_quant and quant in ("nf4", "fp4")
-    format = WeightFormat(quant, *linear.shape, plan.block_size, double_quant)
+    format = weight_format(quant, *linear.shape, plan.block_size, plan.double_quant)
     format = (packed or {}).get(linear.shared_as, format)
     site = Site(
         format, linear.transposed, plan.scale_of(linear.name), plan.dropout, plan.precision,

@@ -18,7 +18,7 @@ from lorapass.passes.tensor_parallel.choose_roles import (
 )
 from lorapass.runtime.core.sharding import COLUMN, Sharding, TpGroup
 from lorapass.runtime.ops.linear.site import Site
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
 
 # A head with fewer classes for each rank costs less than its collectives would.
 _LEAST_CLASSES = 8
@@ -101,5 +101,5 @@ def _tables(
         is_alone = usage.is_looked_up and not usage.layouts and not usage.has_other_use
         if shared_as in roles.shardings or (is_alone and shared_as not in roles.reasons):
             rows, cols = module.weight.shape
-            site = Site(WeightFormat("none", rows, cols)).sharded(_by_vocabulary(rows, tp_group))
+            site = Site(Dense(rows, cols)).sharded(_by_vocabulary(rows, tp_group))
             yield SiteDecision(path, f"{path}.weight", shared_as, site, 0)

@@ -21,8 +21,7 @@ from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.notices import notice
 from lorapass.runtime.kernels.quantize import quantize
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize
+from lorapass.runtime.quant.registry import weight_format
 from lorapass.runtime.random.dropout_keys import current_mask, dropout_step, stable_hash
 from lorapass.verifying.objective import objective_of
 
@@ -48,8 +47,8 @@ def decoded(weight: Tensor, plan: Plan) -> Tensor:
         import bitsandbytes.functional as bnb
     except ImportError:
         notice("without bitsandbytes, the reference's 4-bit weights come from lorapass's quantizer")
-        format = WeightFormat(plan.quant, 1, len(flat), plan.block_size, plan.double_quant)
-        return dequantize(quantize(flat[None], format), format).view(weight.shape)
+        format = weight_format(plan.quant, 1, len(flat), plan.block_size, plan.double_quant)
+        return format.decode(quantize(flat[None], format)).view(weight.shape)
     codes, state = bnb.quantize_4bit(
         flat, blocksize=plan.block_size, compress_statistics=plan.double_quant,
         quant_type=plan.quant,

@@ -24,7 +24,6 @@ from lorapass.execution.plain_model import check_model
 from lorapass.passes.manager import PassSelector
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.pretrained.skeleton import build_skeleton
-from lorapass.runtime.quant.quantization import dequantize
 from lorapass.utils.loss_output import loss_in
 from lorapass.utils.text import one_line
 from lorapass.verifying.samples import ragged_batch, randomize_weights, silence_randomness
@@ -137,7 +136,7 @@ def _from_checkpoint(
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if name in weights.packed_formats:
                 packed = weights.read_packed(name)
-                values = dequantize(packed.stored, packed.format)
+                values = packed.format.decode(packed.stored)
             elif name in weights.names or tensor.is_meta:
                 values = weights.read(name).to(tensor.dtype, copy=True)
             else:

@@ -15,8 +15,7 @@ from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.linear.lifted import lifted_linear
 from lorapass.runtime.ops.linear.site import Site
-from lorapass.runtime.quant.bitsandbytes import JoinPacked
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.bitsandbytes import FORMATS, JoinPacked
 
 
 def _target_has(text: str) -> Pattern:
@@ -91,14 +90,14 @@ def _lift(before: fx.Node, result: fx.Node, args: Any, kwargs: Any) -> fx.Node |
     small_scales, codes = kwargs.get("absmax_8bit"), _unviewed(codes)
     if codes.op != "placeholder" or not all(type(size) is int for size in (*shape, block_size)):
         return None
-    format = WeightFormat(quant, shape[0], shape[1], block_size, small_scales is not None)
+    format = FORMATS[quant](shape[0], shape[1], block_size, small_scales is not None)
     sections = (absmax, None, None)
     if small_scales is not None:
         sections = (small_scales, absmax, kwargs["absmax_offset"])
     # At the top, where siblings find it.
     is_input = all(section is None or section.op == "placeholder" for section in sections)
     place = after(codes) if is_input else before
-    packed = TensorType((format.sections.end,), torch.uint8)
+    packed = TensorType(format.stored_shape, torch.uint8)
     stored = call(place, JoinPacked(format), (codes, *sections), packed)
     if is_input:
         stored.meta.pop("recompute", None)

@@ -38,7 +38,7 @@ struct TorchFunctions {
 
 enum class TorchVerdict : int64_t { kOnTiles, kWithoutTiles, kWrong };
 
-// The layout of a quantized weight: see `formats.py`.
+// The layout of a quantized weight: see `quant/blockwise.py`.
 struct Quantization {
   int64_t block_shift;  // log2 of the block size
   int64_t scales_offset;
@@ -60,7 +60,7 @@ struct Matrix {
   const Quantization* quantization;
 };
 
-// See `masks.py`. A threshold of 0 keeps everything.
+// See `random/dropout_hash.py`. A threshold of 0 keeps everything.
 struct Mask {
   uint64_t threshold;
   uint64_t key;

@@ -6,14 +6,13 @@ from torch import Tensor
 from lorapass.runtime.core.sharding import COLUMN
 from lorapass.runtime.ops.collectives import group_of
 from lorapass.runtime.ops.linear.site import Site
-from lorapass.runtime.quant.quantization import dequantize
 
 
 def decoded_base(site: Site, stored: Tensor) -> Tensor:
     """The whole frozen `[out, in]` matrix, or stack, in fp32. If sharded, a collective call."""
 
     def decoded(matrix: Tensor) -> Tensor:
-        weight = dequantize(site.matrix(matrix), site.format)
+        weight = site.format.decode(site.matrix(matrix))
         return weight if site.sharding is None else _whole_matrix(site, weight)
 
     return site.for_each_matrix(decoded, stored)

@@ -23,6 +23,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from lorapass.runtime.quant.dense import Dense
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.random.dropout_hash import Mask
 
@@ -43,8 +44,9 @@ class Live(NamedTuple):
 
 
 class KernelArgs(NamedTuple):
-    """One linear. Its `a`, `b`, `bias` and `half_buffer` are contiguous fp32.
+    """One linear, a *part* of a kernel's call.
 
+    Its `a`, `b`, `bias` and `half_buffer` are contiguous fp32.
     An unquantized `weight` is `[out, in]` in fp32, bf16 or fp16, with either stride equal to 1.
     """
 
@@ -67,18 +69,16 @@ class KernelArgs(NamedTuple):
         return 0 if self.b is None else self.b.shape[1]
 
     def a_alone(self) -> "KernelArgs":
-        """It has no outputs."""
+        """The adapter's first factor alone, as a linear with no outputs."""
         return self._without_weight(0, self.format.cols)._replace(a=self.a, mask=self.mask)
 
     def b_alone(self) -> "KernelArgs":
-        """It has no inputs."""
+        """The adapter's second factor alone, as a linear with no inputs."""
         return self._without_weight(self.format.rows, 0)._replace(b=self.b)
 
     def _without_weight(self, rows: int, cols: int) -> "KernelArgs":
         weight = self.weight.new_empty((rows, cols), dtype=torch.float32)
-        return KernelArgs(
-            weight, WeightFormat("none", rows, cols), scale=self.scale, live=self.live
-        )
+        return KernelArgs(weight, Dense(rows, cols), scale=self.scale, live=self.live)
 
 
 # `dA` and `dB`, as far as the part has those factors.
@@ -94,7 +94,7 @@ class Kernel(Protocol):
 
     @property
     def fastest_dtype(self) -> torch.dtype:
-        """Among those that are at least as exact as bfloat16."""
+        """The fastest compute dtype among those that are at least as exact as bfloat16."""
 
     def forward(
         self,

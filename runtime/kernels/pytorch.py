@@ -7,7 +7,6 @@ from torch import Tensor
 
 from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import float_arithmetic, multiply, plain_arithmetic
-from lorapass.runtime.quant.quantization import dequantize
 
 
 class PyTorchKernel:
@@ -103,7 +102,7 @@ class PyTorchKernel:
 
 
 def _decoded(part: KernelArgs, compute_dtype: torch.dtype) -> Tensor:
-    weight = dequantize(part.weight, part.format) if part.format.is_quantized else part.weight
+    weight = part.format.decode(part.weight) if part.format.is_quantized else part.weight
     return weight.to(compute_dtype)
 
 

@@ -3,25 +3,18 @@
 import torch
 from torch import Tensor
 
-from lorapass.runtime.kernels import Operations, operations_for
-from lorapass.runtime.quant.codes import code_table, encode, encode_scales
+from lorapass.runtime.kernels.cpu.operations import Operations
+from lorapass.runtime.kernels.select import operations_for
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import join_sections
+from lorapass.runtime.quant.four_bit import FourBit
 
 
 def quantize(weight: Tensor, format: WeightFormat) -> Tensor:
-    """The stored form of a whole `[out, in]` weight, on its device."""
+    """The same bytes as `format.encode` gives for a whole `[out, in]` weight, but sooner."""
     weight = weight.detach().contiguous()
     if weight.dtype == torch.float64:
         weight = weight.float()
-    codes, scales = _encode(weight, format)
-    if format.quant == "int8" or not format.double_quant:
-        return join_sections(format, codes, scales)
-    return join_sections(format, codes, *encode_scales(scales))
-
-
-def _encode(weight: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
     operations = operations_for(weight.device) if weight.is_cpu else None
-    if format.quant != "int8" and isinstance(operations, Operations):
-        return operations.quantize(weight, code_table(format.quant), format.block_size)
-    return encode(weight, format.quant, format.block_size)
+    if isinstance(format, FourBit) and isinstance(operations, Operations):
+        return format.store(*operations.quantize(weight, format.code_table(), format.block_size))
+    return format.encode(weight)

@@ -12,34 +12,40 @@ from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.rules import Call
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
-from lorapass.runtime.quant.format import BLOCKS_PER_NESTED_SCALE, WeightFormat, ceil_div
-from lorapass.runtime.quant.quantization import code_table, join_sections, scale_table
+from lorapass.runtime.quant.double_quant import BLOCKS_PER_NESTED_SCALE, scale_table
+from lorapass.runtime.quant.format import ceil_div
+from lorapass.runtime.quant.four_bit import FourBit, Fp4, Nf4
+
+# By bitsandbytes' `quant_type`.
+FORMATS: dict[Any, type[FourBit]] = {"nf4": Nf4, "fp4": Fp4}
 
 
 class Packed(NamedTuple):
-    format: WeightFormat
+    """A weight that arrived quantized."""
+
+    format: FourBit
     stored: Tensor
 
 
-def packed_format(state: Mapping[str, Any]) -> WeightFormat:
-    """From the settings in a `QuantState.as_dict()`. Raises `ValueError` with the reason."""
+def packed_format(state: Mapping[str, Any]) -> FourBit:
+    """The format in a `QuantState.as_dict()`. Raises `ValueError` with the reason."""
     quant, shape, block_size = (state.get(key) for key in ("quant_type", "shape", "blocksize"))
     is_matrix = isinstance(shape, list | tuple) and [type(size) for size in shape] == [int, int]
     is_block = type(block_size) is int and block_size >= 32 and block_size.bit_count() == 1
     is_nested = "nested_blocksize" in state
-    if quant not in ("nf4", "fp4") or not is_matrix or not is_block:
+    if quant not in list(FORMATS) or not is_matrix or not is_block:
         raise ValueError(f"quant_type={quant!r}, shape={shape!r} and blocksize={block_size!r}")
     if is_nested and state["nested_blocksize"] != BLOCKS_PER_NESTED_SCALE:
         raise ValueError(f"nested_blocksize={state['nested_blocksize']!r}")
     rows, cols = state["shape"]
-    return WeightFormat(state["quant_type"], rows, cols, state["blocksize"], is_nested)
+    return FORMATS[quant](rows, cols, state["blocksize"], is_nested)
 
 
 def packed_weight(codes: Tensor, state: Mapping[str, Any]) -> Packed:
-    """From the codes and a whole `QuantState.as_dict()`. Raises `ValueError` with the reason."""
+    """The weight of these codes and this `QuantState.as_dict()`. Raises `ValueError`."""
     format = packed_format(state)
     sizes = {"absmax": format.whole_blocks}
-    tables = {"quant_map": code_table(format.quant)}
+    tables = {"quant_map": format.code_table()}
     if format.double_quant:
         sizes["nested_absmax"] = ceil_div(format.whole_blocks, BLOCKS_PER_NESTED_SCALE)
         tables["nested_quant_map"] = scale_table()
@@ -62,7 +68,7 @@ def packed_weight(codes: Tensor, state: Mapping[str, Any]) -> Packed:
 class JoinPacked(Op):
     """bitsandbytes' separate tensors as one stored weight."""
 
-    format: WeightFormat
+    format: FourBit
     traits = Trait.ANY_DTYPE | Trait.RANK_LOCAL
     cost = staticmethod(op_costs.saves_nothing)
 
@@ -72,7 +78,7 @@ class JoinPacked(Op):
         sections = [codes.detach().flatten().view(torch.uint8), scales]
         if nested is not None and offset is not None:
             sections.append(torch.cat([nested.float(), offset.float().view(1)]))
-        return join_sections(self.format, *sections)
+        return self.format.join(*sections)
 
     def result_type(self, call: Call) -> TensorType:
-        return TensorType((self.format.sections.end,), torch.uint8)
+        return TensorType(self.format.stored_shape, torch.uint8)

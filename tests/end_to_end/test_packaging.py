@@ -25,12 +25,12 @@ ONLY_PORTABLE = " ".join(f"-DCOMPILES_{path}=OFF" for path in PATHS if path != "
 PROBE = """
 import json, torch
 import lorapass.passes
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
 from lorapass.runtime.kernels import KernelArgs, kernel_for
 
 kernel = kernel_for(torch.device("cpu"))
 x, weight, y = torch.randn(20, 40), torch.randn(30, 40), torch.empty(20, 30)
-kernel.forward(x, [KernelArgs(weight, WeightFormat("none", 30, 40))], [y], torch.float32)
+kernel.forward(x, [KernelArgs(weight, Dense(30, 40))], [y], torch.float32)
 torch.testing.assert_close(y, x @ weight.T, rtol=1e-4, atol=1e-4)
 print(json.dumps({"kernel": kernel.name, "file": lorapass.passes.__file__}))
 """

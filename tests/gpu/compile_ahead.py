@@ -19,7 +19,10 @@ from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.gpu.kernel import TritonKernel
 from lorapass.runtime.kernels.grouped import SortedRows
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.four_bit import Nf4
+from lorapass.runtime.quant.int8 import Int8
+from lorapass.runtime.quant.registry import weight_format
 from lorapass.runtime.random.dropout_hash import Mask
 
 WIDTH, HEIGHT = 4096, 64
@@ -92,7 +95,7 @@ def call_pointwise(operations, dtype, width, activation, weight):
 
 def call_common(kernel, half):
     """What QLoRA on a Llama runs."""
-    part = adapted(WeightFormat("nf4", HEIGHT, WIDTH, 64, True), mask=Mask(0.1, 2**62))
+    part = adapted(Nf4(HEIGHT, WIDTH, 64, True), mask=Mask(0.1, 2**62))
     for tokens in (1, 40):
         call_linear(kernel, part, tokens, half)
     call_experts(kernel, part._replace(mask=None), half)
@@ -102,13 +105,13 @@ def call_common(kernel, half):
 def call_all(kernel, half):
     """Every branch on a constant, and sizes of 1, which Triton turns into constants."""
     window = Window(2 * HEIGHT, 2 * WIDTH, ((0, HEIGHT),), WIDTH)
-    nf4 = WeightFormat("nf4", HEIGHT, WIDTH, 64, True)
+    nf4 = Nf4(HEIGHT, WIDTH, 64, True)
     parts = [
-        adapted(WeightFormat("fp4", 37, 35, 32, False), 1, bias=torch.zeros(37)),
-        adapted(WeightFormat("int8", HEIGHT, WIDTH), 40, mask=Mask(0.5, 1, 1, 1)),
-        adapted(WeightFormat("nf4", HEIGHT, WIDTH, 64, True, window), a=None, b=None),
-        adapted(WeightFormat("nf4", 1, 1, 64, True, Window(3, 3, ((1, 2),), 1))),
-        adapted(WeightFormat("none", HEIGHT, WIDTH), weight=torch.zeros(WIDTH, HEIGHT).half().T),
+        adapted(weight_format("fp4", 37, 35, 32, False), 1, bias=torch.zeros(37)),
+        adapted(Int8(HEIGHT, WIDTH), 40, mask=Mask(0.5, 1, 1, 1)),
+        adapted(Nf4(HEIGHT, WIDTH, 64, True, window=window), a=None, b=None),
+        adapted(Nf4(1, 1, 64, True, window=Window(3, 3, ((1, 2),), 1))),
+        adapted(Dense(HEIGHT, WIDTH), weight=torch.zeros(WIDTH, HEIGHT).half().T),
     ]
     for part, tokens, dtype in itertools.product(parts, (32, 40), (half, FP32)):
         call_linear(kernel, part, tokens, dtype, accumulate=dtype == FP32)
@@ -117,8 +120,8 @@ def call_all(kernel, half):
     half_buffer = torch.zeros(40, 16)
     for part in (
         adapted(nf4, a=None, half_buffer=half_buffer),
-        adapted(WeightFormat("none", 0, WIDTH), b=None, half_buffer=half_buffer),
-        adapted(WeightFormat("none", HEIGHT, 0), a=None, half_buffer=half_buffer),
+        adapted(Dense(0, WIDTH), b=None, half_buffer=half_buffer),
+        adapted(Dense(HEIGHT, 0), a=None, half_buffer=half_buffer),
     ):
         call_linear(kernel, part, 40, half)
     call_linear(kernel, adapted(nf4), 40, half, wants_grad_x=False)

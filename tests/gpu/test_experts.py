@@ -8,8 +8,8 @@ import torch
 from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
 from lorapass.runtime.kernels.quantize import quantize
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.registry import weight_format
 from lorapass.runtime.random.dropout_hash import Mask
 from tests.gpu.conftest import HAS_GPU
 from tests.gpu.test_linear import FP16, moved
@@ -22,11 +22,11 @@ def random_stack(rng, experts, height, width):
     values = torch.randn(experts, height, width) / width**0.5
     if rng.random() < 0.7:
         quant, double_quant = rng.choice(QUANTIZED)
-        format = WeightFormat(quant, height, width, 64, double_quant)
+        format = weight_format(quant, height, width, 64, double_quant)
         stack = KernelArgs(torch.stack([quantize(matrix, format) for matrix in values]), format)
     else:
         weight = rng.choice([values.bfloat16(), values.mT.contiguous().mT])
-        stack = KernelArgs(weight, WeightFormat("none", height, width))
+        stack = KernelArgs(weight, Dense(height, width))
     if rank := rng.choice([0, 5, 16, 20]):
         a, b = torch.randn(experts, rank, width) / width**0.5, torch.randn(experts, height, rank)
         mask = rng.choice([None, Mask(0.3, rng.getrandbits(63), rng.randrange(99), 7)])
@@ -51,7 +51,7 @@ def reference(x, stack, rows, grad):
     *groups, idle = ordered.tensor_split(rows.ends.tolist())
     results = []
     for expert, own in enumerate(groups):
-        result = own @ dequantize(stack.weight[expert], stack.format).double().T
+        result = own @ stack.format.decode(stack.weight[expert]).double().T
         if stack.a is not None:
             mask = mask_of_expert(stack.mask, expert)
             dropped = own if mask is None else own * mask.factors(*own.shape)

@@ -11,8 +11,8 @@ from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels import KernelArgs, products
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.sharded.chunked_kernel import ChunkedKernel
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.registry import weight_format
 from lorapass.runtime.random.dropout_hash import Mask
 from tests.runtime.kernels.test_linears import (
     BF16,
@@ -103,10 +103,10 @@ def test_edge_shapes(kernel, device, tokens, width, heights, ranks):
 
 def aligned_shard(quant, double_quant):
     """Its rows start inside blocks, but on the runs that the fast decoding needs."""
-    whole = WeightFormat(quant, 140, 160, 64, double_quant)
+    whole = weight_format(quant, 140, 160, 64, double_quant)
     stored = quantize(torch.randn(140, 160) * torch.rand(140, 1), whole)
-    shard = shard_format(whole, Window(140, 160, ((3, 20), (121, 140)), 32), 96)
-    return KernelArgs(take_shard(stored, whole, shard), shard)
+    shard = whole.shard(Window(140, 160, ((3, 20), (121, 140)), 32), 96)
+    return KernelArgs(shard.cut_from(stored), shard)
 
 
 @pytest.mark.parametrize(("quant", "double_quant"), QUANTIZED)
@@ -115,7 +115,7 @@ def test_decoded_weights_are_bit_equal(kernel, device, quant, double_quant):
     parts = [quantized_part(quant, double_quant, *shape) for shape in shapes]
     for part in [*parts, aligned_shard(quant, double_quant)]:
         rows, cols = part.format.rows, part.format.cols
-        expected = dequantize(part.weight, part.format).to(device)
+        expected = part.format.decode(part.weight).to(device)
         on_device = [moved(part, device)]
         for dtype, count in ((FP32, 40), (BF16, 40), (BF16, 20)):
             y, dx = (torch.empty(count, size, device=device) for size in (rows, cols))
@@ -144,9 +144,7 @@ def test_a_small_adapter_is_not_rounded_away(kernel, device, tokens, monkeypatch
 
 def test_dropout_masks_are_those_of_the_host(kernel, device):
     mask = Mask(0.7, 2**63 - 12345, first_token=2**32 - 20, first_feature=77)
-    part = KernelArgs(
-        torch.zeros(1, 600), WeightFormat("none", 1, 600), None, torch.eye(600)[505:525]
-    )
+    part = KernelArgs(torch.zeros(1, 600), Dense(1, 600), None, torch.eye(600)[505:525])
     part = part._replace(b=torch.zeros(1, 20), mask=mask)
     x, y = torch.ones(41, 600, device=device), torch.empty(41, 1, device=device)
     (h,) = kernel.forward(x, [moved(part, device)], [y], FP32)
@@ -196,10 +194,10 @@ def test_one_buffer_serves_every_call(kernel, device):
 def test_the_device_quantizes_to_the_bytes_of_the_host(device, monkeypatch, quant, double_quant):
     weight = (torch.randn(301, 77) * torch.randn(301, 1).exp()).bfloat16()
     weight[5:8] = 0
-    format = WeightFormat(quant, *weight.shape, 64, double_quant)
-    monkeypatch.setattr("lorapass.runtime.quant.codes._VALUES_AT_ONCE", 4096)
+    format = weight_format(quant, *weight.shape, 64, double_quant)
+    monkeypatch.setattr("lorapass.runtime.quant.blockwise._VALUES_AT_ONCE", 4096)
     stored = quantize(weight.to(device), format)
-    decoded = dequantize(stored, format)
+    decoded = format.decode(stored)
     monkeypatch.undo()
     assert torch.equal(stored.cpu(), quantize(weight, format))
-    assert torch.equal(decoded.cpu(), dequantize(stored.cpu(), format))
+    assert torch.equal(decoded.cpu(), format.decode(stored.cpu()))

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import json
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorapass.config.plan import Plan
+from lorapass.errors import PlanError
 from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels.quantize import quantize
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
+from lorapass.runtime.quant.four_bit import Nf4
+from lorapass.runtime.quant.int8 import Int8
+from lorapass.runtime.quant.registry import FORMATS, from_fields, to_fields, weight_format
 
 bnb = pytest.importorskip("bitsandbytes.functional")
 
@@ -60,7 +63,7 @@ def assert_equals_bitsandbytes(weight, format):
     assert torch.equal(scales, state.absmax)
     nested_scales = [*state.state2.absmax.tolist(), state.offset.item()] if state.nested else []
     assert nested.tolist() == nested_scales
-    assert torch.equal(dequantize(stored, format), decoded_by_bitsandbytes(codes, state))
+    assert torch.equal(format.decode(stored), decoded_by_bitsandbytes(codes, state))
 
 
 @pytest.mark.parametrize("block_size", BLOCK_SIZES)
@@ -69,26 +72,28 @@ def assert_equals_bitsandbytes(weight, format):
 @given(data=st.data())
 def test_four_bits_equal_bitsandbytes(quant, double_quant, block_size, data):
     weight = data.draw(weights(block_size))
-    assert_equals_bitsandbytes(weight, WeightFormat(quant, *weight.shape, block_size, double_quant))
+    assert_equals_bitsandbytes(
+        weight, weight_format(quant, *weight.shape, block_size, double_quant)
+    )
 
 
 @pytest.mark.parametrize("block_size", BLOCK_SIZES)
 def test_several_nested_scales_equal_bitsandbytes(block_size):
     weight = torch.randn(301, block_size + 5, generator=torch.Generator().manual_seed(0))
     weight[150:] *= 4
-    assert_equals_bitsandbytes(weight, WeightFormat("nf4", *weight.shape, block_size, True))
+    assert_equals_bitsandbytes(weight, Nf4(*weight.shape, block_size, True))
 
 
 @pytest.mark.parametrize(("quant", "double_quant"), [*FOUR_BIT, ("int8", False)])
 def test_a_zero_weight_decodes_to_zero(quant, double_quant):
-    format = WeightFormat(quant, 5, 33, 64, double_quant)
-    assert torch.equal(dequantize(quantize(torch.zeros(5, 33), format), format), torch.zeros(5, 33))
+    format = weight_format(quant, 5, 33, 64, double_quant)
+    assert torch.equal(format.decode(quantize(torch.zeros(5, 33), format)), torch.zeros(5, 33))
 
 
 @pytest.mark.parametrize("quant", ["nf4", "int8"])
 def test_a_transposed_weight_is_quantized_by_its_own_rows(quant):
     weight = torch.randn(33, 80, generator=torch.Generator().manual_seed(0))
-    format = WeightFormat(quant, 33, 80)
+    format = weight_format(quant, 33, 80)
     assert torch.equal(quantize(weight.T.contiguous().T, format), quantize(weight, format))
 
 
@@ -101,8 +106,8 @@ def test_int8_is_symmetric_absmax_per_block(block_size, data):
     for block in weight.float().flatten().split(block_size):
         scale = block.abs().max() / 127
         expected.append((block / scale).round() * scale if scale else block)
-    format = WeightFormat("int8", *weight.shape, block_size)
-    assert torch.equal(dequantize(quantize(weight, format), format).flatten(), torch.cat(expected))
+    format = Int8(*weight.shape, block_size)
+    assert torch.equal(format.decode(quantize(weight, format)).flatten(), torch.cat(expected))
 
 
 def ranges(size):
@@ -118,16 +123,32 @@ def test_a_shard_decodes_to_a_slice_of_the_whole(quant, double_quant, block_size
     rows, cols = weight.shape
     row_ranges = tuple(data.draw(st.lists(ranges(rows), min_size=1, max_size=3)))
     first_col, end_col = data.draw(ranges(cols))
-    whole = WeightFormat(quant, rows, cols, block_size, double_quant)
-    shard = shard_format(whole, Window(rows, cols, row_ranges, first_col), end_col - first_col)
+    whole = weight_format(quant, rows, cols, block_size, double_quant)
+    shard = whole.shard(Window(rows, cols, row_ranges, first_col), end_col - first_col)
     stored = quantize(weight, whole) if whole.is_quantized else weight
-    values = dequantize(stored, whole)
+    values = whole.decode(stored)
     expected = torch.cat([values[start:stop, first_col:end_col] for start, stop in row_ranges])
-    assert torch.equal(dequantize(take_shard(stored, whole, shard), shard), expected)
+    assert torch.equal(shard.decode(shard.cut_from(stored)), expected)
 
 
 def test_a_shard_holds_only_its_share():
-    whole = WeightFormat("nf4", 96, 576, 64, True)
+    whole = Nf4(96, 576, 64, True)
     stored = quantize(torch.randn(96, 576, generator=torch.Generator().manual_seed(0)), whole)
-    shard = shard_format(whole, Window(96, 576, ((0, 96),), 288), 288)
-    assert take_shard(stored, whole, shard).untyped_storage().nbytes() < 0.51 * stored.nbytes
+    shard = whole.shard(Window(96, 576, ((0, 96),), 288), 288)
+    assert shard.cut_from(stored).untyped_storage().nbytes() < 0.51 * stored.nbytes
+
+
+def test_a_plan_offers_every_format_of_the_registry():
+    (field,) = (each for each in dataclasses.fields(Plan) if each.name == "quant")
+    assert field.metadata["choices"] == tuple(FORMATS)
+
+
+def test_an_unknown_format_is_refused_by_name():
+    with pytest.raises(PlanError, match="no weight format 'nf3'"):
+        weight_format("nf3", 4, 4)
+
+
+@pytest.mark.parametrize("quant", FORMATS)
+def test_a_format_survives_json(quant):
+    shard = weight_format(quant, 9, 70, 32, True).shard(Window(9, 70, ((1, 3), (5, 6)), 4), 40)
+    assert from_fields(json.loads(json.dumps(to_fields(shard)))) == shard

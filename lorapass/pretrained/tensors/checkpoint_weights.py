@@ -13,7 +13,6 @@ from lorapass.pretrained.tensors.bitsandbytes_files import PackedFiles
 from lorapass.pretrained.tensors.conversion import Conversion, find_conversions
 from lorapass.pretrained.tensors.safetensors_files import FLOATS_ONLY, TensorFiles
 from lorapass.runtime.quant.bitsandbytes import Packed
-from lorapass.runtime.quant.quantization import dequantize
 from lorapass.utils.text import one_line
 
 
@@ -80,7 +79,7 @@ class Weights:
         if key not in self._packed.formats:
             return self.files.read(key)
         format, stored = self._packed.read(key)
-        return dequantize(stored, format)
+        return format.decode(stored)
 
     def restored(
         self, values_of: Callable[[str], Tensor], changed: Collection[str]

@@ -12,7 +12,6 @@ from lorapass.config.plan import ALL_LINEAR, Plan
 from lorapass.decide.match_targets import matches
 from lorapass.errors import RunError
 from lorapass.pretrained import Pretrained
-from lorapass.runtime.quant.quantization import dequantize
 from lorapass.training.inputs import RunInputs
 
 # A row this near to another, or to zero, counts as untrained. In parts of the usual distance.
@@ -34,7 +33,7 @@ def check_end_tokens_learnable(inputs: RunInputs, plan: Plan) -> None:
     weights = pretrained.weights(model)
     if (name := f"{path}.weight") in weights.packed_formats:
         format, stored = weights.read_packed(name)
-        rows = dequantize(stored, format)
+        rows = format.decode(stored)
     else:
         rows = weights.read(name)
     for token_id in sorted(inputs.examples.end_token_ids):

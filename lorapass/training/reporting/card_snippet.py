@@ -15,6 +15,8 @@ from lorapass.execution.plain_model import plain_copy
 from lorapass.pretrained.config import read_config
 from lorapass.pretrained.repository import Repository
 from lorapass.pretrained.tensors.bitsandbytes_files import quantization_of
+from lorapass.runtime.quant.bitsandbytes import FORMATS
+from lorapass.runtime.quant.four_bit import FourBit
 
 _BLOCK_SIZE = 64  # the only one that transformers offers
 _LOCAL_BASE = [
@@ -103,5 +105,6 @@ def _quantization(model: Any, declared: str | None) -> dict[str, Any] | None:
 def _suits_bitsandbytes(site: SiteDecision) -> bool:
     """Whether bitsandbytes can hold it. Its CPU kernels misread blocks that cross rows."""
     format = site.site.whole_format
-    is_4bit = format.quant in ("nf4", "fp4")
-    return is_4bit and format.block_size == _BLOCK_SIZE and format.cols % _BLOCK_SIZE == 0
+    if not isinstance(format, FourBit) or format.quant not in FORMATS:
+        return False
+    return format.block_size == _BLOCK_SIZE and format.cols % _BLOCK_SIZE == 0

@@ -11,13 +11,11 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from lorapass.runtime.quant.format import (
-    BLOCKS_PER_NESTED_SCALE,
-    WeightFormat,
-    ceil_div,
-    row_starts,
-)
-from lorapass.runtime.quant.quantization import code_table, scale_table
+from lorapass.runtime.quant.blockwise import Blockwise
+from lorapass.runtime.quant.double_quant import BLOCKS_PER_NESTED_SCALE, scale_table
+from lorapass.runtime.quant.format import WeightFormat, ceil_div, row_starts
+from lorapass.runtime.quant.four_bit import FourBit
+from lorapass.runtime.quant.int8 import Int8
 from lorapass.runtime.random.dropout_hash import Mask
 
 VERSION = 8
@@ -31,7 +29,7 @@ _OUT_OF_MEMORY, _UNSUPPORTED_PATH, _TORCH_FAILED = range(1, 4)
 
 ACTIVATION_ENCODINGS = {torch.float32: 0, torch.bfloat16: 1}
 DENSE_ENCODINGS = {**ACTIVATION_ENCODINGS, torch.float16: 2}
-_QUANTIZED_ENCODINGS = {"nf4": 3, "fp4": 3, "int8": 4}
+_QUANTIZED_ENCODINGS = {FourBit: 3, Int8: 4}
 
 _MATRIX = "QqqqqQ"
 _MASK = "QQqqd"
@@ -140,19 +138,24 @@ def mask_fields(mask: Mask | None) -> tuple[int, int, int, int, float]:
 
 
 class _Layout(NamedTuple):
+    """A quantized format as the native code takes it."""
+
     fields: "ctypes.Array[ctypes.c_int64]"  # a `Quantization`
     tables: tuple[Tensor | None, ...]  # kept alive for its pointers
-    shape: tuple[int]
+    shape: tuple[int, ...]
     encoding: int
 
 
 @functools.cache
 def _layout(format: WeightFormat) -> _Layout:
+    encodings = (code for base, code in _QUANTIZED_ENCODINGS.items() if isinstance(format, base))
+    if (encoding := next(encodings, None)) is None or not isinstance(format, Blockwise):
+        raise ValueError(f"the native kernel cannot decode {format}")
     _check_format(format)
     with torch.device("cpu"):
         tables = (
             row_starts(format) if format.window else None,
-            code_table(format.quant) if format.quant != "int8" else None,
+            format.code_table() if isinstance(format, FourBit) else None,
             scale_table() if format.double_quant else None,
         )
     fields = (ctypes.c_int64 * 8)(
@@ -163,12 +166,10 @@ def _layout(format: WeightFormat) -> _Layout:
         format.scales_per_row if format.window else 0,
         *(0 if table is None else _address("table", table) for table in tables),
     )
-    return _Layout(fields, tables, (format.sections.end,), _QUANTIZED_ENCODINGS[format.quant])
+    return _Layout(fields, tables, format.stored_shape, encoding)
 
 
-def _check_format(format: WeightFormat) -> None:
-    if format.quant not in _QUANTIZED_ENCODINGS:
-        raise ValueError(f"unknown quantization in {format}")
+def _check_format(format: Blockwise) -> None:
     if format.block_size < 1 or format.block_size.bit_count() != 1:
         raise ValueError(f"the block size must be a power of two in {format}")
     window = format.window

@@ -22,7 +22,8 @@ from lorapass.runtime.kernels.gpu.weights import stored
 from lorapass.runtime.kernels.grouped import SortedRows
 from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import float_arithmetic
-from lorapass.runtime.quant.format import WeightFormat, ceil_div
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.format import ceil_div
 from lorapass.runtime.random.dropout_hash import Mask
 
 # Of the weight.
@@ -133,7 +134,7 @@ class _Products(NamedTuple):
 
 
 def _dense(factors: Tensor) -> KernelArgs:
-    return KernelArgs(factors, WeightFormat("none", *factors.shape[1:]))
+    return KernelArgs(factors, Dense(*factors.shape[1:]))
 
 
 def _new_fp32(like: Tensor, *shape: Any) -> Tensor:

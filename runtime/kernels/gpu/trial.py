@@ -4,18 +4,16 @@ import torch
 
 from lorapass.runtime.kernels.gpu.kernel import MOST_FUSED_TOKENS, TritonKernel
 from lorapass.runtime.kernels.interface import KernelArgs
-from lorapass.runtime.kernels.quantize import quantize
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize
+from lorapass.runtime.quant.four_bit import Nf4
 
 
 def try_out(kernel: TritonKernel, device: torch.device) -> None:
     """Decode a small weight by both methods. Raises whatever Triton raises."""
     size, compute_dtype = 2 * MOST_FUSED_TOKENS, kernel.fastest_dtype
-    format = WeightFormat("nf4", size, size, double_quant=True)
+    format = Nf4(size, size, double_quant=True)
     values = torch.arange(size * size, dtype=torch.float32, device=device).sin()
-    stored = quantize(values.view(size, size), format)
-    expected = dequantize(stored, format).T
+    stored = format.encode(values.view(size, size))
+    expected = format.decode(stored).T
     for tokens in (size, MOST_FUSED_TOKENS):
         x, y = (
             torch.eye(tokens, size, dtype=compute_dtype, device=device),

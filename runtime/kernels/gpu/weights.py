@@ -18,8 +18,10 @@ from lorapass.runtime.kernels.gpu.programs import weights
 from lorapass.runtime.kernels.gpu.programs.weights import Decoding, Stored, WeightLayout
 from lorapass.runtime.kernels.interface import KernelArgs
 from lorapass.runtime.memory.host_copies import constant_on
-from lorapass.runtime.quant.codes import code_table, scale_table
+from lorapass.runtime.quant.double_quant import scale_table
 from lorapass.runtime.quant.format import WeightFormat, ceil_div, row_starts
+from lorapass.runtime.quant.four_bit import FourBit
+from lorapass.runtime.quant.int8 import Int8
 
 # The smallest block. Where it divides all rows, this many columns share a scale and whole bytes.
 _RUN = 32
@@ -84,7 +86,7 @@ def stored(weight: Tensor, format: WeightFormat) -> tuple[Stored, WeightLayout]:
             raise ValueError(f"a weight of shape {list(weight.shape)} is not {format}")
         layout = WeightLayout(format.cols, weights.DENSE.value)
         return Stored(weight, format.rows, *weight.stride()), layout  # type: ignore[arg-type]
-    if weight.dtype != torch.uint8 or weight.shape != (format.sections.end,):
+    if weight.dtype != torch.uint8 or weight.shape != format.stored_shape:
         raise ValueError(f"a {weight.dtype} weight of shape {list(weight.shape)} is not {format}")
     fields, layout = _quantized(format, weight.device)
     return Stored(weight, *fields), layout
@@ -93,15 +95,17 @@ def stored(weight: Tensor, format: WeightFormat) -> tuple[Stored, WeightLayout]:
 @functools.cache
 def _quantized(format: WeightFormat, device: torch.device) -> tuple[tuple[Any, ...], WeightLayout]:
     """The fields of `Stored` after the first, and the layout."""
-    window, at, is_int8 = format.window, format.sections, format.quant == "int8"
+    if not isinstance(format, FourBit | Int8):
+        raise ValueError(f"the Triton kernel cannot decode {format}")
+    window, at = format.window, format.sections
     fields = (
         *(format.rows, 0, 0),
-        None if is_int8 else constant_on(device, code_table, format.quant),
+        constant_on(device, format.code_table) if isinstance(format, FourBit) else None,
         constant_on(device, scale_table) if format.double_quant else None,
         None if window is None else constant_on(device, row_starts, format),
         *(at.scales, at.nested, at.end - 4, 0 if window is None else format.scales_per_row),
     )
     edges = (format.cols,) if window is None else (format.cols, window.whole_cols, window.first_col)
     run = 1 if any(edge % _RUN for edge in edges) else _RUN
-    encoding = weights.INT8 if is_int8 else weights.FOUR_BIT
+    encoding = weights.FOUR_BIT if isinstance(format, FourBit) else weights.INT8
     return fields, WeightLayout(format.cols, encoding.value, format.block_size, run)

@@ -18,14 +18,14 @@ from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts, Routing
 from lorapass.runtime.ops.linear.site import Operands, Site
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
 
 
 def plain_site(shape: Sequence[int], transposed: bool) -> Site:
     """The site of an unquantized matrix or stack, without an adapter."""
     rows, cols = shape[-2:][:: -1 if transposed else 1]
     experts = shape[0] if len(shape) == 3 else 0
-    return Site(WeightFormat("none", rows, cols), transposed, experts=experts)
+    return Site(Dense(rows, cols), transposed, experts=experts)
 
 
 def _product_type(call: Call, leading: Sequence[Any]) -> TensorType:

@@ -11,18 +11,21 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.core.int8_backward import allows_int8
-from lorapass.runtime.core.sharding import COLUMN, Sharding, Window
+from lorapass.runtime.core.sharding import COLUMN, Sharding
 from lorapass.runtime.kernels import KernelArgs, kernel_for
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.memory.host_copies import constant_value
 from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import shard_format
+from lorapass.runtime.quant.registry import from_fields, to_fields
 from lorapass.runtime.random.dropout_hash import Mask
 from lorapass.runtime.random.dropout_keys import current_mask
 
 
 class Operands(NamedTuple):
-    """`salt` tells this site's dropout masks from the others'. Without it nothing is dropped."""
+    """The tensors of one linear: its stored weight, its bias and its adapter's factors.
+
+    `salt` tells this site's dropout masks from the others'. Without it nothing is dropped.
+    """
 
     weight: Tensor
     bias: Tensor | None = None
@@ -33,7 +36,7 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """It has no name, so that equal layers can share one traced graph.
+    """The constants of one linear. It has no name, so that equal layers can share one graph.
 
     `transposed` says that the model sees the weight as `[in, out]`, as Conv1D does. With a
     `sharding`, `format` is that of this rank's shard; the bias and the adapter stay whole.
@@ -50,10 +53,7 @@ class Site:
 
     @property
     def whole_format(self) -> WeightFormat:
-        if self.format.window is None:
-            return self.format
-        rows, cols = self.format.window[:2]
-        return dataclasses.replace(self.format, rows=rows, cols=cols, window=None)
+        return self.format.whole
 
     @property
     def leading(self) -> tuple[int, ...]:
@@ -81,7 +81,7 @@ class Site:
     def sharded(self, sharding: Sharding) -> "Site":
         whole = self.whole_format
         cols = whole.cols if sharding.role == COLUMN else sharding.own_count
-        format = shard_format(whole, sharding.window(whole.rows, whole.cols), cols)
+        format = whole.shard(sharding.window(whole.rows, whole.cols), cols)
         return dataclasses.replace(self, format=format, sharding=sharding)
 
     def matrix(self, weight: Tensor) -> Tensor:
@@ -102,6 +102,7 @@ class Site:
         return results
 
     def mask(self, salt: Tensor | None, tokens: int) -> Mask | None:
+        """This step's dropout mask on the adapter's input."""
         if salt is None:
             return None
         first_feature = self.format.window.first_col if self.format.window else 0
@@ -123,6 +124,7 @@ class Site:
         return Operands(weight, bias, a, b, salt)
 
     def part(self, operands: Operands, tokens: int, live: Live | None = None) -> KernelArgs:
+        """This rank's arguments for a kernel that runs so many `tokens`."""
         weight, bias, a, b, salt = self.own(operands)
         return KernelArgs(
             self.matrix(weight), self.format, fp32(bias), fp32(a), fp32(b), self.scale,
@@ -130,19 +132,16 @@ class Site:
         )  # fmt: skip
 
     def encode(self) -> str:
-        """As text, the one kind of constant that passes through a traced op unchanged."""
-        return json.dumps(dataclasses.asdict(self))
+        """The site as text, the one kind of constant that passes through a traced op unchanged."""
+        return json.dumps(dataclasses.asdict(self) | {"format": to_fields(self.format)})
 
     @staticmethod
     @functools.cache
     def decode(text: str) -> "Site":
         fields = json.loads(text)
         format, sharding = fields.pop("format"), fields.pop("sharding")
-        if format["window"] is not None:
-            rows, cols, ranges, first_col = format["window"]
-            format["window"] = Window(rows, cols, tuple(map(tuple, ranges)), first_col)
         sharding = sharding and Sharding.from_fields(sharding)
-        return Site(WeightFormat(**format), sharding=sharding, **fields)
+        return Site(from_fields(format), sharding=sharding, **fields)
 
 
 def compute_dtype_for(precision: str, device: torch.device) -> torch.dtype:

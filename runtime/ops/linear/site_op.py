@@ -113,7 +113,7 @@ def _check_site(site: Site, x: TensorType, operands: Any) -> None:
     if isinstance(width := x.shape[-1], int) and width != format.cols:
         raise OperandError(f"the input has {width} features, and the weight {format.cols}")
     if format.is_quantized and (weight.shape, weight.dtype) != (
-        (*site.leading, format.sections.end),
+        (*site.leading, *format.stored_shape),
         torch.uint8,
     ):
         raise OperandError("the stored weight is not of its format")

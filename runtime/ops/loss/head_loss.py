@@ -50,7 +50,8 @@ from lorapass.runtime.ops.linear.lora_linears import as_matrix
 from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype, fp32
 from lorapass.runtime.ops.linear.site_op import SiteOp, share_of
 from lorapass.runtime.ops.loss.online_softmax import label_columns, scan_logits
-from lorapass.runtime.quant.format import WeightFormat, ceil_div
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.format import ceil_div
 
 # A chunk of logits this large stays in the last-level cache.
 _CHUNK_ELEMENTS = 2**20
@@ -233,7 +234,7 @@ class _Head(NamedTuple):
             span = slice(start, min(start + width, classes))
             weight = self.weight[span]
             bias = None if self.bias is None else self.bias[span]
-            format = WeightFormat("none", *weight.shape)
+            format = Dense(*weight.shape)
             part = KernelArgs(weight, format, bias, allows_int8=allows_int8())
             logits = buffer[: tokens * len(weight)].view(tokens, len(weight))
             kernel_for(rows.device).forward(rounded, [part], [logits], self.op.compute_dtype)

@@ -8,7 +8,7 @@ from torch import nn
 import lorapass
 from lorapass.runtime.ops.linear.lora_experts import LoraExperts, Routing
 from lorapass.runtime.ops.linear.site import Operands, Site
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
 from lorapass.runtime.random.dropout_keys import dropout_step
 from tests.support.models import randomized
 from tests.support.reference import assert_same_step, relative_error, stacks_of, transformed_pair
@@ -81,7 +81,7 @@ def random_operands(rank=2):
 
 
 def op_for(**settings):
-    site = Site(WeightFormat("none", OUT, IN), scale=0.5, experts=EXPERTS, **settings)
+    site = Site(Dense(OUT, IN), scale=0.5, experts=EXPERTS, **settings)
     return LoraExperts(site, torch.float32)
 
 

@@ -9,11 +9,17 @@ import torch
 from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.select import native_kernels
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.int8 import Int8
 from lorapass.runtime.random.dropout_hash import Mask
 
-FORMAT = WeightFormat("int8", 6, 8, 32)
-DENSE = WeightFormat("none", 6, 8)
+
+class Unknown(Dense):
+    is_quantized = True
+
+
+FORMAT = Int8(6, 8, 32)
+DENSE = Dense(6, 8)
 PART = KernelArgs(
     torch.zeros(FORMAT.sections.end, dtype=torch.uint8),
     FORMAT,
@@ -39,7 +45,7 @@ def kernel():
         ({"weight": torch.zeros(6, 8).double(), "format": DENSE}, "weight must be float32"),
         ({"weight": torch.zeros(6, 16)[:, ::2], "format": DENSE}, "each row or in each column"),
         ({"format": dataclasses.replace(FORMAT, cols=9)}, "9 columns"),
-        ({"format": dataclasses.replace(FORMAT, quant="int4")}, "unknown quantization"),
+        ({"format": Unknown(6, 8)}, "cannot decode"),
         ({"format": dataclasses.replace(FORMAT, block_size=48)}, "power of two"),
         ({"format": dataclasses.replace(FORMAT, window=Window(6, 8, ((0, 5),), 0))}, "window"),
         ({"format": dataclasses.replace(FORMAT, window=Window(6, 8, ((0, 6),), 1))}, "window"),
@@ -107,8 +113,8 @@ def test_scratch_that_cannot_be_allocated_raises(kernel, monkeypatch):
 
 def test_a_larger_weight_faults_in_no_more_memory(kernel):
     def page_faults(size):
-        format = WeightFormat("int8", size, size)
-        part = KernelArgs(torch.full((format.sections.end,), 0, dtype=torch.uint8), format)
+        format = Int8(size, size)
+        part = KernelArgs(torch.full(format.stored_shape, 0, dtype=torch.uint8), format)
         x, y = torch.ones(16, size), torch.ones(16, size)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         for _ in range(5):

@@ -5,7 +5,7 @@ import torch
 
 from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.select import native_kernels
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
 
 INT16 = torch.int16
 TOKENS, DEPTH, COLS = 50, 768, 40
@@ -24,9 +24,9 @@ def seeded():
 def both_products(kernel, x, weight):
     """`x weight^T`, as a forward and as a backward."""
     y, dx = torch.empty(2, len(x), len(weight))
-    kernel.forward(x, [KernelArgs(weight, WeightFormat("none", *weight.shape))], [y], INT16)
+    kernel.forward(x, [KernelArgs(weight, Dense(*weight.shape))], [y], INT16)
     flipped = weight.T.contiguous()
-    part = KernelArgs(flipped, WeightFormat("none", *flipped.shape))
+    part = KernelArgs(flipped, Dense(*flipped.shape))
     kernel.backward(None, [part], [x], [None], dx, INT16)
     return y, dx
 
@@ -91,7 +91,7 @@ def test_a_tiny_adapter_is_not_rounded_against_the_weight(kernel, rank):
     x[:, 0], grad[:, 0], weight[0], weight[:, 0] = 0, 0, 0, 0
     weight[0, 0] = 100
     a, b = torch.randn(rank, DEPTH), torch.randn(DEPTH, rank) * 1e-12
-    parts = [KernelArgs(weight, WeightFormat("none", DEPTH, DEPTH), None, a, b)]
+    parts = [KernelArgs(weight, Dense(DEPTH, DEPTH), None, a, b)]
     y, dx = torch.empty(2, TOKENS, DEPTH)
     kernel.backward(x, parts, [grad], kernel.forward(x, parts, [y], INT16), dx, INT16)
     for result, exact in ((y, x @ a.T @ b.T), (dx, grad @ b @ a)):

@@ -8,7 +8,7 @@ import torch
 from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.kernels.select import native_kernels
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
 from tests.runtime.kernels.test_linears import Case, one_thread  # noqa: F401
 
 TOKENS, DEPTH, COLS = 50, 768, 72
@@ -24,7 +24,7 @@ def seeded():
 
 def product(kernel, grad, weight):
     dx = torch.empty(len(grad), weight.shape[1])
-    part = KernelArgs(weight, WeightFormat("none", *weight.shape), allows_int8=True)
+    part = KernelArgs(weight, Dense(*weight.shape), allows_int8=True)
     kernel.backward(None, [part], [grad], [None], dx, kernel.fastest_dtype)
     return dx
 

@@ -14,8 +14,8 @@ from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.kernels.select import KERNEL_NAMES, native_kernels
 from lorapass.runtime.ops.sharded.chunked_kernel import ChunkedKernel
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize, shard_format, take_shard
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.registry import weight_format
 from lorapass.runtime.random.dropout_hash import Mask
 
 FP32, BF16, INT16 = torch.float32, torch.bfloat16, torch.int16
@@ -52,15 +52,15 @@ def one_thread():
 
 def quantized_part(quant, double_quant, rows, cols, block_size, sharded):
     margin = 5 * sharded
-    whole = WeightFormat(quant, rows + margin, cols + margin, block_size, double_quant)
+    whole = weight_format(quant, rows + margin, cols + margin, block_size, double_quant)
     # Uneven rows give neighbouring blocks different scales.
     values = torch.randn(whole.rows, whole.cols) * (0.5 + torch.rand(whole.rows, 1))
     stored = quantize(values / cols**0.5, whole)
     if not sharded:
         return KernelArgs(stored, whole)
     ranges = ((1, 1 + rows // 2), (4 + rows // 2, 4 + rows))
-    shard = shard_format(whole, Window(whole.rows, whole.cols, ranges, 3), cols)
-    return KernelArgs(take_shard(stored, whole, shard), shard)
+    shard = whole.shard(Window(whole.rows, whole.cols, ranges, 3), cols)
+    return KernelArgs(shard.cut_from(stored), shard)
 
 
 def padded(rng, rows, cols, dtype):
@@ -78,7 +78,7 @@ def random_part(rng, rows, cols, rank):
         dtype = rng.choice([FP32, BF16, torch.float16])
         by_row = rng.random() < 0.5
         weight = padded(rng, rows, cols, dtype) if by_row else padded(rng, cols, rows, dtype).T
-        part = KernelArgs(weight.div_(max(cols, 1) ** 0.5), WeightFormat("none", rows, cols))
+        part = KernelArgs(weight.div_(max(cols, 1) ** 0.5), Dense(rows, cols))
     if rng.random() < 0.5:
         part = part._replace(bias=torch.randn(rows))
     if rank:
@@ -142,7 +142,7 @@ class Case:
         x = self.x.double().requires_grad_()
         results, leaves, loss = {}, {"dx": x}, 0
         for index, (part, grad) in enumerate(zip(self.parts, self.grads, strict=True)):
-            y = x @ dequantize(part.weight, part.format).double().T
+            y = x @ part.format.decode(part.weight).double().T
             if part.bias is not None:
                 y = y + part.bias
             if part.a is not None:
@@ -222,7 +222,7 @@ def test_decoded_weights_are_bit_equal(kernel, quant, double_quant):
         for sharded in (False, True):
             part = quantized_part(quant, double_quant, rows, cols, block_size, sharded)
             for compute_dtype in compute_dtypes:
-                expected = dequantize(part.weight, part.format).to(compute_dtype).float()
+                expected = part.format.decode(part.weight).to(compute_dtype).float()
                 y, dx = torch.empty(cols, rows), torch.empty(rows, cols)
                 kernel.forward(torch.eye(cols), [part], [y], compute_dtype)
                 kernel.backward(None, [part], [torch.eye(rows)], [None], dx, compute_dtype)
@@ -235,9 +235,7 @@ def test_every_finite_float16_is_read_exactly(kernel):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     weight = values[values.isfinite()].view(-1, 16)
     y = torch.empty(16, len(weight))
-    kernel.forward(
-        torch.eye(16), [KernelArgs(weight, WeightFormat("none", *weight.shape))], [y], FP32
-    )
+    kernel.forward(torch.eye(16), [KernelArgs(weight, Dense(*weight.shape))], [y], FP32)
     assert torch.equal(y.T, weight.float())
 
 
@@ -249,13 +247,13 @@ def test_bfloat16_outputs_round_as_torch_does(kernel):
         :, None
     ]
     y = torch.empty(len(x), 32, dtype=BF16)
-    kernel.forward(x, [KernelArgs(torch.ones(32, 1), WeightFormat("none", 32, 1))], [y], FP32)
+    kernel.forward(x, [KernelArgs(torch.ones(32, 1), Dense(32, 1))], [y], FP32)
     torch.testing.assert_close(y, x.to(BF16).expand_as(y), rtol=0, atol=0, equal_nan=True)
 
 
 @native_only
 def test_backward_rounds_once_after_summing_parts(kernel):
-    format = WeightFormat("none", 2000, 16)
+    format = Dense(2000, 16)
     large = KernelArgs(torch.ones(2000, 16), format)
     parts = [large, KernelArgs(torch.eye(2000, 16), format), large]
     ones = torch.ones(8, 2000)

@@ -9,8 +9,8 @@ import lorapass
 from lorapass.runtime.kernels import KernelArgs
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.kernels.select import native_kernels
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize
+from lorapass.runtime.quant.dense import Dense
+from lorapass.runtime.quant.registry import weight_format
 from tests.runtime.kernels.test_attention import rounding_errors
 from tests.support.models import ragged_batch, tiny_model
 
@@ -46,9 +46,9 @@ def error(found, exact, dim=None):
 
 def stored(weight, quant):
     """A part, and what it decodes to."""
-    format = WeightFormat(quant, *weight.shape)
+    format = weight_format(quant, *weight.shape)
     part = KernelArgs(quantize(weight, format) if format.is_quantized else weight, format)
-    return part, dequantize(part.weight, format).double()
+    return part, format.decode(part.weight).double()
 
 
 @with_int16
@@ -94,7 +94,7 @@ def test_a_huge_token_with_a_tiny_gradient_does_not_drown_the_others(kernel):
     x, grad = torch.randn(200, 96), torch.randn(200, 80)
     x[0], grad[0] = x[0] * 1e4, grad[0] / 1e4
     a, b = torch.randn(64, 96), torch.randn(80, 64)
-    parts = [KernelArgs(torch.zeros(80, 96), WeightFormat("none", 80, 96), None, a, b)]
+    parts = [KernelArgs(torch.zeros(80, 96), Dense(80, 96), None, a, b)]
     hs = kernel.forward(x, parts, [torch.empty(200, 80)], INT16)
     ((grad_a, grad_b),) = kernel.backward(x, parts, [grad], hs, None, INT16)
     assert error(grad_a, (grad @ b).T @ x) < 1e-3

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.loss.online_softmax import scan_logits
 from lorapass.runtime.ops.pointwise import FrozenRmsNorm, GatedActivation, Rotary
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import code_table
+from lorapass.runtime.quant.registry import format_class, weight_format
 from tests.support.gradients import assert_matches
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -111,7 +110,7 @@ def test_the_scan_passes_on_what_is_not_finite(operations, value):
 
 @pytest.mark.parametrize("quant", ["nf4", "fp4"])
 def test_quantization_has_the_bytes_of_bitsandbytes(operations, monkeypatch, quant):
-    table = code_table(quant).sort().values
+    table = format_class(quant).code_table().sort().values
     ties = (table[1:] + table[:-1]) / 2
     near_ties = torch.cat([ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1)])
     blocks = torch.randn(700, 64)
@@ -122,7 +121,7 @@ def test_quantization_has_the_bytes_of_bitsandbytes(operations, monkeypatch, qua
     for dtype in (FP32, BF16, torch.float16):
         for tail in (blocks[0, :0], blocks[37, :51], blocks[100, :3], blocks[103, :7]):
             weight = torch.cat([blocks.flatten(), tail]).to(dtype)[None]
-            format = WeightFormat(quant, *weight.shape)
+            format = weight_format(quant, *weight.shape)
             ours = quantize(weight, format)
             with monkeypatch.context() as patch:
                 patch.setenv("LORAPASS_KERNEL", "pytorch")

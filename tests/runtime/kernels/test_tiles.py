@@ -16,7 +16,7 @@ from lorapass.runtime.kernels.cpu import abi
 from lorapass.runtime.kernels.cpu.library import find_library
 from lorapass.runtime.kernels.cpu.matrix_units import connect_torch
 from lorapass.runtime.ops.attention.native import NativeAttention
-from lorapass.runtime.quant.format import WeightFormat
+from lorapass.runtime.quant.dense import Dense
 from tests.runtime.kernels.test_attention import ROUNDED, rounding_errors
 from tests.runtime.kernels.test_linears import BF16, Case, one_thread  # noqa: F401
 from tests.support.models import quick_and_slow, ragged_batch, tiny_model
@@ -82,9 +82,7 @@ def test_torch_gets_whole_tiles_and_is_released(on_tiles):
 def test_new_lengths_soon_need_no_new_shapes(on_tiles):
     """torch compiles each shape, and keeps it for good."""
     kernel = select.native_kernels()["onednn"]
-    part = KernelArgs(
-        torch.ones(16, 16), WeightFormat("none", 16, 16), None, *torch.ones(2, 16, 16)
-    )
+    part = KernelArgs(torch.ones(16, 16), Dense(16, 16), None, *torch.ones(2, 16, 16))
 
     def shapes_after(lengths):
         for length in lengths:

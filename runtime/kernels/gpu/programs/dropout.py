@@ -1,4 +1,4 @@
-"""The masks of `masks.py`, made where they are used."""
+"""The masks of `random/dropout_hash.py`, made where they are used."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Decode weights, into a buffer or straight into a product. `formats.py` has their layout."""
+"""Decode weights, into a buffer or straight into a product. `blockwise.py` has their layout."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from lorapass.runtime.kernels.gpu.programs.elements import (
     span,
     write,
 )
-from lorapass.runtime.quant.format import BLOCKS_PER_NESTED_SCALE
+from lorapass.runtime.quant.double_quant import BLOCKS_PER_NESTED_SCALE
 
 ABSENT, DENSE, FOUR_BIT, INT8 = map(tl.constexpr, range(4))
 _NESTED = tl.constexpr(BLOCKS_PER_NESTED_SCALE)
