@@ -20,6 +20,7 @@ from lorapass.microbatching.hook_effects import refusing_changed_calls
 from lorapass.microbatching.microbatches import Batch, Microbatch, microbatches_of
 from lorapass.runtime.memory.host_copies import is_index_like, mirrored, on_host, to_device
 from lorapass.runtime.pipeline_schedules import run_schedule
+from lorapass.runtime.torch_internals import multiply_each_
 from lorapass.utils.loss_output import loss_in
 
 
@@ -103,7 +104,7 @@ def _unscale(
 ) -> bool:
     """Divide the gradients by the loss's scale. False on every rank if one overflowed on any."""
     if grads := _gradients(trained):
-        torch._foreach_mul_(grads, 1 / scale.value)
+        multiply_each_(grads, 1 / scale.value)
     both = torch.stack([loss.float().reshape(()), _gradient_norm(compiled, trained).float()])
     if compiled.mesh.tp is not None:  # Each of these ranks computes some gradients for itself.
         both = both + 0 * compiled.mesh.tp.all_reduce(both)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.capture.example_inputs import call_on
 from lorapass.capture.weightless import is_stub, stub_like
@@ -22,6 +21,7 @@ from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import annotate, describe_value
 from lorapass.passes.manager import CANONICAL, run_passes
 from lorapass.runtime.lowering.spellings import is_choice, is_grouped_mm
+from lorapass.runtime.torch_internals import tree_leaves, tree_map_only
 from lorapass.utils.text import first_line
 
 _LARGE = 2**16

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lorapass.errors import DataError
+from lorapass.runtime.torch_internals import tree_map_only
 
 # As users give it: keyword arguments, a tuple of positional ones, or the only argument.
 Example = Mapping[str, Any] | tuple[Any, ...] | Tensor

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.dry_run import DryRunError, dry_run
+from lorapass.runtime.torch_internals import tree_leaves
 
 
 @dataclass(frozen=True)

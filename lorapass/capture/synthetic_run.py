@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.dry_run import evaluate_on_stubs, is_large_stub
 from lorapass.capture.weightless import is_stub, stub_like
+from lorapass.runtime.torch_internals import tree_leaves
 
 _RANDOM_OPS = {"rand", "rand_like", "randn", "randn_like", "uniform_", "normal_", "bernoulli_"}
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.dry_run import DryRunError, dry_run
 from lorapass.capture.example_inputs import guess_examples
 from lorapass.passes.analysis.weight_usage import Usage, parameter_usage
+from lorapass.runtime.torch_internals import tree_leaves
 
 HEAD = "it is the output head"
 ROUTER = "it routes tokens to experts"

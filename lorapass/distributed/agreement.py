@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from lorapass.distributed.backends import host_group
 from lorapass.errors import DataError, LorapassError
 from lorapass.runtime.memory.host_copies import on_host
 from lorapass.runtime.random.dropout_keys import stable_hash
 from lorapass.runtime.random.generators import random_states, set_random_states
+from lorapass.runtime.torch_internals import keystr, tree_flatten_with_path
 from lorapass.runtime.transports.failures import reporting_peers
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.runtime.ops.collectives import sum_together
+from lorapass.runtime.torch_internals import backward_pass_id, divide_each_
 from lorapass.runtime.transports.group import Group
 
 
@@ -74,7 +75,7 @@ class GradientAveraging:
             self._is_paused = False
 
     def _on_gradient(self) -> None:
-        current = torch._C._current_graph_task_id()
+        current = backward_pass_id()
         if not self._is_paused and current != self._latest_pass:
             self._latest_pass = current
             torch.autograd.Variable._execution_engine.queue_callback(self._average)
@@ -83,4 +84,4 @@ class GradientAveraging:
         assert self._replicas is not None
         sum_gradients(self._parameters, self._replicas)
         grads = [each.grad for each in self._parameters if each.grad is not None]
-        torch._foreach_div_(grads, self._replicas.size)
+        divide_each_(grads, self._replicas.size)

@@ -32,6 +32,7 @@ from lorapass.runtime.ops.gradient_scale import loss_is_scaled
 from lorapass.runtime.ops.linear.site import compute_dtype_for
 from lorapass.runtime.random.dropout_keys import is_replaying
 from lorapass.runtime.random.generators import keeping_random_states
+from lorapass.runtime.torch_internals import has_global_forward_hooks
 from lorapass.runtime.transports.group import Group
 
 _ATTRIBUTE = "_lorapass"
@@ -198,7 +199,7 @@ class CompiledModel:
         """Whether the output goes straight to the caller, past no hook and no wrapper."""
         model = self.model
         return (
-            not (model._forward_hooks or nn.modules.module._global_forward_hooks)
+            not (model._forward_hooks or has_global_forward_hooks())
             and isinstance(vars(model).get("forward"), MethodOverride)
             and type(model).__call__ is nn.Module.__call__
         )

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.synthetic_run import users_hooks
 from lorapass.errors import PlanError
+from lorapass.runtime.torch_internals import tree_leaves
 from lorapass.utils.loss_output import find_loss
 
 

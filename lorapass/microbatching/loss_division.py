@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.example_inputs import LABELS
 from lorapass.capture.synthetic_run import SyntheticRun
@@ -35,6 +34,7 @@ from lorapass.microbatching.microbatches import Batch, Division, microbatches_of
 from lorapass.notices import notice
 from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.memory.host_copies import is_index_like
+from lorapass.runtime.torch_internals import tree_leaves
 from lorapass.utils.loss_output import loss_in
 from lorapass.utils.text import first_line
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.capture.example_inputs import split_example
 from lorapass.capture.graph_modules.normalize import is_graph_module, normalized
 from lorapass.runtime.quant.format import HALF_DTYPES
+from lorapass.runtime.torch_internals import tree_leaves, tree_map_only
 
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-1
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.dry_run import DryRunError, dry_run
 from lorapass.errors import ModelError
 from lorapass.execution.plain_model import analysis_copy
+from lorapass.runtime.torch_internals import tree_leaves
 from lorapass.utils.loss_output import find_loss
 from lorapass.verifying.samples import noise_like
 

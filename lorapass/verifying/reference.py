@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters.keys import MAGNITUDE, PREFIX, A, B, entries_of
 from lorapass.bind.bind import owner_of
@@ -23,6 +22,7 @@ from lorapass.notices import notice
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.quant.registry import weight_format
 from lorapass.runtime.random.dropout_keys import current_mask, dropout_step, stable_hash
+from lorapass.runtime.torch_internals import tree_map_only
 from lorapass.verifying.objective import objective_of
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lorapass.adapters.state import adapter_state
 from lorapass.api.step import step
@@ -23,6 +22,7 @@ from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import check_model
 from lorapass.notices import notice, own_notices
 from lorapass.passes.manager import PassSelector
+from lorapass.runtime.torch_internals import tree_map_only
 from lorapass.utils.text import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
 from lorapass.verifying.front_end import front_end_fault

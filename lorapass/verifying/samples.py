@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_map_only
 
 from lorapass.bind.weight_property import Slots
 from lorapass.capture.dry_run import DryRunError, dry_run
@@ -21,6 +20,7 @@ from lorapass.errors import DataError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import analysis_copy
 from lorapass.runtime.random.dropout_keys import stable_hash
+from lorapass.runtime.torch_internals import tree_map_only
 
 TOKENS = 11
 _MOST_ROWS = 33

@@ -10,6 +10,7 @@ from torch import fx, nn
 from lorapass.passes.ir.ops import has_trait, write_targets
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.torch_internals import storage_id
 
 
 def describe_value(value: Any, is_written: Callable[[Any], Any] = lambda tensor: False) -> Any:
@@ -31,9 +32,7 @@ def annotate(examples: Mapping[fx.Node, Any]) -> None:
 
     def memory_of(tensor: Any) -> Any:
         is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-        # Under vmap, a tensor only wraps the one that has memory.
-        has_memory = is_dense and torch._C._has_storage(tensor)
-        return tensor.untyped_storage()._cdata if has_memory else None
+        return storage_id(tensor) if is_dense else None
 
     targets = (examples.get(target) for node in examples for target in write_targets(node))
     writers = Counter(map(memory_of, targets))

@@ -8,10 +8,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.errors import ModelError
 from lorapass.runtime.core.first_order import once_differentiable
+from lorapass.runtime.torch_internals import (
+    is_forward_ad_enabled,
+    shares_memory,
+    tree_leaves,
+    tree_map_only,
+    without_subclass_dispatch,
+)
 
 METADATA_READS = {
     *(
@@ -23,7 +29,6 @@ METADATA_READS = {
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _TO_ARRAY = (Tensor.numpy, Tensor.__array__)
-_shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 WRITTEN_WEIGHT = (
     "this weight is computed from what lorapass stores when it is read, so it cannot be written "
     "to: change it before transform, or name its layer in train_modules and write to its entry "
@@ -109,7 +114,7 @@ class LazyTensor(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in METADATA_READS:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_dispatch():
                 return func(*args, **kwargs or {})
         if func in _SET_REQUIRES_GRAD and _unfreezes(args, kwargs or {}):
             raise ModelError(_UNFROZEN_WEIGHT)
@@ -137,7 +142,7 @@ def saving_unseen() -> contextlib.AbstractContextManager[None]:
 
 def is_within_a_function() -> bool:
     """Whether the `forward` of a `torch.autograd.Function` runs, and autograd will link it."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> Any:
@@ -159,7 +164,7 @@ def _call_on_values(func: Any, args: Any, kwargs: Any, watches_views: bool) -> A
 
     def watched(tensor: Tensor) -> Tensor:
         """The tensor, made lazy if it views a weight, so that a write to it is refused too."""
-        if not any(_shares_memory(tensor, weight) for weight in weights):
+        if not any(shares_memory(tensor, weight) for weight in weights):
             return tensor
         return LazyTensor.of(Recipe(lambda view: view, [tensor], tensor.shape, tensor.dtype, True))
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import Op
@@ -22,6 +21,7 @@ from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.collectives import group_of
+from lorapass.runtime.torch_internals import backward_pass_id, tree_map_only
 
 # The largest entry comes to between 8 and 16: it may grow 4,000 times within the stretch.
 _EXPONENT = 3
@@ -58,7 +58,7 @@ class GradientScale:
 
     def choose(self, grad: Tensor) -> None:
         """Set the factor from `grad`, unless this backward pass has set it already."""
-        if self._backward_pass == (current := torch._C._current_graph_task_id()):
+        if self._backward_pass == (current := backward_pass_id()):
             return
         largest = grad.abs().amax().float() if grad.numel() else grad.new_zeros(()).float()
         if self._tp_group is not None:

@@ -13,6 +13,7 @@ import torch
 
 from lorapass.runtime.random.dropout_hash import Mask
 from lorapass.runtime.random.generators import keeping_random_states, seed_generators
+from lorapass.runtime.torch_internals import backward_pass_id
 
 _KEY_BITS = 48
 # Marks a seed as ours.
@@ -75,7 +76,7 @@ class StepNumbering:
 
 def is_replaying() -> bool:
     """Whether a checkpoint has restored the random state of a pass, to run a part of it again."""
-    return torch._C._current_graph_task_id() >= 0 and torch.initial_seed() in _PASSES
+    return backward_pass_id() >= 0 and torch.initial_seed() in _PASSES
 
 
 def current_mask(probability: float, salt: int, tokens: int) -> Mask:

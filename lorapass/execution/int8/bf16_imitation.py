@@ -13,6 +13,7 @@ from lorapass.passes.ir.values import is_tensor, tuple_item, type_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.memory.heap import new_buffer
 from lorapass.runtime.ops.recompute import Recomputed
+from lorapass.runtime.torch_internals import is_wrapped_by_functorch
 
 
 def imitating_bf16() -> contextlib.AbstractContextManager[None]:
@@ -51,7 +52,7 @@ def _is_half_in_such_a_model(node: fx.Node) -> bool:
 
 def _is_wide(value: Any) -> bool:
     """Whether it is an fp32 tensor that can be written to, unlike one that `vmap` has wrapped."""
-    is_plain = type(value) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    is_plain = type(value) is Tensor and not is_wrapped_by_functorch(value)
     return is_plain and value.dtype == torch.float32
 
 

@@ -5,6 +5,7 @@ import ctypes
 import torch
 
 from lorapass.runtime.kernels.cpu import abi
+from lorapass.runtime.torch_internals import library_path
 
 # Of `at::native::cpublas`, which Inductor's code calls too. A symbol spells its argument types, so
 # a torch that changes them is not called.
@@ -17,7 +18,7 @@ _TORCH_FUNCTIONS = (
 
 def connect_torch(library: ctypes.CDLL) -> None:
     """Make the `onednn` path runnable, if this torch has its functions."""
-    symbols = ctypes.CDLL(torch._C.__file__)
+    symbols = ctypes.CDLL(library_path())
     if all(hasattr(symbols, name) for name in _TORCH_FUNCTIONS):
         functions = (ctypes.cast(symbols[name], ctypes.c_void_p) for name in _TORCH_FUNCTIONS)
         library.lorapass_connect_torch(abi.TORCH_FUNCTIONS.pack(*(f.value for f in functions)))

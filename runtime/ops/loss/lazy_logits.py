@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorapass.errors import StaleResultError
 from lorapass.runtime.core import op_costs
@@ -33,6 +32,7 @@ from lorapass.runtime.core.op import Op, result_like
 from lorapass.runtime.core.rules import Call, Collective
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.torch_internals import tree_leaves, tree_map_only, without_subclass_dispatch
 
 # A frozen head beyond this size would cost each call much of the memory that the fused loss saves.
 _LARGEST_COPIED_BYTES = 2**24
@@ -133,7 +133,7 @@ class _Interest:
 
     def __bool__(self) -> bool:
         # `backward(inputs=)` asks for it without a call that a subclass could see.
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             return self.is_stated or getattr(self._logits(), "retains_grad", False)
 
 
@@ -170,7 +170,7 @@ class LazyLogits(LazyTensor):
             logits._align_histories()
         if func in _WAIT_FOR_THE_GRADIENT:
             args, kwargs = tree_map_only(LazyLogits, cls._awaited, (args, kwargs or {}))
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_dispatch():
                 return func(*args, **kwargs)
         if func in METADATA_READS and args[0]._value is not None:
             return func(args[0]._value, *args[1:], **kwargs or {})
@@ -215,14 +215,14 @@ class LazyLogits(LazyTensor):
                     "these logits were changed in place through a view, which an "
                     "autograd.Function cannot follow: pass it logits.clone()"
                 )
-            with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+            with torch.inference_mode(False), without_subclass_dispatch():
                 if self.retains_grad:
                     value.retain_grad()
                 _Follows.apply(self, value)
             self._nodes, self._is_edited = (self._own_node(), value.grad_fn), True
 
     def _own_node(self) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             return self.grad_fn
 
 
