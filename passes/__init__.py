@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from lorapass.passes.ir.edit import call, erase_unused, insert, replace
     from lorapass.passes.ir.operands import operands
     from lorapass.passes.ir.ops import has_trait, op_name
-    from lorapass.passes.ir.pattern import ANY, Match, capture, op, through
     from lorapass.passes.ir.program import Pass, Program
     from lorapass.passes.ir.target import Target
     from lorapass.passes.ir.values import is_tensor, type_of
+    from lorapass.passes.pattern import ANY, Match, capture, op, through
     from lorapass.passes.rewrite import Rule, RulePass
     from lorapass.runtime.core.op import Op, declare
     from lorapass.runtime.core.tensor_type import TensorType
@@ -59,7 +59,7 @@ _NAMES_IN = {
     "passes.ir.edit": ("call", "erase_unused", "insert", "replace"),
     "passes.ir.operands": ("operands",),
     "passes.ir.ops": ("has_trait", "op_name"),
-    "passes.ir.pattern": ("ANY", "Match", "capture", "op", "through"),
+    "passes.pattern": ("ANY", "Match", "capture", "op", "through"),
     "passes.ir.program": ("Pass", "Program"),
     "passes.ir.target": ("Target",),
     "passes.ir.values": ("is_tensor", "type_of"),

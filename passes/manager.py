@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from lorapass.errors import PassError
+from lorapass.errors import LorapassError, PassError
+from lorapass.passes.analysis.snapshots import TRACE
 from lorapass.passes.analysis.token_dims import mark_token_dims
 from lorapass.passes.canonicalize.absorb_adapters import AbsorbAdapters
 from lorapass.passes.canonicalize.expand_dora import ExpandDora
@@ -21,7 +22,6 @@ from lorapass.passes.fuse.fuse_pointwise import FusePointwise
 from lorapass.passes.fuse.fuse_routing import FuseRouting
 from lorapass.passes.fuse.fuse_siblings import FuseSiblings
 from lorapass.passes.ir.program import Pass, Program
-from lorapass.passes.ir.snapshots import TRACE
 from lorapass.passes.ir.target import Target
 from lorapass.passes.lower.detect_causal_masks import DetectCausalMasks
 from lorapass.passes.lower.lower_attention import LowerAttention
@@ -46,6 +46,9 @@ from lorapass.passes.verifier import Verifier
 PassSelector = Callable[[list[Pass]], Iterable[Pass]]
 # Is called with the name of a pass, and the program that it has left.
 Observer = Callable[[str, Program], None]
+
+# How the report of an unforeseen exception in a standard pass begins.
+OUR_FAULT = "a fault in lorapass's pass"
 
 # After these, each linear is one op however the model spelt it.
 CANONICAL: tuple[Pass, ...] = (InlineCheckpoints(), Simplify(), LiftLinears(), LiftExperts())
@@ -122,9 +125,12 @@ def run_passes(
             checker.check(after=label)
         except Exception as error:
             own = [labels[at] for at in range(position + 1) if not _is_standard(passes[at])]
-            if not own:
+            if own:
+                raise PassError(_blame(error, label, own)) from error
+            if isinstance(error, LorapassError):
                 raise
-            raise PassError(_blame(error, label, own)) from error
+            # The model is right without its passes, so this need not end a run.
+            raise RuntimeError(f"{OUR_FAULT} {label!r}: {error!r}") from error
         if observe is not None:
             observe(label, program)
 

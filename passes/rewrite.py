@@ -17,9 +17,9 @@ from torch import fx
 
 from lorapass.passes.analysis.aliasing import has_result_between
 from lorapass.passes.ir.edit import erase_unused, replace
-from lorapass.passes.ir.pattern import Match, Pattern, switches_mode
 from lorapass.passes.ir.program import Pass, Program
 from lorapass.passes.ir.values import types_in
+from lorapass.passes.pattern import Match, Pattern, switches_mode
 
 
 def fusion_hazard(match: Match) -> str | None:

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 __all__ = [
+    "AnyDropout",
+    "IncompatibleKeys",
+    "after_backward",
     "backward_pass_id",
     "divide_each_",
     "has_global_forward_hooks",
@@ -17,6 +20,7 @@ __all__ = [
     "keystr",
     "library_path",
     "multiply_each_",
+    "new_wrapper_tensor",
     "shares_memory",
     "storage_id",
     "tree_flatten_with_path",
@@ -25,6 +29,11 @@ __all__ = [
     "without_subclass_dispatch",
 ]
 
+AnyDropout = nn.modules.dropout._DropoutNd
+IncompatibleKeys = nn.modules.module._IncompatibleKeys
+new_wrapper_tensor = Tensor._make_wrapper_subclass
+# Queues a function for the end of this backward pass.
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 # The number of the backward pass that this thread is in, or -1.
 backward_pass_id = torch._C._current_graph_task_id
 multiply_each_ = torch._foreach_mul_

@@ -70,15 +70,12 @@ def _task_type(kind: type, part: Any) -> str | None:
     """The task whose `AutoModel` builds this class, if it is a language model."""
     if not is_pretrained(part):
         return None
-    from transformers.models.auto import modeling_auto
+    from lorapass.pretrained.skeleton import LANGUAGE_MODEL_CLASSES
 
-    tasks = {
-        "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        "SEQ_2_SEQ_LM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    }
     names = {each.__name__ for each in kind.__mro__}
     model_type = part.config.model_type
-    return next((task for task, built in tasks.items() if built.get(model_type) in names), None)
+    tasks = LANGUAGE_MODEL_CLASSES.items()
+    return next((task for task, built in tasks if built.get(model_type) in names), None)
 
 
 def _auto_mapping(kind: type) -> dict[str, str]:

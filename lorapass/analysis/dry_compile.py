@@ -20,12 +20,11 @@ from lorapass.costs.liveness import Block, Outline
 from lorapass.costs.values import Values
 from lorapass.decide.decisions import Decisions
 from lorapass.errors import PassError, PlanError
+from lorapass.passes.analysis.snapshots import Graphs
 from lorapass.passes.fuse.fuse_siblings import FuseSiblings, sibling_groups
-from lorapass.passes.ir.program import Program, Skip
+from lorapass.passes.ir.program import Program, Skip, Variant
 from lorapass.passes.ir.sizes import SizeValues, known_sizes
-from lorapass.passes.ir.snapshots import Graphs
 from lorapass.passes.ir.target import Target
-from lorapass.passes.ir.variant import Variant
 from lorapass.runtime.ops.linear.site_op import share_of
 from lorapass.runtime.quant.bitsandbytes import JoinPacked
 from lorapass.utils.loss_output import loss_or_output

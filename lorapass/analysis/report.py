@@ -16,8 +16,8 @@ from lorapass.costs.estimate import Estimate
 from lorapass.costs.free_memory import format_size
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.decide.pipeline_parallel import idle_share
+from lorapass.passes.analysis.snapshots import Graphs
 from lorapass.passes.ir.program import Skip
-from lorapass.passes.ir.snapshots import Graphs
 from lorapass.runtime.core.rules import STEP, Collective
 from lorapass.runtime.core.sharding import ranges_of
 from lorapass.runtime.quant.format import ceil_div

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from lorapass.compiler.executable import Executable, executable
 from lorapass.notices import notice
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.program import Pass, Program
-from lorapass.passes.ir.variant import Variant
+from lorapass.passes.ir.program import Pass, Program, Variant
 from lorapass.passes.manager import READ_THE_VARIANT, Observer, run_passes
 from lorapass.passes.padding.skip_dead_tokens import SOME_PADDING
 from lorapass.passes.recompute import copy_of

@@ -16,11 +16,10 @@ from lorapass.compiler.stage_runner import RecordedCall, StagedGraph
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions
 from lorapass.errors import LorapassError, PassError
+from lorapass.passes.analysis.snapshots import TRACE
 from lorapass.passes.analysis.token_dims import mark_token_dims
-from lorapass.passes.ir.program import Pass, Program, Skip
-from lorapass.passes.ir.snapshots import TRACE
+from lorapass.passes.ir.program import Pass, Program, Skip, Variant
 from lorapass.passes.ir.target import Target
-from lorapass.passes.ir.variant import Variant
 from lorapass.passes.manager import Observer, Options, PassSelector, labels_of, standard_passes
 from lorapass.passes.selection import check_needs_of_graph, select_passes
 from lorapass.runtime.ops.gradient_scale import is_loss_scaled

@@ -15,8 +15,8 @@ from lorapass.compiler.compilation import Compilation, announce_skips
 from lorapass.compiler.executable import Executable, executable
 from lorapass.decide.decisions import Decisions
 from lorapass.errors import PlanError
+from lorapass.passes.ir.program import Variant
 from lorapass.passes.ir.sizes import SizeValues, known_sizes
-from lorapass.passes.ir.variant import Variant
 from lorapass.passes.pipeline_parallel.cut_stages import (
     common_part,
     is_scalar,

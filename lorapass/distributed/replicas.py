@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.runtime.ops.collectives import sum_together
-from lorapass.runtime.torch_internals import backward_pass_id, divide_each_
+from lorapass.runtime.torch_internals import after_backward, backward_pass_id, divide_each_
 from lorapass.runtime.transports.group import Group
 
 
@@ -78,7 +78,7 @@ class GradientAveraging:
         current = backward_pass_id()
         if not self._is_paused and current != self._latest_pass:
             self._latest_pass = current
-            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+            after_backward(self._average)
 
     def _average(self) -> None:
         assert self._replicas is not None

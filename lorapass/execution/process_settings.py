@@ -6,7 +6,7 @@ from lorapass.capture.dynamo import help_other_traces, set_up_dynamo
 from lorapass.runtime.memory.glibc import keep_freed_pages
 
 
-def apply_process_settings(device: torch.device, user_compiles: bool = False) -> None:
+def apply_process_settings(device: torch.device | None = None, user_compiles: bool = False) -> None:
     """Prepare the process for a model's first trace. It may be called any number of times.
 
     Dynamo learns to leave our lazy tensors alone. On a CPU, glibc keeps the pages of freed tensors.
@@ -14,7 +14,7 @@ def apply_process_settings(device: torch.device, user_compiles: bool = False) ->
     they last become permanent.
     """
     set_up_dynamo()
-    if device.type == "cpu":
+    if device is not None and device.type == "cpu":
         keep_freed_pages()
     if user_compiles:
         help_other_traces()

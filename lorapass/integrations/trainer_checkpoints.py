@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from torch.nn.modules.module import _IncompatibleKeys
 
 from lorapass.adapters.base_weights import base_samples, carried_tensors
 from lorapass.adapters.keys import PREFIX
@@ -19,6 +18,7 @@ from lorapass.errors import AdapterError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.integrations.state_dicts import as_tensor, from_tensor
 from lorapass.peft_format.files import AdapterMetadata
+from lorapass.runtime.torch_internals import IncompatibleKeys
 
 RESUME_FILE = "model.safetensors"
 FORMAT_VERSION = 2
@@ -72,4 +72,4 @@ def load_state_dict(
     stored = StoredAdapter(Path("the checkpoint"), plan, tensors, record)
     load_stored(model, stored, is_resuming=True)
     compiled.dropout.steps = dropout_steps
-    return _IncompatibleKeys([], [])
+    return IncompatibleKeys([], [])

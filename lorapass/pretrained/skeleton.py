@@ -10,10 +10,17 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.models.auto import modeling_auto
 
 from lorapass.errors import ModelError
 from lorapass.pretrained.limits import check_skeleton, limited_modules
 from lorapass.utils.text import one_line
+
+# For each of PEFT's language tasks, the name of each model type's class.
+LANGUAGE_MODEL_CLASSES = {
+    "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_2_SEQ_LM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+}
 
 
 def build_skeleton(config: Any, model_class: Any = None) -> Any:

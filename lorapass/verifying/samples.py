@@ -20,7 +20,7 @@ from lorapass.errors import DataError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import analysis_copy
 from lorapass.runtime.random.dropout_keys import stable_hash
-from lorapass.runtime.torch_internals import tree_map_only
+from lorapass.runtime.torch_internals import AnyDropout, tree_map_only
 
 TOKENS = 11
 _MOST_ROWS = 33
@@ -77,7 +77,7 @@ def nudged(adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def silence_randomness(model: nn.Module) -> None:
     """Switch off the model's own dropout and noise, which two runs could not draw alike."""
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
+        if isinstance(module, AnyDropout):
             module.p = 0.0
         if isinstance(module, fx.GraphModule):
             remove_dropout(module)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from lorapass.passes.ir.pattern import ANY, Match, capture, one_of, op
 from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.pattern import ANY, Match, capture, one_of, op
 from lorapass.runtime.core.traits import Trait
 
 # Each relation, and the one that holds with its operands swapped.

@@ -11,9 +11,17 @@ from lorapass.passes.analysis.aliasing import has_result_between
 from lorapass.passes.ir.edit import call, erase_unused, item
 from lorapass.passes.ir.operands import sites_of
 from lorapass.passes.ir.ops import has_trait
-from lorapass.passes.ir.pattern import ANY, Match, Pattern, capture, op, switches_mode, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.pattern import (
+    ANY,
+    Match,
+    Pattern,
+    capture,
+    op,
+    switches_mode,
+    through,
+)
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears

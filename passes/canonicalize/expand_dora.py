@@ -7,9 +7,9 @@ from torch import fx
 from lorapass.passes.graph_builder import GraphBuilder
 from lorapass.passes.ir.edit import call, erase_unused
 from lorapass.passes.ir.operands import operands
-from lorapass.passes.ir.pattern import Match, capture, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.pattern import Match, capture, op
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.lowering.dora import lower_dora

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.edit import after, call, erase_unused
-from lorapass.passes.ir.pattern import ANY, Match, Pattern, capture, op, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of
+from lorapass.passes.pattern import ANY, Match, Pattern, capture, op, through
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.ops.linear.lifted import lifted_linear

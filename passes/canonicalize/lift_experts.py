@@ -7,9 +7,9 @@ from torch import fx
 from lorapass.passes.canonicalize.weight_uses import find_stack, torch_call
 from lorapass.passes.graph_builder import GraphBuilder
 from lorapass.passes.ir.edit import call, erase_unused
-from lorapass.passes.ir.pattern import Match, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.pattern import Match, op
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.lowering.spellings import EXPERT_PRODUCTS, ExpertProducts, WeightUse
 from lorapass.runtime.ops.linear.lifted import lifted_expert_linear

@@ -10,9 +10,9 @@ from lorapass.passes.analysis.aliasing import is_returned
 from lorapass.passes.canonicalize.weight_uses import find_matrix, torch_call
 from lorapass.passes.graph_builder import GraphBuilder
 from lorapass.passes.ir.edit import call, erase_unused
-from lorapass.passes.ir.pattern import Match, capture, only_user, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.pattern import Match, capture, only_user, op
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.lowering.spellings import LINEAR_PRODUCTS, add_bias, as_linear
 from lorapass.runtime.ops.linear.lifted import lifted_linear

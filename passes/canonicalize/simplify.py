@@ -10,10 +10,10 @@ from torch import fx
 
 from lorapass.passes.ir.edit import erase_unused
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.pattern import ANY, Match, Pattern, capture, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
+from lorapass.passes.pattern import ANY, Match, Pattern, capture, op
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.traits import Trait
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import fx
 
 from lorapass.passes.ir.ops import has_trait, op_name
-from lorapass.passes.ir.pattern import ANY, Match, capture, op, through
 from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.passes.pattern import ANY, Match, capture, op, through
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.lowering.spellings import (
     TorchCall,

@@ -11,10 +11,10 @@ from torch import fx
 from lorapass.passes.ir.edit import call, erase_unused, extract, replace
 from lorapass.passes.ir.operands import operands, sites_of
 from lorapass.passes.ir.ops import has_trait, op_name
-from lorapass.passes.ir.pattern import ANY, capture, one_of, op, switches_mode, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import tensor_inputs, type_of
+from lorapass.passes.pattern import ANY, capture, one_of, op, switches_mode, through
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.collectives import GatherFeatures

@@ -11,9 +11,9 @@ from lorapass.passes.analysis.kernel_operands import is_kernel_operand, is_last_
 from lorapass.passes.canonicalize.simplify import SAME_DTYPE_CAST
 from lorapass.passes.ir.edit import call, cast, erase_unused, replace
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.pattern import ANY, Match, Pattern, capture, one_of, op
 from lorapass.passes.ir.program import Pass, Program
 from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.passes.pattern import ANY, Match, Pattern, capture, one_of, op
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.ops.pointwise import FrozenRmsNorm, GatedActivation, Rotary

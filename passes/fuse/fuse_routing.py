@@ -10,9 +10,9 @@ from torch import fx
 from lorapass.passes.analysis.aliasing import is_returned
 from lorapass.passes.ir.edit import call, erase_unused, replace
 from lorapass.passes.ir.operands import operands
-from lorapass.passes.ir.pattern import Match, capture, one_of, op, switches_mode
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.pattern import Match, capture, one_of, op, switches_mode
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.ops.linear.lifted import lifted_expert_linear
 from lorapass.runtime.ops.linear.lora_experts import Routing

@@ -1,13 +1,12 @@
 """The IR: an FX graph of torch-level ops whose tensors carry a `TensorType`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import fx
 
 from lorapass.passes.ir.target import Target
-from lorapass.passes.ir.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,22 @@ class Skip:
     name: str
     by: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a graph. Passes read it as `program.variant`.
+
+    Attributes:
+        loss: Which of the graph's results a pipeline's stages compute. None for the first scalar.
+        recomputed: Where `recompute="auto"` is short of memory: the names of the weights whose
+            blocks run again in backward. The compiler changes this set before each call.
+        scales_gradients: Whether nobody has scaled the loss, so that fp16 needs scales of its own.
+    """
+
+    loss: int | None = None
+    recomputed: Set[str] | None = None
+    scales_gradients: bool = False
 
 
 @dataclass

@@ -12,11 +12,11 @@ from lorapass.passes.analysis.kernel_operands import is_kernel_operand, relax_vi
 from lorapass.passes.ir.edit import call, cast, replace
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait
-from lorapass.passes.ir.pattern import ANY, Match, capture, one_of, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.target import Target
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.lower.token_layouts import TokenLayouts
+from lorapass.passes.pattern import ANY, Match, capture, one_of, op
 from lorapass.runtime.core.op import declaration_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.attention.flash import FlashAttention

@@ -10,9 +10,9 @@ from lorapass.passes.graph_builder import GraphBuilder
 from lorapass.passes.ir.edit import erase_unused
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait
-from lorapass.passes.ir.pattern import Match, capture, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of
+from lorapass.passes.pattern import Match, capture, op
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.eager.bound_weight import lazy_weight

@@ -13,9 +13,9 @@ from lorapass.passes.analysis.token_dims import (
 )
 from lorapass.passes.ir.operands import operands, signature_at
 from lorapass.passes.ir.ops import has_trait, op_name
-from lorapass.passes.ir.pattern import ANY, either_order, op, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
+from lorapass.passes.pattern import ANY, either_order, op, through
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.traits import Trait
 

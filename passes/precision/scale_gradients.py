@@ -12,9 +12,9 @@ from torch import fx
 from lorapass.passes.analysis.aliasing import may_alias, writes_to
 from lorapass.passes.ir.edit import after, call
 from lorapass.passes.ir.ops import has_trait, subgraph_of, write_targets
-from lorapass.passes.ir.pattern import ANY, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of
+from lorapass.passes.pattern import ANY, op
 from lorapass.passes.recompute import copy_of
 from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.core.traits import Trait

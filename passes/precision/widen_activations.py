@@ -12,9 +12,9 @@ from torch import fx
 from lorapass.passes.ir.edit import after, cast
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, is_opaque, op_name
-from lorapass.passes.ir.pattern import ANY, op
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
+from lorapass.passes.pattern import ANY, op
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.quant.format import HALF_DTYPES

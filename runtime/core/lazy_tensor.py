@@ -13,6 +13,7 @@ from lorapass.errors import ModelError
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.torch_internals import (
     is_forward_ad_enabled,
+    new_wrapper_tensor,
     shares_memory,
     tree_leaves,
     tree_map_only,
@@ -100,9 +101,7 @@ class LazyTensor(Tensor):
     def unlinked(cls, recipe: Recipe) -> Self:
         """The same outside autograd's graph, for a `Function` to return and so to link."""
         device = next(tensor.device for tensor in recipe.inputs if isinstance(tensor, Tensor))
-        lazy: Any = Tensor._make_wrapper_subclass(
-            cls, recipe.shape, dtype=recipe.dtype, device=device
-        )
+        lazy: Any = new_wrapper_tensor(cls, recipe.shape, dtype=recipe.dtype, device=device)
         lazy.recipe = recipe
         return lazy
 

@@ -22,7 +22,7 @@ from tests.adapters.subjects import (
     run_merge,
     tensors_in,
 )
-from tests.compiler.test_torch_compile import in_4bit
+from tests.execution.test_torch_compile import in_4bit
 from tests.pretrained.checkpoints import edit_tensors
 from tests.support.checkpoints import BOS, END, save_checkpoint, tiny_tokenizer
 from tests.support.models import VOCABULARY, tiny_model

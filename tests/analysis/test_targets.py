@@ -9,7 +9,7 @@ from torch import nn
 import lorapass
 from lorapass import Hardware, Plan
 from lorapass.errors import PlanError
-from tests.compiler.test_torch_compile import in_4bit, with_peft
+from tests.execution.test_torch_compile import in_4bit, with_peft
 from tests.passes.models import Decoder
 from tests.support.models import ragged_batch, tiny_model
 

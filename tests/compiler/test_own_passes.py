@@ -18,7 +18,7 @@ from lorapass.errors import PassError, PlanError
 from lorapass.execution.compiled_model import is_transformed
 from lorapass.passes import op_name
 from lorapass.passes.ir.ops import subgraph_of
-from lorapass.passes.ir.variant import Variant
+from lorapass.passes.ir.program import Variant
 from lorapass.passes.recompute import copy_of
 from tests.passes.models import Decoder
 from tests.support.models import ragged_batch

@@ -13,7 +13,7 @@ import lorapass
 from lorapass import Plan
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
-from tests.compiler.test_torch_compile import in_4bit, with_peft
+from tests.execution.test_torch_compile import in_4bit, with_peft
 from tests.support.checkpoints import SUMS, tiny_tokenizer
 from tests.support.models import ragged_batch, tiny_model
 from tests.support.ranks import run_ranks

@@ -8,9 +8,9 @@ from torch import fx
 from lorapass.errors import PassError
 from lorapass.passes.ir.edit import call
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.pattern import ANY, capture, op, through
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import annotate, type_of
+from lorapass.passes.pattern import ANY, capture, op, through
 from lorapass.passes.rewrite import Rule, RulePass, apply_rules
 from lorapass.runtime.core.traits import Trait
 

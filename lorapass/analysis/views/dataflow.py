@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lorapass.passes.analysis.snapshots import CUT_STAGES, Graphs, NodeRecord, Snapshot
 from lorapass.passes.ir.printer import input_label
-from lorapass.passes.ir.snapshots import CUT_STAGES, Graphs, NodeRecord, Snapshot
 from lorapass.runtime.core.sharding import COLUMN
 from lorapass.runtime.core.tensor_type import TensorType, shard_of
 from lorapass.runtime.core.traits import Trait

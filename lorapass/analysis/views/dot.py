@@ -7,7 +7,7 @@ from lorapass.analysis.views.drawing import LAYERS, PORT, Box, Drawings, model_b
 from lorapass.analysis.views.layers import typical
 from lorapass.analysis.views.legend import SHARDS, STAGES
 from lorapass.analysis.views.text import NO_GRAPH, pass_before
-from lorapass.passes.ir.snapshots import Graphs
+from lorapass.passes.analysis.snapshots import Graphs
 from lorapass.utils.text import printable_line
 
 _LONGEST_LINE = 200  # Graphviz refuses very long strings.

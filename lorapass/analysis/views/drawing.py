@@ -8,8 +8,8 @@ from typing import Any
 from lorapass.analysis.views.dataflow import COLLECTIVE, WHOLE, Dataflow, Operation
 from lorapass.analysis.views.layers import Layer, repeated_layers
 from lorapass.analysis.views.repeats import Repeats
+from lorapass.passes.analysis.snapshots import Graphs
 from lorapass.passes.ir.printer import input_label
-from lorapass.passes.ir.snapshots import Graphs
 from lorapass.runtime.core.traits import Trait
 
 OP, MINOR, PORT, LAYERS = "op", "minor", "port", "layers"

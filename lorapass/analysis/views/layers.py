@@ -8,7 +8,7 @@ from typing import Any
 
 from lorapass.analysis.views.dataflow import Operation
 from lorapass.analysis.views.repeats import REPEAT
-from lorapass.passes.ir.snapshots import Frame
+from lorapass.passes.analysis.snapshots import Frame
 
 
 @dataclass(frozen=True)

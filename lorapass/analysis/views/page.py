@@ -13,7 +13,7 @@ from typing import Any
 from lorapass.analysis.views.drawing import Box, Drawings, layer_boxes, model_boxes
 from lorapass.analysis.views.layers import typical
 from lorapass.analysis.views.legend import SHARDS, STAGES
-from lorapass.passes.ir.snapshots import Graphs
+from lorapass.passes.analysis.snapshots import Graphs
 from lorapass.utils.text import printable_line
 
 MOST_BOXES = 600

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from lorapass.analysis.views.dataflow import WHOLE, Operation
-from lorapass.passes.ir.snapshots import Frame
+from lorapass.passes.analysis.snapshots import Frame
 
 REPEAT = "repeated layer"
 

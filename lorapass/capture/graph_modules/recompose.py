@@ -15,8 +15,16 @@ from torch import fx
 from lorapass.capture.graph_modules.respell import IS_PURE, Call
 from lorapass.passes.ir.edit import replace
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.pattern import ANY, Match, Pattern, capture, op, switches_mode, through
 from lorapass.passes.ir.values import describe_value, is_tensor, type_of
+from lorapass.passes.pattern import (
+    ANY,
+    Match,
+    Pattern,
+    capture,
+    op,
+    switches_mode,
+    through,
+)
 
 # A pattern, and a function from its match to a call for the root, or a node in its place, or None.
 _Rule = tuple[Pattern, Callable[[Any], Call | fx.Node | None]]

@@ -88,7 +88,7 @@ def _check_pass(name: str, plan: Plan) -> None:
     """Refuse a name that is no pass now, rather than after a large model's trace."""
     from lorapass.analysis.views.text import pass_before
     from lorapass.compiler.compile import checked_passes
-    from lorapass.passes.ir.snapshots import TRACE
+    from lorapass.passes.analysis.snapshots import TRACE
 
     pass_before([TRACE, *checked_passes(None, plan)], name)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
 from lorapass.decide.decisions import SiteDecision
 from lorapass.execution.compiled_model import compiled_of

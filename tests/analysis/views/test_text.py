@@ -10,8 +10,8 @@ import networkx
 import pytest
 
 import lorapass
+from lorapass.passes.analysis.snapshots import Graphs
 from lorapass.passes.ir.printer import format_program
-from lorapass.passes.ir.snapshots import Graphs
 from tests.analysis.views.hostile import HOSTILE, Block, Tower
 
 

@@ -5,18 +5,24 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.capture.dynamo import guard_global_hooks, help_other_traces
+from lorapass.capture.dynamo import guard_global_hooks
 from lorapass.compiler.compile import compile_program, program_from_dynamo, raising_when_called
 from lorapass.compiler.executable import Executable
 from lorapass.compiler.foreign import foreign_plan
+from lorapass.compiler.local_target import traced_device
 from lorapass.errors import LorapassError, PlanError
-from lorapass.passes.ir.variant import Variant
-from lorapass.runtime.memory.glibc import keep_freed_pages
+from lorapass.execution.process_settings import apply_process_settings
+from lorapass.passes.ir.program import Variant
 
 _OPTIONS = ("precision", "recompute", "passes")
 
-# torch.compile imports this module when it is given our name, before it traces anything.
-help_other_traces()
+
+def __getattr__(name: str) -> Any:
+    """`backend` is the entry point. torch.compile fetches it before it traces anything."""
+    if name != "backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    apply_process_settings(user_compiles=True)
+    return compile_graph
 
 
 def compile_graph(
@@ -37,8 +43,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, A
                 "for a whole plan use lorapass.backend(model, plan)"
             )
     guard_global_hooks()
-    keep_freed_pages()
     program, passes = program_from_dynamo(module, inputs, {}), options.pop("passes", None)
+    apply_process_settings(traced_device(program))
     compilation = compile_program(
         program, foreign_plan(program, **options), passes=passes, is_foreign=True
     )
