@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import os
 from dataclasses import dataclass
 
 import peft
@@ -15,6 +14,7 @@ from lorapass.adapters.keys import MAGNITUDE, parameters_by_key
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.runtime.kernels.grouped import mask_of_expert
 from lorapass.runtime.random.dropout_keys import current_mask, dropout_step, stable_hash
+from tests.capture.graph_models import exported
 from tests.support.models import ragged_batch, tiny_model
 from tests.support.reference import (
     Reference,
@@ -24,12 +24,13 @@ from tests.support.reference import (
     stacks_of,
 )
 
-# bitsandbytes' own CPU layers decode other widths wrongly.
-_SIZES = {
+# bitsandbytes' own CPU layers decode widths that 64 does not divide wrongly.
+_CONFIG = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_attention_heads": 4,
     "num_hidden_layers": 1,
+    "use_cache": False,
 }
 # For the loss and for each gradient, by the plan's precision.
 _TOLERANCES = {"fp32": (1e-4, 2e-3), "auto": (1e-2, 5e-2)}
@@ -54,10 +55,10 @@ class Case:
 
     def plain_model(self):
         if not self.experts:
-            return tiny_model("llama", **_SIZES)
+            return tiny_model("llama", **_CONFIG)
         # With every expert chosen, rounding cannot change the routing.
         chosen = 2 if self.plan.precision == "fp32" else 4
-        return tiny_model("mixtral", **_SIZES, num_local_experts=4, num_experts_per_tok=chosen)
+        return tiny_model("mixtral", **_CONFIG, num_local_experts=4, num_experts_per_tok=chosen)
 
     def batch(self):
         batch = ragged_batch((9,) * 5 if self.padding == "none" else (13, 7, 10, 4, 12))
@@ -65,15 +66,22 @@ class Case:
             batch = {name: value.flip(1) for name, value in batch.items()}
             # No label is predicted from padding.
             batch["labels"][batch["attention_mask"].cumsum(1) == 1] = -100
-        return {**batch, "use_cache": False}
+        return batch
+
+
+def save_models(cases, folder):
+    """Write the checkpoints that the cases load. Among ranks, transformers lets only one write."""
+    for number, case in enumerate(cases):
+        if case.entry in ("load", "peft"):
+            case.plain_model().save_pretrained(folder / str(number))
 
 
 def check_cases(cases, folder):
+    """`folder` has what `save_models` has written for these cases."""
     for number, case in enumerate(cases):
-        own_folder = folder / f"{number}-{os.getpid()}"
         try:
             run = _peft_step if case.entry == "peft" else _lorapass_step
-            (loss, grads), (expected_loss, expected_grads) = run(case, own_folder)
+            (loss, grads), (expected_loss, expected_grads) = run(case, folder / str(number))
             loss_tolerance, gradient_tolerance = _TOLERANCES[case.plan.precision]
             assert abs(loss - expected_loss) < loss_tolerance
             assert_same_grads(grads, expected_grads, gradient_tolerance)
@@ -86,12 +94,13 @@ def _lorapass_step(case, folder):
     """The loss and the gradients through one of lorapass's entry points, and the reference's."""
     plain, plan, batch = case.plain_model(), case.plan, case.batch()
     if case.entry == "load":
-        plain.save_pretrained(folder)
         model = lorapass.load(folder, plan).train()
     else:
         model = copy.deepcopy(plain)
     if case.checkpoints:
         model.gradient_checkpointing_enable()
+    if case.entry == "export":
+        model = exported(model, (), batch, dynamic_dims=(0, 1)).module()
     if case.entry == "backend":
         torch.compiler.reset()
         model = torch.compile(model, backend=lorapass.backend(model, plan))
@@ -148,9 +157,8 @@ def _experts_with_dropout(module, path, plan, x, picks, weights):
 
 def _peft_step(case, folder):
     """The same for a PEFT model: under `backend="lorapass"`, and as it is."""
-    plan, base = case.plan, case.plain_model()
-    if plan.quant != "none":
-        base = _in_four_bits(base, plan, folder)
+    plan = case.plan
+    base = case.plain_model() if plan.quant == "none" else _in_four_bits(folder, plan)
     if case.checkpoints:
         base.gradient_checkpointing_enable({"use_reentrant": False})
     config = peft.LoraConfig(
@@ -170,8 +178,7 @@ def _peft_step(case, folder):
     return outcomes
 
 
-def _in_four_bits(plain, plan, folder):
-    plain.save_pretrained(folder)
+def _in_four_bits(folder, plan):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=plan.quant)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=config, device_map="cpu"

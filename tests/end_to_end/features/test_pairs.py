@@ -2,12 +2,13 @@
 
 import pytest
 
-from tests.end_to_end.features.checks import Case, check_cases
+from tests.end_to_end.features.checks import Case, check_cases, save_models
 from tests.end_to_end.features.covering import all_pairs, covering_array, pairs_in
 from tests.support.ranks import run_ranks
 
-# "peft" is a PEFT model under `torch.compile(backend="lorapass")`.
-ENTRY_POINTS = ("step", "call", "untraced", "backend", "peft", "load")
+# "peft" is a PEFT model under `torch.compile(backend="lorapass")`, and "export" a
+# GraphModule from torch.export.
+ENTRY_POINTS = ("step", "call", "untraced", "backend", "peft", "load", "export")
 # Each value of a feature has its settings: fields of `Plan`, or else of `Case`.
 FEATURES = {
     "format": {name: {"quant": name} for name in ("nf4", "fp4", "int8", "none")},
@@ -68,11 +69,13 @@ def test_the_cases_have_every_possible_pair_and_no_other():
     ids=name_of,
 )
 def test_in_one_process(values, tmp_path):
-    check_cases([case_of(values)], tmp_path)
+    save_models(cases := [case_of(values)], tmp_path)
+    check_cases(cases, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ON_RANKS)
 def test_on_ranks(layout, tmp_path):
     cases = [case_of(values) for values in CASES if values["layout"] == layout]
+    save_models(cases, tmp_path)
     run_ranks(cases[0].plan.world_size, check_cases, cases, tmp_path)
