@@ -12,6 +12,7 @@ from lorapass.compiler.auto_recompute import MemoryBudget, RecomputeChoice
 from lorapass.compiler.compilation import Compilation
 from lorapass.compiler.executable import Executable
 from lorapass.compiler.local_target import local_target, mark_host_tensors, traced_device
+from lorapass.compiler.numbers_check import NumbersCheck
 from lorapass.compiler.stage_runner import RecordedCall, StagedGraph
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions
@@ -112,7 +113,7 @@ class Rewriter:
     """The backend of one bound model: it compiles each graph of it under its `decisions`.
 
     Dynamo's caches hold on to it, so it holds nothing of the model. Under a pipeline, a call of a
-    graph computes nothing, and is added to `recorded`.
+    graph computes nothing, and is added to `recorded`. A `check` sees each graph after each pass.
     """
 
     def __init__(self, decisions: Decisions) -> None:
@@ -121,6 +122,7 @@ class Rewriter:
         self.graphs_traced = 0
         self.graphs_run = 0
         self.recorded: list[RecordedCall] = []
+        self.check: NumbersCheck | None = None
         self._budget = MemoryBudget(decisions.plan)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
@@ -131,9 +133,10 @@ class Rewriter:
     def compile(self, program: Program) -> Executable:
         """Compile a program from any front end, into a function of the graph's inputs."""
         try:
-            return self._compile(program)
+            function = self._compile(program)
         except PassError as error:
             return raising_when_called(error)
+        return function if self.check is None else self.check.before_first_call(function)
 
     def _compile(self, program: Program) -> Executable:
         decisions = self.decisions
@@ -143,6 +146,7 @@ class Rewriter:
             passes=decisions.passes,
             holders=decisions.holders_by_name,
             stages=len(decisions.pipeline.costs),
+            observe=None if self.check is None else self.check.observe,
         )
         self.graphs_traced += 1
         choice = RecomputeChoice(compilation, decisions, self._budget)

@@ -14,6 +14,7 @@ from lorapass.api.step import step
 from lorapass.api.transform import join_with_passes
 from lorapass.capture.example_inputs import Example, call_on, named_example
 from lorapass.capture.graph_modules.normalize import is_graph_module, normalized
+from lorapass.compiler.numbers_check import NumbersCheck
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.distributed.devices import choose_device
@@ -25,6 +26,7 @@ from lorapass.passes.manager import PassSelector
 from lorapass.runtime.torch_internals import tree_map_only
 from lorapass.utils.text import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
+from lorapass.verifying.each_pass import first_fault, without_stages
 from lorapass.verifying.front_end import front_end_fault
 from lorapass.verifying.objective import objective_of, takes_a_step
 from lorapass.verifying.reference import Reference, StepResult
@@ -48,6 +50,7 @@ def verify(
     example: Example | None = None,
     device: str | torch.device | None = None,
     passes: PassSelector | None = None,
+    each_pass: bool = False,
 ) -> Verification:
     """Run one step of `plan`, and compare it with plain autograd. The model stays untouched.
 
@@ -64,6 +67,8 @@ def verify(
         example: As for `transform`. It serves as the batch if none is given.
         device: Where the plan runs, by default the model's. The reference runs on the CPU.
         passes: A function from the standard list of passes to the list to run.
+        each_pass: Whether to also run the graph after each pass. The result's `fault` then names
+            the first pass that changes a result or a gradient by more than rounding does.
 
     Example:
         result = lorapass.verify(model, lorapass.Plan(rank=8), batch=(x,))
@@ -81,13 +86,16 @@ def verify(
         batch = random_batch(subject.outline, plan)
     elif batch is None:
         batch = ragged_batch(subject.outline, plan, subject.tokenizer())
-    comparisons, fault = [], None
+    comparisons, fault, check = [], None, NumbersCheck() if each_pass else None
     try:
         # Rounding to a lower precision would hide a fault of a few percent.
         for precision in dict.fromkeys(("fp32", plan.precision)):
             int8 = plan.int8_backward if precision == plan.precision else "off"
             variant = dataclasses.replace(plan, precision=precision, int8_backward=int8)
-            comparisons.append(run_and_compare(subject, variant, batch, passes)[0])
+            own_check = check if plan.pp == 1 else None
+            comparisons.append(run_and_compare(subject, variant, batch, passes, own_check)[0])
+            if check is not own_check:
+                run_and_compare(subject, without_stages(variant), batch, passes, check)
         fault = front_end_fault(subject.outline, batch)
     except PassError as error:
         if passes is not None:  # The error names the user's pass, and keeps its traceback.
@@ -97,7 +105,11 @@ def verify(
         if not subject.is_shrunken:
             raise
         raise PlanError(f"on the shrunken copy: {error}") from None
-    return Verification(subject.description, subject.is_shrunken, tuple(comparisons), fault)
+    description = subject.description
+    if check is not None:
+        fault = fault or first_fault(check, plan)
+        description += f", compared after each of {len(check.passes)} passes"
+    return Verification(description, subject.is_shrunken, tuple(comparisons), fault)
 
 
 def _named_batch(model_or_name: Any, batch: Example | None) -> Mapping[str, Any] | None:
@@ -111,17 +123,24 @@ def _named_batch(model_or_name: Any, batch: Example | None) -> Mapping[str, Any]
 
 
 def run_and_compare(
-    subject: Subject, plan: Plan, batch: Mapping[str, Any], passes: PassSelector | None = None
+    subject: Subject,
+    plan: Plan,
+    batch: Mapping[str, Any],
+    passes: PassSelector | None = None,
+    check: NumbersCheck | None = None,
 ) -> tuple[Comparison, nn.Module]:
     """One step's comparison, and the model. A collective call: rank 0 runs the reference."""
     model = subject.transformed(plan, passes).train()
     if compiled_of(model).decisions.drops_for_experts:
         notice("the reference cannot draw the experts' masks, so this compares without dropout")
         del model
-        return run_and_compare(subject, dataclasses.replace(plan, dropout=0.0), batch, passes)
+        return run_and_compare(
+            subject, dataclasses.replace(plan, dropout=0.0), batch, passes, check
+        )
     silence_randomness(model)
     randomize_adapter(model, plan)
     compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))
+    compiled.traces.rewriter.check = check
     if takes_a_step(subject.outline, _on("cpu", batch)):
         with torch.enable_grad():
             loss = float(step(model, _on(compiled.device, batch)))

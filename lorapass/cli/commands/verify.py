@@ -26,6 +26,11 @@ EXIT_MISMATCH = 1
     help="Run a small random copy of the architecture.  [default: if MODEL has no weights, or "
     "they do not fit in memory]",
 )
+@click.option(
+    "--each-pass",
+    is_flag=True,
+    help="Also run the graph after each pass, and name the first that changes the numbers.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option("--mismatch-file", type=click.Path(path_type=Path), hidden=True)
 @with_device
@@ -33,6 +38,7 @@ EXIT_MISMATCH = 1
 def verify(
     model: str,
     shrink: bool | None,
+    each_pass: bool,
     as_json: bool,
     mismatch_file: Path | None,
     device: str,
@@ -51,19 +57,21 @@ def verify(
     checked_device(device, plan.world_size, FLAG)
     if is_launched():
         with acting_as_a_rank():
-            status = _verify_here(model, plan, shrink, as_json, device)
+            status = _verify_here(model, plan, shrink, each_pass, as_json, device)
         if status and mismatch_file is not None:  # The launcher would take a status for a crash.
             mismatch_file.touch()
             status = 0
     elif plan.world_size > 1:
         status = _launch_ranks(model, plan)
     else:
-        status = _verify_here(model, plan, shrink, as_json, device)
+        status = _verify_here(model, plan, shrink, each_pass, as_json, device)
     raise click.exceptions.Exit(status)
 
 
-def _verify_here(model: str, plan: Plan, shrink: bool | None, as_json: bool, device: str) -> int:
-    result = lorapass.verify(model, plan, shrink=shrink, device=device)
+def _verify_here(
+    model: str, plan: Plan, shrink: bool | None, each_pass: bool, as_json: bool, device: str
+) -> int:
+    result = lorapass.verify(model, plan, shrink=shrink, device=device, each_pass=each_pass)
     if not is_first_rank():
         return 0
     write_result(
