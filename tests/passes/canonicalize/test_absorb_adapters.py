@@ -1,0 +1,32 @@
+import pytest
+import torch.nn.functional as F
+from torch import nn
+
+from lorapass.passes.canonicalize.absorb_adapters import AbsorbAdapters
+from tests.passes.programs import LOWERING, frozen, rewrite, tensor
+
+W, A, B = frozen(5, 8), nn.Parameter(tensor(2, 8).data), nn.Parameter(tensor(5, 2).data)
+
+
+def absorbed(adapter):
+    return rewrite(
+        lambda x: F.linear(x, W) + adapter(x), [tensor(3, 8)], *LOWERING, AbsorbAdapters()
+    )
+
+
+def test_a_spelt_out_adapter_moves_into_its_base():
+    change = absorbed(lambda x: F.linear(F.linear(x, A), B) * 1.5)
+    assert change.before.count("lora_linears") == 3
+    assert change.after == ["lora_linears", "getitem"]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "reason"),
+    [
+        (lambda x: F.linear(F.linear(F.dropout(x), A), B) * 1.5, "dropout"),
+        (lambda x: F.linear(F.linear(x.sin(), A), B) * 1.5, "no plain LoRA"),
+    ],
+)
+def test_an_adapter_on_another_input_is_left_and_reported(adapter, reason):
+    change = absorbed(adapter)
+    assert change.is_nothing and reason in change.reasons
