@@ -129,10 +129,6 @@ class Graphs(Mapping[str, str]):
         snapshot = Snapshot(list(entries.values()), self._graph, stage)
         self.snapshots.setdefault(name, []).append(snapshot)
 
-    def record_stages(self, programs: Sequence[Program]) -> None:
-        for stage, program in enumerate(programs):
-            self.record(CUT_STAGES, program, stage)
-
     def record_sizes(self, sizes: SizeValues) -> None:
         """Keep the values of the latest graph's dynamic sizes."""
         self.sizes[self._graph] = sizes

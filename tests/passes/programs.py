@@ -24,6 +24,7 @@ from lorapass.passes.ir.values import annotate
 from lorapass.passes.lower.lower_linears import LowerLinears
 from lorapass.passes.manager import run_passes
 from lorapass.runtime.core.lazy_tensor import computed
+from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.sharding import Sharding, TpGroup
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.linear.site import Site
@@ -103,7 +104,7 @@ class _Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
 
     def __init__(self):
         super().__init__(fx.Graph())
-        self.values = {}
+        self.values = {}  # The tensor of each input.
 
     def input(self, name, value):
         last = next(reversed(self.values), None)
@@ -137,6 +138,11 @@ class Change:
     def reasons(self):
         """Why the passes left things alone, as one text."""
         return "\n".join(skip.reason for skip in self.program.skipped)
+
+    @property
+    def own_ops(self):
+        """The names of lorapass's own ops in the new graph."""
+        return [op_name(node) for node in self.program.nodes if isinstance(node.target, Op)]
 
     def nodes(self, name):
         return [node for node in self.program.nodes if op_name(node) == name]

@@ -160,9 +160,10 @@ def test_a_missing_collective_is_caught_with_and_without_the_graphs_verifier():
 
 
 def test_the_command_runs_a_checkpoint_and_exits_with_1_on_a_mismatch(checkpoint):
-    right = invoke(checkpoint, "--precision", "fp32")
+    right = invoke(checkpoint, "--precision", "fp32", "--each-pass")
     assert right.exit_code == 0 and "the real model" in right.stdout
     assert "loss error" in right.stdout and "worst gradient error" in right.stdout
+    assert "compared after each of" in right.stdout
     with with_a_wrong_scale("v_proj", 2):
         wrong = invoke(checkpoint, "--precision", "fp32", "--json")
     assert wrong.exit_code == 1

@@ -93,10 +93,7 @@ def check_cases(cases, folder):
 def _lorapass_step(case, folder):
     """The loss and the gradients through one of lorapass's entry points, and the reference's."""
     plain, plan, batch = case.plain_model(), case.plan, case.batch()
-    if case.entry == "load":
-        model = lorapass.load(folder, plan).train()
-    else:
-        model = copy.deepcopy(plain)
+    model = lorapass.load(folder, plan).train() if case.entry == "load" else copy.deepcopy(plain)
     if case.checkpoints:
         model.gradient_checkpointing_enable()
     if case.entry == "export":

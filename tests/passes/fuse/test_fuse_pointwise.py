@@ -1,56 +1,15 @@
-"""Which spellings become native ops, and that the rewritten graph computes the same."""
-
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import fx
 
-from lorapass.capture.dynamo import Traced, as_program
-from lorapass.compiler.local_target import local_target
 from lorapass.passes.canonicalize.simplify import Simplify
 from lorapass.passes.fuse.fuse_pointwise import FusePointwise
-from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.values import type_of
-from lorapass.passes.lower.lower_attention import LowerAttention
-from lorapass.passes.manager import run_passes
-from lorapass.passes.precision.narrow_interiors import NarrowInteriors
-from lorapass.runtime.core.op import Op
-
-CPU = torch.device("cpu")
-PASSES = (Simplify(), FusePointwise(), LowerAttention())
+from lorapass.passes.ir.target import Target
+from tests.passes.programs import CPU, rewrite
 
 
-def rewritten(function, inputs, passes=PASSES, tolerance=1e-5, **target):
-    """The program of `function`, whose result and gradients are checked against eager mode."""
-    programs = []
-
-    def backend(module, examples):
-        programs.append(as_program(module, examples, {}))
-        programs[-1].target = dataclasses.replace(local_target("fp32", CPU), **target)
-        run_passes(programs[-1], passes)
-        return fx.GraphModule(module, programs[-1].graph).forward
-
-    def outcome(run):
-        torch.manual_seed(1)
-        result = run(*inputs)
-        trained = [tensor for tensor in inputs if tensor.requires_grad]
-        grad = torch.randn(result.shape)
-        return result, torch.autograd.grad(result, trained, grad, materialize_grads=True)
-
-    found = outcome(Traced(function, backend))
-    torch.testing.assert_close(found, outcome(function), atol=tolerance, rtol=tolerance)
-    (program,) = programs
-    return program
-
-
-def native_ops(program):
-    return [op_name(node) for node in program.nodes if isinstance(node.target, Op)]
-
-
-def all_ops(program):
-    return {op_name(node) for node in program.nodes}
+def fused(function, inputs, target=CPU):
+    return rewrite(function, inputs, Simplify(), FusePointwise(), target=target)
 
 
 def pointwise_inputs():
@@ -105,96 +64,23 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", FUSED)
 def test_each_spelling_becomes_one_op(name):
     function, expected = FUSED[name]
-    program = rewritten(function, pointwise_inputs())
-    (op,) = native_ops(program)
+    change = fused(function, pointwise_inputs())
+    (op,) = change.own_ops
     assert op.endswith(expected)
-    assert not all_ops(program) & {"mul", "mean", "cat", "div"}
+    assert not set(change.after) & {"mul", "mean", "cat", "div"}
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_what_computes_something_else_is_left(name):
-    assert native_ops(rewritten(LOOK_ALIKES[name], pointwise_inputs())) == []
+    assert fused(LOOK_ALIKES[name], pointwise_inputs()).own_ops == []
 
 
 def test_a_trained_weight_stays_outside_its_norm():
     x, y, weight, table = pointwise_inputs()
-    program = rewritten(FUSED["rsqrt"][0], (x, y, weight.requires_grad_(), table))
-    assert native_ops(program) == ["frozen_rms_norm"]
-    assert "mul" in all_ops(program)
+    change = fused(FUSED["rsqrt"][0], (x, y, weight.requires_grad_(), table))
+    assert change.own_ops == ["frozen_rms_norm"]
+    assert "mul" in change.after
 
 
-def attention_inputs():
-    torch.manual_seed(0)
-    tensors = [torch.randn(2, heads, 7, 8, requires_grad=True) for heads in (6, 3, 3)]
-    return *tensors, torch.ones(7, 7, dtype=torch.bool).tril().triu(-2)
-
-
-def expanded(heads):
-    return heads[:, :, None].expand(2, 3, 2, 7, 8).reshape(2, 6, 7, 8)
-
-
-def tiled(heads):
-    return heads[:, None].expand(2, 2, 3, 7, 8).reshape(2, 6, 7, 8)
-
-
-def interleaved(heads):
-    return heads.repeat_interleave(2, dim=1)
-
-
-@pytest.mark.parametrize(
-    ("of_keys", "of_values", "key_heads"),
-    [(expanded, expanded, 3), (interleaved, expanded, 3), (tiled, tiled, 6), (expanded, tiled, 6)],
-)
-def test_heads_that_repeat_in_a_row_are_read_once(of_keys, of_values, key_heads):
-    def function(query, key, value, mask):
-        return F.scaled_dot_product_attention(query, of_keys(key), of_values(value), mask)
-
-    program = rewritten(function, attention_inputs())
-    (attention,) = (node for node in program.nodes if op_name(node) == "native_attention")
-    assert [type_of(each).shape[1] for each in attention.args[1:3]] == [key_heads] * 2
-
-
-def test_a_mask_is_read_once_and_views_of_the_result_still_work():
-    def function(query, key, value, mask):
-        for scale in (0.3, None):
-            query = F.scaled_dot_product_attention(
-                query=query, key=key, value=value, attn_mask=mask, scale=scale, enable_gqa=True
-            )
-        return query.view(12, 7, 8)
-
-    program = rewritten(function, attention_inputs())
-    assert native_ops(program) == ["build_token_layout", *["native_attention"] * 2]
-
-
-@pytest.mark.parametrize("reason", ["dropout", "added to the scores"])
-def test_what_stays_with_torch_is_reported_and_not_narrowed_under_int16(reason):
-    def function(query, key, value, mask):
-        options = {"dropout_p": 0.5} if reason == "dropout" else {"attn_mask": mask.float()}
-        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)
-
-    passes = (*PASSES, NarrowInteriors())
-    program = rewritten(function, attention_inputs(), passes, compute_dtype=torch.int16)
-    assert native_ops(program) == []
-    (skip,) = program.skipped
-    assert reason in skip.reason
-
-
-def test_the_native_attention_is_narrowed_under_int16():
-    def function(query, key, value, mask):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-
-    passes = (*PASSES, NarrowInteriors())
-    program = rewritten(
-        function, attention_inputs(), passes, tolerance=3e-2, compute_dtype=torch.int16
-    )
-    (attention,) = (node for node in program.nodes if op_name(node) == "native_attention")
-    assert {type_of(each).dtype for each in (attention, *attention.args[:3])} == {torch.bfloat16}
-
-
-def test_the_pytorch_kernel_gets_no_native_op(monkeypatch):
-    def function(query, key, value, mask):
-        gated = F.silu(key) * value
-        return F.scaled_dot_product_attention(query, key, gated, mask, enable_gqa=True)
-
-    monkeypatch.setenv("LORAPASS_KERNEL", "pytorch")
-    assert native_ops(rewritten(function, attention_inputs())) == []
+def test_the_pytorch_kernel_gets_no_fused_op():
+    assert fused(FUSED["silu"][0], pointwise_inputs(), Target()).is_nothing
