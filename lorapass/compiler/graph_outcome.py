@@ -70,7 +70,7 @@ def _gradients(results: Sequence[Tensor], trained: dict[str, Tensor]) -> dict[st
         terms.append((result * (weights / weights.norm()).to(result.device)).sum())
     if not trained or not any(term.requires_grad for term in terms):
         return {name: torch.zeros_like(value) for name, value in trained.items()}
-    total = _LOSS_SCALE * sum(term.cpu() for term in terms)
+    total = _LOSS_SCALE * torch.stack([term.cpu() for term in terms]).sum()
     found = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
     return {name: gradient.float() for name, gradient in zip(trained, found, strict=True)}
 

@@ -42,7 +42,7 @@ def check_training(family, settings, batches=BATCHES, variants=(), **overrides):
     def check_from_the_start():
         randomize_adapter(model)
         model.zero_grad()
-        compiled_of(model).dropout_steps = 0
+        compiled_of(model).dropout.steps = 0
         for value in reference.state.values():
             value.grad = None
         _check_steps_and_update(model, reference, batches)
