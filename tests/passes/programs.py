@@ -28,8 +28,7 @@ from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.sharding import Sharding, TpGroup
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.linear.site import Site
-from lorapass.runtime.quant.format import WeightFormat
-from lorapass.runtime.quant.quantization import dequantize
+from lorapass.runtime.quant.registry import weight_format
 
 CPU, GPU = Target(kernel="portable"), Target("cuda", "triton", torch.bfloat16)
 # The passes after which each linear is a `lora_linears`.
@@ -54,18 +53,18 @@ class BoundLinear:
     """
 
     def __init__(self, inputs, outputs, quant="nf4", role=None, dora=False):
-        format = WeightFormat(quant, outputs, inputs)
+        format = weight_format(quant, outputs, inputs)
         self.site = Site(format, scale=2.0, precision="fp32")
         stored = frozen(outputs, inputs)
         self.stored = stored if quant == "none" else quantize(stored.data, format)
-        self.base = dequantize(self.stored, format)
+        self.base = format.decode(self.stored)
         self.a, self.b = (nn.Parameter(tensor(*s).data / 4) for s in ((2, inputs), (outputs, 2)))
         self.rescale = nn.Parameter(1 + tensor(outputs).data / 8) if dora else None
         if role is not None:
             size = outputs if role == "column" else inputs
             halves = (((0, size // 2),), ((size // 2, size),))
             self.site = self.site.sharded(Sharding(role, size, halves, TpGroup((0, 1), 0, "on")))
-            self.stored = torch.zeros(self.site.format.sections.end, dtype=torch.uint8)
+            self.stored = torch.zeros(self.site.format.stored_shape, dtype=torch.uint8)
 
     def weight(self, x):
         """Its weight, in the graph that `x` belongs to."""
