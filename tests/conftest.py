@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from lorapass.notices import forget_notices, logger
+from tests.support.strict_passes import refuse_crashed_passes
 from tests.support.tracing_speed import shorten_traces
+
+logger.addFilter(refuse_crashed_passes)
 
 # pytest's log capture would switch on Dynamo's structured logs, which slow each trace.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None

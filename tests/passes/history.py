@@ -1,5 +1,6 @@
 """The graphs of one compilation as one text: the traced graph, then what each pass changed.
 
+A pass that changes nothing is left out, so that a new one leaves the text as it is.
 Values are renamed, so that the text depends on the graphs alone: not on the order in which a pass
 creates nodes, nor on whether it edits a node or replaces it.
 """
@@ -25,7 +26,8 @@ def format_history(graphs):
         else:
             changes = itertools.islice(difflib.unified_diff(before, after, n=0), 2, None)
             lines = ["@" if line.startswith("@@") else line for line in changes]
-        sections.append("\n".join([f"=== {name}{'' if lines else ': no change'}", *lines]))
+        if lines:
+            sections.append("\n".join([f"=== {name}", *lines]))
         before = after
     return "\n\n".join([*sections, "\n".join(["=== result", *before])]) + "\n"
 

@@ -4,9 +4,13 @@ import torch
 import torch.distributed.pipelining
 
 import lorapass
+from lorapass.notices import logger
 from tests.support.models import ragged_batch, tiny_model
 from tests.support.reference import transformed_pair
+from tests.support.strict_passes import refuse_crashed_passes
 from tests.support.tracing_speed import shorten_traces
+
+logger.addFilter(refuse_crashed_passes)
 
 # No thread may exist at a fork.
 torch.set_num_threads(1)
