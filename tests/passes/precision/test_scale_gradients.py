@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from lorapass.passes.ir.program import Variant
 from lorapass.passes.ir.target import Target
-from lorapass.passes.ir.variant import Variant
 from lorapass.passes.precision.scale_gradients import ScaleGradients
 from tests.passes.programs import LOWERING, frozen, rewrite, tensor
 
