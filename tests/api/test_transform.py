@@ -58,7 +58,9 @@ def test_changing_shapes_need_few_traces():
     shapes = [(5, 5, 5, 5, 5), (9, 4), (6,), (48, 20, 3), (33,), (4, 4, 4, 4), (12, 3), (131, 7)]
     for lengths in shapes:
         assert_same_step(model, reference, ragged_batch(lengths))
-    assert compiled_of(model).traces.rewriter.graphs_traced <= 3
+    assert compiled_of(model).traces.rewriter.graphs_traced == (
+        1 if torch.__version__ >= "2.13" else 2
+    )
 
 
 def test_generate_matches_and_traces_nothing(pair):

@@ -42,15 +42,24 @@ def break_reason(module: fx.GraphModule) -> str | None:
 def placeholder_results(module: fx.GraphModule) -> Callable[..., Any]:
     """A stand-in for a graph that computes nothing: it returns zeros of the traced shapes."""
 
-    def concrete(size: Any) -> Any:
-        return size.node.hint if isinstance(size, torch.SymInt) else size
+    def concrete(size: Any, known: Mapping[Any, int]) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        value = size.node.expr.xreplace(known)
+        return size.node.hint if getattr(value, "free_symbols", None) else int(value)
 
-    def stand_in(example: Any) -> Any:
+    def stand_in(example: Any, known: Mapping[Any, int]) -> Any:
         if not isinstance(example, Tensor):
-            return concrete(example)
-        zeros = torch.zeros([concrete(size) for size in example.shape], dtype=example.dtype)
+            return concrete(example, known)
+        zeros = torch.zeros([concrete(size, known) for size in example.shape], dtype=example.dtype)
         return zeros.requires_grad_(example.requires_grad).clone()
+
+    def run(*inputs: Any) -> Any:
+        pairs = zip(given, inputs, strict=True)
+        known = {size.node.expr: value for size, value in pairs if isinstance(size, torch.SymInt)}
+        return tuple(stand_in(example, known) for example in examples)
 
     (output,) = module.graph.find_nodes(op="output")
     examples = [node.meta.get("example_value") for node in output.args[0]]
-    return lambda *inputs: tuple(map(stand_in, examples))
+    given = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return run
