@@ -27,8 +27,12 @@ from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.samples import ragged_batch
 from lorapass.verifying.subjects import in_memory, shrunken_model
 from tests.families.configs import default_config
+from tests.families.results import SHAPES
+from tests.families.shapes import count_traces
 
 LAYOUTS = {"one": {}, "tp": {"tp": 2, "sp": True}, "pp": {"pp": 2, "microbatches": 2}}
+# Two runs in bf16 differ by less than this share of the loss.
+_ROUNDING = 2e-2
 _MEMORY_LIMIT = 6 * 2**30
 _VIEWS = ("T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Select", "Index", "Slice",
           "Expand", "Unsqueeze", "Squeeze", "Clone", "ToCopy", "Split", "Unbind")  # fmt: skip
@@ -40,7 +44,7 @@ class RankError(Exception):
 
 
 def plan_of(layout):
-    return lorapass.Plan(rank=4, alpha=6, precision="fp32", **LAYOUTS[layout])
+    return lorapass.Plan(rank=4, alpha=6, precision="fp32", **LAYOUTS.get(layout, {}))
 
 
 def tiny_model_of(family):
@@ -59,7 +63,8 @@ def measure_within_limits(family, layout, cpu_seconds):
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
-    result = measure(family, layout) | {"cpu_seconds": round(time.process_time(), 1)}
+    result = measure_shapes(family) if layout == SHAPES else measure(family, layout)
+    result["cpu_seconds"] = round(time.process_time(), 1)
     if result["outcome"] == "error":  # The other rank may be waiting for this one.
         raise RankError(result)
     return result
@@ -101,6 +106,22 @@ def measure(family, layout):
             "notices": [record.getMessage() for record in notices],
         }
     )
+
+
+def measure_shapes(family):
+    """Steps over changing shapes at the default precision. The `outcome` is as for `measure`."""
+    try:
+        plain = tiny_model_of(family)
+    except Exception as error:
+        return {"outcome": "untrainable", "reason": one_line(error).split("PyTorch: ")[-1]}
+    try:
+        with _notices() as notices:
+            counts = count_traces(plain, lorapass.Plan(rank=4, alpha=6))
+    except Exception as error:
+        reason = f"{type(error).__name__}: {one_line(error)}"
+        return {"outcome": "error", "reason": reason, "traceback": traceback.format_exc(limit=-12)}
+    outcome = "match" if counts["loss_error"] < _ROUNDING else "mismatch"
+    return counts | {"outcome": outcome, "notices": [record.getMessage() for record in notices]}
 
 
 def linear_weights(plain, batch):

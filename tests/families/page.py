@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from tests.families.configs import FAMILIES
-from tests.families.results import LEAST_SHARES, read_results, shortfall
+from tests.families.results import LEAST_SHARES, SHAPES, read_results, shortfall
+from tests.families.shapes import BATCH_SHAPES
 
 _TITLES = {"one": "One process", "tp": "`tp=2`, `sp`", "pp": "`pp=2`"}
 _LONGEST_REASON = 260
@@ -73,6 +74,7 @@ def page(results, families=FAMILIES):
             summary=summary,
             **LEAST_SHARES,
         ),
+        shapes_section(results, trainable),
         "## Families that do not count\n",
         _table(("Family", "Layout", "Reason"), reasons) + "\n",
         "## Families that were left out\n",
@@ -86,6 +88,35 @@ def page(results, families=FAMILIES):
         ),
     ]
     return "\n".join(sections) + "\n"
+
+
+def shapes_section(results, families):
+    """How often each family is traced over changing shapes."""
+    found = {family: results[family, SHAPES] for family in families if (family, SHAPES) in results}
+    once = sum(not shortfall(result) for result in found.values())
+    always = sum(all(result.get("traced", [False])) for result in found.values())
+    rows = (
+        (
+            f"`{family}`",
+            len(result.get("traced", ())),
+            sum(result["traced"]) if "traced" in result else "-",
+            _text(shortfall(result) or "yes"),
+        )
+        for family, result in found.items()
+    )
+    return "\n".join(
+        [
+            "## Traces over changing shapes\n",
+            "At the default precision, a family takes one step at each of these shapes (rows x "
+            f"tokens):\n{', '.join(f'{rows} x {tokens}' for rows, tokens in BATCH_SHAPES)}. "
+            "A shape that the plain model refuses is left out.\n"
+            "*Traces* counts the steps that waited for Dynamo. Each loss must be within 2% of "
+            "that of the same model\nrun op by op. `--layout shapes` runs this part alone.\n",
+            f"Of {len(families)} families, {len(found)} were run. {once} of those need one trace, "
+            f"and {always} are traced at every shape.\n",
+            _table(("Family", "Shapes", "Traces", "One trace serves all"), rows) + "\n",
+        ]
+    )
 
 
 def _totals(layout, families, results):

@@ -2,6 +2,8 @@
 
 import json
 
+# In a layout's place: one process, at the default precision, over changing shapes.
+SHAPES = "shapes"
 LEAST_SHARES = {"quantized": 0.9, "fused": 0.9, "sharded": 0.7}
 
 
@@ -25,6 +27,8 @@ def append_result(path, result):
 
 def shortfall(result):
     """Why a result does not count. None if it does."""
+    if result["layout"] == SHAPES and "traced" in result:
+        return _shortfall_over_shapes(result)
     if result["outcome"] == "mismatch":
         return (
             f"mismatch: loss error {result['loss_error']:.1e}, gradient error "
@@ -38,3 +42,12 @@ def shortfall(result):
                 f"it matches, but only {result[share]:.0%} is {share}; {result[f'why_not_{share}']}"
             )
     return None
+
+
+def _shortfall_over_shapes(result):
+    traces, shapes = sum(result["traced"]), len(result["traced"])
+    if result["outcome"] == "mismatch":
+        return f"mismatch: loss error {result['loss_error']:.1e}"
+    if not all(result["compiled"]):
+        return f"{result['compiled'].count(False)} of {shapes} shapes ran no graph"
+    return f"{traces} of {shapes} shapes were traced" if traces > 1 else None

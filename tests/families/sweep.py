@@ -10,7 +10,7 @@ import transformers
 
 from tests.families.configs import FAMILIES
 from tests.families.measuring import LAYOUTS, measure_within_limits, plan_of
-from tests.families.results import append_result, read_results, shortfall
+from tests.families.results import SHAPES, append_result, read_results, shortfall
 from tests.support.ranks import preload, run_ranks
 
 # A process that hangs uses no CPU, and one on a busy machine waits for it.
@@ -20,17 +20,17 @@ _WALL_SECONDS_PER_CPU_SECOND = 10
 @click.command()
 @click.argument("results_file", type=click.Path(dir_okay=False, path_type=Path))
 @click.argument("families", nargs=-1, type=click.Choice(FAMILIES), metavar="[FAMILY]...")
-@click.option("--layout", "layouts", multiple=True, type=click.Choice(list(LAYOUTS)))
+@click.option("--layout", "layouts", multiple=True, type=click.Choice([*LAYOUTS, SHAPES]))
 @click.option("--again", type=click.Choice(["failures", "all"]), help="Repeat what has a result.")
 @click.option("--cpu-seconds", default=240, show_default=True, help="The limit for each rank.")
 def main(results_file, families, layouts, again, cpu_seconds):
     """Run what RESULTS_FILE lacks, and append to it. Only dense families run under tp and pp."""
     preload("tests.families.warm")
-    for layout in layouts or LAYOUTS:
+    for layout in layouts or [*LAYOUTS, SHAPES]:
         for family in families or FAMILIES:
             results = read_results(results_file)
             alone, earlier = results.get((family, "one"), {}), results.get((family, layout))
-            if layout != "one" and not alone.get("dense", not alone):
+            if layout not in ("one", SHAPES) and not alone.get("dense", not alone):
                 continue
             if earlier and again != "all" and not (again and shortfall(earlier)):
                 continue

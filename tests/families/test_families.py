@@ -2,10 +2,11 @@
 
 import pytest
 
+from tests.capture.tracing import needs_known_torch
 from tests.families.configs import FAMILIES
-from tests.families.measuring import linear_weights, measure, plan_of
+from tests.families.measuring import linear_weights, measure, measure_shapes, plan_of
 from tests.families.page import page
-from tests.families.results import append_result, read_results, shortfall
+from tests.families.results import SHAPES, append_result, read_results, shortfall
 from tests.support.models import quick_and_slow, ragged_batch, tiny_model
 from tests.support.ranks import run_ranks
 
@@ -37,6 +38,15 @@ def test_an_odd_family_counts(family, layout):
         assert shortfall({**result, "layout": layout}) is None, result.get("traceback")
 
 
+@needs_known_torch
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba"])
+def test_a_family_with_a_loop_over_tokens_runs_all_shapes_on_one_trace(family):
+    result = measure_shapes(family)
+    assert shortfall({**result, "layout": SHAPES}) is None, result.get("traceback")
+    assert len(result["traced"]) == 6
+
+
 def test_linear_weights_are_what_autograd_multiplies_by():
     found = linear_weights(tiny_model("gpt2", num_hidden_layers=1), ragged_batch())
     sizes = {name.removeprefix("transformer.h.0."): size for name, size in found.items()}
@@ -58,6 +68,8 @@ def test_the_page_keeps_what_failed_or_never_ran_in_the_denominator(tmp_path):
     for family, layout, changes in [
         ("a", "one", {}),
         ("a", "tp", {}),
+        ("a", "shapes", {"traced": [True, False, False], "compiled": [True] * 3}),
+        ("b", "shapes", {"traced": [True] * 3, "compiled": [True] * 3}),
         ("b", "one", {"outcome": "error", "reason": "in /home/me/x.py: a | <b>"}),
         ("c", "one", {"outcome": "untrainable", "reason": "no sizes"}),
     ]:
@@ -68,3 +80,5 @@ def test_the_page_keeps_what_failed_or_never_ran_in_the_denominator(tmp_path):
     assert "only 50% is sharded; no rule" in text and "| `c` | no sizes |" in text
     assert r"in x.py: a \| \<b\>" in text
     assert "| `d` | not run | not run | not run |" in text
+    assert "Of 3 families, 2 were run. 1 of those need one trace, and 1 are traced at every" in text
+    assert "| `a` | 3 | 1 | yes |" in text and "| `b` | 3 | 3 | 3 of 3 shapes were traced |" in text
