@@ -1,10 +1,12 @@
 """lorapass: LoRA fine-tuning as a compiler."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError
+from lorapass.utils.collector import without_garbage_collection
 
 if TYPE_CHECKING:
     from lorapass.adapters.saving import save_adapter
@@ -59,4 +61,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("lorapass.passes")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'lorapass' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"lorapass.{_MODULE_OF[name]}"), name)
+    module = f"lorapass.{_MODULE_OF[name]}"
+    if module not in sys.modules:
+        with without_garbage_collection():
+            importlib.import_module(module)
+    return getattr(importlib.import_module(module), name)

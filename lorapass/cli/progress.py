@@ -16,6 +16,7 @@ from lorapass.training.reporting.observer import Observer, Outcome
 
 _MAX_PLAIN_LINES = 200
 _STEPS_IN_ESTIMATE = 50
+_TRACING = "tracing the model"
 
 
 @contextlib.contextmanager
@@ -48,6 +49,8 @@ class _Lines(Observer):
         self._steps = self._first_step = 0
         self._evaluation = ""
         self._step_ends: deque[float] = deque(maxlen=_STEPS_IN_ESTIMATE)
+        self._trace_began = self._seconds_traced = 0.0
+        self._has_told_of_trace = False
 
     def status(self, line: str) -> None:
         say(line)
@@ -55,9 +58,18 @@ class _Lines(Observer):
     def started(self, steps: int, done: int, evaluation: str) -> None:
         self._steps, self._first_step, self._evaluation = steps, done + 1, evaluation
 
+    def trace_started(self) -> None:
+        self._trace_began = time.monotonic()
+        if not self._has_told_of_trace:
+            self._has_told_of_trace = True
+            self._show_tracing()
+
+    def trace_ended(self) -> None:
+        self._seconds_traced += time.monotonic() - self._trace_began
+
     def stepped(self, metrics: dict[str, float]) -> None:
-        step = int(metrics["step"])
-        self._step_ends.append(time.monotonic())
+        step, self._has_told_of_trace = int(metrics["step"]), False
+        self._step_ends.append(time.monotonic() - self._seconds_traced)
         figures = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
         self._show(step, figures + self._time_left(step))
         if "eval_loss" in metrics:
@@ -84,8 +96,11 @@ class _Lines(Observer):
         if step in (self._first_step, self._steps) or step % every == 0:
             say(f"step {step}/{self._steps}  {figures}")
 
+    def _show_tracing(self) -> None:
+        say(f"{_TRACING} ...")
+
     def _time_left(self, step: int) -> str:
-        """The time left, measured from the end of the first step, which also traces the model."""
+        """The time left at the pace of the latest steps, without their traces."""
         ends = self._step_ends
         if len(ends) < 2:
             return ""
@@ -102,7 +117,7 @@ class _Bar(_Lines):
 
     def started(self, steps: int, done: int, evaluation: str) -> None:
         super().started(steps, done, evaluation)
-        self._task = self._bar.add_task("tracing the model", total=steps, completed=done)
+        self._task = self._bar.add_task("", total=steps, completed=done)
         if done < steps:
             self._bar.start()
 
@@ -112,3 +127,6 @@ class _Bar(_Lines):
 
     def _show(self, step: int, figures: str) -> None:
         self._bar.update(self._task, completed=step, description=figures)
+
+    def _show_tracing(self) -> None:
+        self._bar.update(self._task, description=_TRACING, refresh=True)

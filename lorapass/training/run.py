@@ -20,6 +20,7 @@ from lorapass.training.resuming import data_defaults
 from lorapass.training.run_folder import RunFolder
 from lorapass.training.schedule import warmup_steps
 from lorapass.training.settings import TrainingSettings
+from lorapass.utils.collector import without_garbage_collection
 
 
 def check_before_launch(settings: TrainingSettings, out: Path, ranks: int) -> None:
@@ -40,7 +41,8 @@ def train(
         if ranks.count == 1:
             check_data(settings, ranks.count)
 
-        from lorapass.distributed.devices import choose_device
+        with without_garbage_collection():
+            from lorapass.distributed.devices import choose_device
 
         device = choose_device(settings.device, ranks.count, "--device ")
         checkpoint = ranks.on_first(lambda: _newest(folder)) if settings.resume else None
@@ -52,6 +54,7 @@ def train(
             now = settings_of(plan, inputs.full_record)
             ranks.on_first(functools.partial(check_resumable, checkpoint, now))
 
+        from lorapass.capture.dynamo import watching_traces
         from lorapass.execution.describe import describe
         from lorapass.training.checkpoint.optimizer_state import restore_adapter
         from lorapass.training.checks.end_tokens import check_end_tokens_learnable
@@ -79,7 +82,8 @@ def train(
                 observer.status(f"resuming after step {checkpoint.step}, from {checkpoint.path}")
                 session.restore(checkpoint)
                 del checkpoint  # It holds a copy of every tensor.
-            session.train(observer)
+            with watching_traces(observer.trace_started, observer.trace_ended):
+                session.train(observer)
             last_metrics = session.history[-1] if session.history else None
             if last_metrics is not None:
                 session.finish(was_stopped=bool(interruption.signal))
@@ -98,7 +102,8 @@ def _open_folder(
 
 
 def _read_inputs(settings: TrainingSettings, observer: Observer) -> RunInputs:
-    from lorapass.training.starting_adapter import adapter_fingerprint
+    with without_garbage_collection():  # This imports transformers and Dynamo.
+        from lorapass.training.starting_adapter import adapter_fingerprint
 
     inputs = read_inputs(settings)
     start = {"adapter_fingerprint": settings.adapter and adapter_fingerprint(settings.adapter)}

@@ -26,6 +26,12 @@ class Observer:
         `evaluation` is what to call `eval_loss`.
         """
 
+    def trace_started(self) -> None:
+        """The model is being traced. One step may have several traces."""
+
+    def trace_ended(self) -> None:
+        """That trace is over."""
+
     def stepped(self, metrics: Metrics) -> None:
         """A line was added to metrics.jsonl."""
 
