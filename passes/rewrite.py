@@ -17,9 +17,13 @@ from torch import fx
 
 from lorapass.passes.analysis.aliasing import has_result_between
 from lorapass.passes.ir.edit import erase_unused, replace
+from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Pass, Program
 from lorapass.passes.ir.values import types_in
 from lorapass.passes.pattern import Match, Pattern, switches_mode
+from lorapass.runtime.core.traits import Trait
+
+_EFFECTS = Trait.IN_PLACE | Trait.WRITES_ANY | Trait.MODE_SWITCH | Trait.RANDOM
 
 
 def fusion_hazard(match: Match) -> str | None:
@@ -50,16 +54,17 @@ class Rule:
     hazard: Callable[[Match], str | None] | None = fusion_hazard
 
 
-def apply_rules(program: Program, rules: Sequence[Rule], by: Pass) -> int:
-    """Rewrite each node, from first to last, by the first rule that takes it. Returns how many.
+def apply_rules(program: Program, rules: Sequence[Rule], by: Pass) -> list[Match]:
+    """Rewrite each node, from first to last, by the first rule that takes it. Returns the matches.
 
     A later match sees the earlier rewrites. The replaced steps stay in the graph for any other
     reader, until `erase_unused`. Skips are reported as those of the pass `by`.
     """
-    return sum(_rewrite(program, node, rules, by) for node in program.nodes if not node._erased)
+    tried = (_rewrite(program, node, rules, by) for node in program.nodes if not node._erased)
+    return [match for match in tried if match is not None]
 
 
-def _rewrite(program: Program, node: fx.Node, rules: Sequence[Rule], by: Pass) -> bool:
+def _rewrite(program: Program, node: fx.Node, rules: Sequence[Rule], by: Pass) -> Match | None:
     for rule in rules:
         for match in rule.pattern.matches(node):
             if rule.hazard is not None and (reason := rule.hazard(match)):
@@ -67,17 +72,24 @@ def _rewrite(program: Program, node: fx.Node, rules: Sequence[Rule], by: Pass) -
             elif (new := rule.rewrite(match)) is not None:
                 if new is not node:
                     replace(node, new)
-                return True
-    return False
+                return match
+    return None
 
 
 @dataclass(frozen=True)
 class RulePass:
-    """A pass that applies its `rules` once, and erases what they leave unused."""
+    """A pass that applies its `rules` once, and erases the replaced steps that nothing reads.
+
+    Args:
+        name: What reports, errors and `--graph` call it.
+        rules: Tried in this order at each node.
+    """
 
     name: str
     rules: Sequence[Rule]
 
     def apply(self, program: Program) -> None:
-        if apply_rules(program, self.rules, self):
-            erase_unused(program)
+        if matches := apply_rules(program, self.rules, self):
+            # The new op stands for these, so they go even if nothing declares them pure.
+            steps = {step for match in matches for step in match.steps}
+            erase_unused(program, also=lambda node: node in steps and not has_trait(node, _EFFECTS))

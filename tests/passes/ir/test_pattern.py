@@ -128,6 +128,13 @@ def test_a_rewrite_keeps_the_numbers_and_the_steps_that_others_read():
     torch.testing.assert_close(program.module(*inputs()), twice(*inputs()))
 
 
+def test_a_replaced_step_is_erased_though_it_is_not_declared_pure():
+    program = program_of(lambda a, b: (a - a.mean().atan()) * b)
+    pattern = (X - op("atan", op("mean", X))) * Y
+    RulePass("fuse-centring", [Rule(pattern, fuse)]).apply(program)
+    assert [node.target for node in program.nodes if node.op.startswith("call")] == [swiglu]
+
+
 def returned(a, b):
     activated = a * a.sigmoid()
     return activated * b, activated
@@ -170,4 +177,4 @@ def test_the_first_rule_that_accepts_wins_and_erased_nodes_are_passed_over():
     program = program_of(lambda a, b: a.relu().relu())
     relu = op("relu", ...)
     rules = [Rule(relu, lambda match: None), Rule(relu, erase_reader), Rule(relu, fail)]
-    assert apply_rules(program, rules, FUSE) == 1
+    assert len(apply_rules(program, rules, FUSE)) == 1
