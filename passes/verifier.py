@@ -1,6 +1,7 @@
 """The verifier: what must hold after every pass."""
 
 import itertools
+import math
 import operator
 from typing import Any
 
@@ -19,6 +20,9 @@ from lorapass.passes.tensor_parallel.layouts import LayoutError, check_layouts
 from lorapass.runtime.core.rules import OperandError
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
+
+# A size that every likely length of a block or a window divides.
+_DIVISIBLE_SIZE = math.factorial(32)
 
 
 class Verifier:
@@ -147,8 +151,8 @@ def _may_be_equal(size: Any, other: Any) -> bool:
     size, other = sympy.sympify(size), sympy.sympify(other)
     if size.free_symbols != other.free_symbols:
         return True
-    # A guard may also say that a division leaves no rest, so try a size that many divide.
-    difference = (size - other).subs(dict.fromkeys(size.free_symbols, 720720))
+    # A guard may also say that a division leaves no rest.
+    difference = (size - other).subs(dict.fromkeys(size.free_symbols, _DIVISIBLE_SIZE))
     return bool(difference == 0)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 
@@ -10,6 +11,7 @@ from lorapass.errors import PassError
 from lorapass.passes.fuse.fuse_siblings import FuseSiblings
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.values import type_of
+from lorapass.passes.verifier import Verifier
 from tests.passes.programs import LOWERING, BoundLinear, rewrite, tensor
 
 GATE, UP, DOWN = BoundLinear(8, 12), BoundLinear(8, 12), BoundLinear(12, 8)
@@ -57,3 +59,16 @@ class Broken:
 def test_the_verifier_stops_a_broken_pass(damage, message):
     with pytest.raises(PassError, match=f"after broken: .*{message}"):
         rewrite(block, [tensor(2, 8)], *LOWERING, FuseSiblings(), Broken(damage))
+
+
+@pytest.mark.parametrize("width", [6, 64, 1000, 4096])
+def test_a_length_that_is_spelt_in_whole_blocks_is_that_length(width):
+    program, length = rewrite(UP, [tensor(2, 8)], *LOWERING).program, sympy.Symbol("length")
+    (x, *_), (result,) = program.nodes, program.output.all_input_nodes
+    result.meta["value"] = type_of(result).but(shape=(length, 12))
+    result.args[0].meta["value"] = (type_of(result),)
+    x.meta["value"] = type_of(x).but(shape=(width * (length // width), 8))
+    Verifier(program).check("blocks")
+    x.meta["value"] = type_of(x).but(shape=(length // width, 8))
+    with pytest.raises(PassError, match="does not follow from its operands"):
+        Verifier(program).check("blocks")
