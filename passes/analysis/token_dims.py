@@ -120,10 +120,9 @@ class _Marking:
 
     def _spread_to_results(self) -> None:
         for node in filter(_lacks_dims, self._among(self._nodes)):
-            for operand in sources_of(node):
-                dims = type_of(operand).token_dims
-                if dims is not None and _lacks_dims(node) and (carried := dim_map(node, operand)):
-                    self._mark(node, carried.to_result(dims))
+            offered = (_carried_dims(node, operand) for operand in sources_of(node))
+            # An operand with one value for each row, such as a gate, has only some of them.
+            self._mark(node, max((d for d in offered if d is not None), key=len, default=None))
 
     def _spread_to_operands(self) -> None:
         for node in filter(is_tensor, self._among(reversed(self._nodes))):
@@ -147,6 +146,13 @@ class _Marking:
                 items[index] = dataclasses.replace(items[index], token_dims=dims)
                 group.meta["value"] = tuple(items)
                 self._affected.add(group)
+
+
+def _carried_dims(node: fx.Node, operand: fx.Node) -> Dims | None:
+    """The dims of `node` in which the token dims of its `operand` end up, if they get through."""
+    if (dims := type_of(operand).token_dims) is None or (carried := dim_map(node, operand)) is None:
+        return None
+    return carried.to_result(dims)
 
 
 def _lacks_dims(node: Any) -> bool:
