@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
-from lorapass.passes.ir.dims import dims_worked_along, permutation_of, spelt_out
+from lorapass.passes.ir.dims import constant_dims, dims_worked_along, permutation_of, spelt_out
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, tuple_item, type_of
@@ -47,16 +47,16 @@ def dim_map(node: fx.Node, operand: fx.Node) -> DimMap | None:
         return _aligned(result.shape, source.shape)
     if has_trait(op, Trait.ALIGNED_TOKENS):
         return _aligned(result.shape[:-1], source.shape[:-1])
-    if has_trait(op, Trait.JOIN):  # Along a new dim.
-        along = operands(op).dim % result.ndim
+    if has_trait(op, Trait.JOIN) and (new := constant_dims([operands(op).dim], result.ndim)):
+        (along,) = new
         return _Paired({dim: dim - (dim > along) for dim in range(result.ndim) if dim != along})
     if op is not node or operand is not tensor_inputs(op)[0]:
         return None
     is_reshape = has_trait(op, Trait.RESHAPE) or op_name(op) in ("view_as", "reshape_as")
     if is_reshape and source.dtype == result.dtype:
         return _Regrouped(result.shape, source.shape)
-    if has_trait(op, Trait.PERMUTE):
-        return _Paired(dict(enumerate(permutation_of(op))))
+    if has_trait(op, Trait.PERMUTE) and (order := permutation_of(op)) is not None:
+        return _Paired(dict(enumerate(order)))
     if has_trait(op, Trait.ALONG_DIMS) and (mixed := dims_worked_along(op)) is not None:
         others = [dim for dim in range(source.ndim) if dim not in mixed]
         keeps_dims = source.ndim == result.ndim

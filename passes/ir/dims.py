@@ -7,7 +7,7 @@ from torch import fx
 
 from lorapass.passes.ir.operands import listed_arguments, operands, signature_at
 from lorapass.passes.ir.ops import op_name
-from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
 
 WHOLE_DIM = slice(None)
 
@@ -25,27 +25,33 @@ def spelt_out(index: Any, ndim: int) -> list[Any] | None:
     return [*entries[:at], *rest, *entries[at + 1 :]]
 
 
+def constant_dims(dims: Sequence[Any], ndim: int) -> list[int] | None:
+    """The dims, counted from the front. None if the graph computes one, or the tensor has none."""
+    return [dim % ndim for dim in dims] if ndim and all(type(d) is int for d in dims) else None
+
+
 def dims_worked_along(node: fx.Node) -> set[int] | None:
     """The dims of its input that an `ALONG_DIMS` op combines. None for all, or if unknown."""
     ndim = type_of(tensor_inputs(node)[0]).ndim
     if "normalized_shape" in signature_at(node):
-        shape = operands(node).normalized_shape
-        return set(range(ndim - (len(shape) if isinstance(shape, Sequence) else 1), ndim))
+        shape = value_of(operands(node).normalized_shape)  # `x.shape[1:]` is a node.
+        return set(range(ndim - len(shape), ndim)) if isinstance(shape, Sequence) else None
     dims = operands(node).dim
-    dims = dims if isinstance(dims, Sequence) else [dims]
-    return {dim % ndim for dim in dims} if dims and all(type(d) is int for d in dims) else None
+    dims = constant_dims(dims if isinstance(dims, Sequence) else [dims], ndim)
+    return set(dims) if dims else None
 
 
-def permutation_of(node: fx.Node) -> list[int]:
-    """For each dim of a `PERMUTE`'s result, the dim of the input."""
-    name, order = op_name(node), list(range(type_of(node).ndim))
+def permutation_of(node: fx.Node) -> list[int] | None:
+    """For each dim of a `PERMUTE`'s result, the dim of the input. None if that is unknown."""
+    name, ndim = op_name(node), type_of(node).ndim
     if name == "permute":
-        return [order[dim] for dim in listed_arguments(node)]
-    if name == "transpose":
-        first, second = operands(node).dim0, operands(node).dim1
-    elif name == "mT":
-        first, second = -2, -1
-    else:
+        return constant_dims(listed_arguments(node), ndim)
+    order = list(range(ndim))
+    if name not in ("transpose", "mT"):
         return order[::-1]
-    order[first], order[second] = order[second], order[first]
+    named = (-2, -1) if name == "mT" else (operands(node).dim0, operands(node).dim1)
+    if (swapped := constant_dims(named, ndim)) is None:
+        return None
+    first, second = swapped
+    order[first], order[second] = second, first
     return order

@@ -89,7 +89,7 @@ _TABLE: list[tuple[str, str, Trait, Any]] = [
     ("unflatten", "x dim sizes", Trait.RESHAPE, costs.reshape),
     ("squeeze unsqueeze", "x dim", Trait.RESHAPE, costs.reshape),
     ("view_as reshape_as", "x other", Trait.NONE, costs.reshape),
-    ("transpose", "x dim0 dim1", Trait.PERMUTE, costs.view),
+    ("transpose", "x dim0|axis0 dim1|axis1", Trait.PERMUTE, costs.view),
     ("permute", "x *dims", Trait.PERMUTE, costs.view),
     ("t T mT", "x", Trait.PERMUTE, costs.view),
     ("contiguous", "x", _COPY | Trait.SAVES_NO_VALUES, costs.reshape),

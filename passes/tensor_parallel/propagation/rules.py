@@ -83,8 +83,10 @@ def _expand(node: Any, wanted: Split) -> Local:
     return Local(wanted, {x: _broadcast(node, wanted, x)}, ("expand", (x, SHAPE)))
 
 
-def _permute(node: fx.Node, wanted: Split) -> Local:
-    return Local(wanted, {tensor_inputs(node)[0]: wanted.on(permutation_of(node)[wanted.dim])})
+def _permute(node: fx.Node, wanted: Split) -> Local | None:
+    if (order := permutation_of(node)) is None:
+        return None
+    return Local(wanted, {tensor_inputs(node)[0]: wanted.on(order[wanted.dim])})
 
 
 def _index(node: Any, wanted: Demand, ranks: int) -> Local | None:

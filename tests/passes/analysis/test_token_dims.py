@@ -41,6 +41,7 @@ CARRIED = {
     "repeated": (lambda x: x[:, None].expand(ROWS, 5, LENGTH, WIDTH), (0, 2)),
     "halves": (lambda x: x.chunk(2, -1)[1], (0, 1)),
     "stacked": (lambda x: torch.stack([x, x]), (1, 2)),
+    "swapped by keyword": (lambda x: x.swapaxes(axis0=1, axis1=2), (0, 2)),
     "one feature": (lambda x: x[..., 3], (0, 1)),
     "mean of features": (lambda x: x.mT.mean(1), (0, 1)),
 }
@@ -51,6 +52,9 @@ LOST = {
     "merged with features": lambda x: x.view(ROWS, -1),
     "rows reordered": lambda x: x[[1, 0]],
     "joined along tokens": lambda x: torch.cat([x, x], 1),
+    "normalized whole": lambda x: F.layer_norm(x, x.shape[1:]),
+    "turned at a computed dim": lambda x: x.transpose(1, x.dim() - 1),
+    "stacked at a computed dim": lambda x: torch.stack([x, x], x.dim()),
 }
 
 
@@ -83,6 +87,24 @@ def test_a_linear_marks_what_leads_to_it_and_no_weight():
     (cumsum,) = program.graph.find_nodes(op="call_method", target="cumsum")
     assert type_of(cumsum).token_dims == (1,)
     assert not is_tokenwise(cumsum, cumsum.args[0])
+
+
+def test_a_gate_for_each_row_does_not_hide_the_tokens_that_it_multiplies():
+    def function(gate, x, weight):
+        return F.linear(gate, weight) * F.linear(x, weight)
+
+    inputs = torch.ones(ROWS, 1, WIDTH), torch.ones(ROWS, LENGTH, WIDTH), torch.eye(WIDTH)
+    (result,) = marked(function, *inputs).output.all_input_nodes
+    assert type_of(result).token_dims == (0, 1)
+
+
+def test_an_op_may_name_a_dim_of_a_tensor_that_has_none():
+    def function(x, weight):
+        total = F.linear(x, weight).sum(0)
+        return total.mean(-1), total.transpose(0, 0)
+
+    program = marked(function, torch.ones(WIDTH), torch.eye(WIDTH))
+    assert [type_of(each).token_dims for each in program.output.all_input_nodes] == [None, None]
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -32,3 +33,11 @@ def test_a_linear_before_an_op_that_mixes_tokens_computes_them_all():
 def test_a_gpu_computes_them_all_and_says_so():
     change, skips = skipping(torch.tanh, GPU)
     assert skips == [False, False] and "on a GPU" in change.reasons
+
+
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+def test_a_norm_whose_shape_the_graph_computes_may_mix_tokens(norm):
+    _, skips = skipping(lambda x: norm(x, x.shape[1:]))
+    assert skips == [False, True]
+    _, skips = skipping(lambda x: norm(x, x.shape[2:]))
+    assert skips == [True, True]
