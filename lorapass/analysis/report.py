@@ -111,7 +111,8 @@ class Report:
                 "stage": each.stage,
                 "bytes": each.bytes,
                 "calls": 1 if each.phase == STEP else self.estimate.microbatches,
-                "mc2": tokens >= each.fused_from[0],
+                # GPUs have no shared memory: on one host they fuse as they do across hosts.
+                "mc2": tokens >= each.fused_from[self.estimate.device.is_gpu],
                 "mc2_across_hosts": tokens >= each.fused_from[1],
             }
             for each in self.collectives

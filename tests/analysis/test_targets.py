@@ -60,3 +60,13 @@ def test_a_peft_model_shows_what_the_backend_does(tmp_path):
 def test_a_peft_model_takes_only_the_backends_settings():
     with pytest.raises(PlanError, match="tp=2 does not apply to a PEFT model"):
         lorapass.inspect(with_peft(tiny_model("llama", num_hidden_layers=1)), Plan(tp=2))
+
+
+def test_a_gpu_reports_mc2_by_its_link_and_not_by_shared_memory():
+    plan, gpu = Plan(tp=2), Hardware(gpu="h100")
+    # Long enough to fuse through a CPU's shared memory, and too short on a GPU's link.
+    report = lorapass.inspect(
+        Decoder(), plan, example=ragged_batch(), batch_shape=(4, 4096), hardware=gpu
+    )
+    assert any(each.fused_from[0] <= 4 * 4096 for each in report.collectives)
+    assert not any(each["mc2"] for each in report.to_dict()["collectives"])
