@@ -13,7 +13,7 @@ from lorapass.runtime.ops.linear.site import compute_dtype_for
 
 
 def describe(model: nn.Module) -> str:
-    """One line on the kernel path and the arithmetic that run."""
+    """One line on the kernel path and the compute dtype that run."""
     plan, device = _plan_and_device(model)
     group = compiled_of(model).mesh.tp
     ranks = f"; {plan.world_size} ranks" if plan.world_size > 1 else ""

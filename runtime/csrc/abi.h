@@ -1,4 +1,4 @@
-// The C interface of the library. `kernels/abi.py` mirrors it: change both, and the version.
+// The C interface of the library. `kernels/cpu/abi.py` mirrors it: change both, and the version.
 // Every field is 8 bytes wide, so that no struct has padding. Strides count elements.
 #pragma once
 
@@ -109,7 +109,7 @@ struct LinearCall {
   int64_t first_token;
 };
 
-// The calls below are in the terms of `kernels/operations.py`. Each starts with this.
+// The calls below are in the terms of `kernels/cpu/operations.py`. Each starts with this.
 struct Launch {
   Path path;
   int64_t threads;

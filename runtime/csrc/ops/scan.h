@@ -1,4 +1,4 @@
-// One step of a running softmax over chunks of logits: see `scan.py`.
+// One step of a running softmax over chunks of logits: see `ops/loss/online_softmax.py`.
 #pragma once
 
 #include "ops/elements.h"

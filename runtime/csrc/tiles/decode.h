@@ -1,4 +1,4 @@
-// Decodes rectangles of a quantized weight: see `formats.py`.
+// Decodes rectangles of a quantized weight: see `quant/blockwise.py`.
 #pragma once
 
 #include "product.h"

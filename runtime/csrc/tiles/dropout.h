@@ -1,4 +1,4 @@
-// The dropout masks of `masks.py`, one vector at a time.
+// The dropout masks of `random/dropout_hash.py`, one vector at a time.
 #pragma once
 
 #include "tiles/vectors.h"

@@ -33,7 +33,7 @@ function drawMemory() {
     const bar = track(label, pieces, bytes(rank.peak_bytes));
     bar.classList.toggle("over", rank.peak_bytes > (memoryLimit ?? Infinity));
     chart.append(withDetails(bar, () => [label, [
-      ["Place", ["tp", "pp", "dp"].map((axis) => `${axis} ${spans(ranks.map((each) => each[axis]))}`).join(" · ")],
+      ["Coordinate", ["tp", "pp", "dp"].map((axis) => `${axis} ${spans(ranks.map((each) => each[axis]))}`).join(" · ")],
       ["Peak", `${bytes(rank.peak_bytes)} (${count(rank.peak_bytes)} bytes on rank ${rank.rank})`],
       ["Of that", parts.map(([part, , size]) => `${part}: ${bytes(size(rank))}`)],
       ["Recomputed blocks", rank.recomputed_blocks],

@@ -18,10 +18,10 @@ function drawSummary() {
 
   const quantized = sites.filter((site) => site.format !== "none").length;
   const sharded = sites.filter((site) => site.shard).length;
-  const room = memoryLimit === null ? "" : `${memoryPeak > memoryLimit ? "does not fit in" : "of"} ${bytes(memoryLimit)}, `;
+  const limit = memoryLimit === null ? "" : `${memoryPeak > memoryLimit ? "does not fit in" : "of"} ${bytes(memoryLimit)}, `;
   const where = ranks.length > 1 ? `on the fullest of ${ranks.length} ranks` : "on one rank";
   const figures = [
-    ["Peak memory, estimated", bytes(memoryPeak), room + where],
+    ["Peak memory, estimated", bytes(memoryPeak), limit + where],
     ["Step time, estimated", seconds(report.step_seconds), `on ${report.device.name}`],
     ["Linears", count(sites.length), `${count(quantized)} quantized${plan.tp > 1 ? `, ${count(sharded)} sharded` : ""}`],
     plan.pp > 1 && ["Pipeline idle", percent(report.idle_share), `${report.stages.length} stages`],
