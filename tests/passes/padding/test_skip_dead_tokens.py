@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from lorapass.passes.fuse.fuse_loss import FuseLoss
+from lorapass.passes.lower.lower_attention import LowerAttention
 from lorapass.passes.padding.skip_dead_tokens import SkipDeadTokens
 from tests.passes.programs import CPU, GPU, LOWERING, BoundLinear, frozen, rewrite, tensor
 
@@ -41,3 +42,36 @@ def test_a_norm_whose_shape_the_graph_computes_may_mix_tokens(norm):
     assert skips == [False, True]
     _, skips = skipping(lambda x: norm(x, x.shape[2:]))
     assert skips == [True, True]
+
+
+def test_a_logarithm_by_keyword_must_not_meet_the_zeros_of_dead_tokens():
+    _, skips = skipping(lambda x: torch.log(input=x * x + x.abs().amax(-1, keepdim=True)))
+    assert skips == [False, True]
+
+
+MASKS = {
+    "left padding": lambda key, query, real: (key <= query) & real,
+    "backwards": lambda key, query, real: key >= query,
+    "negated": lambda key, query, real: ~(key > query),
+    "prefix": lambda key, query, real: (key <= query) | (key < 9),
+    "window": lambda key, query, real: (key <= query + 1) & (query - 3 < key) & real.mT,
+    "packed": lambda key, query, real: (key % 5 <= query % 5) & (key // 5 == query // 5),
+    "unsorted": lambda key, query, real: key % 5 <= query % 5,
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_the_tokens_that_labelled_ones_attend_to_stay_live(mask):
+    def function(x, labels, positions, real):
+        heads = (FIRST(x) / 8).view(2, 12, 4, 16).transpose(1, 2)
+        sees = MASKS[mask](positions[None], positions[:, None], real[:, None, None])
+        mixed = F.scaled_dot_product_attention(heads, heads * 2, heads + 1, sees)
+        logits = F.linear(SECOND(mixed.transpose(1, 2).flatten(2)), HEAD)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    positions = torch.arange(12)
+    labels = torch.where((positions >= 4) & (positions < 7), positions, -100).repeat(2, 1)
+    inputs = [tensor(2, 12, 64), labels, positions, positions >= torch.tensor([[0], [3]])]
+    change = rewrite(function, inputs, *LOWERING, FuseLoss(), LowerAttention(), SkipDeadTokens())
+    assert all("live" in node.kwargs for node in change.nodes("lora_linears"))
+    assert change.nodes("live_queries")
