@@ -129,7 +129,10 @@ def find_plan(
     fitting.sort(key=lambda c: (max(c.estimate.step_seconds, _TIE * quickest), c.peak_bytes))
     traced = evaluator.dry_compilation(fitting[0].plan)
     for gap in traced.gaps:
-        notice(f"this plan may not fit, as the model's trace is incomplete: {gap}")
+        notice(
+            f"this plan may not fit, as the model's trace is incomplete: {gap}. The estimate "
+            "leaves out the rest, so try one step before a long run"
+        )
     return PlanChoice(
         fitting, len(tried), traced.costed_shape(batch_shape), limit, traced.has_tokens
     )
@@ -272,7 +275,7 @@ def settings_that_fit(
 def remedies(
     evaluator: PlanEvaluator, batch_shape: tuple[int, int], memory: int
 ) -> list[dict[str, Any]]:
-    """`settings_that_fit`, for a model that is being evaluated already."""
+    """The changes of `settings_that_fit`, for a model that is being evaluated already."""
     plan, (rows, tokens) = evaluator.plan, batch_shape
 
     def fits(changes: Mapping[str, Any], evaluator: PlanEvaluator = evaluator) -> bool:

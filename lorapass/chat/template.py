@@ -85,7 +85,8 @@ class Template:
         if self.default:
             notice(
                 "the tokenizer has no chat template; using 'User: ...' and "
-                f"'Assistant: ...{self.eos}'"
+                f"'Assistant: ...{self.eos}'. Prompt the tuned model in the same form, as "
+                "lorapass generate does"
             )
         messages: list[Any] = [dict(message) for message in row.messages]
         for message in messages:

@@ -29,7 +29,10 @@ class ModelLimits:
             problem = f"--max-length {asked} is beyond the model's {self.positions} positions"
             if self.has_position_table:
                 raise DataError(f"{problem}: use at most {self.positions}")
-            notice(f"{problem}; it was not trained on longer texts")
+            notice(
+                f"{problem}; it was not trained on longer texts, and may learn little from them. "
+                f"--max-length {self.positions} stays within them"
+            )
 
     def check_token(self, token_id: int, tokenizer: Any) -> None:
         if self.vocabulary is not None and token_id >= self.vocabulary:
