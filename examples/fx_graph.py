@@ -8,6 +8,8 @@ import lorapass
 
 
 class Block(nn.Module):
+    """One block of the model that is exported."""
+
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)

@@ -13,6 +13,8 @@ from lorapass.passes import Match, Op, Pass, Rule, RulePass, Trait, capture, ins
 
 
 class _SquaredRelu(torch.autograd.Function):
+    """The op's forward and backward. It saves only its input."""
+
     @staticmethod
     def forward(ctx, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
@@ -50,6 +52,8 @@ def with_own_pass(standard: list[Pass]) -> list[Pass]:
 
 
 class Mlp(nn.Module):
+    """The model to rewrite."""
+
     def __init__(self) -> None:
         super().__init__()
         self.up, self.down = nn.Linear(64, 256), nn.Linear(256, 64)

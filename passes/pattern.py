@@ -25,7 +25,7 @@ from lorapass.passes.ir.values import tensor_inputs
 from lorapass.runtime.core.op import Operand
 from lorapass.runtime.core.traits import Trait
 
-OpKind = str | Collection[str] | Trait | Callable[..., Any]
+WhichOp = str | Collection[str] | Trait | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -158,31 +158,42 @@ ANY = Pattern(lambda value, match: iter([match]))
 
 
 def capture(name: str, *predicates: Callable[[Any], Any]) -> Pattern:
-    """Any node or constant that the `predicates` accept, as `match.<name>`."""
+    """A pattern for any node or constant, which the match keeps under a name.
+
+    Args:
+        name: The attribute of the match. Where it is used twice, both must be the same value.
+        predicates: Functions of the value, all of which must be true.
+
+    Example:
+        capture("x") * capture("scale", lambda value: isinstance(value, float))
+    """
     return ANY.where(*predicates).named(name)
 
 
-def op(kind: OpKind, /, *operands: Any, **named: Any) -> Pattern:
-    """A call of an op: `op("softmax", scores, dim=-1)`.
+def op(which: WhichOp, /, *operands: Any, **named: Any) -> Pattern:
+    """A pattern for a call of an op.
 
     Args:
-        kind: A name as `op_name` gives it, several names, a `Trait`, an `Op` class or a function.
+        which: A name as `op_name` gives it, several names, a `Trait`, an `Op` class or a function.
         operands: Patterns for its first positional arguments. A method's `self` is the first. The
             call may have no arguments but those in the pattern, unless the last of these is `...`.
         named: Patterns for operands by their declared names. The call may give each by position
             or by keyword, and one that it leaves out has its default.
+
+    Example:
+        op("softmax", capture("scores"), dim=-1)
     """
     is_open = bool(operands) and operands[-1] is ...
     count = len(operands) - is_open
     patterns = [_as_pattern(each) for each in (*operands[:count], *named.values())]
-    is_of_kind = _test_for(kind)
+    is_wanted = _test_for(which)
 
     def extend(node: Any, match: Match) -> Iterator[Match]:
-        if not isinstance(node, fx.Node) or len(node.args) < count or not is_of_kind(node):
+        if not isinstance(node, fx.Node) or len(node.args) < count or not is_wanted(node):
             return
         signature = signature_at(node) if named else {}
         if unknown := named.keys() - signature.keys():
-            if isinstance(kind, Trait | set | frozenset):
+            if isinstance(which, Trait | set | frozenset):
                 return
             known = ", ".join(signature)
             raise PassError(f"a pattern asks for {min(unknown)!r} of {node}, which has: {known}")
@@ -194,14 +205,14 @@ def op(kind: OpKind, /, *operands: Any, **named: Any) -> Pattern:
     return Pattern(extend)
 
 
-def _test_for(kind: OpKind) -> Callable[[fx.Node], bool]:
-    if isinstance(kind, Trait):
-        return lambda node: has_trait(node, kind)
-    if isinstance(kind, type):
-        return lambda node: isinstance(node.target, kind)
-    if callable(kind):
-        return lambda node: node.target is kind
-    names = {kind} if isinstance(kind, str) else kind
+def _test_for(which: WhichOp) -> Callable[[fx.Node], bool]:
+    if isinstance(which, Trait):
+        return lambda node: has_trait(node, which)
+    if isinstance(which, type):
+        return lambda node: isinstance(node.target, which)
+    if callable(which):
+        return lambda node: node.target is which
+    names = {which} if isinstance(which, str) else which
     return lambda node: op_name(node) in names
 
 
@@ -214,9 +225,9 @@ def _has_no_others(node: fx.Node, count: int, declared: Sequence[Operand]) -> bo
     return fits and node.kwargs.keys() <= keywords
 
 
-def either_order(kind: OpKind, first: Any, second: Any) -> Pattern:
+def either_order(which: WhichOp, first: Any, second: Any) -> Pattern:
     """A commutative op of two operands, such as `"maximum"`."""
-    return op(kind, first, second) | op(kind, second, first)
+    return op(which, first, second) | op(which, second, first)
 
 
 def one_of(*alternatives: Any) -> Pattern:
@@ -226,10 +237,17 @@ def one_of(*alternatives: Any) -> Pattern:
 
 
 def through(step: Pattern, inner: Any, name: str | None = None) -> Pattern:
-    """`inner`, behind any number of ops that fit `step`: `through(op(Trait.CAST, ...), x)`.
+    """A pattern for `inner` behind any number of other ops, such as casts.
 
-    It follows each step's first tensor input, and tries the longest chain first. `name` captures
-    the chain's nodes in the order in which they run. What `step` itself captures is not kept.
+    It follows each step's first tensor input, and tries the longest chain first.
+
+    Args:
+        step: A pattern for each op of the chain. What it captures is not kept.
+        inner: A pattern for the value at the chain's start.
+        name: Captures the chain's nodes, in the order in which they run.
+
+    Example:
+        through(op(Trait.CAST, ...), capture("x"))
     """
     pattern = _as_pattern(inner)
 

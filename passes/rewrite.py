@@ -47,6 +47,9 @@ class Rule:
             also change the root and return that, or change nothing and return None.
         hazard: Gives the reason to leave a match alone, which is reported as a skip. Pass None
             where the pattern or the rewrite makes its own checks.
+
+    Example:
+        Rule(op("relu", capture("x")) ** 2, lambda m: insert(m.root, SquaredRelu(), m.x))
     """
 
     pattern: Pattern
@@ -83,6 +86,9 @@ class RulePass:
     Args:
         name: What reports, errors and `--graph` call it.
         rules: Tried in this order at each node.
+
+    Example:
+        RulePass("fuse-swiglu", [Rule(swiglu, fuse)]).apply(program)
     """
 
     name: str

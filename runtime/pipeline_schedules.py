@@ -17,7 +17,10 @@ from lorapass.runtime.transports.failures import reporting_peers
 
 @dataclass(frozen=True)
 class StageWork:
-    """`run` takes a micro-batch's number and what is received. The examples are meta tensors."""
+    """One stage of a pipeline, as a schedule runs it.
+
+    `run` takes a micro-batch's number and what is received. The examples are meta tensors.
+    """
 
     number: int
     run: Callable[..., Sequence[Tensor]]
@@ -93,7 +96,7 @@ class _Module(nn.Module):
 
 
 class _ContiguousGradient(torch.autograd.Function):
-    """gloo sends only contiguous tensors."""
+    """An identity that makes its gradient contiguous, as gloo sends only such tensors."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:

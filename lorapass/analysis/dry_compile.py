@@ -131,7 +131,10 @@ class DryCompilation:
             self.graphs.sizes[call.number] = self._sizes(call, rows, tokens, 0)
 
     def _sizes(self, call: _Call, rows: int, tokens: int, tp_rank: int) -> SizeValues:
-        """A dynamic size that followed from the example's shape follows from the batch's."""
+        """The values of a graph's symbolic sizes in a batch of that shape.
+
+        A dynamic size that followed from the example's shape follows from the batch's.
+        """
 
         def derived(rows: int, tokens: int) -> list[int]:
             return [rows * (tokens - 1), tokens + 1, tokens - 1, rows * tokens, tokens, rows]
@@ -221,7 +224,10 @@ class DryCompilation:
         call_on(traced, example)
 
     def _run_again(self, traced: Traced, example: Mapping[str, Any]) -> None:
-        """After a graph break, Dynamo makes a size dynamic only once it has seen it change."""
+        """Run the model on another shape.
+
+        After a graph break, Dynamo makes a size dynamic only once it has seen it change.
+        """
         shown = self.graphs, self.fused, self.skipped
         self.graphs, self.fused, self.skipped = Graphs(), [], []
         try:
@@ -282,7 +288,7 @@ class DryCompilation:
 
 
 def _repeats(weightless: nn.Module, decisions: Decisions, pattern: LayerPattern) -> dict[str, str]:
-    """For each layer that need not be traced, the one that stands for it."""
+    """A map from each layer that need not be traced to the one that stands for it."""
     treatments: dict[str | None, list[Hashable]] = defaultdict(list)
     for each in decisions.sites:
         treatments[pattern.layer_of(each.name)].append((each.site, each.rank))

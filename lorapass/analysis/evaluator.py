@@ -53,6 +53,8 @@ class _Opened(NamedTuple):
 
 
 class _Bound(NamedTuple):
+    """A weightless model that is bound for one `tp`, with its decisions and its weights' sizes."""
+
     weightless: nn.Module
     decisions: Decisions
     weight_bytes: WeightBytes
@@ -183,7 +185,7 @@ class PlanEvaluator:
 
 
 class PeftEvaluator(PlanEvaluator):
-    """For a PEFT model, which is compiled as it is: nothing is decided, and nothing is bound."""
+    """The evaluator of a PEFT model, which is compiled as it is: nothing is decided or bound."""
 
     _is_foreign = True
 
@@ -207,7 +209,7 @@ def checked_shape(shape: Any) -> tuple[int, int]:
 
 
 def _cutting(plan: Plan) -> tuple[Any, ...]:
-    """All that the stages depend on."""
+    """The settings of a plan on which its stages depend, as a key."""
     return (plan.pp, plan.schedule == "interleaved", plan.cuts) if plan.pp > 1 else ()
 
 

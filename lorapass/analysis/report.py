@@ -1,4 +1,4 @@
-"""What `inspect` returns."""
+"""The report that `inspect` returns, as text, as a dict and as graphs."""
 
 import dataclasses
 import math
@@ -60,15 +60,37 @@ class Report:
         return tuple(self.graphs)[1:]
 
     def graph_text(self, name: str | None = None) -> str:
-        """The graph before and after one pass or, by default, as traced and after each."""
+        """The IR before and after one pass.
+
+        Args:
+            name: A pass's name, from `pass_names`. By default, as traced and after each pass.
+
+        Example:
+            print(report.graph_text("fuse-loss"))
+        """
         return graph_text(self.graphs, name)
 
     def graph_diff(self, name: str | None = None) -> str:
-        """What one pass or, by default, each changed in the graph, as a unified diff."""
+        """What a pass changed in the IR, as a unified diff.
+
+        Args:
+            name: A pass's name, from `pass_names`. By default, each pass in turn.
+
+        Example:
+            print(report.graph_diff("fuse-loss"))
+        """
         return diff_text(self.graphs, name)
 
     def to_dot(self, name: str | None = None, *, fold: bool = True) -> str:
-        """The graph after one pass, or the last. `fold` keeps one layer of each kind open."""
+        """The graph after one pass, as source for Graphviz.
+
+        Args:
+            name: A pass's name, from `pass_names`. By default the last.
+            fold: Whether to draw only one of several equal layers in full.
+
+        Example:
+            Path("graph.dot").write_text(report.to_dot())
+        """
         return dot_text(self.to_dict(), self.graphs, name, fold)
 
     def to_html(self) -> str:
@@ -176,7 +198,7 @@ class Report:
 
 
 def describe_batch(batch_shape: tuple[int, int], has_tokens: bool) -> str:
-    """Such as "4 x 512 tokens", or "4 rows"."""
+    """A batch's shape in words, such as "4 x 512 tokens" or "4 rows"."""
     rows, tokens = batch_shape
     return f"{rows:,} x {tokens:,} tokens" if has_tokens else count_of(rows, "row")
 

@@ -29,7 +29,7 @@ _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
 class DryRunError(Exception):
-    """No example ran. Carries the first reason."""
+    """The error when no example input runs. It carries the first reason."""
 
 
 @dataclass(frozen=True)

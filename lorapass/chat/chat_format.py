@@ -28,7 +28,7 @@ class Rendered:
 
     @classmethod
     def of(cls, escaped: str, spans: Sequence[Span], notes: tuple[str, ...]) -> Self:
-        """From a text, and spans in it, that may hold `LITERAL`."""
+        """A rendered row, from a text and its spans, either of which may hold `LITERAL`."""
         if LITERAL not in escaped:
             return cls(escaped, tuple(spans), notes)
         moved = [

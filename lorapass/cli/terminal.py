@@ -52,7 +52,10 @@ def mute_notices() -> None:
 
 
 def leave_progress_bar() -> None:
-    """For a killed process, whose bar has left the cursor hidden and in the middle of a line."""
+    """Restore the terminal's cursor.
+
+    For a killed process, whose bar has left the cursor hidden and in the middle of a line.
+    """
     from rich.console import Console
 
     console = Console(stderr=True)

@@ -66,7 +66,10 @@ def _free_on_host() -> Iterator[int]:
 
 
 def _free_in_cgroups(root: Path, memberships: str) -> Iterator[int]:
-    """Under the limit of this process's group and of each above it. Cached files make way."""
+    """The bytes left under the limit of this process's cgroup, and of each above it.
+
+    Cached files count as free.
+    """
     for line in memberships.splitlines():
         _, controllers, path = (*line.split(":", 2), "", "")[:3]
         if controllers and "memory" not in controllers.split(","):

@@ -35,7 +35,15 @@ def training_batches(
 
 
 def evaluation_batches(examples: Examples, batch_size: int) -> Iterator[Batch]:
-    """Every row once, longest first, so that little is padding."""
+    """Batches with every row once, longest first, so that little is padding.
+
+    Args:
+        examples: The rows, from `load_examples`.
+        batch_size: Rows in a batch. The last may have fewer.
+
+    Example:
+        >>> losses = [lorapass.evaluate(model, each) for each in evaluation_batches(examples, 4)]
+    """
     order = np.argsort(-np.diff(examples.bounds), kind="stable")
     for first in range(0, len(order), batch_size):
         yield collate(examples, order[first : first + batch_size])

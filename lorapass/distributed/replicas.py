@@ -67,7 +67,7 @@ class GradientAveraging:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """No averaging within, on autograd's threads either: a step sums for itself."""
+        """Suspend the averaging, on autograd's threads too: a step sums for itself."""
         self._is_paused = True
         try:
             yield

@@ -148,7 +148,7 @@ class CompiledModel:
             self.forward("", **{**batch, **transformers_calls.training_defaults(self.model, batch)})
 
     def record(self, batch: Mapping[str, Any]) -> tuple[RecordedCall, Any]:
-        """Under a pipeline: the graph that a batch runs, and an output of stand-ins."""
+        """The graph that a batch runs under a pipeline, and an output of stand-ins."""
         with self._inlining_backbones():
             return self.traces.record(batch)
 

@@ -13,12 +13,15 @@ CPU_OUT_OF_MEMORY = "DefaultCPUAllocator: can't allocate memory"
 
 
 class OutOfMemoryError(RunError, torch.OutOfMemoryError):
-    """Also torch's own error, and worded like it, for the tools that retry with smaller batches."""
+    """Memory has run out.
+
+    It is also torch's own error, and worded like it, for the tools that retry with smaller batches.
+    """
 
 
 @contextlib.contextmanager
 def explaining_cpu_out_of_memory(when: str) -> Iterator[None]:
-    """Where no batch is known to give advice for."""
+    """Turn a failed allocation on the CPU into our error, where no batch is known to advise on."""
     try:
         yield
     except (RuntimeError, MemoryError, OSError) as error:

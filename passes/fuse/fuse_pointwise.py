@@ -120,7 +120,7 @@ _ROTARY = (
 
 @dataclass(frozen=True)
 class FusePointwise:
-    """Replaces each of those by one kernel, where the target has such kernels.
+    """Replaces each norm, gate and rotary embedding by one kernel, where the target has those.
 
     A matched step that something else reads stays in the graph for that reader.
     """

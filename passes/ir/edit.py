@@ -22,7 +22,17 @@ def call(
     value: Any,
     kwargs: Mapping[str, Any] | None = None,
 ) -> fx.Node:
-    """Insert a call of a function, or of a method by name, whose result is described by `value`."""
+    """Insert a call whose result's type you give. `insert` works that type out.
+
+    Args:
+        before: The node that the new one stands before.
+        target: A function, or the name of a method of the first argument.
+        args: Its operands, as nodes and constants. So are `kwargs`.
+        value: The result's `TensorType`, a tuple of them, or None for what is no tensor.
+
+    Example:
+        call(node, torch.tanh, (x,), type_of(x))
+    """
     fx_op = "call_method" if isinstance(target, str) else "call_function"
     with before.graph.inserting_before(before):
         node = before.graph.create_node(fx_op, target, tuple(args), dict(kwargs or {}))
@@ -56,7 +66,7 @@ def item(before: fx.Node, source: fx.Node, index: int) -> fx.Node:
 
 
 def cast(before: fx.Node, source: fx.Node, dtype: torch.dtype) -> fx.Node:
-    """`source` as `dtype`: itself, or a cast that is inserted."""
+    """A node for `source` as `dtype`: itself, or a cast that is inserted."""
     if type_of(source).dtype == dtype:
         return source
     return call(before, "to", (source, dtype), type_of(source).but(dtype=dtype))
@@ -71,7 +81,15 @@ def after(node: fx.Node) -> fx.Node:
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
-    """Let every reader of `old` read `new`, and erase `old`."""
+    """Let every reader of `old` read `new`, and erase `old`.
+
+    Args:
+        old: The node to remove.
+        new: A node of the same type, which stands before the readers and does not read `old`.
+
+    Example:
+        replace(node, insert(node, SquaredRelu(), operands(node).x))
+    """
     if is_tensor(old) and type_of(old).mutated and is_tensor(new):
         new.meta["value"] = dataclasses.replace(type_of(new), mutated=True)
     old.replace_all_uses_with(new)
@@ -79,7 +97,15 @@ def replace(old: fx.Node, new: fx.Node) -> None:
 
 
 def erase_unused(program: Program, also: Callable[[fx.Node], bool] = lambda node: False) -> None:
-    """Erase the unused nodes that are known to have no effect, and those that `also` accepts."""
+    """Erase the nodes that nothing reads and that are known to have no effect.
+
+    Args:
+        program: The program to change.
+        also: Accepts further nodes, to be erased if nothing reads them.
+
+    Example:
+        erase_unused(program, also=lambda node: op_name(node) == "atan")
+    """
     for node in reversed(program.nodes):
         if not node.users and (has_trait(node, Trait.PURE) or also(node)):
             program.graph.erase_node(node)

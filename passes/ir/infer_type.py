@@ -18,7 +18,7 @@ _TRIAL_SIZES = (2**4 * 3 * 1009, 2**4 * 3 * 2003)
 
 
 def infer_type(node: fx.Node) -> Any:
-    """By its op's type rule, or else from a run on tensors that have no data."""
+    """The type of a node's result: by its op's type rule, or from a run on tensors without data."""
     found = declared_type(node)
     return _type_by_running(node) if found is NotImplemented else found
 

@@ -35,10 +35,15 @@ def op_of(node: Any) -> Op | None:
 
 
 def op_name(node: Any) -> str:
-    """`"add"` for `+`, `Tensor.add` and `torch.add` alike. In-place forms end in `_`.
+    """The name of the op that `node` calls, however the model spells it.
+
+    It is `"add"` for `+`, `Tensor.add` and `torch.add` alike. In-place forms end in `_`.
 
     Empty for an undeclared function, whatever it calls itself. An op of a user's own that has the
     name of one of torch's is called `custom_` and that.
+
+    Example:
+        sums = [node for node in program.nodes if op_name(node) == "add"]
     """
     if (op := op_of(node)) is None:
         return ""
@@ -53,7 +58,11 @@ def traits_of(node: Any) -> Trait:
 
 
 def has_trait(node: Any, traits: Trait) -> bool:
-    """Whether a node's op has any of these: `has_trait(node, Trait.CAST | Trait.RESHAPE)`."""
+    """Whether the op that `node` calls has any of the `traits`.
+
+    Example:
+        has_trait(node, Trait.CAST | Trait.RESHAPE)
+    """
     return traits_of(node)._value_ & traits._value_ != 0
 
 

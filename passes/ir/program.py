@@ -75,7 +75,15 @@ class Program:
 
 
 class Pass(Protocol):
-    """A frozen dataclass that rewrites a program in place."""
+    """A rewrite of a program: any object with a `name`, whose `apply` works in place.
+
+    Example:
+        class CountOps:
+            name = "count-ops"
+
+            def apply(self, program):
+                print(len(program.nodes))
+    """
 
     @property
     def name(self) -> str: ...

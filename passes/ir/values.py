@@ -54,12 +54,20 @@ def value_of(node: Any) -> Any:
 
 
 def is_tensor(node: Any) -> bool:
-    """Whether it is a node that gives one tensor."""
+    """Whether `node` gives one tensor, and is no constant, size or tuple.
+
+    Example:
+        tensors = [each for each in node.args if is_tensor(each)]
+    """
     return isinstance(value_of(node), TensorType)
 
 
 def type_of(node: Any) -> TensorType:
-    """The type of a node that gives one tensor."""
+    """The `TensorType` of `node`, which must give one tensor.
+
+    Example:
+        is_half = type_of(node).dtype == torch.bfloat16
+    """
     value = value_of(node)
     assert isinstance(value, TensorType), f"{node} is no tensor"
     return value
@@ -83,7 +91,7 @@ def needs_gradient(node: Any) -> bool:
 
 
 def tuple_item(node: Any) -> tuple[Any, int] | None:
-    """If the node takes one result of an op that gives several: that op's node, and the index."""
+    """The node whose tuple this node takes one result of, and the index. Or else None."""
     if not has_trait(node, Trait.INDEX):
         return None
     source, index = node.args

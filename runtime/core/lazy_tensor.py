@@ -40,7 +40,9 @@ _UNFROZEN_WEIGHT = "to train a linear's whole weight, name its layer in train_mo
 
 @dataclass
 class Recipe:
-    """`compute(*inputs)`, to run later with the gradient mode and random state of now.
+    """A postponed computation.
+
+    `compute(*inputs)`, to run later with the gradient mode and random state of now.
 
     If it `is_weight`, its value is a copy of what is stored, and a write to it would be lost.
     """

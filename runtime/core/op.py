@@ -29,7 +29,7 @@ from lorapass.runtime.core.traits import Trait, with_implied
 
 
 class Operand(NamedTuple):
-    """Where a call has an operand: at `position`, or under one of its `keywords`."""
+    """An operand's declaration: a call has it at `position`, or under one of its `keywords`."""
 
     position: int | None
     keywords: tuple[str, ...]

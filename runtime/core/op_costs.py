@@ -12,7 +12,7 @@ FP32_BYTES = 4
 
 
 class Work(NamedTuple):
-    """FLOPs in the linears' compute dtype and in others, bytes read and written, weights, calls."""
+    """An amount of work: FLOPs in the linears' dtype and in others, bytes, weights and calls."""
 
     linear_flops: float = 0
     other_flops: float = 0

@@ -38,7 +38,9 @@ class TpGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
-    """`ranges` has each rank's outputs (`COLUMN`) or inputs (`ROW`) among `features`.
+    """How a linear is divided among the tensor-parallel ranks.
+
+    `ranges` has each rank's outputs (`COLUMN`) or inputs (`ROW`) among `features`.
 
     Together they cover all. Outputs may be on several ranks, as a shared key-value head is.
     """

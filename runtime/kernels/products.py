@@ -38,7 +38,7 @@ def float_arithmetic(compute_dtype: torch.dtype) -> torch.dtype:
 
 @contextlib.contextmanager
 def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """Without autograd and autocast. Entering the latter is too slow to do for nothing."""
+    """Turn off autograd and autocast. Entering the latter is too slow to do for nothing."""
     with torch.no_grad():
         if not torch.is_autocast_enabled(device.type):
             yield

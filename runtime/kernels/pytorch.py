@@ -10,7 +10,7 @@ from lorapass.runtime.kernels.products import float_arithmetic, multiply, plain_
 
 
 class PyTorchKernel:
-    """See `interface.Kernel`. Adapter products are small, so they stay in fp32."""
+    """The `Kernel` in torch's own ops. Adapter products are small, so they stay in fp32."""
 
     name = "pytorch"
 

@@ -101,7 +101,9 @@ def weight_step(call: TorchCall, ndim: int) -> WeightStep | None:
 
 
 class WeightUse(NamedTuple):
-    """`weight[picks]`, whose matrices a product reads as `[in, out]` if `transposed`.
+    """A weight as a product reads it.
+
+    `weight[picks]`, whose matrices a product reads as `[in, out]` if `transposed`.
 
     A weight that `is_bound` is known to be a linear's. A plain parameter is taken for one only in
     the usual spellings, as the others also serve for matrices that mix tokens.
@@ -118,7 +120,10 @@ FindWeight = Callable[[TensorLike, bool], WeightUse | None]
 
 
 class LinearProduct(NamedTuple):
-    """`x` times a weight, plus `bias`: a vector, or else `addend`, which has some other shape."""
+    """A recognised linear.
+
+    `x` times a weight, plus `bias`: a vector, or else `addend`, which has some other shape.
+    """
 
     x: TensorLike
     use: WeightUse

@@ -31,7 +31,10 @@ def new_buffer(
     dtype: torch.dtype | None = None,
     strides: Sequence[int] = (),
 ) -> Tensor:
-    """As `like.new_empty`, but its storage may be unable to grow. `strides` must leave no gaps."""
+    """An empty tensor, from the heap if it is large.
+
+    As `like.new_empty`, but its storage may be unable to grow. `strides` must leave no gaps.
+    """
     dtype = dtype or like.dtype
     if type(like) is Tensor and like.is_cpu:
         size = math.prod(shape) * dtype.itemsize
@@ -50,7 +53,10 @@ def release_idle_pages() -> None:
 
 
 class Heap:
-    """First fit, by address, in a mapping whose pages cost nothing until they are written."""
+    """An allocator for activations.
+
+    First fit, by address, in a mapping whose pages cost nothing until they are written.
+    """
 
     def __init__(self, size: int) -> None:
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -66,7 +72,7 @@ class Heap:
         self._lock = threading.Lock()
 
     def take(self, size: int) -> torch.UntypedStorage | None:
-        """None if no gap is large enough."""
+        """A storage of `size` bytes, or None if no gap is large enough."""
         padded = -(-size // _UNIT) * _UNIT
         with self._lock:
             self._join_returned()

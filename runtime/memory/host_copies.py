@@ -17,7 +17,7 @@ _COPIES: "weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]]" = weakref.WeakKeyD
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, which would wait for all the work that the GPU has queued."""
+    """Copy a tensor to `device`. Unlike `.to`, it does not wait for the GPU's queued work."""
     if not tensor.is_cpu or device.type != "cuda":
         return tensor.to(device)
     # A copy of its own, which torch keeps from reuse until the GPU has read it.

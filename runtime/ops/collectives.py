@@ -205,7 +205,10 @@ class GatherFeatures(Op):
 
 @dataclass(frozen=True)
 class SplitTokens(Op):
-    """`[..., features]`, broadcast to the `leading` sizes, to `[1, ..., own tokens, features]`."""
+    """The op that keeps only this rank's tokens.
+
+    `[..., features]`, broadcast to the `leading` sizes, to `[1, ..., own tokens, features]`.
+    """
 
     tp_group: TpGroup
     traits = Trait.COLLECTIVE

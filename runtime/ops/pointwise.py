@@ -25,7 +25,10 @@ from lorapass.runtime.ops.linear.site import fp32
 
 @dataclass(frozen=True)
 class FrozenRmsNorm(Op):
-    """`x / sqrt(mean(x^2) + epsilon) * weight` as `dtype`, for a weight that needs no gradient."""
+    """The fused RMS norm.
+
+    `x / sqrt(mean(x^2) + epsilon) * weight` as `dtype`, for a weight that needs no gradient.
+    """
 
     kernel: str
     epsilon: float
@@ -48,7 +51,7 @@ class FrozenRmsNorm(Op):
 
 
 class _RmsNorm(torch.autograd.Function):
-    """Saves `x` and the weight. Backward finds the norm again."""
+    """Its autograd node. Saves `x` and the weight. Backward finds the norm again."""
 
     @staticmethod
     def forward(
@@ -75,7 +78,7 @@ class _RmsNorm(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class GatedActivation(Op):
-    """`activation(gate) * up`, for tensors of one shape."""
+    """The fused gate of an MLP. `activation(gate) * up`, for tensors of one shape."""
 
     kernel: str
     activation: str
@@ -89,7 +92,7 @@ class GatedActivation(Op):
 
 
 class _Gate(torch.autograd.Function):
-    """Saves `gate` and `up`. Backward applies the activation again."""
+    """Its autograd node. Saves `gate` and `up`. Backward applies the activation again."""
 
     @staticmethod
     def forward(ctx: Any, op: GatedActivation, gate: Tensor, up: Tensor) -> Tensor:
@@ -111,7 +114,10 @@ class _Gate(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Rotary(Op):
-    """`x * cos + cat(-x2, x1) * sin` in the dtype of a 4-D `x`. The tables get no gradient."""
+    """The fused rotary embedding.
+
+    `x * cos + cat(-x2, x1) * sin` in the dtype of a 4-D `x`. The tables get no gradient.
+    """
 
     kernel: str
     traits = Trait.TOKENWISE | Trait.FINITE | Trait.ANY_DTYPE
@@ -122,7 +128,7 @@ class Rotary(Op):
 
 
 class _Rotary(torch.autograd.Function):
-    """Saves only the tables: backward is the rotation's transpose."""
+    """Its autograd node. Saves only the tables: backward is the rotation's transpose."""
 
     @staticmethod
     def forward(

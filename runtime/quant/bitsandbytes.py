@@ -66,7 +66,7 @@ def packed_weight(codes: Tensor, state: Mapping[str, Any]) -> Packed:
 
 @dataclass(frozen=True)
 class JoinPacked(Op):
-    """bitsandbytes' separate tensors as one stored weight."""
+    """The op that joins bitsandbytes' separate tensors into one stored weight."""
 
     format: FourBit
     traits = Trait.ANY_DTYPE | Trait.RANK_LOCAL

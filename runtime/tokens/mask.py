@@ -31,7 +31,9 @@ class KeyRanges(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class AttentionMask:
-    """True where all `flags` are, where each `key <relation> query` holds, and where `matrix` is.
+    """An attention mask, as its terms.
+
+    True where all `flags` are, where each `key <relation> query` holds, and where `matrix` is.
 
     All are on the host, and broadcast to `[rows, heads, queries, keys]`. Only `matrix`, for a mask
     that cannot be taken apart, may vary with the heads, or with both queries and keys.
@@ -51,7 +53,10 @@ class AttentionMask:
 
     @functools.cached_property
     def ranges(self) -> KeyRanges | None:
-        """None if it has a `matrix`, or compares keys by numbers that are not sorted."""
+        """Each query's range of keys.
+
+        None if it has a `matrix`, or compares keys by numbers that are not sorted.
+        """
         if self.matrix is not None:
             return None
         starts = torch.zeros(self.rows, self.queries, dtype=torch.int64, device="cpu")

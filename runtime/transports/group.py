@@ -22,7 +22,10 @@ _FLAT_WIDTH = 1024
 
 
 class Group:
-    """`mc2="off"` means plain torch.distributed calls and nothing else."""
+    """A group of ranks, with its transports.
+
+    `mc2="off"` means plain torch.distributed calls and nothing else.
+    """
 
     def __init__(self, process_group: dist.ProcessGroup, mc2: str) -> None:
         self.process_group = process_group

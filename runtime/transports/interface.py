@@ -20,6 +20,8 @@ Produce = Callable[[Tensor, slice, bool], None]
 
 
 class Transport(Protocol):
+    """A way to run the three collectives, each with its computation as a callback."""
+
     def gather(self, own: Tensor, spans: Sequence[slice], consume: Consume) -> None:
         """All-gather: show `consume` every rank's rows."""
 

@@ -21,7 +21,7 @@ _REDUCED_PIECES = 4
 
 
 class Overlapped:
-    """See `interface.Transport`. In turn `n`, each rank sends to the `n`-th rank after it."""
+    """The `Transport` of asynchronous calls. In turn `n`, a rank sends to the `n`-th after it."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._rank, self._size = group, group.rank(), group.size()

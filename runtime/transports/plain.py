@@ -12,7 +12,7 @@ from lorapass.runtime.transports.interface import Consume, Produce, length, new_
 
 
 class Plain:
-    """See `interface.Transport`."""
+    """The `Transport` of one blocking torch.distributed call."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group

@@ -27,7 +27,10 @@ _SPIN_SECONDS = 0.002
 
 
 class UnavailableError(Exception):
-    """Every rank of the group raises it. `is_local` says that they do share a host."""
+    """The ranks cannot share memory.
+
+    Every rank of the group raises it. `is_local` says that they do share a host.
+    """
 
     def __init__(self, reason: str, is_local: bool = True) -> None:
         super().__init__(reason)
@@ -47,7 +50,10 @@ class _Timespec(ctypes.Structure):
 
 
 class Segment:
-    """`data` is `data_bytes` of shared memory. Making one is a collective call."""
+    """Memory that the ranks of one host share.
+
+    `data` is `data_bytes` of shared memory. Making one is a collective call.
+    """
 
     def __init__(self, group: dist.ProcessGroup, data_bytes: int) -> None:
         self.rank, self.size = group.rank(), group.size()

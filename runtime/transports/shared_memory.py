@@ -27,7 +27,7 @@ _LEAST_BUFFER_BYTES = 2 << 20
 
 
 class SharedMemory:
-    """See `interface.Transport`."""
+    """The `Transport` between CPU ranks on one host, through a shared segment."""
 
     def __init__(self, group: dist.ProcessGroup, buffer_bytes: int | None = None) -> None:
         self._rank, self._size = group.rank(), group.size()

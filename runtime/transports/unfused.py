@@ -9,7 +9,7 @@ from lorapass.runtime.transports.plain import whole_term
 
 
 class Unfused:
-    """See `interface.Transport`."""
+    """A `Transport` that sends as another does, but computes in one call."""
 
     def __init__(self, inner: Transport) -> None:
         self._inner = inner

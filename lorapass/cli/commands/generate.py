@@ -1,4 +1,4 @@
-"""`lorapass generate`."""
+"""`lorapass generate`: answer a prompt, with or without an adapter."""
 
 from pathlib import Path
 from typing import Any

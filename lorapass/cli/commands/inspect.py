@@ -1,4 +1,4 @@
-"""`lorapass inspect`."""
+"""`lorapass inspect`: report what a plan does to a model, without its weights."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`lorapass merge`."""
+"""`lorapass merge`: write a checkpoint with the adapter merged in."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""`lorapass plan`."""
+"""`lorapass plan`: print the quickest plan that fits."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""`lorapass preview`."""
+"""`lorapass preview`: show a data file's rows as the model will see them."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""`lorapass train`."""
+"""`lorapass train`: fine-tune a model on a data file."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""`lorapass verify`."""
+"""`lorapass verify`: compare a plan's gradients with plain autograd's."""
 
 import json
 import tempfile

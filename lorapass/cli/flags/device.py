@@ -1,4 +1,4 @@
-"""`--device`."""
+"""The `--device` flag."""
 
 import click
 

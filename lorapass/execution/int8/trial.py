@@ -82,7 +82,10 @@ def squared_changes(
 
 
 def set_gradients(model: nn.Module, loss: Tensor) -> None:
-    """`loss.backward()` would also wake what waits for gradients, such as DDP around the model."""
+    """Compute the gradients and assign them.
+
+    `loss.backward()` would also wake what waits for gradients, such as DDP around the model.
+    """
     trained = _trained(model)
     grads = torch.autograd.grad(loss, trained, allow_unused=True)
     for parameter, grad in zip(trained, grads, strict=True):

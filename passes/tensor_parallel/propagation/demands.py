@@ -10,14 +10,19 @@ from lorapass.runtime.transports.interface import even_spans
 
 @dataclass(frozen=True)
 class Everything:
-    """Every rank needs all of it. `is_mixed` says that some other reader wanted only a part."""
+    """The demand for a whole value.
+
+    Every rank needs all of it. `is_mixed` says that some other reader wanted only a part.
+    """
 
     is_mixed: bool = False
 
 
 @dataclass(frozen=True)
 class Split:
-    """Each rank needs the positions along `dim` that are among its `indices`, modulo `period`.
+    """The demand for one part on each rank.
+
+    Each rank needs the positions along `dim` that are among its `indices`, modulo `period`.
 
     The period is shorter than the dim where that merges heads with a batch of any size.
     """

@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 
 
 class NativeKernel:
-    """See `interface.Kernel`. `name` is one of `abi.PATHS`.
+    """The `Kernel` that runs the C++ code. `name` is one of `abi.PATHS`.
 
     `compute_dtypes` are those that it has instructions for, fastest first. It does the others in
     fp32.

@@ -19,7 +19,10 @@ ACTIVATIONS = ("silu", "tanh_gelu")
 
 
 class AttentionTensors(NamedTuple):
-    """Each is `[batch, heads, tokens, features]`. Query heads share key heads in equal groups."""
+    """The tensors of one attention call.
+
+    Each is `[batch, heads, tokens, features]`. Query heads share key heads in equal groups.
+    """
 
     query: Tensor
     key: Tensor
@@ -28,7 +31,7 @@ class AttentionTensors(NamedTuple):
 
 
 class Operations:
-    """Those of one path, which is one of `abi.PATHS`."""
+    """The native ops besides the linears, for one of `abi.PATHS`."""
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name

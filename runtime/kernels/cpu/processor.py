@@ -9,6 +9,8 @@ INTEL = "GenuineIntel"
 
 
 class Processor(NamedTuple):
+    """A CPU's maker and its instruction sets."""
+
     vendor: str
     features: frozenset[str]  # of `abi.FEATURES`
 

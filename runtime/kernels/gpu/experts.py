@@ -42,7 +42,7 @@ class _Term(NamedTuple):
 
 
 class TritonExperts:
-    """See `grouped.GroupedExperts`."""
+    """The `GroupedExperts` of a GPU, in Triton."""
 
     def forward(
         self,

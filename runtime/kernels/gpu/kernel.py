@@ -18,7 +18,7 @@ MOST_FUSED_TOKENS = 32
 
 
 class TritonKernel(PyTorchKernel):
-    """See `interface.Kernel`. A short batch is the PyTorch kernel's, with each weight fused."""
+    """The `Kernel` of a GPU. A short batch is the PyTorch kernel's, with each weight fused."""
 
     name = "triton"
     operations = TritonOperations()

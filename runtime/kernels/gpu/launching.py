@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 def launch(
     program: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **named: Any
 ) -> None:
-    """On the current stream of `device`, which need not be the current GPU."""
+    """Run a Triton program on the current stream of `device`, which need not be the current GPU."""
     if not all(grid):
         return
     if device.type == "cpu" or device.index == torch.cuda.current_device():

@@ -12,7 +12,7 @@ _BLOCK = 2048
 
 
 class TritonOperations:
-    """Each method is that of `Operations`."""
+    """The pointwise ops in Triton, with the methods of the CPU's `Operations`."""
 
     def rms_norm(
         self,

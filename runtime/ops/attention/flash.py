@@ -81,7 +81,10 @@ def _sequences_or_mask(
 
 @dataclass(frozen=True)
 class FlashAttention(Op):
-    """`scaled_dot_product_attention` on a GPU, with the operands of the CPU's `NativeAttention`."""
+    """The attention op of a GPU.
+
+    `scaled_dot_product_attention` on a GPU, with the operands of the CPU's `NativeAttention`.
+    """
 
     is_causal: bool = False
     traits = Trait.ATTENTION

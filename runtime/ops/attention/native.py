@@ -28,7 +28,9 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class NativeAttention(Op):
-    """`scaled_dot_product_attention` with `enable_gqa`, for `[batch, heads, tokens, features]`.
+    """The attention op of the native CPU kernel.
+
+    `scaled_dot_product_attention` with `enable_gqa`, for `[batch, heads, tokens, features]`.
 
     Its `mask` is the queries' layout, whose dead tokens get zeros. The result has the dtype of
     `value`, and lies in memory as `[batch, tokens, heads, features]`.

@@ -79,7 +79,10 @@ def _summed_over_ranks(site: Site, own: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class AdapterDropout(Op):
-    """`x'`: a whole input under the mask that the site's own op would use."""
+    """The op for adapter dropout alone.
+
+    `x'`: a whole input under the mask that the site's own op would use.
+    """
 
     site: Site
     traits = Trait.ALIGNED | Trait.FINITE | Trait.RANK_LOCAL

@@ -18,7 +18,7 @@ from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype, f
 
 
 class ExpertsCall(NamedTuple):
-    """All of a call but its tensors.
+    """The constants of one call of the experts: all but its tensors.
 
     `leading` has the result's sizes but the last. With `only_saves`, the result's values are unset.
     """
@@ -33,7 +33,10 @@ class ExpertsCall(NamedTuple):
 
 
 class ExpertsQuickBackward(torch.autograd.Function):
-    """Saves `x` and each row's `x A^T`. It takes `x`, the rows' factors, and the `Operands`."""
+    """The autograd node of the experts with their adapters.
+
+    Saves `x` and each row's `x A^T`. It takes `x`, the rows' factors, and the `Operands`.
+    """
 
     @staticmethod
     def forward(

@@ -38,7 +38,9 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class LoraExperts(SiteOp):
-    """Each expert's linear on its own rows. It is called as `LoraLinears` is, with one site.
+    """The quantized-base LoRA op for stacked experts.
+
+    Each expert's linear on its own rows. It is called as `LoraLinears` is, with one site.
 
     The weight and the adapter have a first dim for the expert. A sharded site takes and gives local
     values: a column's `dx` and a row's result are this rank's terms of a sum.

@@ -26,7 +26,10 @@ _OPERANDS = len(Operands._fields)
 
 @dataclass(frozen=True)
 class LoraLinears(SiteOp):
-    """`x [..., in]` to one `[..., out]` per site. `kernels/interface.py` has the formulas."""
+    """The quantized-base LoRA op, for one or more linears that share an input.
+
+    `x [..., in]` to one `[..., out]` per site. `kernels/interface.py` has the formulas.
+    """
 
     sites: tuple[Site, ...]
     compute_dtype: torch.dtype
@@ -71,7 +74,10 @@ class LoraLinears(SiteOp):
 
 
 class _QuickBackward(torch.autograd.Function):
-    """Saves `x`, rounded to the compute dtype, and each `x A^T`. No decoded weight or mask."""
+    """The autograd node of the bases with their adapters.
+
+    Saves `x`, rounded to the compute dtype, and each `x A^T`. No decoded weight or mask.
+    """
 
     @staticmethod
     def forward(

@@ -62,7 +62,10 @@ _MIN_CHUNK_WIDTH = 512
 
 @dataclass(frozen=True)
 class LogitMap:
-    """`f(z) = inner * z`, or with a soft cap `f(z) = cap * tanh(inner * z)`."""
+    """What a model does to its logits before the loss.
+
+    `f(z) = inner * z`, or with a soft cap `f(z) = cap * tanh(inner * z)`.
+    """
 
     inner: float = 1.0
     cap: float | None = None
@@ -85,7 +88,9 @@ class LogitMap:
 
 @dataclass(frozen=True)
 class HeadLoss(SiteOp):
-    """`cross_entropy(f(linear(x)), labels)` for `x [..., in]` and an unquantized head.
+    """The op for an output head with its loss.
+
+    `cross_entropy(f(linear(x)), labels)` for `x [..., in]` and an unquantized head.
 
     `tokens`, shaped like `labels`, says which row of the flattened `x` each label belongs to.
     """

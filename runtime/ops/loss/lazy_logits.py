@@ -45,7 +45,9 @@ _WAIT_FOR_THE_GRADIENT = {
 
 @dataclass(frozen=True)
 class Deferred(Op):
-    """`compute(*inputs)` as lazy logits, whose loss is `loss_of(logits, *loss_inputs)`.
+    """The op that puts off computing the logits.
+
+    `compute(*inputs)` as lazy logits, whose loss is `loss_of(logits, *loss_inputs)`.
 
     Unless it `copies_head`, it only makes sure that a large frozen weight has stayed as it was.
     """
@@ -240,7 +242,7 @@ def _saved_inputs(ctx: Any) -> list[Any]:
 
 
 class _Head(torch.autograd.Function):
-    """From the snapshot to the lazy logits."""
+    """The autograd node from the snapshot to the lazy logits."""
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, *snapshot: Any) -> Tensor:

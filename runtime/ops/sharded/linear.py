@@ -38,7 +38,7 @@ from lorapass.runtime.transports.interface import Transport
 
 @dataclass(frozen=True)
 class ShardedLinears(LoraLinears):
-    """Columns that share an input, or one row.
+    """The LoRA op under tensor parallelism: columns that share an input, or one row.
 
     `splits_tokens` says that a column's input, or a row's result, is a token shard. The matmul is
     fused with its collective from `fused_from` tokens on: through shared memory, and otherwise.

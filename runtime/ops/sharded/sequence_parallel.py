@@ -24,7 +24,10 @@ from lorapass.runtime.tokens.layout import TokenLayout
 
 
 class ColumnLinear(torch.autograd.Function):
-    """From a token shard to this rank's features of all tokens."""
+    """Column-parallel linears under SP.
+
+    From a token shard to this rank's features of all tokens.
+    """
 
     @staticmethod
     def forward(
@@ -72,7 +75,7 @@ class ColumnLinear(torch.autograd.Function):
 
 
 class RowLinear(torch.autograd.Function):
-    """From this rank's features of all tokens to a token shard."""
+    """A row-parallel linear under SP. From this rank's features of all tokens to a token shard."""
 
     @staticmethod
     def forward(

@@ -13,7 +13,10 @@ from lorapass.runtime.tokens.layout import TokenLayout
 
 
 class ColumnLinear(torch.autograd.Function):
-    """From a whole input to this rank's features. Backward sums `dx` over the ranks."""
+    """Column-parallel linears.
+
+    From a whole input to this rank's features. Backward sums `dx` over the ranks.
+    """
 
     @staticmethod
     def forward(
@@ -44,7 +47,10 @@ class ColumnLinear(torch.autograd.Function):
 
 
 class RowLinear(torch.autograd.Function):
-    """From this rank's features to a whole result, which forward sums over the ranks."""
+    """A row-parallel linear.
+
+    From this rank's features to a whole result, which forward sums over the ranks.
+    """
 
     @staticmethod
     def forward(

@@ -19,7 +19,10 @@ from lorapass.runtime.kernels.gpu.programs.groups import rows_of_expert, source_
 
 
 class Projection(NamedTuple):
-    """`x` to `h`, or `g` to `u`. The places count elements of the buffer, or columns of `left`."""
+    """A job that multiplies by one factor of an adapter: `x` to `h`, or `g` to `u`.
+
+    The offsets count elements of the buffer, or columns of `left`.
+    """
 
     source: Tensor
     stride: int
@@ -33,7 +36,10 @@ class Projection(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """`scale * (m * wide)^T narrow`, by the programs from `first_program` on."""
+    """A job for an adapter's gradient.
+
+    `scale * (m * wide)^T narrow`, by the programs from `first_program` on.
+    """
 
     first_program: int
     result: Tensor
@@ -51,7 +57,10 @@ class Gradient(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """`m * (u A)`. The places count columns of `left`, and elements of the buffer."""
+    """A job for an adapter's part of `dx`, which is `m * (u A)`.
+
+    The offsets count columns of `left`, and elements of the buffer.
+    """
 
     narrow_at: int
     factor_at: int
