@@ -25,9 +25,9 @@ LABELS = ("labels", "label", "targets", "target", "y")
 
 
 def named_example(model: nn.Module, example: Example) -> dict[str, Any]:
-    """The user's example on the CPU, with positional arguments under the names of `forward`."""
+    """A copy of the user's example on the CPU, with positional arguments under their names."""
     if isinstance(example, Mapping):
-        return tree_map_only(Tensor, Tensor.cpu, dict(example))
+        return copy_on("cpu", example)
     if not isinstance(example, tuple | list | Tensor):
         raise DataError(
             "an example is a dict of keyword arguments or a tuple of arguments, not a "
@@ -39,6 +39,15 @@ def named_example(model: nn.Module, example: Example) -> dict[str, Any]:
     if len(names) < len(args):
         names = [str(position) for position in range(len(args))]
     return named_example(model, dict(zip(names, args, strict=True)))
+
+
+def copy_on(device: torch.device | str, example: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy on that device, so that neither a model's writes nor gradients reach the original."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(Tensor, copied, dict(example))
 
 
 def split_example(example: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -6,7 +6,7 @@ reference is right however the model uses its weights.
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lorapass.adapters.keys import MAGNITUDE, PREFIX, A, B, entries_of
 from lorapass.bind.bind import owner_of
 from lorapass.bind.weight_property import Slots
-from lorapass.capture.example_inputs import split_example
+from lorapass.capture.example_inputs import copy_on, split_example
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.notices import notice
@@ -46,7 +46,10 @@ def decoded(weight: Tensor, plan: Plan) -> Tensor:
     try:
         import bitsandbytes.functional as bnb
     except ImportError:
-        notice("without bitsandbytes, the reference's 4-bit weights come from lorapass's quantizer")
+        notice(
+            "without bitsandbytes, the reference's 4-bit weights come from lorapass's quantizer, "
+            "so a fault in it would not show: pip install bitsandbytes for an independent one"
+        )
         format = weight_format(plan.quant, 1, len(flat), plan.block_size, plan.double_quant)
         return format.decode(quantize(flat[None], format)).view(weight.shape)
     codes, state = bnb.quantize_4bit(
@@ -68,10 +71,18 @@ class Reference:
     """The model under plain autograd, with a plan's quantization and adapters.
 
     It takes over `plain`. Of the decisions it reads only which weights are quantized and adapted.
-    `is_decoded` says that the weights have been through their quantization already.
+    `is_decoded` says that the weights have been through their quantization already, and
+    `has_loss` that the model returns its loss.
     """
 
-    def __init__(self, plain: nn.Module, decisions: Decisions, is_decoded: bool = False) -> None:
+    def __init__(
+        self,
+        plain: nn.Module,
+        decisions: Decisions,
+        is_decoded: bool = False,
+        has_loss: bool = True,
+    ) -> None:
+        self._has_loss = has_loss
         self._model, self._plan = plain.float().requires_grad_(False).train(), decisions.plan
         self._adapted = [site for site in decisions.sites if site.rank]
         self._keys = {e.path: e.key.removesuffix(A).removesuffix(B) for e in entries_of(decisions)}
@@ -101,11 +112,12 @@ class Reference:
             if self._plan.dropout and base.ndim == 2:
                 hook = functools.partial(self._drop_out, site.name, (merged - base).to(dtype))
                 hooks.append(owner_of(model, site.parameter)[0].register_forward_hook(hook))
-        args, kwargs = split_example(tree_map_only(Tensor, lambda t: _as(t, dtype), dict(batch)))
+        batch = tree_map_only(Tensor, lambda t: _as(t, dtype), copy_on("cpu", batch))
+        objective = functools.partial(objective_of, batch=batch, has_loss=self._has_loss)
         weights = {f"model.{path}": weight for path, weight in weights.items()}
         try:
             loss = torch.func.functional_call(
-                _WithBackward(model, batch), weights, args, kwargs, tie_weights=False
+                _WithBackward(model, objective), weights, *split_example(batch), tie_weights=False
             )
         finally:
             for handle in hooks:
@@ -135,12 +147,12 @@ class Reference:
 class _WithBackward(nn.Module):
     """Forward and backward as one call, so that checkpoints run again with the same weights."""
 
-    def __init__(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
+    def __init__(self, model: nn.Module, objective: Callable[[Any], Tensor]) -> None:
         super().__init__()
-        self.model, self._batch = model, batch
+        self.model, self._objective = model, objective
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        loss = objective_of(self.model(*args, **kwargs), self._batch)
+        loss = self._objective(self.model(*args, **kwargs))
         if loss.requires_grad:
             loss.backward()
         return loss

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from lorapass.adapters.state import adapter_state
 from lorapass.api.step import step
 from lorapass.api.transform import join_with_passes
-from lorapass.capture.example_inputs import Example, call_on, named_example
-from lorapass.capture.graph_modules.normalize import is_graph_module, normalized
+from lorapass.capture.example_inputs import Example, call_on, copy_on, named_example, split_example
+from lorapass.capture.graph_modules.normalize import normalized
 from lorapass.compiler.numbers_check import NumbersCheck
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.distributed.agreement import failing_together, from_everyone
@@ -23,12 +23,11 @@ from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import check_model
 from lorapass.notices import notice, own_notices
 from lorapass.passes.manager import PassSelector
-from lorapass.runtime.torch_internals import tree_map_only
 from lorapass.utils.text import one_line
 from lorapass.verifying.comparison import Comparison, Verification, compare, require_gradients
 from lorapass.verifying.each_pass import first_fault, without_stages
 from lorapass.verifying.front_end import front_end_fault
-from lorapass.verifying.objective import objective_of, takes_a_step
+from lorapass.verifying.objective import objective_of, returns_a_loss
 from lorapass.verifying.reference import Reference, StepResult
 from lorapass.verifying.samples import (
     nudged,
@@ -62,8 +61,8 @@ def verify(
         plan: What to verify. By default `Plan()`.
         shrink: Whether to run a small random model of the same architecture. By default only if
             there are no weights, or they do not fit in memory.
-        batch: A dict of keyword arguments, or a tuple of arguments. One is made up for a model of
-            transformers that takes `input_ids`, and for a graph module.
+        batch: A dict of keyword arguments, or a tuple of arguments. One is made up where
+            lorapass can guess the inputs: of a model of transformers, only `input_ids`.
         example: As for `transform`. It serves as the batch if none is given.
         device: Where the plan runs, by default the model's. The reference runs on the CPU.
         passes: A function from the standard list of passes to the list to run.
@@ -82,7 +81,7 @@ def verify(
     if subject.is_shrunken and plan.cuts:
         notice("cuts name the real model's layers, so the shrunken copy ignores them")
         plan = dataclasses.replace(plan, cuts=())
-    if batch is None and is_graph_module(subject.outline):
+    if batch is None and not hasattr(subject.outline, "main_input_name"):
         batch = random_batch(subject.outline, plan)
     elif batch is None:
         batch = ragged_batch(subject.outline, plan, subject.tokenizer())
@@ -139,36 +138,39 @@ def run_and_compare(
         )
     silence_randomness(model)
     randomize_adapter(model, plan)
-    compiled, adapter = compiled_of(model), _on("cpu", adapter_state(model))
+    compiled, adapter = compiled_of(model), copy_on("cpu", adapter_state(model))
     compiled.traces.rewriter.check = check
-    if takes_a_step(subject.outline, _on("cpu", batch)):
+    has_loss = returns_a_loss(subject.outline, copy_on("cpu", batch))
+    if has_loss and not split_example(batch)[0]:
         with torch.enable_grad():
-            loss = float(step(model, _on(compiled.device, batch)))
+            loss = float(step(model, copy_on(compiled.device, batch)))
     else:
-        loss = _call_and_differentiate(model, plan, _on(compiled.device, batch))
-    actual = StepResult(loss, _on("cpu", adapter_state(model, grads=True)))
+        loss = _call_and_differentiate(model, plan, copy_on(compiled.device, batch), has_loss)
+    actual = StepResult(loss, copy_on("cpu", adapter_state(model, grads=True)))
     is_distributed, comparison = plan.world_size > 1, None
     steps = from_everyone(actual) if is_distributed else [actual]
     with failing_together(is_distributed), torch.enable_grad():
         if not any(compiled.decisions.coordinate):
             plain = subject.plain().cpu()
             silence_randomness(plain)
-            reference = Reference(plain, compiled.decisions, subject.is_decoded)
-            comparison = _against(reference, plan.precision, steps, adapter, _on("cpu", batch))
+            reference = Reference(plain, compiled.decisions, subject.is_decoded, has_loss)
+            comparison = _against(reference, plan.precision, steps, adapter, batch)
     comparison = from_everyone(comparison)[0] if is_distributed else comparison
     assert comparison is not None
     return comparison, model
 
 
 @torch.enable_grad()
-def _call_and_differentiate(model: nn.Module, plan: Plan, batch: Mapping[str, Any]) -> float:
+def _call_and_differentiate(
+    model: nn.Module, plan: Plan, batch: Mapping[str, Any], has_loss: bool
+) -> float:
     """What a user does with a model that returns no loss: call it, and run `backward`."""
     if plan.pp > 1:
         raise PlanError(
             f"pp={plan.pp} needs a model that takes keyword arguments and returns its loss: "
             "wrap it in one that does"
         )
-    loss = objective_of(call_on(model, batch), batch)
+    loss = objective_of(call_on(model, batch), batch, has_loss)
     if loss.requires_grad:
         loss.backward()
     return float(loss.detach())
@@ -216,7 +218,3 @@ def _in_bf16(
     except RuntimeError as error:
         notice(f"the model does not run in bf16, so the least tolerances apply: {one_line(error)}")
         return None
-
-
-def _on(device: torch.device | str, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(tensors))

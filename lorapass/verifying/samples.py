@@ -88,7 +88,7 @@ def silence_randomness(model: nn.Module) -> None:
 
 
 def random_batch(model: nn.Module, plan: Plan) -> Mapping[str, Any]:
-    """For a graph module: random values in the shapes of the first guessed input that runs."""
+    """Random values in the shapes of the first guessed input that runs."""
     weightless = analysis_copy(model)
     try:
         guess = dry_run(weightless, guess_examples(weightless)).example

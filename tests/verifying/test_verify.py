@@ -212,7 +212,7 @@ def test_what_cannot_be_compared_is_refused():
     with pytest.raises(lorapass.LorapassError, match="no adapter a gradient"):
         verify_network(Unreached())
     with pytest.raises(lorapass.LorapassError, match="batch="):
-        lorapass.verify(Network())
+        lorapass.verify(nn.Sequential(nn.Linear(4, 4), nn.Unflatten(3, (2, 2))))
     with pytest.raises(lorapass.LorapassError, match="no config"):
         lorapass.verify(Network(), shrink=True)
 
