@@ -177,7 +177,10 @@ def _plan_for_packed(
     if changed := [
         f"{key}={value!r}" for key, value in fixed.items() if getattr(plan, key) != value
     ]:
-        notice(f"the model is quantized already, with {', '.join(changed)}: that is kept")
+        notice(
+            f"the model is quantized already, with {', '.join(changed)}: that is kept, and the "
+            "plan's values are not used. Load an unquantized model to choose them"
+        )
     return dataclasses.replace(plan, **fixed)
 
 

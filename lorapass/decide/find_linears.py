@@ -7,6 +7,7 @@ from torch import nn
 
 from lorapass.capture.dry_run import DryRunError, dry_run
 from lorapass.capture.example_inputs import guess_examples
+from lorapass.capture.graph_modules.layers import WAS_ATTENTION
 from lorapass.passes.analysis.weight_usage import Usage, parameter_usage
 from lorapass.runtime.torch_internals import tree_leaves
 
@@ -62,6 +63,8 @@ def find_linears(weightless: nn.Module, usages: Mapping[str, Usage]) -> list[Lin
             reason = ROUTER
         elif id(weight) in embeddings:
             reason = "its weight is tied to an embedding"
+        elif vars(module).get(WAS_ATTENTION):
+            reason = "the original model's nn.MultiheadAttention takes no adapter there"
         shared_as = first_path[id(weight)]
         linears.append(
             Linear(name, parameter, shared_as, (rows, cols), transposed, reason, usage, experts)

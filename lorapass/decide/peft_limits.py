@@ -20,6 +20,7 @@ from lorapass.peft_format.lora_config import REFUSED_MODULES
 from lorapass.utils.wrapped_models import is_pretrained, is_within, pretrained_parts
 
 _READ_BY_THE_MODEL = "the model reads its weight itself, where PEFT applies no adapter"
+_HELD_TWICE = "the model has this layer under two names, and PEFT adapts it under one"
 
 
 @contextlib.contextmanager
@@ -48,6 +49,9 @@ def peft_limits(
         for part in pretrained_parts(weightless)
         for name in REFUSED_MODULES.get(weightless.get_submodule(part).config.model_type, ())  # type: ignore[arg-type,union-attr]
     ]
+    holders = Counter(
+        id(child) for module in weightless.modules() for child in module._modules.values()
+    )
     fallback_reasons = {}
     for linear in linears:
         path, _, attribute = linear.parameter.rpartition(".")
@@ -69,6 +73,8 @@ def peft_limits(
             > calls[id(weightless.get_parameter(linear.parameter))]
         ):
             fallback_reasons[linear.name] = _READ_BY_THE_MODEL
+        elif holders[id(module)] > 1:
+            fallback_reasons[linear.name] = _HELD_TWICE
     return fallback_reasons
 
 
@@ -79,7 +85,9 @@ def without_unapplied(
     left = {
         site.name: f"{site.peft_limit}, so all-linear leaves it out"
         for site in sites
-        if site.rank and site.peft_limit and not matches(plan.target_parameters, site.parameter)
+        if site.rank
+        and site.peft_limit not in (None, _HELD_TWICE)
+        and not matches(plan.target_parameters, site.parameter)
     }
     has_others = any(site.rank and site.name not in left for site in sites)
     if (

@@ -71,7 +71,7 @@ def test_an_exported_decoder_gets_every_fusion(front_end):
         "frozen_rms_norm",
         "rotary",
         "gated",
-        "attention<",
+        "native_attention",
         "live",
     ):
         assert last.count(f"= {op}") == expected.count(f"= {op}") > 0
@@ -295,3 +295,55 @@ def _verify_layouts():
 @pytest.mark.slow
 def test_tensor_and_pipeline_parallelism():
     run_ranks(2, _verify_layouts)
+
+
+class Reusing(nn.Module):
+    """A linear with two names, and torch's own attention."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = self.again = nn.Linear(32, 32)
+        self.attention = nn.MultiheadAttention(32, 2, batch_first=True)
+        self.last = nn.Linear(32, 8)
+
+    def forward(self, x):
+        x = self.again(self.first(x).tanh())
+        return self.last(self.attention(x, x, x)[0] + x)
+
+
+@pytest.mark.parametrize("front_end", quick_and_slow(FRONT_ENDS, ["export"]))
+@torch.compiler.set_stance("force_eager")
+def test_a_graph_gets_the_adapters_of_its_model(front_end, tmp_path):
+    x, plan = features(3, 5), lorapass.Plan(rank=4, precision="fp32", quant="none")
+    model = lorapass.transform(FRONT_ENDS[front_end](Reusing(), (x,)), plan)
+    original = lorapass.transform(Reusing(), plan)
+    assert lorapass.adapter_state(model).keys() == lorapass.adapter_state(original).keys()
+    randomize_adapter(model)
+    lorapass.save_adapter(model, tmp_path)
+    lorapass.load_adapter(original, tmp_path)
+    others = [original, lorapass.merge(model)]
+    if front_end not in ("symbolic", "strict"):  # These forget the linear's second name.
+        others.append(peft.PeftModel.from_pretrained(Reusing(), tmp_path))
+    for other in others:
+        torch.testing.assert_close(other(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+@fx.wrap
+def halved_if_tall(x):
+    return x / 2 if len(x) > 2 else x
+
+
+def test_a_wrapped_function_stays_a_leaf():
+    class Wrapping(Gated):
+        def forward(self, x):
+            return halved_if_tall(self.gate(x))
+
+    merged = lorapass.merge(lorapass.transform(fx.symbolic_trace(Wrapping()), EXACT))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(merged))(features(3)), merged(features(3)))
+
+
+def test_the_channels_of_an_exported_image_model_are_no_tokens():
+    model = nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten(), nn.Linear(2, 4))
+    graph = exported(model, (torch.ones(4, 3, 4, 4),), dynamic_dims=(0,)).module()
+    assert lorapass.inspect(graph, batch_shape=(8, 512)).batch_shape == (8, 1)

@@ -1,6 +1,7 @@
 """The inputs that a graph was exported for: what a call must satisfy, and examples that do."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch.utils import _pytree as pytree
 from lorapass.errors import DataError
 
 _TORCHS_MESSAGE = "Guard failed: "
-# The dynamic sizes of a small example: that of the first dim, and that of any other.
+# The least dynamic sizes of a small example: that of the first dim, and that of any other.
 _FEW_ROWS, _FEW_TOKENS = 3, 7
 
 
@@ -145,11 +146,15 @@ def _expression(size: Any) -> Any:
 
 
 def _small_sizes(leaves: Sequence[Any]) -> dict[Any, int]:
-    tensors = (leaf for leaf in reversed(leaves) if isinstance(leaf, Tensor))
+    """Values for the dynamic sizes. They differ from the fixed ones, to be told from them."""
+    shapes = [list(map(_expression, x.shape)) for x in reversed(leaves) if isinstance(x, Tensor)]
+    fixed = {size for shape in shapes for size in shape if isinstance(size, int)}
+    rows = next(size for size in itertools.count(_FEW_ROWS) if size not in fixed)
+    tokens = next(size for size in itertools.count(_FEW_TOKENS) if size not in {*fixed, rows})
     return {
-        size: _FEW_TOKENS if dim else _FEW_ROWS
-        for tensor in tensors
-        for dim, size in enumerate(map(_expression, tensor.shape))
+        size: tokens if dim else rows
+        for shape in shapes
+        for dim, size in enumerate(shape)
         if getattr(size, "is_symbol", False)
     }
 

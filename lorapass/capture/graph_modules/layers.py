@@ -8,6 +8,7 @@ files then see the layers of the original model.
 import inspect
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from torch import Tensor, fx, nn
 from lorapass.capture.graph_modules.inline import CALL_NUMBER
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import op_name
+
+# An attribute of the bare module that an `nn.MultiheadAttention` has become.
+WAS_ATTENTION = "_was_multihead_attention"
 
 
 class Conv1D(nn.Module):
@@ -30,9 +34,30 @@ class Conv1D(nn.Module):
         return torch.addmm(self.bias, x, self.weight)
 
 
+def join_aliases(root: nn.Module) -> None:
+    """Make one module again of one that has several names. Export leaves a copy under each.
+
+    Such copies hold the very same tensors. With only one, they may as well be two tied layers.
+    """
+    _tie_again(root)
+    first: dict[frozenset[tuple[str, int]], nn.Module] = {}
+    for path, module in list(root.named_modules()):
+        is_bare = all(type(part) is nn.Module for part in module.modules())
+        if path and is_bare and len(list(module.parameters())) > 1:
+            one = first.setdefault(frozenset(_tensors_in(module)), module)
+            root.get_submodule(_owner(path))._modules[path.rpartition(".")[2]] = one
+
+
+def _tensors_in(module: nn.Module) -> Iterator[tuple[str, int]]:
+    """The path and the identity of each of its parameters, buffers and constants."""
+    for path, part in module.named_modules(remove_duplicate=False):
+        for name, value in (part._parameters | part._buffers | vars(part)).items():
+            if isinstance(value, Tensor):
+                yield f"{path}.{name}", id(value)
+
+
 def read_own_weights(root: nn.Module, graph: fx.Graph) -> None:
     """Let each layer read a tied weight under its own path. A graph has one path for them all."""
-    _tie_again(root)
     parameters = dict(root.named_parameters(remove_duplicate=False))
     paths = defaultdict(list)
     for path, parameter in parameters.items():
@@ -80,6 +105,18 @@ def restore_layers(root: nn.Module, graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def mark_attention(root: nn.Module, graph: fx.Graph) -> None:
+    """Mark each module that was an `nn.MultiheadAttention`, whose code the graph has opened."""
+    for node in graph.find_nodes(op="get_attr"):
+        path = _owner(str(node.target))
+        if path and any(_was_attention(user, path) for user in node.users):
+            vars(root.get_submodule(path))[WAS_ATTENTION] = True
+
+
+def _was_attention(node: fx.Node, path: str) -> bool:
+    return _runs_in(node, path) and _recorded_class(node) is nn.MultiheadAttention
+
+
 def _as_layer_call(node: fx.Node) -> tuple[type, Any, Any, Any, dict[str, Any]] | None:
     """The class of layer that computes this op, and its input, weight, bias and options."""
     if node.target is F.embedding:
@@ -107,15 +144,20 @@ def _is_whole_layer(module: nn.Module, path: str, bias: Any) -> bool:
 
 def _was_layer(node: fx.Node, path: str, cls: type) -> bool:
     """Whether the op ran in the module at `path`, and that was a `cls`, as far as is recorded."""
-    if not (stack := node.meta.get("nn_module_stack")):
+    if not node.meta.get("nn_module_stack"):
         return cls is not Conv1D
-    recorded = next(reversed(stack.values()))[1]
+    if (recorded := _recorded_class(node)) is None:
+        return cls is not Conv1D and _runs_in(node, path)
+    return _runs_in(node, path) and any(base.__name__ == cls.__name__ for base in recorded.__mro__)
+
+
+def _recorded_class(node: fx.Node) -> type | None:
+    """The class of the innermost module that was running. None if its code is not loaded."""
+    recorded = next(reversed(node.meta["nn_module_stack"].values()))[1]
     if isinstance(recorded, str):
         module, _, name = recorded.rpartition(".")
         recorded = getattr(sys.modules.get(module), name, None)
-    if not isinstance(recorded, type):  # Its code is not loaded.
-        return cls is not Conv1D and _runs_in(node, path)
-    return _runs_in(node, path) and any(base.__name__ == cls.__name__ for base in recorded.__mro__)
+    return recorded if isinstance(recorded, type) else None
 
 
 def _runs_in(node: fx.Node, path: str) -> bool:

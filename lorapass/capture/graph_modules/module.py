@@ -95,6 +95,11 @@ def make_stock(model: torch.nn.Module) -> None:
             module.recompile()
 
 
+def code_meta(node: fx.Node) -> dict[str, Any]:
+    """The part of a node's `meta` that its code depends on: whether `fx.wrap` made it a leaf."""
+    return {"is_wrapped": True} if node.meta.get("is_wrapped") else {}
+
+
 def _users_class(cls: type) -> type | None:
     """The user's own subclass of `GraphModule` among the bases of `cls`, if there is one."""
     subclasses = (each for each in cls.__mro__ if issubclass(each, fx.GraphModule))
@@ -134,18 +139,19 @@ class _OpName:
 class _StoredGraph:
     """A graph as a flat list. Pickling its linked nodes would exceed the recursion limit."""
 
-    nodes: list[tuple[str, str, Any, Any]]
+    nodes: list[tuple[str, str, Any, Any, dict[str, Any]]]
     codegen: Any
 
     @classmethod
     def of(cls, graph: fx.Graph) -> "_StoredGraph":
-        def stored(node: fx.Node) -> tuple[str, str, Any, Any]:
+        def stored(node: fx.Node) -> tuple[str, str, Any, Any, dict[str, Any]]:
             target: Any = node.target
             if isinstance(target, OpOverloadPacket):
                 target = _OpName(str(target))
             elif isinstance(target, OperatorBase):
                 target = _OpName(f"{target.namespace}.{target.__name__}")  # type: ignore[attr-defined]
-            return node.name, node.op, target, fx.map_arg((node.args, node.kwargs), _name_of)
+            arguments = fx.map_arg((node.args, node.kwargs), _name_of)
+            return node.name, node.op, target, arguments, code_meta(node)
 
         return cls(list(map(stored, graph.nodes)), graph._codegen)
 
@@ -155,11 +161,12 @@ class _StoredGraph:
     def restored(self) -> fx.Graph:
         graph, nodes = fx.Graph(), dict[str, fx.Node]()
         graph.set_codegen(self.codegen)
-        for name, op, target, arguments in self.nodes:
+        for name, op, target, arguments, meta in self.nodes:
             if isinstance(target, _OpName):
                 target = operator.attrgetter(target.path)(torch.ops)
             args, kwargs = fx.node.map_aggregate(
                 arguments, lambda each: nodes[each.name] if isinstance(each, _NodeName) else each
             )
             nodes[name] = graph.create_node(op, target, args, kwargs, name)
+            nodes[name].meta.update(meta)
         return graph

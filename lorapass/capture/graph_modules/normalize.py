@@ -11,9 +11,14 @@ from torch.export.unflatten import InterpreterModule, UnflattenedModule
 
 from lorapass.capture.graph_modules.inline import CALL_NUMBER, UNFLATTENED_PARTS, Inliner
 from lorapass.capture.graph_modules.inputs import RecordedInputs
-from lorapass.capture.graph_modules.layers import read_own_weights, restore_layers
+from lorapass.capture.graph_modules.layers import (
+    join_aliases,
+    mark_attention,
+    read_own_weights,
+    restore_layers,
+)
 from lorapass.capture.graph_modules.modes import follow_training_mode, follow_weights
-from lorapass.capture.graph_modules.module import NormalizedGraphModule, make_normalized
+from lorapass.capture.graph_modules.module import NormalizedGraphModule, code_meta, make_normalized
 from lorapass.capture.graph_modules.recompose import recompose
 from lorapass.capture.graph_modules.respell import is_aten, respell
 
@@ -61,7 +66,9 @@ def _normalize(module: Any) -> None:
     inliner = Inliner(module)
     graph, inputs = inliner.graph, RecordedInputs.of(module, inliner.graph)
     _drop_export_state(module, inliner.unused_modules())
+    join_aliases(module)
     read_own_weights(module, graph)
+    mark_attention(module, graph)
     if any(map(is_aten, graph.nodes)):
         is_functional = all(map(_is_functional, graph.nodes))
         respell(graph)
@@ -71,7 +78,7 @@ def _normalize(module: Any) -> None:
     if module.training:
         follow_training_mode(graph)
     for node in graph.nodes:
-        node.meta = {}
+        node.meta = code_meta(node)
     make_normalized(module, graph, inputs)
 
 
