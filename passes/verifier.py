@@ -66,7 +66,7 @@ class Verifier:
         switches = (op_name(node) == "_enter_autocast" for node in program.graph.nodes)
         checks_dtypes = not (program.target.autocast or any(switches))
         for node in filter(nodes.__contains__, program.graph.nodes):
-            is_new = node.op in ("call_function", "call_method") and node not in self._traced
+            is_new = node.op not in ("placeholder", "output") and node not in self._traced
             try:
                 if is_new and "value" not in node.meta:
                     node.meta["value"] = _type_among_readers(node)

@@ -1,6 +1,8 @@
 """Find the type of a node that a pass has inserted."""
 
+import copy
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +21,8 @@ _TRIAL_SIZES = (2**4 * 3 * 1009, 2**4 * 3 * 2003)
 
 def infer_type(node: fx.Node) -> Any:
     """The type of a node's result: by its op's type rule, or from a run on tensors without data."""
+    if node.op == "get_attr":
+        return describe_value(_attribute(node))
     found = declared_type(node)
     return _type_by_running(node) if found is NotImplemented else found
 
@@ -51,10 +55,8 @@ def _type_by_running(node: Any) -> Any:
 
     def result_of(run: Mapping[Any, int]) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: stand_in(value_of(n), run))
-        is_method = isinstance(node.target, str)
-        function = getattr(torch.Tensor, node.target) if is_method else node.target
         with torch.enable_grad():
-            return describe_value(function(*args, **kwargs))
+            return describe_value(_function_of(node)(*args, **kwargs))
 
     def merged(first: Any, second: Any) -> Any:
         if isinstance(first, TensorType):
@@ -76,6 +78,17 @@ def _type_by_running(node: Any) -> Any:
             f"the type of what {name} gives cannot be found ({error}): give the op a "
             "`result_type`, or insert it by `call` with its type"
         ) from error
+
+
+def _function_of(node: Any) -> Any:
+    """What a node calls. Of a module it is a copy without data."""
+    if node.op == "call_module":
+        return copy.deepcopy(_attribute(node)).to("meta")
+    return getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+
+
+def _attribute(node: Any) -> Any:
+    return operator.attrgetter(node.target)(node.graph.owning_module)
 
 
 def _half(tokens: Any) -> Any:

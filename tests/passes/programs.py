@@ -164,7 +164,7 @@ def rewrite(function, inputs, *passes, target=CPU, variant=None, tolerance=1e-5,
 
 def ops_of(program):
     calls = (node for node in program.nodes if node.op.startswith("call"))
-    return [op_name(node) or node.target.__name__ for node in calls]
+    return [op_name(node) or getattr(node.target, "__name__", node.target) for node in calls]
 
 
 def _results_and_gradients(run, inputs):

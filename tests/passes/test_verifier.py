@@ -72,3 +72,22 @@ def test_a_length_that_is_spelt_in_whole_blocks_is_that_length(width):
     x.meta["value"] = type_of(x).but(shape=(length // width, 8))
     with pytest.raises(PassError, match="does not follow from its operands"):
         Verifier(program).check("blocks")
+
+
+def test_a_pass_may_insert_a_module_and_a_constant():
+    class UseModule:
+        name = "use-module"
+
+        def apply(self, program):
+            program.module.add_submodule("norm", torch.nn.LayerNorm(8))
+            program.module.register_buffer("ones", torch.ones(8))
+            (old,) = (node for node in program.nodes if op_name(node) == "layer_norm")
+            with program.graph.inserting_before(old):
+                normed = program.graph.call_module("norm", old.args[:1])
+                new = program.graph.call_function(
+                    torch.mul, (normed, program.graph.get_attr("ones"))
+                )
+            old.replace_all_uses_with(new)
+            program.graph.erase_node(old)
+
+    rewrite(lambda x: F.layer_norm(x, (8,)), [tensor(2, 3, 8)], UseModule())
