@@ -12,7 +12,7 @@ from torch.distributed import pipelining
 from lorapass.errors import LorapassError
 from lorapass.notices import notice
 from lorapass.runtime.memory.host_copies import to_device
-from lorapass.runtime.transports.failures import reporting_peers
+from lorapass.runtime.transports.failures import explaining_lost_ranks
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def run_schedule(
     target = to_device(torch.tensor(weights, dtype=torch.float32, device="cpu"), device)
     losses: list[Tensor] = []
     try:
-        with reporting_peers():
+        with explaining_lost_ranks():
             run(*arguments, target=target, losses=losses, return_outputs=False, number=numbers)
     except RuntimeError as error:
         if isinstance(error.__cause__, LorapassError | torch.OutOfMemoryError):

@@ -15,7 +15,7 @@ from lorapass.runtime.memory.host_copies import on_host
 from lorapass.runtime.random.dropout_keys import stable_hash
 from lorapass.runtime.random.generators import random_states, set_random_states
 from lorapass.runtime.torch_internals import keystr, tree_flatten_with_path
-from lorapass.runtime.transports.failures import reporting_peers
+from lorapass.runtime.transports.failures import explaining_lost_ranks
 
 
 def require_same(
@@ -53,7 +53,7 @@ def agree_on_call(inputs: Any, training: bool, group: dist.ProcessGroup | None =
     states = random_states()
     own = torch.tensor([stable_hash(sorted(facts.items())), _checksum(torch.cat(states))])
     everyone = own.new_empty(dist.get_world_size(group), len(own))
-    with reporting_peers():
+    with explaining_lost_ranks():
         dist.all_gather(list(everyone), own, group)
     same_facts, same_random_state = (everyone == own).all(0)
     if not same_facts:
@@ -81,6 +81,6 @@ def _checksum(tensor: Tensor) -> int:
 
 def from_everyone(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     values = [None] * dist.get_world_size(group)
-    with reporting_peers():
+    with explaining_lost_ranks():
         dist.all_gather_object(values, value, group or host_group())
     return values

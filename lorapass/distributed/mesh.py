@@ -15,7 +15,7 @@ from lorapass.distributed.backends import own_group, timeout
 from lorapass.distributed.coordinate import MeshCoordinate
 from lorapass.distributed.process_group import start_process_group
 from lorapass.errors import PlanError
-from lorapass.runtime.transports.failures import reporting_peers
+from lorapass.runtime.transports.failures import explaining_lost_ranks
 from lorapass.runtime.transports.group import Group, open_group
 
 _DIMS = ("dp", "pp", "tp")
@@ -40,7 +40,7 @@ def join(plan: Plan) -> Mesh:
     Under torchrun it also starts the process group.
     """
     if not dist.is_initialized() and launch_env.world_size() > 1:
-        with reporting_peers():
+        with explaining_lost_ranks():
             start_process_group(timeout())
         atexit.register(_leave)
     ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -74,7 +74,7 @@ def _new_mesh(plan: Plan) -> Mesh:
     shape = tuple(getattr(plan, dim) for dim in _DIMS)
     grid, groups = torch.arange(plan.world_size, device="cpu").view(shape), {}
     for dim in (dim for dim in _DIMS if getattr(plan, dim) > 1):
-        with reporting_peers():
+        with explaining_lost_ranks():
             process_group = own_group(grid.movedim(_DIMS.index(dim), -1).flatten(0, 1).tolist())
         # Stages only ever send through torch's own schedules.
         groups[dim] = open_group(process_group, "off" if dim == "pp" else plan.mc2)

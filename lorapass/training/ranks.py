@@ -111,7 +111,7 @@ class Ranks:
     def _talking(self) -> Iterator[Any]:
         import torch.distributed as dist
 
-        from lorapass.runtime.transports.failures import reporting_peers
+        from lorapass.runtime.transports.failures import explaining_lost_ranks
 
-        with reporting_peers():
+        with explaining_lost_ranks():
             yield dist

@@ -32,13 +32,13 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return (left @ right).float()
 
 
-def float_arithmetic(compute_dtype: torch.dtype) -> torch.dtype:
+def float_compute_dtype(compute_dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if compute_dtype == torch.int16 else compute_dtype
 
 
 @contextlib.contextmanager
-def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """Turn off autograd and autocast. Entering the latter is too slow to do for nothing."""
+def without_autograd_or_autocast(device: torch.device) -> Iterator[None]:
+    """A context for a kernel's own ops. Switching autocast off is too slow to do for nothing."""
     with torch.no_grad():
         if not torch.is_autocast_enabled(device.type):
             yield

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
-from lorapass.runtime.kernels.products import float_arithmetic, multiply, plain_arithmetic
+from lorapass.runtime.kernels.products import (
+    float_compute_dtype,
+    multiply,
+    without_autograd_or_autocast,
+)
 
 
 class PyTorchKernel:
@@ -25,9 +29,9 @@ class PyTorchKernel:
         compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
-        compute_dtype = float_arithmetic(compute_dtype)
+        compute_dtype = float_compute_dtype(compute_dtype)
         projections: list[Tensor | None] = []
-        with plain_arithmetic(x.device):
+        with without_autograd_or_autocast(x.device):
             for part, output in zip(parts, outputs, strict=True):
                 projection = part.half_buffer if part.a is None else _masked(x, part) @ part.a.T
                 self._write_output(output, x, part, projection, compute_dtype, accumulate)
@@ -44,9 +48,9 @@ class PyTorchKernel:
         compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
-        compute_dtype = float_arithmetic(compute_dtype)
+        compute_dtype = float_compute_dtype(compute_dtype)
         adapter_grads: list[AdapterGrads | None] = []
-        with plain_arithmetic(grads[0].device):
+        with without_autograd_or_autocast(grads[0].device):
             total = None if grad_x is None else grad_x.float()
             for part, grad, projection in zip(parts, grads, projections, strict=True):
                 if total is not None:

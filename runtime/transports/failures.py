@@ -38,7 +38,7 @@ def hung(who: str) -> PeerError:
 
 
 @contextlib.contextmanager
-def reporting_peers() -> Iterator[None]:
+def explaining_lost_ranks() -> Iterator[None]:
     """Turn a failure of torch.distributed's connections into a `PeerError`."""
     try:
         yield

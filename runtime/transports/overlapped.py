@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lorapass.runtime.transports.failures import reporting_peers
+from lorapass.runtime.transports.failures import explaining_lost_ranks
 from lorapass.runtime.transports.interface import Consume, Produce, even_spans, length, new_sums
 
 # Of an all-reduce, the last piece cannot be hidden.
@@ -55,7 +55,7 @@ class Overlapped:
         sums, works = new_sums(like, spans[-1].stop, width), []
         for span in even_spans(len(sums), min(_REDUCED_PIECES, max(len(sums), 1))):
             produce(sums[span], span, False)
-            with reporting_peers():
+            with explaining_lost_ranks():
                 works.append(dist.all_reduce(sums[span], group=self._group, async_op=True))
         _wait(works)
         return sums
@@ -63,7 +63,7 @@ class Overlapped:
     def _exchange(self, turn: int, sent: Tensor, received: Tensor) -> list[Any]:
         if sent.device not in self._connected:
             # NCCL connects in a group's first call, which a rank with no rows would not make.
-            with reporting_peers():
+            with explaining_lost_ranks():
                 dist.all_reduce(sent.new_zeros(1), group=self._group)
             self._connected.add(sent.device)
         ends = ((dist.irecv, received, self._rank - turn), (dist.isend, sent, self._rank + turn))
@@ -72,11 +72,11 @@ class Overlapped:
             for op, tensor, peer in ends
             if tensor.numel()
         ]
-        with reporting_peers():
+        with explaining_lost_ranks():
             return dist.batch_isend_irecv(ops) if ops else []
 
 
 def _wait(works: list[Any]) -> None:
-    with reporting_peers():
+    with explaining_lost_ranks():
         for work in works:
             work.wait()

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorapass.runtime.transports.failures import reporting_peers
+from lorapass.runtime.transports.failures import explaining_lost_ranks
 from lorapass.runtime.transports.interface import Consume, Produce, length, new_sums
 
 
@@ -19,7 +19,7 @@ class Plain:
 
     def gather(self, own: Tensor, spans: Sequence[slice], consume: Consume) -> None:
         padded = own.new_empty(len(spans), max(map(length, spans)), own.shape[1])
-        with reporting_peers():
+        with explaining_lost_ranks():
             dist.all_gather(list(padded), _padded(own, padded.shape[1]), self._group)
         whole = padded.flatten(0, 1)
         if len(whole) != spans[-1].stop:
@@ -29,13 +29,13 @@ class Plain:
     def scatter(self, produce: Produce, spans: Sequence[slice], like: Tensor, width: int) -> Tensor:
         term = whole_term(produce, spans, like, width)
         own = new_sums(like, max(map(length, spans)), width)
-        with reporting_peers():
+        with explaining_lost_ranks():
             dist.reduce_scatter(own, [_padded(term[s], len(own)) for s in spans], group=self._group)
         return own[: length(spans[self._group.rank()])]
 
     def reduce(self, produce: Produce, spans: Sequence[slice], like: Tensor, width: int) -> Tensor:
         sums = whole_term(produce, spans, like, width)
-        with reporting_peers():
+        with explaining_lost_ranks():
             dist.all_reduce(sums, group=self._group)
         return sums
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from lorapass.errors import PeerError
-from lorapass.runtime.transports.failures import hung, reporting_peers, timeout_seconds
+from lorapass.runtime.transports.failures import explaining_lost_ranks, hung, timeout_seconds
 
 FOLDER_VARIABLE = "LORAPASS_SHM_DIR"
 _SEMAPHORE_BYTES = 64
@@ -163,6 +163,6 @@ def _has_ended(pid: int) -> bool:
 
 def _exchange(group: dist.ProcessGroup, value: Any) -> list[Any]:
     values = [None] * group.size()
-    with reporting_peers():
+    with explaining_lost_ranks():
         dist.all_gather_object(values, value, group)
     return values

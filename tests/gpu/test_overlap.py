@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lorapass.errors import PeerError
-from lorapass.runtime.transports.failures import reporting_peers
+from lorapass.runtime.transports.failures import explaining_lost_ranks
 from lorapass.runtime.transports.interface import even_spans, gathered
 from lorapass.runtime.transports.overlapped import Overlapped
 
@@ -108,5 +108,5 @@ def test_sums(stream, rank, method, monkeypatch):
     ],
 )
 def test_a_backends_error_keeps_its_cause(cause, message):
-    with pytest.raises(PeerError, match=message), reporting_peers():
+    with pytest.raises(PeerError, match=message), explaining_lost_ranks():
         raise RuntimeError(cause)

@@ -21,7 +21,7 @@ from lorapass.runtime.kernels.gpu.programs.dropout import MaskWords
 from lorapass.runtime.kernels.gpu.weights import stored
 from lorapass.runtime.kernels.grouped import SortedRows
 from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
-from lorapass.runtime.kernels.products import float_arithmetic
+from lorapass.runtime.kernels.products import float_compute_dtype
 from lorapass.runtime.quant.dense import Dense
 from lorapass.runtime.quant.format import ceil_div
 from lorapass.runtime.random.dropout_hash import Mask
@@ -52,12 +52,12 @@ class TritonExperts:
         y: Tensor | None,
         compute_dtype: torch.dtype,
     ) -> Tensor | None:
-        products, h = _Products(rows, float_arithmetic(compute_dtype)), None
+        products, h = _Products(rows, float_compute_dtype(compute_dtype)), None
         if stack.a is not None:
             h = _new_fp32(x, rows.count, stack.a.shape[1])
             products.write(h, x, rows.sources, _dense(stack.a), False, input_mask=stack.mask)
         if y is not None:
-            terms = _room_for(y, rows, rows.targets)
+            terms = _buffer_for(y, rows, rows.targets)
             products.write(terms, x, rows.sources, stack, False, _Term(h, stack.b, stack.scale))
             _collect(y, terms, rows.targets, rows.factors)
         return h
@@ -73,13 +73,13 @@ class TritonExperts:
         grad_factors: Tensor | None,
         compute_dtype: torch.dtype,
     ) -> AdapterGrads:
-        compute_dtype = float_arithmetic(compute_dtype)
+        compute_dtype = float_compute_dtype(compute_dtype)
         products, grad, u = _Products(rows, compute_dtype), grad.to(compute_dtype), None
         if stack.b is not None:
             u = _new_fp32(grad, rows.count, stack.b.shape[2])
             products.write(u, grad, rows.targets, _dense(stack.b), True)
         if grad_x is not None:
-            terms = _room_for(grad_x, rows, rows.sources)
+            terms = _buffer_for(grad_x, rows, rows.sources)
             adapter = _Term(u, stack.a, stack.scale, stack.mask)
             products.write(terms, grad, rows.targets, stack, True, adapter)
             if grad_factors is not None:
@@ -141,7 +141,7 @@ def _new_fp32(like: Tensor, *shape: Any) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
-def _room_for(result: Tensor, rows: SortedRows, places: Tensor | None) -> Tensor:
+def _buffer_for(result: Tensor, rows: SortedRows, places: Tensor | None) -> Tensor:
     """For the sorted rows' products: `result` itself, if they need no `_collect`."""
     if places is None and rows.factors is None:
         return result

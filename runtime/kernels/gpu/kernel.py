@@ -10,7 +10,7 @@ from lorapass.runtime.kernels.gpu.experts import TritonExperts
 from lorapass.runtime.kernels.gpu.operations import TritonOperations
 from lorapass.runtime.kernels.gpu.weights import multiply_fused
 from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
-from lorapass.runtime.kernels.products import float_arithmetic, plain_arithmetic
+from lorapass.runtime.kernels.products import float_compute_dtype, without_autograd_or_autocast
 from lorapass.runtime.kernels.pytorch import PyTorchKernel
 
 # Up to here a product is bound by reading the weight, and the buffer would be 9 times the traffic.
@@ -32,10 +32,10 @@ class TritonKernel(PyTorchKernel):
         compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
-        compute_dtype = float_arithmetic(compute_dtype)
+        compute_dtype = float_compute_dtype(compute_dtype)
         if not _wants_buffer(len(x), parts, compute_dtype):
             return super().forward(x, parts, outputs, compute_dtype, accumulate)
-        with plain_arithmetic(x.device):
+        with without_autograd_or_autocast(x.device):
             return buffered.forward(x, parts, outputs, compute_dtype, accumulate)
 
     def backward(
@@ -48,10 +48,10 @@ class TritonKernel(PyTorchKernel):
         compute_dtype: torch.dtype,
         accumulate: bool = False,
     ) -> list[AdapterGrads | None]:
-        compute_dtype = float_arithmetic(compute_dtype)
+        compute_dtype = float_compute_dtype(compute_dtype)
         if not _wants_buffer(len(grads[0]), parts, compute_dtype):
             return super().backward(x, parts, grads, projections, grad_x, compute_dtype, accumulate)
-        with plain_arithmetic(grads[0].device):
+        with without_autograd_or_autocast(grads[0].device):
             return buffered.backward(
                 x, parts, grads, projections, grad_x, compute_dtype, accumulate
             )
