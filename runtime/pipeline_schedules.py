@@ -76,7 +76,8 @@ def _schedule_class(name: str, stages_here: int, ranks: int, microbatches: int) 
         return pipelining.ScheduleInterleaved1F1B
     notice(
         f"{microbatches} micro-batches make no equal rounds on {ranks} ranks, so the interleaved "
-        "stages run all forwards first, which takes more memory"
+        "stages run all forwards first, which takes more memory. "
+        f"A multiple of {ranks} micro-batches avoids that."
     )
     return pipelining.ScheduleLoopedBFS
 
