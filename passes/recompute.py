@@ -42,7 +42,8 @@ class Recompute:
             if not _trains(region):
                 continue
             if changed := _changed_inputs(region):
-                reason = f"its input {changed[0].name} is changed in place, so it is kept"
+                cost = "it is not recomputed, so it keeps its activations"
+                reason = f"{cost}: its input {changed[0].name} is changed in place"
                 program.skip(f"region from {region[0].name}", self, reason)
             else:
                 _wrap(program, region, chosen)

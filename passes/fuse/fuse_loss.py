@@ -73,7 +73,8 @@ class FuseLoss:
                 try:
                     logits = _checked_path(program, node, match.source, list(match.path))
                 except _UnfusableError as error:
-                    program.skip("cross_entropy", self, f"the logits are formed whole: {error}")
+                    cost = "the logits are formed whole, in memory for all tokens and classes"
+                    program.skip("cross_entropy", self, f"{cost}: {error}")
                 else:
                     _defer_returned_logits(program, node, logits)
                     _fuse(program, node, logits)

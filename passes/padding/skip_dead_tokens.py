@@ -62,7 +62,8 @@ class SkipDeadTokens:
             return
         live = _find_live_tokens(program, loss, needs, shortfall, mask)
         if live is None:
-            program.skip("padding", self, "it is computed: the labels or masks come too late")
+            reason = "it is computed, which costs time: the labels or masks come too late"
+            program.skip("padding", self, reason)
             return
         for node in linears:
             if (level := needs.of[node].level) != ALL:

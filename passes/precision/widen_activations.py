@@ -36,7 +36,8 @@ class WidenActivations:
             return
         rewrite = _Widening(program, halves)
         if reason := self._fallback_reason(program, rewrite):
-            program.skip("activations", self, f"they stay in half precision: {reason}")
+            cost = "they stay in half precision, so gradients are less exact"
+            program.skip("activations", self, f"{cost}: {reason}")
         else:
             rewrite.run()
 

@@ -43,7 +43,10 @@ class SplitSequence:
         for node in program.nodes:
             if _is_row(node) and not rewrite.can_split(node.meta["value"][0]):
                 name = program.name_of(sites_of(node)[0][1].weight)
-                program.skip(name, self, "its result is changed in place, or shaped by data")
+                cost = "its tokens are not split, which takes more memory"
+                program.skip(
+                    name, self, f"{cost}: its result is changed in place, or shaped by data"
+                )
             elif _is_row(node):
                 rewrite.scatter(node)
             elif has_trait(node, Trait.EMBEDDING) and type_of(node).shape in streams:
