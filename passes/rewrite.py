@@ -71,7 +71,7 @@ def _rewrite(program: Program, node: fx.Node, rules: Sequence[Rule], by: Pass) -
     for rule in rules:
         for match in rule.pattern.matches(node):
             if rule.hazard is not None and (reason := rule.hazard(match)):
-                program.skip(node.name, by, f"it is left as it is: {reason}")
+                program.skip(node.name, by, f"it is not fused, which is slower, as {reason}")
             elif (new := rule.rewrite(match)) is not None:
                 if new is not node:
                     replace(node, new)
