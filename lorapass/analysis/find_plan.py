@@ -21,6 +21,8 @@ from lorapass.costs.hardware import GPUS_PER_HOST, Hardware
 from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice, own_notices
 from lorapass.runtime.quant.format import ceil_div
+from lorapass.runtime.quant.four_bit import FourBit
+from lorapass.runtime.quant.registry import format_class
 
 Model = nn.Module | str | os.PathLike[str]
 
@@ -294,7 +296,7 @@ def remedies(
     found = found or [changes for changes in steps if changes and fits(changes)][:1]
     if found:
         return found
-    if plan.quant in ("none", "int8"):
+    if not issubclass(format_class(plan.quant), FourBit):
         with contextlib.suppress(PlanError, ModelError):
             packed = PlanEvaluator(
                 evaluator.weightless,
