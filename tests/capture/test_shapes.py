@@ -78,7 +78,12 @@ def with_last_state(x):
     return states + last[:, None]
 
 
-@pytest.mark.parametrize("function", [with_last_state, in_chunks])
+class Scanner(nn.Module):
+    def forward(self, x):
+        return torch.stack([x[:, : index + 1].sum(1) for index in range(x.shape[1])], 1)
+
+
+@pytest.mark.parametrize("function", [with_last_state, in_chunks, Scanner()])
 def test_a_loop_over_the_length_is_one_op(function, notices):
     model = Checked(Around(function))
     for rows, tokens in [(2, 5), (3, 20), (1, 9), (2, 70)]:

@@ -1,8 +1,10 @@
 """Repeated layers get a copy of one trace, and a layer that differs in any way never does."""
 
 import contextlib
+import gc
 import random
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -227,6 +229,27 @@ def stores_input(model, index, layer, x):
     return layer(x)
 
 
+class Notes:
+    def __init__(self, value):
+        self.value = value
+
+
+class LayersWithNotes(Layers):
+    def forward(self, x):
+        x = x * self.first
+        notes = Notes(x * 2)
+        for index, layer in enumerate(self.layers):
+            if index == ODD:
+                notes.value = x * 3
+            x = layer(x, notes)
+        return x
+
+
+def test_an_object_that_is_passed_to_each_layer_must_be_unchanged(stamped):
+    Checked(LayersWithNotes(extra=lambda layer, y, notes: y * notes.value.tanh())).check()
+    assert stamped == [1, 2, 4]
+
+
 def odd_without_gradients(model, index, layer, x):
     with torch.set_grad_enabled(index != ODD):
         y = layer(x)
@@ -271,6 +294,25 @@ def test_each_layer_draws_its_own_random_number(stamped):
     model = Layers(extra=lambda layer, y: y * random.uniform(1, 2))
     Traced(model.forward, lambda module, inputs: module.forward)(torch.ones(2, 3, 4))
     assert stamped == []
+
+
+def test_a_traced_model_is_freed():
+    model = Layers()
+    Traced(model.forward, lambda module, inputs: module.forward)(torch.ones(2, 3, 4))
+    layer = weakref.ref(model.layers[ODD])
+    del model
+    gc.collect()
+    assert layer() is None
+
+
+def test_another_version_of_torch_traces_each_layer_and_says_so(stamped, notices):
+    with (
+        mock.patch("lorapass.capture.dynamo.traced._KNOWN_TORCH", "1.0."),
+        mock.patch("lorapass.capture.dynamo.traced._NODES_THAT_TRACE_SLOWLY", 10),
+    ):
+        Checked(Layers()).check()
+    assert stamped == []
+    assert any("each layer is traced by itself" in each for each in notices())
 
 
 def _described(module):

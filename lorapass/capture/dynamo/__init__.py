@@ -8,7 +8,6 @@ from lorapass.capture.dynamo.graphs import (
 )
 from lorapass.capture.dynamo.settings import (
     MAX_TRACES,
-    has_saved_tensor_hooks,
     help_other_traces,
     own_size_history,
     set_up_dynamo,
@@ -24,7 +23,6 @@ __all__ = [
     "as_program",
     "break_reason",
     "guard_global_hooks",
-    "has_saved_tensor_hooks",
     "help_other_traces",
     "own_size_history",
     "placeholder_results",

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.variables import NewGlobalVariable, SymNodeVariable, UserFunctionVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    NewGlobalVariable,
+    SymNodeVariable,
+    UserFunctionVariable,
+    UserMethodVariable,
+)
 from torch._dynamo.variables.builder import handle_traced_output
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.tensor import TensorVariable
@@ -52,9 +58,12 @@ class OpaqueCalls:
 
     def describe(self, tx: Any, callee: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """A call's arguments as nodes, their examples, and a `_Result` or None for each result."""
-        if type(callee) is not UserFunctionVariable or callee.source is None:
+        if type(callee) not in (UserFunctionVariable, UserMethodVariable):
             raise NotOpaque
         function = callee.get_function()
+        args = [*callee.self_args(), *args]
+        if args and not _reads_self(function.__code__):
+            args[0] = ConstantVariable.create(None)
         if not _is_self_contained(function, tx.output.side_effects, set()):
             raise NotOpaque
         nodes = [list(map(_as_argument, args)), {k: _as_argument(v) for k, v in kwargs.items()}]
@@ -127,6 +136,15 @@ def _is_self_contained(function: Any, effects: Any, seen: set[Any]) -> bool:
         ):
             return False
     return True
+
+
+def _reads_self(code: types.CodeType) -> bool:
+    """Whether a function uses its first argument. A method that does not is one of tensors."""
+    if not code.co_argcount or (name := code.co_varnames[0]) in code.co_cellvars:
+        return True
+    steps = (step for step in dis.get_instructions(code) if "FAST" in step.opname)
+    # One instruction may load two variables.
+    return any(name in step.argrepr.split(", ") for step in steps)
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -94,8 +94,3 @@ def trace_settings() -> dict[str, Any]:
         ignored = {*config.ignore_logging_functions, logging.Logger.warning_once}
         wanted["ignore_logging_functions"] = ignored
     return {name: value for name, value in wanted.items() if hasattr(config, name)}
-
-
-def has_saved_tensor_hooks() -> bool:
-    """Whether the caller packs what autograd saves, as checkpointing and offloading do."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -33,6 +33,8 @@ class Arguments:
         named = tuple((name, self._key(value)) for name, value in kwargs.items())
         self.modes = _modes()
         self.key = (tuple(map(self._key, args)), named, self.modes)
+        if not set(self.nodes).isdisjoint(self.fixed):
+            raise NoTemplate("an argument is also a part of another")
 
     def _key(self, variable: VariableTracker) -> Hashable:
         variable = variable.unwrap()
@@ -57,7 +59,24 @@ class Arguments:
             return self._position(variable), formula(variable.sym_num)  # type: ignore[attr-defined]
         if kind is variables.TensorVariable:
             return self._tensor_key(variable)
+        if issubclass(kind, variables.UserDefinedObjectVariable):
+            return self._object_key(variable)
         raise NoTemplate(f"an argument is a {kind.__name__}")
+
+    def _object_key(self, variable: VariableTracker) -> Hashable:
+        """An object that the trace made must be the very same, with nothing in it changed."""
+        parts: list[VariableTracker] = []
+        VariableTracker.visit(parts.append, variable, side_effects=self._history.side_effects)
+        for part in parts:
+            self.variable_ids.add(id(part))
+            if issubclass(type(part), variables.LocalGeneratorObjectVariable):
+                raise NoTemplate("an argument holds a generator")
+            if part.source is not None:
+                self.paths.append(self._history.paths.of(part.source))
+            if issubclass(type(part), variables.TensorVariable):
+                self.fixed.append(part.as_proxy().node)
+        self._history.keep(variable)
+        return id(variable), sum(self._history.changes[id(part)] for part in parts)
 
     def _tensor_key(self, variable: VariableTracker) -> Hashable:
         node = variable.as_proxy().node

@@ -35,13 +35,13 @@ class History:
         self._guarded: tuple[Any, int] = None, 0
         self.aliases: list[tuple[Path, Path]] = []
         self.changed: list[VariableTracker] = []
+        self.changes = collections.Counter[int]()
         self.escaped: dict[int, VariableTracker] = {}
         self.escaped_nodes: set[fx.Node] = set()
         self._with_attributes: dict[int, VariableTracker] = {}
         self._containers: dict[int, VariableTracker] = {}
         self._era = 0
         self._state: Hashable = None
-        # The ids in a state must not be reused.
         self._kept: list[VariableTracker] = []
 
     @property
@@ -78,6 +78,7 @@ class History:
 
     def note_change(self, variable: VariableTracker, sets_attribute: bool) -> None:
         self.changed.append(variable)
+        self.changes[id(variable)] += 1
         is_new = isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
         if not is_new or id(variable) in self.escaped:
             self._state = None
@@ -86,6 +87,10 @@ class History:
             else:
                 self._containers[id(variable)] = variable
                 self._era += 1
+
+    def keep(self, variable: VariableTracker) -> None:
+        """Keep a variable alive, so that its id stands for no other."""
+        self._kept.append(variable)
 
     def forget_state(self) -> None:
         """Make `state` differ from all earlier ones."""
@@ -110,7 +115,7 @@ class History:
 
     def _difference(self, holder: Any, name: str, value: VariableTracker) -> Hashable:
         if type(value) is not ConstantVariable:
-            self._kept.append(value)
+            self.keep(value)
             return id(holder), name, id(value)
         constant = value.as_python_constant()
         is_real = type(holder.mutation_type) is AttributeMutationExisting

@@ -178,7 +178,8 @@ class Recording:
         """None for a node that all calls share."""
         example = _example(node)
         if node.op != "placeholder":
-            if node in self._history.escaped_nodes or isinstance(example, _SIZES):
+            is_shared = node in self._history.escaped_nodes or node in self._arguments.fixed
+            if is_shared or isinstance(example, _SIZES):
                 return None
             raise NoTemplate("it reads a tensor from elsewhere")
         argument = node.meta["grapharg"]
