@@ -1,7 +1,6 @@
 """Work that Dynamo does at each trace, and that no result of ours depends on."""
 
 import contextlib
-import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +11,14 @@ from torch._dynamo.utils import unpack_iterable
 from torch._dynamo.variables import SliceVariable, TupleVariable, UserDefinedObjectVariable
 
 from lorapass.capture.dynamo.patching import replaced, wrapped
+from lorapass.utils.collector import without_garbage_collection
 
 
 @contextlib.contextmanager
 def without_overhead() -> Iterator[None]:
+    """Leave that work out of one trace."""
     with (
-        _without_collections(),
+        without_garbage_collection(),
         wrapped(SubgraphTracer, "_maybe_preserve_original_meta", _without_stack_trace),
         wrapped(UserDefinedObjectVariable, "mp_subscript_impl", _slicing_cheaply),
         # A header for a log line, for which each source file is tokenized.
@@ -28,18 +29,6 @@ def without_overhead() -> Iterator[None]:
         torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A trace makes many objects and frees few, so collections would find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _without_stack_trace(original: Any, tracer: Any, tx: Any, node: Any) -> None:
