@@ -21,7 +21,7 @@ from lorapass.distributed.mesh import join
 from lorapass.errors import PassError, PeerError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.notices import forget_notices, logger
-from lorapass.runtime.eager import lazy_weight
+from lorapass.runtime.eager import decoding
 from lorapass.utils.text import one_line
 from lorapass.verifying.running import run_and_compare
 from lorapass.verifying.samples import ragged_batch
@@ -181,13 +181,13 @@ def _shares(model, linears, decoded):
 @contextlib.contextmanager
 def _watching_decodes():
     """The ids of the stored weights whose whole matrix is formed."""
-    decoded, decode = set(), lazy_weight.decoded_base
+    decoded, decode = set(), decoding.decoded_base
 
     def watched(site, stored):
         decoded.add(id(stored))
         return decode(site, stored)
 
-    with mock.patch.object(lazy_weight, "decoded_base", watched):
+    with mock.patch.object(decoding, "decoded_base", watched):
         yield decoded
 
 
