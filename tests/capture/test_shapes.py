@@ -1,10 +1,13 @@
 """One trace serves every number of rows and every length, unless that would be wrong."""
 
+import types
+
 import pytest
 import torch
 from torch import nn
 
 from lorapass.capture.dynamo import TraceError
+from lorapass.runtime.core.op import declaration_of
 from tests.capture.tracing import Checked, needs_known_torch
 from tests.support.models import quick_and_slow
 
@@ -91,6 +94,21 @@ def test_a_loop_over_the_length_is_one_op(function, notices):
     (graph,) = model.graphs
     assert sum("opaque" in node.name for node in graph.graph.nodes) == 1
     assert sum("runs as plain PyTorch" in each for each in notices()) == 1
+
+
+def expanding_scan(x):
+    states = [(x[:, index, :, None] * x[:, index, None]).tanh() for index in range(x.shape[1])]
+    return torch.stack(states, 1).sum(-1)
+
+
+def test_a_loop_s_cost_has_what_it_saves_for_backward():
+    model = Checked(Around(expanding_scan))
+    model.check(rows=2, tokens=30)
+    (op,) = (node.target for node in model.graphs[0].graph.nodes if "opaque" in node.name)
+    x = types.SimpleNamespace(elements=2 * 30 * 4, bytes=2 * 30 * 4 * 4)
+    cost = declaration_of(op).cost(types.SimpleNamespace(tensors=[x], result=x), None)
+    # The input, and the result of each tanh.
+    assert cost.extra == pytest.approx(x.bytes + 4 * x.bytes)
 
 
 def test_a_result_whose_size_is_no_input_s_is_not_guessed():

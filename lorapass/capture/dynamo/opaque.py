@@ -1,5 +1,6 @@
 """A function of tensors as one node of the graph, whose results' shapes are found by dry runs."""
 
+import contextlib
 import dis
 import logging
 import types
@@ -20,10 +21,14 @@ from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.flop_counter import FlopCounterMode
 
 from lorapass.capture.dynamo.patching import trying_on_fakes
 from lorapass.capture.dynamo.stamping.examples import memory_of, signature
 from lorapass.errors import ModelError
+from lorapass.runtime.core.op import Declaration
+from lorapass.runtime.core.op_costs import OpCost, streamed
+from lorapass.runtime.core.traits import Trait
 
 # The values that dry runs give to the dynamic sizes: each size has its own.
 _SHORT_RUNS = ((2, 5, 3, 7), (3, 11, 13, 2))
@@ -50,6 +55,18 @@ class _Result(NamedTuple):
         ]
 
 
+class _Behaviour(NamedTuple):
+    """A `_Result` or a tuple of them and of None, and the costs per element of the operands."""
+
+    results: Any
+    saved_bytes: float
+    flops: float
+
+    def cost(self, call: Any, rank: Any) -> OpCost:
+        elements = sum(tensor.elements for tensor in call.tensors)
+        return streamed(call, self.flops * elements, extra=self.saved_bytes * elements)
+
+
 class OpaqueCalls:
     """What is known of the results of opaque functions, for each kind of arguments."""
 
@@ -57,7 +74,7 @@ class OpaqueCalls:
         self._known: dict[Hashable, Any] = {}
 
     def describe(self, tx: Any, callee: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-        """A call's arguments as nodes, their examples, and a `_Result` or None for each result."""
+        """A call's arguments as nodes, their examples, and the function's `_Behaviour`."""
         if type(callee) not in (UserFunctionVariable, UserMethodVariable):
             raise NotOpaque
         function = callee.get_function()
@@ -74,8 +91,8 @@ class OpaqueCalls:
         return nodes, examples, self._known[key]
 
     def call(self, tx: Any, callee: Any, args: Any, kwargs: Any) -> Any:
-        nodes, examples, results = self.describe(tx, callee, args, kwargs)
-        inputs = tree_leaves(examples)
+        nodes, examples, behaviour = self.describe(tx, callee, args, kwargs)
+        inputs, results = tree_leaves(examples), behaviour.results
 
         def fake(result: _Result | None) -> Tensor | None:
             if result is None:
@@ -86,14 +103,14 @@ class OpaqueCalls:
 
         with tx.fake_mode:
             example = tuple(map(fake, results)) if type(results) is tuple else fake(results)
-        op = _opaque_op(callee.get_function(), results)
+        op = _opaque_op(callee.get_function(), behaviour)
         proxy = tx.output.create_proxy("call_function", op, tuple(nodes[0]), nodes[1])
         return handle_traced_output(example, tx, proxy, {}, None, TensorVariable)
 
 
-def _opaque_op(function: Callable[..., Any], results: Any) -> Callable[..., Any]:
+def _opaque_op(function: Callable[..., Any], behaviour: _Behaviour) -> Callable[..., Any]:
     """`function`, with a check of the shapes that the rest of the graph relies on."""
-    expected = results if type(results) is tuple else (results,)
+    expected = _listed(behaviour.results)
 
     def op(*args: Any, **kwargs: Any) -> Any:
         output = function(*args, **kwargs)
@@ -106,7 +123,8 @@ def _opaque_op(function: Callable[..., Any], results: Any) -> Callable[..., Any]
             )
         return output
 
-    op.__name__ = op.__qualname__ = f"opaque_{function.__code__.co_name.strip('<>')}"
+    op.__name__ = op.__qualname__ = f"opaque_{function.__code__.co_name.strip('<>_')}"
+    vars(op)["declaration"] = Declaration(op.__name__, {}, Trait.NONE, cost=behaviour.cost)
     return op
 
 
@@ -194,8 +212,8 @@ def _listed(output: Any) -> tuple[Any, ...]:
     return output if type(output) is tuple else (output,)
 
 
-def _infer(function: Callable[..., Any], examples: Any, env: Any) -> Any:
-    """A `_Result`, or a tuple of them and of None."""
+def _infer(function: Callable[..., Any], examples: Any, env: Any) -> _Behaviour:
+    """Run a function at several sizes. Its costs are taken to grow in step with its operands."""
     # The guard that gave the function away may have replaced a symbol by a number.
     formulas = {
         (index, dim): size.node._expr
@@ -226,7 +244,13 @@ def _infer(function: Callable[..., Any], examples: Any, env: Any) -> Any:
     if len({tuple(each is None for each in _listed(run.output)) for run in runs}) > 1:
         raise NotOpaque
     results = tuple(_result(runs, index, formulas) for index in range(len(_listed(runs[0].output))))
-    return results if type(runs[0].output) is tuple else results[0]
+    # In the last run, the largest size is at its largest.
+    last = runs[-1]
+    return _Behaviour(
+        results if type(last.output) is tuple else results[0],
+        sum(last.saved.values()) / last.elements,
+        last.flops / last.elements,
+    )
 
 
 def _result(runs: list["_DryRun"], index: int, formulas: dict[Any, Any]) -> _Result | None:
@@ -250,22 +274,42 @@ def _result(runs: list["_DryRun"], index: int, formulas: dict[Any, Any]) -> _Res
     return _Result(sizes, order, first.dtype, first.device, first.requires_grad)
 
 
+@contextlib.contextmanager
+def _noting_saved_tensors(note: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Dynamo suspends such hooks while it traces an op."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
 class _DryRun(TorchFunctionMode):
     """A call on fake tensors. It fails if the function reads data or any tensor of its own."""
 
     def __init__(self, function: Any, examples: Any, value_of: Callable[[Any], int]) -> None:
         super().__init__()
         self.value_of, self.op_count = value_of, 0
+        # The bytes of each storage that backward needs.
+        self.saved: dict[int | None, int] = {}
         with trying_on_fakes():
             args, kwargs = tree_map(self._concrete, examples)
             inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-            with self:
+            counter = FlopCounterMode(display=False)
+            with self, counter, _noting_saved_tensors(self._save):
                 self.output = function(*args, **kwargs)
+        self.flops = counter.get_total_flops()
+        self.elements = max(sum(each.numel() for each in inputs), 1)
         tensors = [each for each in _listed(self.output) if each is not None]
         memories = [memory_of(each) for each in (*tensors, *inputs)]
         is_shared = None in memories or len(set(memories)) < len(memories)
         if not tensors or is_shared or any(each._version for each in inputs):
             raise NotOpaque
+
+    def _save(self, tensor: Tensor) -> Tensor:
+        self.saved[memory_of(tensor)] = tensor.untyped_storage().nbytes()
+        return tensor
 
     def _concrete(self, value: Any) -> Any:
         if isinstance(value, Tensor):
