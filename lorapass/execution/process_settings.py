@@ -11,7 +11,8 @@ def apply_process_settings(device: torch.device | None = None, user_compiles: bo
 
     Dynamo learns to leave our lazy tensors alone. On a CPU, glibc keeps the pages of freed tensors.
     If the `user_compiles` the model, the settings of Dynamo that our own traces have only while
-    they last become permanent.
+    they last become permanent. Our first trace also wraps Dynamo's `compile_frame`, which stays as
+    it is for every other backend.
     """
     set_up_dynamo()
     if device is not None and device.type == "cpu":

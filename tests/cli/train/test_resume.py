@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lorapass
-from lorapass.execution.int8.choice import Int8Choice
+from lorapass.execution.int8 import Int8Backward
 from tests.cli.runs import adapter_of, checkpoints_of, contents, curve_of, metrics_of, with_flags
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
@@ -170,7 +170,7 @@ def test_a_resumed_run_keeps_the_verdict_on_int8(cli, model, rows, tmp_path, mon
         choice.verdict = True
 
     verdicts = []
-    monkeypatch.setattr(Int8Choice, "settle", settle)
+    monkeypatch.setattr(Int8Backward, "_settle", settle)
     train = ("train", "--model", model, "--data", rows, "--out", tmp_path, "--save-every", 1)
     for steps in (1, 2):
         assert cli(*train, "--steps", steps, "--resume").exit_code == 0
