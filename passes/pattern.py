@@ -72,6 +72,8 @@ class Pattern:
 
     # Given a value and the match so far, yields each way to extend that match over the value.
     extend: Callable[[Any, Match], Iterator[Match]]
+    # False for a node that cannot fit, as far as its target and its op alone tell.
+    may_fit: Callable[[fx.Node], bool] = lambda node: True
 
     def matches(self, value: Any) -> Iterator[Match]:
         """Every way in which it fits `value`, earlier alternatives first."""
@@ -91,7 +93,7 @@ class Pattern:
                 elif _is_same(found.captures[name], value):
                     yield found
 
-        return Pattern(extend)
+        return Pattern(extend, self.may_fit)
 
     def where(self, *predicates: Callable[[Any], Any]) -> "Pattern":
         """Require something of the value. The predicates see only values that fit so far."""
@@ -101,11 +103,13 @@ class Pattern:
                 if all(predicate(value) for predicate in predicates):
                     yield found
 
-        return Pattern(extend)
+        return Pattern(extend, self.may_fit)
 
     def given(self, condition: Callable[[Match], Any]) -> "Pattern":
         """Require something of this pattern's captures. `match.root` is the outermost value."""
-        return Pattern(lambda value, match: filter(condition, self.extend(value, match)))
+        return Pattern(
+            lambda value, match: filter(condition, self.extend(value, match)), self.may_fit
+        )
 
     def used_once(self) -> "Pattern":
         """Require a node that only one other node reads."""
@@ -114,7 +118,8 @@ class Pattern:
     def tagged(self, name: str, constant: Any) -> "Pattern":
         """Capture `constant`, to tell which alternative matched."""
         return Pattern(
-            lambda value, match: (m._capturing(name, constant) for m in self.extend(value, match))
+            lambda value, match: (m._capturing(name, constant) for m in self.extend(value, match)),
+            self.may_fit,
         )
 
     def __or__(self, other: Any) -> "Pattern":
@@ -202,7 +207,7 @@ def op(which: WhichOp, /, *operands: Any, **named: Any) -> Pattern:
             values = (*node.args[:count], *(read_operand(node, each) for each in declared))
             yield from _extend_all(patterns, values, match._with_steps(node))
 
-    return Pattern(extend)
+    return Pattern(extend, is_wanted)
 
 
 def _test_for(which: WhichOp) -> Callable[[fx.Node], bool]:
@@ -233,7 +238,10 @@ def either_order(which: WhichOp, first: Any, second: Any) -> Pattern:
 def one_of(*alternatives: Any) -> Pattern:
     """Any of several patterns or constants, tried from left to right."""
     patterns = [_as_pattern(each) for each in alternatives]
-    return Pattern(lambda value, match: (m for each in patterns for m in each.extend(value, match)))
+    return Pattern(
+        lambda value, match: (m for each in patterns for m in each.extend(value, match)),
+        lambda node: any(each.may_fit(node) for each in patterns),
+    )
 
 
 def through(step: Pattern, inner: Any, name: str | None = None) -> Pattern:
@@ -260,7 +268,7 @@ def through(step: Pattern, inner: Any, name: str | None = None) -> Pattern:
             for found in pattern.extend(source, match._with_steps(*steps)):
                 yield found if name is None else found._capturing(name, steps)
 
-    return Pattern(extend)
+    return Pattern(extend, lambda node: step.may_fit(node) or pattern.may_fit(node))
 
 
 def only_user(value: Any) -> fx.Node | None:

@@ -12,12 +12,13 @@ A whole pass may be no more than this:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
 from lorapass.passes.analysis.aliasing import has_result_between
 from lorapass.passes.ir.edit import erase_unused, replace
-from lorapass.passes.ir.ops import has_trait
+from lorapass.passes.ir.ops import has_trait, op_of
 from lorapass.passes.ir.program import Pass, Program
 from lorapass.passes.ir.values import types_in
 from lorapass.passes.pattern import Match, Pattern, switches_mode
@@ -63,8 +64,25 @@ def apply_rules(program: Program, rules: Sequence[Rule], by: Pass) -> list[Match
     A later match sees the earlier rewrites. The replaced steps stay in the graph for any other
     reader, until `erase_unused`. Skips are reported as those of the pass `by`.
     """
-    tried = (_rewrite(program, node, rules, by) for node in program.nodes if not node._erased)
+    index = _RuleIndex(rules)
+    nodes = (node for node in program.nodes if not node._erased)
+    tried = (_rewrite(program, node, index.rules_for(node), by) for node in nodes)
     return [match for match in tried if match is not None]
+
+
+class _RuleIndex:
+    """The rules that may fit a node, found once for all nodes with its target and its op."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        # By ids, as an op is slow to hash. Each entry holds its target, so that no id is reused.
+        self._found: dict[tuple[int, int], tuple[Any, list[Rule]]] = {}
+
+    def rules_for(self, node: fx.Node) -> Sequence[Rule]:
+        target = node.target if callable(node.target) else None
+        if (key := (id(target), id(op_of(node)))) not in self._found:
+            self._found[key] = target, [r for r in self._rules if r.pattern.may_fit(node)]
+        return self._found[key][1]
 
 
 def _rewrite(program: Program, node: fx.Node, rules: Sequence[Rule], by: Pass) -> Match | None:

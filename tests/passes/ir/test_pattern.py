@@ -178,3 +178,19 @@ def test_the_first_rule_that_accepts_wins_and_erased_nodes_are_passed_over():
     relu = op("relu", ...)
     rules = [Rule(relu, lambda match: None), Rule(relu, erase_reader), Rule(relu, fail)]
     assert len(apply_rules(program, rules, FUSE)) == 1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"),
+    [
+        (op("relu_", ...), 1),
+        (op("relu", ...) | op("sigmoid", ...), 3),
+        (through(op("sigmoid", ...), op("relu_", ...)), 2),
+        (X, 7),
+    ],
+)
+def test_a_rule_is_tried_wherever_its_pattern_fits(pattern, count):
+    program = program_of(lambda a, b: F.relu(F.relu(F.relu(a), inplace=True).sigmoid()))
+    matches = apply_rules(program, [Rule(pattern, lambda match: match.root, None)], FUSE)
+    assert len(matches) == count
+    assert [match.root for match in matches] == list(filter(pattern.match, program.nodes))
