@@ -116,6 +116,8 @@ def run_passes(
     Once it is cut into stages, a pass runs on each stage. A failure in a user's pass, or in any
     pass after one, is a `PassError` that names it.
     """
+    if not part.start:  # Otherwise the earlier passes have left the marks.
+        mark_token_dims(program)
     labels, checker = labels_of(passes), _Checker(program)
     for position in range(len(passes))[part]:
         label = labels[position]
@@ -148,7 +150,6 @@ class _Checker:
     """Runs the verifiers and marks the token dims of new nodes, unless nothing has changed."""
 
     def __init__(self, program: Program) -> None:
-        mark_token_dims(program)
         self._program, self._verifiers = program, {id(program): Verifier(program)}
         self._checked = self._state()
 

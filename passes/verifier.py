@@ -16,7 +16,7 @@ from lorapass.passes.ir.printer import format_node
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.rules import declared_type
 from lorapass.passes.ir.values import is_tensor, tuple_item, type_of, types_in, value_of
-from lorapass.passes.tensor_parallel.layouts import LayoutError, check_layouts
+from lorapass.passes.tensor_parallel.layouts import LayoutError, check_layouts, may_be_parallel
 from lorapass.runtime.core.rules import OperandError
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
@@ -35,6 +35,8 @@ class Verifier:
         self._traced = set(program.graph.nodes)
         # Each node as it was at the last check. Passes replace these parts, and never change them.
         self._checked: dict[fx.Node, tuple[Any, ...]] = {}
+        self._parallel: set[fx.Node] = set()
+        self._autocasts: set[fx.Node] = set()
 
     def check(self, after: str) -> None:
         """Raise `PassError` if the pass named `after` has broken the program.
@@ -44,13 +46,16 @@ class Verifier:
         program, before = self._program, self._checked
         now = {node: _parts_of(node) for node in program.graph.nodes}
         changed = {n for n, parts in now.items() if not _is_same(parts, before.get(n))}
+        kept = now.keys() - changed
+        self._parallel = (self._parallel & kept).union(filter(may_be_parallel, changed))
+        self._autocasts = (self._autocasts & kept).union(filter(_enters_autocast, changed))
         try:
             program.graph.lint()
         except RuntimeError as error:
             raise PassError(f"after {after}: {error}") from None
         self._check_types(changed.union(*(node.users for node in changed)), after)
         try:
-            if not program.is_stage:
+            if self._parallel and not program.is_stage:
                 check_layouts(program.graph)
         except LayoutError as error:
             raise PassError(f"after {after}: {error}\n  {format_node(error.node)}") from None
@@ -63,8 +68,7 @@ class Verifier:
     def _check_types(self, nodes: set[fx.Node], after: str) -> None:
         program = self._program
         # Under autocast, torch's ops give other dtypes than their operands'.
-        switches = (op_name(node) == "_enter_autocast" for node in program.graph.nodes)
-        checks_dtypes = not (program.target.autocast or any(switches))
+        checks_dtypes = not (program.target.autocast or self._autocasts)
         for node in filter(nodes.__contains__, program.graph.nodes):
             is_new = node.op not in ("placeholder", "output") and node not in self._traced
             try:
@@ -73,6 +77,10 @@ class Verifier:
                 _check_type(node, checks_dtypes)
             except (OperandError, PassError) as error:
                 raise PassError(f"after {after}: {error}\n  {format_node(node)}") from error
+
+
+def _enters_autocast(node: fx.Node) -> bool:
+    return op_name(node) == "_enter_autocast"
 
 
 def _type_among_readers(node: fx.Node) -> Any:

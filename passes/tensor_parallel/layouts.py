@@ -24,7 +24,7 @@ class LayoutError(Exception):
 
 def check_layouts(graph: fx.Graph) -> None:
     """Raise `LayoutError` unless a graph with whole inputs is sound, and its results are whole."""
-    if any(map(_may_be_parallel, graph.nodes)):
+    if any(map(may_be_parallel, graph.nodes)):
         layouts, output = _layouts(graph, []), graph.output_node()
         _require(output, dict.fromkeys(output.all_input_nodes, Layout.WHOLE), layouts)
 
@@ -37,7 +37,8 @@ def result_layouts(graph: fx.Graph, inputs: Sequence[Layout]) -> Any:
     return fx.map_arg(graph.output_node().args[0], _layouts(graph, inputs).__getitem__)
 
 
-def _may_be_parallel(node: fx.Node) -> bool:
+def may_be_parallel(node: fx.Node) -> bool:
+    """Whether its op may divide values among ranks. A graph without such a node is sound."""
     is_sharded = getattr(node.target, "sharding", None) is not None
     return is_sharded or has_trait(node, Trait.COLLECTIVE | Trait.REGION)
 
