@@ -67,7 +67,8 @@ def copy_of(program: Program) -> Program:
     graph.output(graph.graph_copy(program.graph, copies))
     names = {copies[node]: name for node, name in program.names.items()}
     holders = {copies[node]: stages for node, stages in program.holders.items() if node in copies}
-    module = fx.GraphModule(program.module, graph)
+    # FX gives each module a subclass of its own. Dynamo's base class puts off generating code.
+    module = type(program.module).__bases__[0](program.module, graph)
     return dataclasses.replace(
         program, module=module, names=names, holders=holders, skipped=list(program.skipped)
     )
