@@ -9,7 +9,7 @@ from lorapass.passes.ir.operands import operands, sites_of
 from lorapass.passes.ir.ops import has_trait, subgraph_of
 from lorapass.passes.ir.rules import Calls
 from lorapass.passes.ir.values import tensor_inputs, tuple_item
-from lorapass.runtime.core.op import declaration_of
+from lorapass.runtime.core.op import Op, declaration_of
 from lorapass.runtime.core.rules import Collective
 from lorapass.runtime.core.traits import Trait
 
@@ -21,9 +21,13 @@ def collectives_of_node(node: fx.Node, names: Mapping[fx.Node, str]) -> Iterator
         inner_names = {inner: names[outer] for inner, outer in inputs if outer in names}
         for inner in body.graph.nodes:
             yield from collectives_of_node(inner, inner_names)
-    elif (op := declaration_of(node.target)) is not None:
+    elif (op := declaration_of(node.target)) is not None and _has_traffic_rule(op):
         for each in op.collectives(Calls(names).call_of(node)):
             yield each if each.name else each._replace(name=_linear_before(node, names))
+
+
+def _has_traffic_rule(op: Op) -> bool:
+    return getattr(op.collectives, "__func__", None) is not Op.collectives
 
 
 def _linear_before(node: fx.Node, names: Mapping[fx.Node, str]) -> str:
