@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import unpack_iterable
@@ -21,6 +22,7 @@ def without_overhead() -> Iterator[None]:
         without_garbage_collection(),
         wrapped(SubgraphTracer, "_maybe_preserve_original_meta", _without_stack_trace),
         wrapped(UserDefinedObjectVariable, "mp_subscript_impl", _slicing_cheaply),
+        wrapped(fx.Graph, "create_node", _without_search_for_sizes),
         # A header for a log line, for which each source file is tokenized.
         replaced(InstructionTranslatorBase, "get_line_of_code_header", lambda *_, **__: ""),
         # The names of all weights below each module, for torch.export.
@@ -34,6 +36,24 @@ def without_overhead() -> Iterator[None]:
 def _without_stack_trace(original: Any, tracer: Any, tx: Any, node: Any) -> None:
     original(tracer, tx, node)
     node.meta.setdefault("stack_trace", "")
+
+
+def _without_search_for_sizes(
+    original: Any,
+    graph: fx.Graph,
+    op: str,
+    target: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    name: str | None = None,
+    type_expr: Any = None,
+) -> fx.Node:
+    """Give a node its arguments afterwards. FX would search them all, only for a warning."""
+    if getattr(graph.owning_module, "_create_node_hooks", None):  # They read the arguments.
+        return original(graph, op, target, args, kwargs, name, type_expr)
+    node = original(graph, op, target, None, None, name, type_expr)
+    node._update_args_kwargs(args or (), kwargs or {})
+    return node
 
 
 def _slicing_cheaply(original: Any, holder: Any, tx: Any, key: Any) -> Any:
