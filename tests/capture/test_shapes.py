@@ -1,6 +1,8 @@
 """One trace serves every number of rows and every length, unless that would be wrong."""
 
 import types
+from typing import ClassVar
+from unittest import mock
 
 import pytest
 import torch
@@ -56,6 +58,16 @@ def test_a_model_that_treats_one_row_otherwise_is_traced_for_it(name, rows):
     for count in rows:
         model.check(count)
     assert len(model.graphs) == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x * 2 if x.shape[0] * x.shape[1] > 3 else x, lambda x: x * len(x.flatten(0, 1)[:4])],
+)
+def test_a_single_row_may_matter_only_when_it_is_short(function):
+    model = Checked(Around(function))
+    model.check(rows=3, tokens=5)
+    model.check(rows=1, tokens=2)
 
 
 def scan(x, decay=0.5):
@@ -136,6 +148,57 @@ def with_other_decay(x):
 
 def test_a_loop_that_reads_what_the_trace_has_set_is_no_op():
     Checked(Around(with_other_decay)).check()
+
+
+def scan_with(decay):
+    def scan_by_default(x, decay=decay):
+        return scan(x, decay)[0]
+
+    return scan_by_default
+
+
+def test_loops_with_one_code_differ_by_their_defaults():
+    layers = nn.Sequential(Around(scan_with(0.5)), Around(scan_with(0.25)))
+    model = Checked(layers)
+    model.check()
+    model.change(lambda each: setattr(each[0], "function", scan_with(0.75)))
+    model.check()
+
+
+def test_a_loop_may_treat_one_row_otherwise():
+    model = Checked(Around(lambda x: scan(x)[0].squeeze()))
+    for rows in (3, 1):
+        model.check(rows)
+
+
+class Log:
+    states: ClassVar[list] = []
+
+
+def scan_into(x, states):
+    states.append(scan(x)[1])
+    return x * 2
+
+
+def scan_into_log(x):
+    Log.states.append(scan(x)[1])
+    return x * 2
+
+
+class Collecting(nn.Module):
+    def forward(self, x):
+        states = [] if self.training else None
+        return scan_into(x, states) + sum(states)[..., None, :]
+
+
+def test_a_loop_writes_to_a_list_that_it_is_given():
+    Checked(Around(Collecting())).check()
+
+
+def test_dry_runs_leave_nothing_in_a_loop_s_outer_state():
+    with mock.patch.object(Log, "states", []):
+        Checked(Around(scan_into_log)).check()
+        assert len(Log.states) == 2
 
 
 def test_a_first_single_row_may_break_the_graph():

@@ -290,6 +290,30 @@ def test_layers_that_read_or_write_more_than_their_input(name):
     assert [each.window for each in model.model.layers] == [e.window for e in model.plain.layers]
 
 
+def singled_out(model):
+    odd = model.layers[ODD]
+    model.shared.layer, model.shared.bias, model.shared.members = odd, odd.linear.bias, {odd}
+    odd.mark = True
+    for layer in model.layers:
+        layer.method = torch.Tensor.cos if layer is odd else torch.Tensor.sin
+    return model
+
+
+UNGUARDED_QUESTIONS = {
+    "is": lambda layer, y: -y if layer is layer.shared.layer else y,
+    "equals": lambda layer, y: -y if layer == layer.shared.layer else y,
+    "in a set": lambda layer, y: -y if layer in layer.shared.members else y,
+    "same weight": lambda layer, y: -y if layer.linear.bias is layer.shared.bias else y,
+    "__dict__": lambda layer, y: -y if layer.__dict__.get("mark") else y,
+    "unbound method": lambda layer, y: layer.method(y),
+}
+
+
+@pytest.mark.parametrize("name", UNGUARDED_QUESTIONS)
+def test_layers_differ_in_ways_that_dynamo_does_not_guard(name):
+    Checked(singled_out(Layers(extra=UNGUARDED_QUESTIONS[name]))).check()
+
+
 def test_each_layer_draws_its_own_random_number(stamped):
     model = Layers(extra=lambda layer, y: y * random.uniform(1, 2))
     Traced(model.forward, lambda module, inputs: module.forward)(torch.ones(2, 3, 4))

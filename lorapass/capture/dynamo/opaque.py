@@ -1,17 +1,15 @@
 """A function of tensors as one node of the graph, whose results' shapes are found by dry runs."""
 
 import contextlib
-import dis
-import logging
-import types
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import (
     ConstantVariable,
-    NewGlobalVariable,
     SymNodeVariable,
     UserFunctionVariable,
     UserMethodVariable,
@@ -20,9 +18,11 @@ from torch._dynamo.variables.builder import handle_traced_output
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
+from lorapass.capture.dynamo.bytecode import CONSTANTS, defaults_of, is_self_contained, reads_self
 from lorapass.capture.dynamo.patching import trying_on_fakes
 from lorapass.capture.dynamo.stamping.examples import memory_of, signature
 from lorapass.errors import ModelError
@@ -33,7 +33,6 @@ from lorapass.runtime.core.traits import Trait
 # The values that dry runs give to the dynamic sizes: each size has its own.
 _SHORT_RUNS = ((2, 5, 3, 7), (3, 11, 13, 2))
 _LONG = 2053
-_CONSTANTS = (int, float, str, torch.dtype, torch.device, types.NoneType)
 
 
 class NotOpaque(Exception):
@@ -79,9 +78,9 @@ class OpaqueCalls:
             raise NotOpaque
         function = callee.get_function()
         args = [*callee.self_args(), *args]
-        if args and not _reads_self(function.__code__):
+        if args and not reads_self(function.__code__):
             args[0] = ConstantVariable.create(None)
-        if not _is_self_contained(function, tx.output.side_effects, set()):
+        if not is_self_contained(function, tx.output.side_effects, set()):
             raise NotOpaque
         nodes = [list(map(_as_argument, args)), {k: _as_argument(v) for k, v in kwargs.items()}]
         examples = tree_map(_example, nodes)
@@ -103,9 +102,17 @@ class OpaqueCalls:
 
         with tx.fake_mode:
             example = tuple(map(fake, results)) if type(results) is tuple else fake(results)
+        if defaults_of(callee.get_function()) and (source := callee.get_source()) is not None:
+            # Dynamo guards only the code, which functions with other defaults may share.
+            install_guard(source.make_guard(GuardBuilder.ID_MATCH))
         op = _opaque_op(callee.get_function(), behaviour)
         proxy = tx.output.create_proxy("call_function", op, tuple(nodes[0]), nodes[1])
         return handle_traced_output(example, tx, proxy, {}, None, TensorVariable)
+
+
+def is_opaque_call(node: fx.Node) -> bool:
+    """Whether a node runs a function that `OpaqueCalls` has made one op of."""
+    return getattr(node.target, "__module__", None) == __name__
 
 
 def _opaque_op(function: Callable[..., Any], behaviour: _Behaviour) -> Callable[..., Any]:
@@ -128,50 +135,6 @@ def _opaque_op(function: Callable[..., Any], behaviour: _Behaviour) -> Callable[
     return op
 
 
-def _is_self_contained(function: Any, effects: Any, seen: set[Any]) -> bool:
-    """Whether it and its module's helpers use no state, which the trace might hold back."""
-    seen.add(function)
-    code, scope = function.__code__, function.__globals__
-    steps = list(_instructions(code))
-    if any(step.opname in ("STORE_GLOBAL", "STORE_ATTR") for step in steps):
-        return False
-    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    stored = (
-        each
-        for key, each in effects.store_attr_mutations.items()
-        if isinstance(key, NewGlobalVariable)
-    )
-    if code.co_freevars or any(names & each.keys() for each in stored):
-        return False
-    for value in (scope[name] for name in names if name in scope):
-        if value in effects and effects.is_modified(effects[value]):
-            return False
-        if isinstance(value, types.FunctionType) and value.__globals__ is scope:
-            if value not in seen and not _is_self_contained(value, effects, seen):
-                return False
-        elif not (
-            callable(value) or isinstance(value, (*_CONSTANTS, types.ModuleType, logging.Logger))
-        ):
-            return False
-    return True
-
-
-def _reads_self(code: types.CodeType) -> bool:
-    """Whether a function uses its first argument. A method that does not is one of tensors."""
-    if not code.co_argcount or (name := code.co_varnames[0]) in code.co_cellvars:
-        return True
-    steps = (step for step in dis.get_instructions(code) if "FAST" in step.opname)
-    # One instruction may load two variables.
-    return any(name in step.argrepr.split(", ") for step in steps)
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
 def _as_argument(variable: Any) -> Any:
     variable = variable.realize()
     if type(variable) in (TensorVariable, SymNodeVariable):
@@ -185,7 +148,7 @@ def _as_argument(variable: Any) -> Any:
         return variable.python_type()(map(_as_argument, variable.items))
     if variable.is_python_constant():
         value = variable.as_python_constant()
-        if isinstance(value, _CONSTANTS):
+        if isinstance(value, CONSTANTS):
             return value
     raise NotOpaque
 
@@ -285,6 +248,16 @@ def _noting_saved_tensors(note: Callable[[Tensor], Tensor]) -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
+class _RandomOps(TorchDispatchMode):
+    """Notes whether any op draws random numbers."""
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= torch.Tag.nondeterministic_seeded in func.tags
+        return func(*args, **(kwargs or {}))
+
+
 class _DryRun(TorchFunctionMode):
     """A call on fake tensors. It fails if the function reads data or any tensor of its own."""
 
@@ -295,10 +268,18 @@ class _DryRun(TorchFunctionMode):
         self.saved: dict[int | None, int] = {}
         with trying_on_fakes():
             args, kwargs = tree_map(self._concrete, examples)
-            inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-            counter = FlopCounterMode(display=False)
-            with self, counter, _noting_saved_tensors(self._save):
+            leaves, structure = tree_flatten((args, kwargs))
+            inputs = [each for each in leaves if isinstance(each, Tensor)]
+            counter, random_ops = FlopCounterMode(display=False), _RandomOps()
+            with self, random_ops, counter, _noting_saved_tensors(self._save):
                 self.output = function(*args, **kwargs)
+        leaves_now, structure_now = tree_flatten((args, kwargs))
+        if structure_now != structure or any(map(operator.is_not, leaves, leaves_now)):
+            # It writes to a list, of which the op would get a copy.
+            raise NotOpaque
+        if random_ops.seen and not any(each.requires_grad for each in inputs):
+            # Each stage of a pipeline may compute for itself what depends on no weight.
+            raise NotOpaque
         self.flops = counter.get_total_flops()
         self.elements = max(sum(each.numel() for each in inputs), 1)
         tensors = [each for each in _listed(self.output) if each is not None]

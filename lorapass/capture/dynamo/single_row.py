@@ -7,7 +7,7 @@ one row is traced as if it had two, and by itself if the check fails.
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from lorapass.capture.dynamo.opaque import is_opaque_call
 from lorapass.capture.dynamo.patching import trying_on_fakes, wrapped
 from lorapass.capture.dynamo.stamping.flatten import stamp
 
@@ -105,26 +106,35 @@ class RowProof:
             for symbol in self._rows
         ):
             return False
-        one_row = _OneRow(env, self._rows)
-        if self._as_two and not all(one_row.of(guard.expr) for guard in env.guards):
+        as_given = _OneRow(self._rows, env.backed_var_to_val)
+        if self._as_two and not as_given.meets(env.guards):
             return False
+        # With two rows `rows * tokens > 3` always holds, so it has no guard.
+        least = {symbol: env.var_to_range[symbol].lower for symbol in env.backed_var_to_val}
+        shortest = _OneRow(self._rows, least)
         parts = (part for part in output.nn_modules.values() if isinstance(part, fx.GraphModule))
         graphs = (output.graph, *(part.graph for part in parts))
+        nodes = [node for graph in graphs for node in graph.nodes]
         try:
-            return all(one_row.of(asked) == outcome for asked, outcome in self._branches) and all(
-                one_row.suits(node) for graph in graphs for node in graph.nodes
+            cases = (as_given, shortest) if shortest.meets(env.guards) else (as_given,)
+            return (
+                all(
+                    case.of(asked) == outcome for case in cases for asked, outcome in self._branches
+                )
+                and all(case.suits(node) for case in cases for node in nodes)
+                and all(shortest.runs_as_traced(node) for node in nodes if is_opaque_call(node))
             )
         except Exception:
             return False
 
 
 class _OneRow:
-    """What a trace's sizes come to with one row."""
+    """What a trace's sizes come to with one row, if its other symbols have these `values`."""
 
-    def __init__(self, env: Any, rows: set[sympy.Symbol]) -> None:
+    def __init__(self, rows: set[sympy.Symbol], values: Mapping[Any, Any]) -> None:
         self._rows = rows
         self._one = dict.fromkeys(rows, sympy.S.One)
-        self._values = {**env.backed_var_to_val, **self._one}
+        self._values = {**values, **self._one}
         self._powers: dict[Any, int | None] = {}
 
     def of(self, expression: Any) -> Any:
@@ -132,6 +142,12 @@ class _OneRow:
         if isinstance(value, sympy.logic.boolalg.Boolean):
             return bool(value)
         return int(value) if value.is_integer else float(value)
+
+    def meets(self, guards: Iterable[Any]) -> bool:
+        try:
+            return all(self.of(guard.expr) for guard in guards)
+        except (ZeroDivisionError, TypeError):
+            return False
 
     def suits(self, node: fx.Node) -> bool:
         """Whether the formula for a node's size or shape is right for one row too.
@@ -149,6 +165,11 @@ class _OneRow:
         is_known = None not in powers and isinstance(result, Tensor)
         if is_known and self._power(result) == max(powers) and "squeeze" not in _name(node):  # type: ignore[type-var]
             return True
+        return self.runs_as_traced(node)
+
+    def runs_as_traced(self, node: fx.Node) -> bool:
+        """Whether a node's op, run on fake tensors, gives the shapes that the trace has for it."""
+        result = node.meta.get("example_value")
         with trying_on_fakes():
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._concrete_value)
             if node.op == "call_method":

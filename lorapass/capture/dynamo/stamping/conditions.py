@@ -2,9 +2,9 @@
 
 import collections
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,18 @@ from lorapass.capture.dynamo.stamping.paths import Path, define, expression, fol
 
 _SCALARS = (int, bool, str, bytes, type(None))
 _CONTAINERS = (list, tuple, set, frozenset, dict)
-_SINGLETONS = (type, types.ModuleType, torch.dtype, types.CodeType)
+_SINGLETONS = (
+    type, types.ModuleType, torch.dtype, types.CodeType, types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)  # fmt: skip
+# Each lookup makes a new one, and Dynamo guards only the object that it is bound to.
+_BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 _SAME_OBJECT = "id({0}) == {1}"
 _SAME_TYPE = "type({0}) is {1}"
 _SAME_TEXT = "repr({0}) == {1}"
 _SAME_KEYS = "list({0}) == {1}"
+_NO_ATTRIBUTE = "{1} not in {0}.__dict__"
 _SAME_TENSOR = "({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.requires_grad) == {1}"
 
 # Dynamo's guards, by what they ask beyond the checks that every value gets.
@@ -45,6 +51,27 @@ class Check(NamedTuple):
     path: Path
     test: str
     expected: Any = None
+
+
+class Question(NamedTuple):
+    """What a trace found out about the value at `path`, for which Dynamo adds no guard.
+
+    That is which object it is, which attributes it has, or whether it has the attribute `name`.
+    """
+
+    path: Path
+    about: Literal["identity", "attributes"]
+    name: str | None = None
+
+    def checks(self, value: Any) -> Iterator[Check]:
+        if self.about == "identity":
+            if not _is_literal(value) or isinstance(value, list | set):
+                yield Check(self.path, _SAME_OBJECT, id(value))
+        elif self.name is None:
+            yield Check(self.path, "list({0}.__dict__) == {1}", list(vars(value)))
+        else:
+            test = "{1} in {0}.__dict__" if self.name in vars(value) else _NO_ATTRIBUTE
+            yield Check(self.path, test, self.name)
 
 
 @dataclass
@@ -86,15 +113,20 @@ class Reads:
         guards: Iterable[tuple[Path, list[Guard]]],
         ordered: Collection[Path],
         in_graph: Collection[int],
+        questions: Iterable[Question],
     ) -> Iterator[Check]:
         """Dynamo's `guards`, and for every value read its type and what else defines it.
 
         `ordered` are the dicts whose order mattered, `in_graph` the ids of objects in the nodes.
+        `questions` are those that the call asked.
         """
         by_path: dict[Path, list[Check]] = collections.defaultdict(list)
         for path, found in guards:
             value = self.add(path)
             by_path[path] += (check for each in found for check in _guard_checks(path, each, value))
+        for question in questions:
+            if is_within(question.path, self.root):
+                by_path[question.path] += question.checks(self.add(question.path))
         for path, value in list(self.values.items()):
             by_path[path][:0] = _value_checks(path, value)
             if id(value) in in_graph and not _is_literal(value):
@@ -158,6 +190,8 @@ def _value_checks(path: Path, value: Any) -> Iterator[Check]:
         elif isinstance(value, types.FunctionType):
             identities = (value.__code__, id(value.__globals__))
             yield Check(path, "({0}.__code__, id({0}.__globals__)) == {1}", identities)
+        elif isinstance(value, _BUILTIN_METHODS):
+            yield Check(path, "{0}.__name__ == {1}", value.__name__)
         elif isinstance(value, _CONTAINERS) and path[-1] != "{0}.__dict__":
             yield Check(path, "len({0}) == {1}", len(value))
 
@@ -179,7 +213,7 @@ def _guard_checks(path: Path, guard: Guard, value: Any) -> Iterator[Check]:
         test = "{1} in {0}" if options["key"] in value else "{1} not in {0}"
         yield Check(path, test, options["key"])
     elif name == "NOT_PRESENT_IN_GENERIC_DICT":
-        yield Check(path, "{1} not in {0}.__dict__", options["attr"])
+        yield Check(path, _NO_ATTRIBUTE, options["attr"])
     elif name == "HASATTR":
         test = "hasattr({0}, {1})" if hasattr(value, options["attr"]) else "not hasattr({0}, {1})"
         yield Check(path, test, options["attr"])
@@ -223,7 +257,7 @@ def matcher(conditions: Conditions, root: Path) -> Callable[[nn.Module, Any, Any
     script = Script(root)
     seen = set()
     for path, test, expected in conditions.checks:
-        key = (path, test, expected if isinstance(expected, str) else None)
+        key = (path, test, expected if isinstance(expected, Hashable) else None)
         if key not in seen:
             seen.add(key)
             script.require(test.format(script.load(path), script.constant(expected)))

@@ -15,6 +15,7 @@ from torch._dynamo.variables.base import (
 )
 from torch._guards import Guard, Source
 
+from lorapass.capture.dynamo.stamping.conditions import Question
 from lorapass.capture.dynamo.stamping.paths import Path, Paths
 
 
@@ -34,6 +35,7 @@ class History:
         self._children: dict[Path, list[Path]] = collections.defaultdict(list)
         self._guarded: tuple[Any, int] = None, 0
         self.aliases: list[tuple[Path, Path]] = []
+        self.questions: list[Question] = []
         self.changed: list[VariableTracker] = []
         self.changes = collections.Counter[int]()
         self.escaped: dict[int, VariableTracker] = {}
@@ -54,6 +56,18 @@ class History:
             pair = self.paths.of(source), self.paths.of(first)
             if pair[0] != pair[1]:
                 self.aliases.append(pair)
+
+    def note_identities(self, *variables: VariableTracker) -> None:
+        """Note that objects were compared or hashed. Their types decide that against a constant."""
+        variables = tuple(each.unwrap() for each in variables)
+        if not any(type(each) is ConstantVariable for each in variables):
+            sources = (each.source for each in variables if each.source is not None)
+            self.questions += (Question(self.paths.of(each), "identity") for each in sources)
+
+    def note_lookup(self, holder: VariableTracker, name: str | None) -> None:
+        """Note that an object's `__dict__` was searched for `name`, or with None was listed."""
+        if holder.source is not None:
+            self.questions.append(Question(self.paths.of(holder.source), "attributes", name))
 
     def _sources_at(self, path: Path) -> set[Source]:
         if path not in self._sources:

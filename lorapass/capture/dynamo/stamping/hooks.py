@@ -1,17 +1,28 @@
 """Connect a `Stamper` to Dynamo."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.variables import TensorVariable, UnspecializedNNModuleVariable
+from torch._dynamo.symbolic_convert import InstructionTranslator, compare_op_handlers
+from torch._dynamo.variables import (
+    TensorVariable,
+    UnspecializedNNModuleVariable,
+    builtin,
+    object_protocol,
+)
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.dicts import SideEffectsProxyDict
+from torch._dynamo.variables.hashable import HashableTracker
 
 from lorapass.capture.dynamo.patching import wrapped
 from lorapass.capture.dynamo.stamping.backend import compile_flat
+from lorapass.capture.dynamo.stamping.history import History
 from lorapass.capture.dynamo.stamping.stamper import Stamper
 
 
@@ -60,5 +71,44 @@ def stamping() -> Iterator[None]:
         wrapped(SideEffects, "store_attr", change),
         wrapped(TensorVariable, "get_real_value", read_values),
         wrapped(OutputGraph, "call_user_compiler", compile_graph),
+        _noting_questions(lambda: stamper_of(InstructionTranslator.current_tx().output).history),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _noting_questions(history: Callable[[], History]) -> Iterator[None]:
+    """Tell the current history what Dynamo answers without a guard, as for `self is last`."""
+
+    def is_operator(original: Any, tx: Any, operands: Any, kwargs: Any) -> Any:
+        result = original(tx, operands, kwargs)
+        history().note_identities(*operands)
+        return result
+
+    def compare(original: Any, left: Any, right: Any) -> Any:
+        result = original(left, right)
+        history().note_identities(left, right)
+        return result
+
+    def use_as_key(original: Any, key: Any, variable: Any) -> None:
+        original(key, variable)
+        if variable.source is not None:
+            history().note_identities(variable)
+
+    def look_up(original: Any, attributes: Any, *key: Any) -> Any:
+        history().note_lookup(attributes.item, attributes._maybe_unwrap_key(*key) if key else None)
+        return original(attributes, *key)
+
+    operators = {
+        name: functools.partial(is_operator, compare_op_handlers[name]) for name in ("is", "is not")
+    }
+    with (
+        mock.patch.dict(compare_op_handlers, operators),
+        wrapped(builtin, "vt_identity_compare", compare),
+        wrapped(object_protocol, "vt_identity_compare", compare),
+        wrapped(HashableTracker, "__init__", use_as_key),
+        wrapped(SideEffectsProxyDict, "__contains__", look_up),
+        wrapped(SideEffectsProxyDict, "__iter__", look_up),
+        wrapped(SideEffectsProxyDict, "__len__", look_up),
     ):
         yield

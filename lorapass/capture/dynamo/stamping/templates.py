@@ -49,6 +49,7 @@ class Recording:
     def __init__(self, history: History, module: nn.Module, root: Path, arguments: Arguments):
         self._history, self._module, self._root, self._arguments = history, module, root, arguments
         self._effects, self._changes = history.effects(), len(history.changed)
+        self._first_question = len(history.questions)
         last = next(iter(reversed(history.output.graph.nodes)), None)
         self._start = () if last is None else last._sort_key
         self._versions = _versions([*arguments.nodes, *arguments.fixed, *history.escaped_nodes])
@@ -67,6 +68,7 @@ class Recording:
             arguments.fixed,
         ):
             raise NoTemplate("it changes its arguments or a mode of torch")
+        self._questions = dict.fromkeys(history.questions[self._first_question :])
         self.build_result = result_builder(result, arguments, history, self._made)
         latest = reversed(history.output.graph.nodes)
         added = itertools.takewhile(lambda node: node._sort_key > self._start, latest)
@@ -199,6 +201,7 @@ class Recording:
             history.reads_below(root),
             set(map(path_of, history.output.guard_on_key_order)),
             set(map(id, _objects_in(flat.graph, flat.subgraphs.values()))),
+            self._questions,
         )
         aliases = [
             pair for pair in history.aliases if is_within(pair[0], root) or is_within(pair[1], root)
