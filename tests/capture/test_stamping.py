@@ -314,6 +314,47 @@ def test_layers_differ_in_ways_that_dynamo_does_not_guard(name):
     Checked(singled_out(Layers(extra=UNGUARDED_QUESTIONS[name]))).check()
 
 
+class Window(nn.Module):
+    def forward(self, x, window, index):
+        return x.roll(window, 1)
+
+
+def test_an_index_that_is_only_passed_on_does_not_set_a_layer_apart(stamped):
+    model = Layers(extra=lambda layer, y: layer.inner(y, layer.shift, layer.index))
+    for layer in model.layers:
+        layer.inner, layer.shift = Window(), 2 if layer.index == ODD else 1
+    Checked(model).check()
+    assert stamped == [1, 2, 4]
+
+
+def test_a_setting_that_is_passed_to_a_stamp_is_guarded(stamped):
+    model = Layers(lambda model, i, layer, x: layer(x, model.gains[i]), lambda _, y, gain: y * gain)
+    model.gains = [1, 1, 1, 1, 1]
+    model = Checked(model)
+    model.check()
+    assert stamped == [1, 2, 3, 4]
+    model.change(lambda each: each.gains.__setitem__(ODD, 2))
+    model.check()
+
+
+SCALAR_USES = {
+    "operand": (lambda layer, y: y * layer.count, [1, 2, 3, 4]),
+    "size": (lambda layer, y: y * torch.ones(layer.count).shape[0], []),
+    "number": (lambda layer, y: y * layer.count.item(), []),
+}
+
+
+@pytest.mark.parametrize("name", SCALAR_USES)
+def test_layers_with_an_integer_tensor_are_stamped_unless_they_read_its_value(name, stamped):
+    extra, expected = SCALAR_USES[name]
+    model = Layers(extra=extra)
+    for layer in model.layers:
+        layer.register_buffer("count", torch.tensor(2 + layer.index))
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        Checked(model).check()
+    assert stamped == expected
+
+
 def test_each_layer_draws_its_own_random_number(stamped):
     model = Layers(extra=lambda layer, y: y * random.uniform(1, 2))
     Traced(model.forward, lambda module, inputs: module.forward)(torch.ones(2, 3, 4))

@@ -28,6 +28,8 @@ class Arguments:
         self.fixed: list[fx.Node] = []
         self.paths: list[Path] = []
         self.variable_ids: set[int] = set()
+        # Constants that are in the key, but have no guard yet. A stamp must add one.
+        self.unread_settings: list[VariableTracker] = []
         self._history = history
         self._memories: dict[int | None, int] = {}
         named = tuple((name, self._key(value)) for name, value in kwargs.items())
@@ -40,10 +42,12 @@ class Arguments:
         variable = variable.unwrap()
         source = variable.source
         is_setting = source is not None and source.guard_source.is_unspecialized_nn_module()
-        if is_setting and type(variable) is variables.LazyConstantVariable:
-            variable = variable.realize()
         self.variable_ids.add(id(variable))
         kind = type(variable)
+        if is_setting and kind is variables.LazyConstantVariable:
+            # Reading it would tie the caller's template to an index that is only passed on.
+            self.unread_settings.append(variable)
+            return repr(variable.peek_value())  # type: ignore[attr-defined]
         if kind is variables.ConstantVariable and (is_setting or source is None):
             return repr(variable.as_python_constant())
         if source is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo import graph_bytecode_inputs
+from torch._dynamo.source import CallMethodItemSource
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 from torch._dynamo.variables.base import (
     AttributeMutationExisting,
@@ -148,6 +149,16 @@ class History:
         effects = self.side_effects
         return value in effects and effects.is_modified(effects[value])
 
+    @property
+    def item_symbols(self) -> dict[Any, Source]:
+        """The symbols that Dynamo makes for the values of 0-dim tensors, whether used or not."""
+        known = self.output.shape_env.var_to_sources.items()
+        return {
+            symbol: sources[0]
+            for symbol, sources in known
+            if sources and isinstance(sources[0], CallMethodItemSource)
+        }
+
     def effects(self) -> Hashable:
         """Counts of all that Dynamo keeps outside the graph. A template adds to none of them."""
         output, effects = self.output, self.side_effects
@@ -157,7 +168,7 @@ class History:
             output.real_value_cache,
             output.register_finalizer_fns,
             output.root_tx.debug_locals,
-            output.shape_env.var_to_range,
+            output.shape_env.var_to_range.keys() - self.item_symbols.keys(),
             effects.tensor_hooks,
             graph_bytecode_inputs.index_to_bytecode_constructor,
         )

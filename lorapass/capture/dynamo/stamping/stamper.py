@@ -102,6 +102,8 @@ class Stamper:
         arguments: Arguments,
     ) -> VariableTracker:
         template, tracer = recording.template, tx.output.current_tracer
+        for setting in arguments.unread_settings:
+            setting.realize()
         renewal = recording.renewal(arguments)
         inputs = [arguments.nodes[position] for position in template.arguments]
         with _entered(callee, tx):

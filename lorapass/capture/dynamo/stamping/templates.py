@@ -11,8 +11,9 @@ from torch import Tensor, fx, nn
 from torch._dynamo.dce_extra_outputs import dce_hop_extra_outputs
 from torch._dynamo.variables import VariableTracker
 from torch.fx._lazy_graph_module import _make_graph_module
-from torch.fx.experimental.symbolic_shapes import is_accessor_node
+from torch.fx.experimental.symbolic_shapes import free_symbols, is_accessor_node
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+from torch.utils._pytree import tree_leaves
 
 from lorapass.capture.dynamo.stamping.calls import Arguments, result_builder
 from lorapass.capture.dynamo.stamping.conditions import (
@@ -96,6 +97,7 @@ class Recording:
     def template(self) -> Template:
         history, root = self._history, self._root
         self._require_no_way_back()
+        self._require_no_own_item()
         arguments: dict[int, fx.Node] = {}
         outside: dict[fx.Node, fx.Node] = {}
         weights: dict[fx.Node, Weight] = {}
@@ -175,6 +177,22 @@ class Recording:
         given += (second for _, second in history.aliases if second != root)
         if not root[0].startswith("L[") or any(is_within(root, path) for path in given):
             raise NoTemplate("it can reach a module that holds it")
+
+    def _require_no_own_item(self) -> None:
+        """The symbol for the value of a module's 0-dim tensor would be wrong in a copy."""
+        history = self._history
+        own = {
+            symbol
+            for symbol, source in history.item_symbols.items()
+            if is_within(history.paths.of(source), self._root)
+        }
+        if not own:
+            return
+        examples = tree_leaves([_example(node) for node in self._nodes])
+        used = free_symbols([each for each in examples if isinstance(each, (Tensor, *_SIZES))])
+        guarded = (guard.expr.free_symbols for guard in history.output.shape_env.guards)
+        if not all(map(own.isdisjoint, (used, *guarded))):
+            raise NoTemplate("it reads the value of a tensor that it holds")
 
     def _as_weight(self, node: fx.Node) -> Weight | None:
         """None for a node that all calls share."""
