@@ -250,6 +250,18 @@ def test_an_object_that_is_passed_to_each_layer_must_be_unchanged(stamped):
     assert stamped == [1, 2, 4]
 
 
+class LayersWithCounter(Layers):
+    def forward(self, x):
+        x, notes = x * self.first, Notes(iter(range(5)))
+        for layer in self.layers:
+            x = layer(x, notes)
+        return x
+
+
+def test_each_layer_advances_an_iterator_in_its_argument():
+    Checked(LayersWithCounter(extra=lambda layer, y, notes: y * next(notes.value))).check()
+
+
 def odd_without_gradients(model, index, layer, x):
     with torch.set_grad_enabled(index != ODD):
         y = layer(x)

@@ -1,6 +1,7 @@
 """What a function's bytecode shows that it can reach."""
 
 import dis
+import functools
 import itertools
 import logging
 import types
@@ -92,7 +93,7 @@ def _dotted_globals(steps: list[dis.Instruction]) -> Iterator[list[str]]:
 def _is_from_library(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
         home = value.__name__
-    elif callable(value) and not isinstance(value, torch.nn.Module):
+    elif callable(value) and not isinstance(value, torch.nn.Module | functools.partial):
         home = getattr(value, "__module__", None) or ""
     else:
         return False

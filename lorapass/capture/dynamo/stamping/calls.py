@@ -12,7 +12,7 @@ from torch._dynamo.variables.lists import SizeVariable
 
 from lorapass.capture.dynamo.stamping.conditions import NoTemplate
 from lorapass.capture.dynamo.stamping.examples import formula, memory_of, signature
-from lorapass.capture.dynamo.stamping.history import History
+from lorapass.capture.dynamo.stamping.history import ITERATORS, History
 from lorapass.capture.dynamo.stamping.paths import Path
 
 _SEQUENCES = (variables.TupleVariable, variables.ListVariable, SizeVariable)
@@ -73,8 +73,8 @@ class Arguments:
         VariableTracker.visit(parts.append, variable, side_effects=self._history.side_effects)
         for part in parts:
             self.variable_ids.add(id(part))
-            if issubclass(type(part), variables.LocalGeneratorObjectVariable):
-                raise NoTemplate("an argument holds a generator")
+            if issubclass(type(part), ITERATORS):
+                raise NoTemplate("an argument holds an iterator")
             if part.source is not None:
                 self.paths.append(self._history.paths.of(part.source))
             if issubclass(type(part), variables.TensorVariable):

@@ -8,7 +8,13 @@ from typing import Any
 from torch import fx
 from torch._dynamo import graph_bytecode_inputs
 from torch._dynamo.source import CallMethodItemSource
-from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstantVariable,
+    IteratorVariable,
+    LocalGeneratorObjectVariable,
+    TensorVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.base import (
     AttributeMutationExisting,
     AttributeMutationNew,
@@ -18,6 +24,9 @@ from torch._guards import Guard, Source
 
 from lorapass.capture.dynamo.stamping.conditions import Question
 from lorapass.capture.dynamo.stamping.paths import Path, Paths
+
+# Dynamo advances some of these without noting a change.
+ITERATORS = (IteratorVariable, LocalGeneratorObjectVariable)
 
 
 class History:
@@ -126,6 +135,9 @@ class History:
             roots = [*self._containers.values(), *(value for _, _, value in stored)]
             VariableTracker.visit(self._note_escape, roots, side_effects=self.side_effects)
             self._state = self._era, *filter(None, (self._difference(*each) for each in stored))
+            if any(issubclass(type(each), ITERATORS) for each in self.escaped.values()):
+                self._state = None
+                return object()
         return self._state
 
     def _difference(self, holder: Any, name: str, value: VariableTracker) -> Hashable:
