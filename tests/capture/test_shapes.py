@@ -132,6 +132,12 @@ def test_a_result_whose_size_is_no_input_s_is_not_guessed():
 DECAY = {"value": 0.5}
 
 
+def test_a_result_of_a_limited_length_is_not_taken_to_grow():
+    model = Checked(Around(lambda x: scan(x)[0][:, -16:]))
+    for tokens in (5, 20):
+        model.check(2, tokens)
+
+
 def scan_by_setting(x):
     states = [x[:, 0]]
     for index in range(1, x.shape[1]):

@@ -26,6 +26,7 @@ from lorapass.capture.dynamo.bytecode import CONSTANTS, defaults_of, is_self_con
 from lorapass.capture.dynamo.patching import trying_on_fakes
 from lorapass.capture.dynamo.stamping.examples import memory_of, signature
 from lorapass.errors import ModelError
+from lorapass.passes.ir.dims import spelt_out
 from lorapass.runtime.core.op import Declaration
 from lorapass.runtime.core.op_costs import OpCost, streamed
 from lorapass.runtime.core.traits import Trait
@@ -202,6 +203,9 @@ def _infer(function: Callable[..., Any], examples: Any, env: Any) -> _Behaviour:
             # It works in chunks, of which so far it has made only one.
             short = _SHORT_RUNS[0]
             runs += (run((*short[:i], _LONG, *short[i + 1 :])) for i in range(len(by_size)))
+        elif any(each.overshoots for each in runs):
+            # The slice gives all of a short input, and would give only a part of a long one.
+            raise NotOpaque
     except Exception as error:
         raise NotOpaque from error
     if len({tuple(each is None for each in _listed(run.output)) for run in runs}) > 1:
@@ -248,6 +252,16 @@ def _noting_saved_tensors(note: Callable[[Tensor], Tensor]) -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
+def _overshoots(tensor: Tensor, index: Any) -> bool:
+    entries = [each for each in spelt_out(index, tensor.ndim) or () if each is not None]
+    return any(
+        type(bound) is int and abs(bound) > size
+        for entry, size in zip(entries, tensor.shape, strict=False)
+        if isinstance(entry, slice)
+        for bound in (entry.start, entry.stop)
+    )
+
+
 class _RandomOps(TorchDispatchMode):
     """Notes whether any op draws random numbers."""
 
@@ -264,6 +278,8 @@ class _DryRun(TorchFunctionMode):
     def __init__(self, function: Any, examples: Any, value_of: Callable[[Any], int]) -> None:
         super().__init__()
         self.value_of, self.op_count = value_of, 0
+        # Whether a slice, such as `[:, -16:]`, reaches beyond its dim.
+        self.overshoots = False
         # The bytes of each storage that backward needs.
         self.saved: dict[int | None, int] = {}
         with trying_on_fakes():
@@ -301,4 +317,6 @@ class _DryRun(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.op_count += 1
+        if func is Tensor.__getitem__:
+            self.overshoots |= _overshoots(*args)
         return func(*args, **(kwargs or {}))
