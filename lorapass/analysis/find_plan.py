@@ -20,7 +20,7 @@ from lorapass.costs.free_memory import format_size, free_memory, parse_size, sta
 from lorapass.costs.hardware import GPUS_PER_HOST, Hardware
 from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice, own_notices
-from lorapass.runtime.quant.format import ceil_div
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.quant.four_bit import FourBit
 from lorapass.runtime.quant.registry import format_class
 

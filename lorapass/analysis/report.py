@@ -20,7 +20,7 @@ from lorapass.passes.analysis.snapshots import Graphs
 from lorapass.passes.ir.program import Skip
 from lorapass.runtime.core.rules import STEP, Collective
 from lorapass.runtime.core.sharding import ranges_of
-from lorapass.runtime.quant.format import ceil_div
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.utils.text import count_of, printable_line
 
 FORMAT_VERSION = 1

@@ -17,11 +17,11 @@ from lorapass.bind.weight_property import (
 from lorapass.capture.weightless import stub_like
 from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.errors import ModelError
+from lorapass.runtime.core.tensor_type import HALF_DTYPES
 from lorapass.runtime.eager.decoding import decoded_base
 from lorapass.runtime.kernels.quantize import quantize
 from lorapass.runtime.ops.linear.site import Site
 from lorapass.runtime.quant.bitsandbytes import Packed
-from lorapass.runtime.quant.format import HALF_DTYPES
 from lorapass.runtime.random.dropout_keys import stable_hash
 from lorapass.utils.fingerprints import sample
 

@@ -5,7 +5,7 @@ from typing import Any
 from lorapass.config.plan import Plan
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
-from lorapass.runtime.quant.format import HALF_DTYPES
+from lorapass.runtime.core.tensor_type import HALF_DTYPES
 
 
 def foreign_plan(program: Program, **settings: Any) -> Plan:

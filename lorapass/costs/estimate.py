@@ -30,7 +30,7 @@ from lorapass.runtime.core.rules import (
     STEP,
     Collective,
 )
-from lorapass.runtime.transports.interface import even_spans, length
+from lorapass.runtime.core.spans import even_spans, length
 
 _LOADER_BYTES = 42 * 2**20
 # Clipping and AdamW read and write each parameter, its gradient and its moments.

@@ -39,8 +39,9 @@ from lorapass.notices import notice
 from lorapass.passes.analysis.weight_usage import parameter_usage
 from lorapass.passes.ir.program import Skip
 from lorapass.peft_format.lora_config import QUANTIZATION
+from lorapass.runtime.core.tensor_type import FLOAT_DTYPES
 from lorapass.runtime.ops.linear.site import Site
-from lorapass.runtime.quant.format import FLOAT_DTYPES, WeightFormat
+from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.registry import weight_format
 
 _KEPT_EXPERTS = "keep_experts=True leaves these experts whole, unquantized and without adapters"

@@ -18,8 +18,8 @@ from lorapass.decide.checkpoint_names import Naming
 from lorapass.export.safetensors_shards import new_folder, write_shards
 from lorapass.export.side_files import write_side_files
 from lorapass.merging.merged_weights import MergedWeights, checked_cast, describe_merged
+from lorapass.runtime.core.tensor_type import HALF_DTYPES
 from lorapass.runtime.eager.decoding import decoded_base
-from lorapass.runtime.quant.format import HALF_DTYPES
 from lorapass.utils.fingerprints import sample
 
 

@@ -16,8 +16,8 @@ from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import plain_copy
 from lorapass.merging.merged_weights import MergedWeights, checked_cast, describe_merged
 from lorapass.notices import own_notices
+from lorapass.runtime.core.tensor_type import HALF_DTYPES
 from lorapass.runtime.memory.heap import release_idle_pages
-from lorapass.runtime.quant.format import HALF_DTYPES
 from lorapass.utils.wrapped_models import is_within, pretrained_parts
 
 

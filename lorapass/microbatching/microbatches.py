@@ -10,9 +10,9 @@ from torch import Tensor
 from lorapass.config.plan import Plan
 from lorapass.errors import DataError
 from lorapass.passes.analysis.weight_usage import Labelling
+from lorapass.runtime.core.spans import even_spans, length
 from lorapass.runtime.memory.host_copies import to_device
 from lorapass.runtime.random.dropout_keys import Rows
-from lorapass.runtime.transports.interface import even_spans, length
 
 Batch = Mapping[str, Any]
 

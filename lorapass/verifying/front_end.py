@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lorapass.capture.example_inputs import split_example
 from lorapass.capture.graph_modules.normalize import is_graph_module, normalized
-from lorapass.runtime.quant.format import HALF_DTYPES
+from lorapass.runtime.core.tensor_type import HALF_DTYPES
 from lorapass.runtime.torch_internals import tree_leaves, tree_map_only
 
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-1

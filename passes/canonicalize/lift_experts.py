@@ -11,10 +11,10 @@ from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
 from lorapass.passes.pattern import Match, op
 from lorapass.passes.rewrite import Rule, apply_rules
+from lorapass.runtime.core.tensor_type import FLOAT_DTYPES
 from lorapass.runtime.lowering.spellings import EXPERT_PRODUCTS, ExpertProducts, WeightUse
 from lorapass.runtime.ops.linear.lifted import lifted_expert_linear
 from lorapass.runtime.ops.linear.lora_experts import Routing
-from lorapass.runtime.quant.format import FLOAT_DTYPES
 
 _PRODUCT = op(EXPERT_PRODUCTS, ...).where(is_tensor, lambda y: type_of(y).dtype in FLOAT_DTYPES)
 

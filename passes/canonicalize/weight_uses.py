@@ -7,6 +7,7 @@ from torch import fx
 from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.values import is_tensor, type_of, value_of
 from lorapass.passes.pattern import ANY, Match, capture, op, through
+from lorapass.runtime.core.tensor_type import FLOAT_DTYPES
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.lowering.spellings import (
     TorchCall,
@@ -15,7 +16,6 @@ from lorapass.runtime.lowering.spellings import (
     is_choice,
     weight_step,
 )
-from lorapass.runtime.quant.format import FLOAT_DTYPES
 
 
 def torch_call(node: fx.Node) -> TorchCall:

@@ -12,8 +12,8 @@ from torch import fx
 from lorapass.passes.ir.edit import call
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.runtime.core.spans import even_spans, length
 from lorapass.runtime.core.tensor_type import shard_of
-from lorapass.runtime.transports.interface import even_spans, length
 
 _OPERATORS = {
     "Add": operator.add,

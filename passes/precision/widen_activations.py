@@ -15,9 +15,8 @@ from lorapass.passes.ir.ops import has_trait, is_opaque, op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in, value_of
 from lorapass.passes.pattern import ANY, op
-from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.tensor_type import HALF_DTYPES, TensorType
 from lorapass.runtime.core.traits import Trait
-from lorapass.runtime.quant.format import HALF_DTYPES
 
 _AUTOCAST = op("_enter_autocast", ..., enabled=ANY.where(lambda enabled: enabled is not False))
 _BIT_CAST = op("view", ANY, ANY.where(lambda dtype: isinstance(dtype, torch.dtype)))

@@ -8,6 +8,9 @@ from typing import Any
 import sympy
 import torch
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (torch.float32, *HALF_DTYPES)
+
 # The number of tokens that this rank has, of so many.
 shard_of = sympy.Function("shard", integer=True)
 

@@ -17,12 +17,11 @@ from lorapass.notices import notice
 from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import declare, result_like
 from lorapass.runtime.core.rules import Call
-from lorapass.runtime.core.tensor_type import TensorType
+from lorapass.runtime.core.tensor_type import FLOAT_DTYPES, TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.eager.decoding import merged_weight
 from lorapass.runtime.eager.lazy_weight import LazyWeight, WeightView
 from lorapass.runtime.ops.linear.site import Operands, Site
-from lorapass.runtime.quant.format import FLOAT_DTYPES
 
 
 def _require_runnable(stored: Tensor, dtype: torch.dtype) -> None:

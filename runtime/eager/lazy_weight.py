@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lorapass.notices import notice
 from lorapass.runtime.core.lazy_tensor import LazyTensor, Recipe, computed
+from lorapass.runtime.core.tensor_type import FLOAT_DTYPES
 from lorapass.runtime.eager.decoding import merged_weight
 from lorapass.runtime.lowering.builder import EagerBuilder
 from lorapass.runtime.lowering.dora import lower_dora
@@ -31,7 +32,6 @@ from lorapass.runtime.lowering.spellings import (
 from lorapass.runtime.ops.gradient_scale import run_scaled
 from lorapass.runtime.ops.linear.lora_experts import Routing
 from lorapass.runtime.ops.linear.site import Operands, Site, compute_dtype_for
-from lorapass.runtime.quant.format import FLOAT_DTYPES
 
 _BUILDER = EagerBuilder()
 

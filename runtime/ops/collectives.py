@@ -24,12 +24,12 @@ from lorapass.runtime.core.rules import (
     Layouts,
 )
 from lorapass.runtime.core.sharding import Sharding, TpGroup, indices_on
+from lorapass.runtime.core.spans import even_spans, length
 from lorapass.runtime.core.tensor_type import Shape, TensorType, shard_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.tokens.layout import TokenLayout
 from lorapass.runtime.transports.group import Group, find_group
-from lorapass.runtime.transports.interface import even_spans, length
 
 
 def group_of(tp_group: TpGroup) -> Group:

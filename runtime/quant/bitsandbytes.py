@@ -10,10 +10,10 @@ from torch import Tensor
 from lorapass.runtime.core import op_costs
 from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.rules import Call
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.quant.double_quant import BLOCKS_PER_NESTED_SCALE, scale_table
-from lorapass.runtime.quant.format import ceil_div
 from lorapass.runtime.quant.four_bit import FourBit, Fp4, Nf4
 
 # By bitsandbytes' `quant_type`.

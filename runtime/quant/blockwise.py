@@ -21,9 +21,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.quant.double_quant import BLOCKS_PER_NESTED_SCALE, encode_scales, scale_table
-from lorapass.runtime.quant.format import WeightFormat, ceil_div, row_starts
+from lorapass.runtime.quant.format import WeightFormat, row_starts
 from lorapass.runtime.quant.rounding import in_blocks
 
 _SECTION_ALIGNMENT = 16

@@ -12,9 +12,6 @@ from torch import Tensor
 from lorapass.runtime.core.sharding import Window
 from lorapass.runtime.memory.host_copies import constant_on
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
-FLOAT_DTYPES = (torch.float32, *HALF_DTYPES)
-
 
 @dataclass(frozen=True)
 class WeightFormat(abc.ABC):
@@ -82,7 +79,3 @@ def row_starts(format: WeightFormat) -> Tensor:
     rows = [row for start, stop in format.window.row_ranges for row in range(start, stop)]
     starts = torch.tensor(rows, dtype=torch.int64, device="cpu") * format.window.whole_cols
     return starts + format.window.first_col
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from lorapass.runtime.core.sharding import TpGroup
+from lorapass.runtime.core.spans import even_spans
 from lorapass.runtime.kernels.interface import Live
 from lorapass.runtime.tokens.mask import AttentionMask
-from lorapass.runtime.transports.interface import even_spans
 
 Result = TypeVar("Result")
 

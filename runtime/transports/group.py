@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lorapass.errors import RunError
 from lorapass.notices import notice
-from lorapass.runtime.transports.interface import Transport, copying, even_spans, gathered
+from lorapass.runtime.core.spans import even_spans
+from lorapass.runtime.transports.interface import Transport, copying, gathered
 from lorapass.runtime.transports.overlapped import Overlapped
 from lorapass.runtime.transports.plain import Plain
 from lorapass.runtime.transports.segment import UnavailableError

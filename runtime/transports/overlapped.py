@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lorapass.runtime.core.spans import even_spans, length
 from lorapass.runtime.transports.failures import explaining_lost_ranks
-from lorapass.runtime.transports.interface import Consume, Produce, even_spans, length, new_sums
+from lorapass.runtime.transports.interface import Consume, Produce, new_sums
 
 # Of an all-reduce, the last piece cannot be hidden.
 _REDUCED_PIECES = 4

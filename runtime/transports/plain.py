@@ -7,8 +7,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorapass.runtime.core.spans import length
 from lorapass.runtime.transports.failures import explaining_lost_ranks
-from lorapass.runtime.transports.interface import Consume, Produce, length, new_sums
+from lorapass.runtime.transports.interface import Consume, Produce, new_sums
 
 
 class Plain:

@@ -11,15 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lorapass.errors import RunError
-from lorapass.runtime.quant.format import ceil_div
-from lorapass.runtime.transports.interface import (
-    Consume,
-    Produce,
-    even_spans,
-    length,
-    new_sums,
-    whole_writer,
-)
+from lorapass.runtime.core.spans import ceil_div, even_spans, length
+from lorapass.runtime.transports.interface import Consume, Produce, new_sums, whole_writer
 from lorapass.runtime.transports.segment import Segment
 
 _TOTAL_BYTES = 32 << 20

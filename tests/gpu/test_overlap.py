@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from lorapass.errors import PeerError
+from lorapass.runtime.core.spans import even_spans
 from lorapass.runtime.transports.failures import explaining_lost_ranks
-from lorapass.runtime.transports.interface import even_spans, gathered
+from lorapass.runtime.transports.interface import gathered
 from lorapass.runtime.transports.overlapped import Overlapped
 
 RANKS, ROWS, WIDTH = 3, 8, 4

@@ -13,8 +13,9 @@ import torch.distributed as dist
 import lorapass
 from lorapass.errors import PeerError
 from lorapass.notices import logger
+from lorapass.runtime.core.spans import even_spans
 from lorapass.runtime.transports import group
-from lorapass.runtime.transports.interface import copying, even_spans, gathered
+from lorapass.runtime.transports.interface import copying, gathered
 from lorapass.runtime.transports.overlapped import Overlapped
 from lorapass.runtime.transports.plain import Plain
 from lorapass.runtime.transports.shared_memory import SharedMemory

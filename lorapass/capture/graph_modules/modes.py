@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from lorapass.passes.ir.ops import op_name
-from lorapass.runtime.quant.format import HALF_DTYPES
+from lorapass.runtime.core.tensor_type import HALF_DTYPES
 
 # An empty buffer, which has the device and the dtype of the weights wherever they are moved.
 _LIKE_WEIGHTS = "_like_weights"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lorapass.runtime.core.spans import even_spans
 from lorapass.runtime.core.tensor_type import Shape
-from lorapass.runtime.transports.interface import even_spans
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.quant.blockwise import Blockwise
 from lorapass.runtime.quant.double_quant import BLOCKS_PER_NESTED_SCALE, scale_table
-from lorapass.runtime.quant.format import WeightFormat, ceil_div, row_starts
+from lorapass.runtime.quant.format import WeightFormat, row_starts
 from lorapass.runtime.quant.four_bit import FourBit
 from lorapass.runtime.quant.int8 import Int8
 from lorapass.runtime.random.dropout_hash import Mask

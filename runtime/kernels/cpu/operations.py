@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.cpu import abi
-from lorapass.runtime.quant.format import ceil_div
 
 ACTIVATIONS = ("silu", "tanh_gelu")
 

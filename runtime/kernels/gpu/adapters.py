@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.gpu.launching import (
     TRITON_DTYPES,
     Tiling,
@@ -15,7 +16,6 @@ from lorapass.runtime.kernels.gpu.launching import (
 from lorapass.runtime.kernels.gpu.programs import adapters
 from lorapass.runtime.kernels.gpu.programs.adapters import Gradient, Projection, Spread
 from lorapass.runtime.kernels.gpu.programs.dropout import MaskWords
-from lorapass.runtime.quant.format import ceil_div
 from lorapass.runtime.random.dropout_hash import Mask
 
 _PROJECTING = Tiling(16, 256, stages=4)

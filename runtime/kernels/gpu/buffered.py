@@ -18,13 +18,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.gpu.adapters import Gradients, add_dropped, project
 from lorapass.runtime.kernels.gpu.programs.adapters import Projection, Spread
 from lorapass.runtime.kernels.gpu.programs.dropout import MaskWords
 from lorapass.runtime.kernels.gpu.weights import decode_into
 from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import multiply
-from lorapass.runtime.quant.format import ceil_div
 
 # cuBLAS is fastest on rows that start on a cache line.
 _ROW_ALIGNMENT = 64

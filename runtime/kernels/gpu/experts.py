@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.gpu.adapters import Gradients, rank_step
 from lorapass.runtime.kernels.gpu.launching import (
     TRITON_DTYPES,
@@ -23,7 +24,6 @@ from lorapass.runtime.kernels.grouped import SortedRows
 from lorapass.runtime.kernels.interface import AdapterGrads, KernelArgs
 from lorapass.runtime.kernels.products import float_compute_dtype
 from lorapass.runtime.quant.dense import Dense
-from lorapass.runtime.quant.format import ceil_div
 from lorapass.runtime.random.dropout_hash import Mask
 
 # Of the weight.

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.gpu.launching import launch, power_of_two, rows_of
 from lorapass.runtime.kernels.gpu.programs import pointwise
-from lorapass.runtime.quant.format import ceil_div
 
 # Elements that a program of four warps handles at a time.
 _BLOCK = 2048

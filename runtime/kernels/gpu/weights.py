@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.gpu.launching import (
     TRITON_DTYPES,
     Tiling,
@@ -19,7 +20,7 @@ from lorapass.runtime.kernels.gpu.programs.weights import Decoding, Stored, Weig
 from lorapass.runtime.kernels.interface import KernelArgs
 from lorapass.runtime.memory.host_copies import constant_on
 from lorapass.runtime.quant.double_quant import scale_table
-from lorapass.runtime.quant.format import WeightFormat, ceil_div, row_starts
+from lorapass.runtime.quant.format import WeightFormat, row_starts
 from lorapass.runtime.quant.four_bit import FourBit
 from lorapass.runtime.quant.int8 import Int8
 

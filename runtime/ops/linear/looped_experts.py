@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lorapass.errors import ModelError
+from lorapass.runtime.core.spans import length
 from lorapass.runtime.kernels import Kernel, KernelArgs
 from lorapass.runtime.kernels.grouped import SortedRows, mask_of_expert
 from lorapass.runtime.kernels.interface import AdapterGrads
 from lorapass.runtime.memory.host_copies import to_device
-from lorapass.runtime.transports.interface import length
 
 
 class _Group(NamedTuple):

@@ -40,6 +40,7 @@ from lorapass.runtime.core.rules import (
     Layouts,
 )
 from lorapass.runtime.core.sharding import Sharding, TpGroup
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels import KernelArgs, kernel_for
@@ -51,7 +52,6 @@ from lorapass.runtime.ops.linear.site import Operands, Site, activation_dtype, f
 from lorapass.runtime.ops.linear.site_op import SiteOp, share_of
 from lorapass.runtime.ops.loss.online_softmax import label_columns, scan_logits
 from lorapass.runtime.quant.dense import Dense
-from lorapass.runtime.quant.format import ceil_div
 
 # A chunk of logits this large stays in the last-level cache.
 _CHUNK_ELEMENTS = 2**20
