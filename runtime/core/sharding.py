@@ -60,7 +60,7 @@ class Sharding:
 
     @property
     def divides(self) -> bool:
-        """False if every rank needs all outputs."""
+        """Whether some rank needs less than all outputs."""
         return any(ranges != ((0, self.features),) for ranges in self.ranges)
 
     @property

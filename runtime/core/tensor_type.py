@@ -1,4 +1,4 @@
-"""The type of a tensor in the IR."""
+"""The type of a tensor in the IR, and the float dtypes that it may have."""
 
 import dataclasses
 import math

@@ -17,7 +17,7 @@ _GROWTH_BYTES = 2**24
 
 @functools.cache
 def keep_freed_pages() -> None:
-    """Applies to the whole process, unless the user has set these thresholds."""
+    """Make glibc keep freed pages, in the whole process, unless the user has tuned it."""
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     is_tuned = any(
         f"glibc.malloc.{name}=" in tunables or f"MALLOC_{name.upper()}_" in os.environ

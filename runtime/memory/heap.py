@@ -112,7 +112,7 @@ class Heap:
 
 @functools.cache
 def _heap() -> Heap | None:
-    """None where so large a mapping would count against a limit. torch then allocates."""
+    """The process's heap. None where its mapping would count against a limit: torch allocates."""
     if sys.platform != "linux":
         return None
     import resource

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def generators_in_use() -> list[torch.Generator]:
-    """Their states are all on the host, so reading one does not wait for the GPU."""
+    """The generators. Their states are on the host, so reading one does not wait for the GPU."""
     if not torch.cuda.is_initialized():
         return [torch.default_generator]
     return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]

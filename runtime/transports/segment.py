@@ -73,7 +73,7 @@ class Segment:
         _exchange(group, None)  # No semaphore is posted before it is initialised.
 
     def signal(self, peer: int) -> None:
-        """Once `peer` has waited for this, it sees all that this rank has written."""
+        """Wake `peer`, which then sees all that this rank has written."""
         self._libc.sem_post(self._semaphore(self.rank, peer))
 
     def wait(self, peer: int) -> None:

@@ -144,7 +144,7 @@ def _pack_part(
     projection: Tensor | None,
     adapter_grads: AdapterGrads | None,
 ) -> bytes:
-    """For backward if there are `adapter_grads`."""
+    """One linear as the native struct. It is for backward if there are `adapter_grads`."""
     weight, format, bias, a, b, scale, mask, half_buffer, *_ = part
     tokens, rank = output[1], part.rank
     if format.cols != width:

@@ -142,7 +142,7 @@ def _new_fp32(like: Tensor, *shape: Any) -> Tensor:
 
 
 def _buffer_for(result: Tensor, rows: SortedRows, places: Tensor | None) -> Tensor:
-    """For the sorted rows' products: `result` itself, if they need no `_collect`."""
+    """A buffer for the sorted rows' products: `result` itself, if they need no `_collect`."""
     if places is None and rows.factors is None:
         return result
     return _new_fp32(result, rows.count, result.shape[1])
