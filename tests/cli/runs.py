@@ -85,7 +85,13 @@ def is_gone(process):
 
 @contextlib.contextmanager
 def started(*command, **options):
-    with subprocess.Popen(list(map(str, command)), **options) as process:
+    # Under nohup the child would inherit that a hangup is ignored, but it inherits no handler.
+    earlier = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        process = subprocess.Popen(list(map(str, command)), **options)
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+    with process:
         try:
             yield process
         finally:

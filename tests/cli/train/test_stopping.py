@@ -88,5 +88,5 @@ def test_a_run_whose_terminal_closes_is_saved(train, tmp_path, layout):
         os.close(screen)
         time.sleep(1)  # The bar redraws itself in the meantime.
         process.send_signal(signal.SIGHUP)
-        assert process.wait() == 129
+        assert process.wait(timeout=300) == 129
     assert_last_step_is_saved(tmp_path / "run")
