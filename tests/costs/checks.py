@@ -22,8 +22,9 @@ class LiveBytes(TorchDispatchMode):
         self.peak, self._live = 0, {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        # Before the call, since `set_` gives its operand a buffer from our heap.
+        given = {id(storage): storage for storage in _storages((args, kwargs))}
         result = func(*args, **(kwargs or {}))
-        given = {id(storage) for storage in _storages((args, kwargs))}
         for storage in _storages(result):
             if id(storage) not in given and id(storage) not in self._live:
                 self._live[id(storage)] = storage.nbytes()
