@@ -154,6 +154,8 @@ class _OneRow:
 
         It is, if rows only multiply sizes, and the op keeps them. Any other op is run to see.
         """
+        if "_functorch" in str(getattr(node.target, "__module__", "")):
+            return False  # Under vmap, shapes hide the rows, and to run this would enter a level.
         is_nested = isinstance(node.target, torch._ops.HigherOrderOperator)
         if not node.op.startswith("call") or node.target is stamp or is_nested:
             return True
