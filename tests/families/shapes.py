@@ -46,4 +46,6 @@ def count_traces(plain, plan):
         compiled.append(rewriter.graphs_run > graphs_run)
         with torch.compiler.set_stance("force_eager"), torch.no_grad():
             errors.append(abs(loss / float(model(**batch).loss) - 1))
+    if not errors:
+        raise ValueError("the plain model refuses every shape")
     return {"traced": traced, "compiled": compiled, "loss_error": max(errors)}
