@@ -15,7 +15,7 @@ import transformers
 import lorapass
 from benchmarks.harness import report
 from benchmarks.harness.texts import real_text
-from benchmarks.speed import SMALL
+from benchmarks.harness.workloads import SMALL
 
 # SmolLM2-1.7B.
 LARGE = {

@@ -9,13 +9,8 @@ import torch
 import transformers
 
 from benchmarks.harness import measurement, workloads
-from benchmarks.harness.measurement import LORAPASS, Contender, measure
-from benchmarks.harness.texts import GSM8K
-from benchmarks.speed import (
-    MEDIUM,
-    SMALL,
+from benchmarks.harness.comparison import (
     SPEED,
-    WIDE,
     Row,
     against_each,
     compare,
@@ -23,7 +18,10 @@ from benchmarks.speed import (
     print_rows,
     unsloth_option,
 )
-from benchmarks.tensor_parallel import across_slow_link, can_throttle, contender
+from benchmarks.harness.layouts import across_slow_link, can_throttle, contender
+from benchmarks.harness.measurement import LORAPASS, Contender, measure
+from benchmarks.harness.texts import GSM8K
+from benchmarks.harness.workloads import MEDIUM, SMALL, WIDE
 
 _TOY = transformers.LlamaConfig(
     num_hidden_layers=2, hidden_size=64, intermediate_size=256, num_attention_heads=1,

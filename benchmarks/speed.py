@@ -4,50 +4,28 @@ import dataclasses
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import click
-import transformers
 from matplotlib.figure import Figure
 
-from benchmarks.harness import measurement, peak, report, workloads
+from benchmarks.harness import measurement, peak, workloads
+from benchmarks.harness.comparison import (
+    SPEED,
+    Row,
+    against_each,
+    compare,
+    print_rows,
+    unsloth_option,
+)
 from benchmarks.harness.measurement import LORAPASS, STOCK_PEFT, Contender, Measurement, measure
 from benchmarks.harness.texts import GSM8K, real_text
+from benchmarks.harness.workloads import MEDIUM, SMALL, WIDE
 from lorapass import Plan
 from lorapass.pretrained import open_pretrained
 
-SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
-# An eighth of Llama 2 7B's layers, and of its vocabulary.
-WIDE = transformers.LlamaConfig(num_hidden_layers=4, vocab_size=4000)
 TUNED = (measurement.PEFT_KEEPING_PAGES, measurement.PEFT_WITH_INDUCTOR)
-SPEED = "tokens/s"
 _LENGTHS = (256, 1024, 1792, 2560)
 _MANY_STEPS, _SETTLED = 500, 100
-
-
-class Row(NamedTuple):
-    work: str
-    figure: str
-    ours: float
-    against: str
-    theirs: float
-
-
-def compare(
-    workload: workloads.Workloads, contenders: Sequence[Contender]
-) -> tuple[Measurement, ...]:
-    with workload as work:
-        results = tuple(ranks[0] for ranks in measure(contenders, work))
-    report.print_comparison(*results)
-    return results
-
-
-def against_each(work: str, ours: Measurement, peers: Sequence[Measurement]) -> Iterator[Row]:
-    for peer in peers:
-        yield Row(work, SPEED, ours.tokens_per_s, peer.name, peer.tokens_per_s)
-        yield Row(
-            work, "peak MiB", ours.peak_over_imports_mib, peer.name, peer.peak_over_imports_mib
-        )
 
 
 def against_tuned(work: str, ours: Measurement, tuned: Sequence[Measurement]) -> Row:
@@ -133,29 +111,6 @@ def save_chart(rows: Sequence[Row], file: Path) -> None:
     axes.tick_params(axis="y", length=0, labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file)
-
-
-def print_rows(rows: Sequence[Row], digits: int = 0) -> None:
-    style = f".{digits}f"
-    report.print_table(
-        ["work", "figure", "lorapass", "against", "its figure", "ratio"],
-        (
-            [work, figure, f"{ours:{style}}", against, f"{theirs:{style}}", f"{ours / theirs:.2f}"]
-            for work, figure, ours, against, theirs in rows
-        ),
-    )
-
-
-unsloth_option = click.option(
-    "--unsloth",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="The Python of an environment with Unsloth.",
-)
-earlier_option = click.option(
-    "--earlier",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="The Python of an environment with another version of lorapass.",
-)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -9,8 +9,9 @@ from pathlib import Path
 import click
 
 from benchmarks.harness import delays, workloads
+from benchmarks.harness.comparison import Row, compare, earlier_option, print_rows, unsloth_option
 from benchmarks.harness.measurement import LORAPASS, STOCK_PEFT, unsloth_contenders
-from benchmarks.speed import SMALL, Row, compare, earlier_option, print_rows, unsloth_option
+from benchmarks.harness.workloads import SMALL
 
 
 def delays_under(python: str | Path, subject: str | int) -> dict[str, float]:

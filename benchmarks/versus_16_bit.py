@@ -3,8 +3,9 @@
 import click
 
 from benchmarks.harness import report, workloads
+from benchmarks.harness.comparison import compare
 from benchmarks.harness.measurement import LORAPASS, UNQUANTIZED_PEFT
-from benchmarks.speed import MEDIUM, SMALL, WIDE, compare
+from benchmarks.harness.workloads import MEDIUM, SMALL, WIDE
 
 # Each with the ratio that is aimed at on such a CPU.
 WORK = {

@@ -16,6 +16,7 @@ import trl
 from benchmarks.harness import peer
 from benchmarks.harness.answers import LEARNING_RATE, prompt_and_answer, variety
 from benchmarks.harness.learner import Batch, TrainerLearner
+from benchmarks.harness.logged_losses import LoggedLosses
 from lorapass import Plan
 
 _SETTINGS: dict[str, Any] = {
@@ -23,15 +24,6 @@ _SETTINGS: dict[str, Any] = {
     "gradient_checkpointing": False, "pad_to_multiple_of": None, "logging_steps": 1,
     "save_strategy": "no", "report_to": [], "disable_tqdm": True,
 }  # fmt: skip
-
-
-class _StepEnds(transformers.TrainerCallback):
-    def __init__(self, on_step: Callable[[float], None]) -> None:
-        self._on_step = on_step
-
-    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        if "loss" in logs:
-            self._on_step(logs["loss"])
 
 
 class _DPOTrainerOnTokens(trl.DPOTrainer):
@@ -81,7 +73,7 @@ def _learner(
     def fit(batches: Sequence[Batch], on_step: Callable[[float], None]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             trainer = trainer_of(learner.model, batches, folder)
-            trainer.add_callback(_StepEnds(on_step))
+            trainer.add_callback(LoggedLosses(on_step))
             trainer.train()
 
     return TrainerLearner(learner.model, f"TRL {trl.__version__}, {learner.description}", fit)

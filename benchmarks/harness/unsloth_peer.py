@@ -6,26 +6,16 @@ It pins older libraries, so it runs in an environment of its own: see docs/perfo
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import unsloth  # isort: skip  # It patches the libraries below, and must come first.
 import datasets
-import transformers
 import trl
 
 from benchmarks.harness.learner import Batch, TrainerLearner
+from benchmarks.harness.logged_losses import LoggedLosses
 from lorapass import Plan
 
 _LINEARS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-
-
-class _StepEnds(transformers.TrainerCallback):
-    def __init__(self, on_step: Callable[[float], None]) -> None:
-        self._on_step = on_step
-
-    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        if "loss" in logs:
-            self._on_step(logs["loss"])
 
 
 def learner(model_name: str, adapter: Path, plan: Plan) -> TrainerLearner:
@@ -50,7 +40,7 @@ def learner(model_name: str, adapter: Path, plan: Plan) -> TrainerLearner:
             )  # fmt: skip
             trl.SFTTrainer(
                 model=model, args=config, train_dataset=data, processing_class=tokenizer,
-                callbacks=[_StepEnds(on_step)],
+                callbacks=[LoggedLosses(on_step)],
             ).train()  # fmt: skip
 
     return TrainerLearner(model, f"Unsloth {unsloth.__version__}, model in {model.dtype}", fit)

@@ -19,6 +19,10 @@ from lorapass.data.batches import IGNORED_LABEL, training_batches
 from lorapass.data.examples import load_examples
 from lorapass.pretrained import open_pretrained
 
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
+# An eighth of Llama 2 7B's layers, and of its vocabulary.
+WIDE = transformers.LlamaConfig(num_hidden_layers=4, vocab_size=4000)
+
 Workloads = contextlib.AbstractContextManager[Workload]
 
 
