@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from lorapass.adapters.reference import reference
     from lorapass.adapters.saving import save_adapter
     from lorapass.adapters.state import adapter_state, load_adapter, parameter_groups
-    from lorapass.analysis.find_plan import find_plan, settings_that_fit
+    from lorapass.analysis.find_plan import find_plan
     from lorapass.analysis.inspect import inspect
+    from lorapass.analysis.remedies import settings_that_fit
     from lorapass.api.load import load
     from lorapass.api.logprobs import logprobs
     from lorapass.api.step import clip_grad_norm_, evaluate, step
@@ -50,7 +51,8 @@ _MODULE_OF = {
     **dict.fromkeys(("adapter_state", "load_adapter", "parameter_groups"), "adapters.state"),
     **dict.fromkeys(("clip_grad_norm_", "evaluate", "step"), "api.step"),
     **dict.fromkeys(("backend", "transform"), "api.transform"),
-    **dict.fromkeys(("find_plan", "settings_that_fit"), "analysis.find_plan"),
+    "find_plan": "analysis.find_plan",
+    "settings_that_fit": "analysis.remedies",
     "Hardware": "costs.hardware",
     "inspect": "analysis.inspect",
     "load": "api.load",

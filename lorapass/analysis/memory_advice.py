@@ -51,7 +51,7 @@ def _advice(
 ) -> str:
     # Imported late: a run that has enough memory never needs them.
     from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator
-    from lorapass.analysis.find_plan import as_advice, remedies
+    from lorapass.analysis.remedies import as_advice, remedies
     from lorapass.costs.free_memory import format_size
     from lorapass.costs.hardware import Hardware
 

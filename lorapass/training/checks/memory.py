@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lorapass.analysis.evaluator import PlanEvaluator
-from lorapass.analysis.find_plan import as_advice, breakdown, remedies
+from lorapass.analysis.remedies import as_advice, breakdown, remedies
 from lorapass.config.plan import Plan
 from lorapass.costs.estimate import microbatch_rows
 from lorapass.costs.free_memory import format_size, free_memory, ranks_on_this_host, stated_memory
