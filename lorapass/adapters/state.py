@@ -74,7 +74,7 @@ def load_stored(model: nn.Module, stored: StoredAdapter, is_resuming: bool = Fal
     compiled = compiled_of(model)
     with failing_together(compiled.decisions.plan.world_size > 1):
         stacks = [site.parameter for site in compiled.decisions.sites if site.site.experts]
-        stored = stored.for_model(compiled.model).naming(stacks)
+        stored = stored.for_model(compiled.model).with_target_parameters(stacks)
         stored = stored if is_resuming else with_experts(stored, compiled.decisions)
         decisions = with_left_out(compiled.decisions, stored.tensors)
         stored.check(compiled.model, decisions)

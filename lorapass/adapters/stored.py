@@ -98,7 +98,7 @@ class StoredAdapter:
         plan = naming.plan_in_model(self.plan)
         return dataclasses.replace(self, plan=plan, tensors=tensors, record=record)
 
-    def naming(self, stacks: Sequence[str]) -> Self:
+    def with_target_parameters(self, stacks: Sequence[str]) -> Self:
         """The adapter with `target_parameters`, where only its keys tell which `stacks` it adapts.
 
         Where a module has more stacks than adapters, `target_modules` chooses among them.

@@ -3,12 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lorapass.adapters.folders import tokenizer_folder
 from lorapass.adapters.keys import PREFIX
 from lorapass.adapters.model_class import skeleton_for
 from lorapass.adapters.stored import StoredAdapter
@@ -25,7 +25,7 @@ from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import analysis_copy
 from lorapass.notices import notice, own_notices
 from lorapass.passes.manager import PassSelector
-from lorapass.pretrained import Pretrained, open_pretrained
+from lorapass.pretrained import open_pretrained
 from lorapass.pretrained.processor import skeleton_for_images
 from lorapass.pretrained.skeleton import set_parameter_dtypes
 from lorapass.runtime.quant.format import WeightFormat
@@ -142,7 +142,7 @@ class PretrainedSource:
             name = type(self.model).__name__
             raise AdapterError(f"{adapter.folder} is for a {name}, which writes no text")
         stacks = [path for path, p in self.model.named_parameters() if p.ndim == 3]
-        adapter = adapter.for_model(self.model).naming(stacks)
+        adapter = adapter.for_model(self.model).with_target_parameters(stacks)
         self._supplied = {key.removeprefix(PREFIX): t for key, t in adapter.tensors.items()}
         decisions = self.prepare(adapter.plan_on(base, self.model), _vocabulary_of(self, adapter))
         adapter.check(self.model, decisions)
@@ -193,18 +193,9 @@ def _vocabulary_of(checkpoint: PretrainedSource, adapter: StoredAdapter) -> int 
         rows = adapter.rows_of(f"{path}.weight") if module in ends else None
         if rows is not None and rows != len(module.weight):
             return rows
-    if has_tokenizer(adapter.folder):
-        size = len(checkpoint.pretrained.tokenizer(adapter.folder))
+    if folder := tokenizer_folder(adapter.folder):
+        size = len(checkpoint.pretrained.tokenizer(folder))
         if (added := size - len(ends[0].weight)) > 0:
             notice(f"the adapter stores no rows for {added} added tokens: they get the mean row")
             return size
     return None
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer_config.json").is_file()
-
-
-def tokenizer_of(pretrained: Pretrained, adapter: Path | None) -> Any:
-    """The tokenizer beside the adapter, which may have added tokens, or else the model's."""
-    return pretrained.tokenizer(adapter if adapter and has_tokenizer(adapter) else None)

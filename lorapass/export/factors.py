@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lorapass.adapters.folders import tokenizer_folder
 from lorapass.adapters.keys import entries_of
-from lorapass.api.load import has_tokenizer
 from lorapass.bind.weight_property import Slots
 from lorapass.decide.decisions import SiteDecision
 from lorapass.errors import AdapterError
@@ -47,8 +47,8 @@ def _beyond_factors(source: MergedSource) -> str | None:
         return "rescales its weights (DoRA)"
     if decisions.trained:
         return f"trains {decisions.trained[0]} whole"
-    if has_tokenizer(stored.folder):
-        own, base = map(source.checkpoint.pretrained.tokenizer, (stored.folder, None))
+    if folder := tokenizer_folder(stored.folder):
+        own, base = map(source.checkpoint.pretrained.tokenizer, (folder, None))
         if added := own.get_vocab().items() - base.get_vocab().items():
             return f"adds tokens such as {min(added)[0]!r}"
     # PEFT stores an adapted head's base beside it, changed or not.

@@ -9,16 +9,17 @@ from typing import Any
 
 import huggingface_hub
 
-from lorapass.api.load import PretrainedSource, has_tokenizer, tokenizer_of
+from lorapass.adapters.folders import has_tokenizer, tokenizer_folder
+from lorapass.api.load import PretrainedSource
 from lorapass.chat.chat_format import ChatFormat
 from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.errors import DataError, ModelError
+from lorapass.export.chat_files import restore_own_template
 from lorapass.notices import notice
 from lorapass.pretrained import Pretrained
 from lorapass.pretrained.config import GENERATION_FILE
 from lorapass.pretrained.processor import PROCESSOR_FILES, open_processor, reads_images
 from lorapass.pretrained.repository import CONFIG_FILE, Repository, read_json_object
-from lorapass.training.run_folder import SETTINGS_FILE
 from lorapass.utils.image_settings import parse_image_settings
 from lorapass.utils.text import one_line
 
@@ -109,24 +110,19 @@ def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict
 
 
 def _write_tokenizer(folder: Path, checkpoint: PretrainedSource, adapter: Path) -> Any:
-    """Write and return the tokenizer that was trained with, if there is one.
-
-    A run uses our chat format where the tokenizer has none.
-    """
+    """Write and return the tokenizer that was trained with, if there is one."""
+    own = tokenizer_folder(adapter)
     try:
-        tokenizer = tokenizer_of(checkpoint.pretrained, adapter)
+        tokenizer = checkpoint.pretrained.tokenizer(own)
     except ModelError as error:
-        if has_tokenizer(adapter):
+        if own:
             raise
         if checkpoint.model.main_input_name == "input_ids":
             notice(f"the merged checkpoint has no tokenizer: {error}")
         return None
-    lacks_format = not tokenizer.chat_template and (adapter / SETTINGS_FILE).is_file()
-    if lacks_format:
-        tokenizer.chat_template = ChatFormat(tokenizer).own_template()
-    for name in _OLD_TOKEN_FILES if has_tokenizer(adapter) else ():
+    for name in _OLD_TOKEN_FILES if own else ():
         (folder / name).unlink(missing_ok=True)
-    if lacks_format or has_tokenizer(adapter) or not has_tokenizer(folder):
+    if restore_own_template(tokenizer, adapter) or own or not has_tokenizer(folder):
         tokenizer.save_pretrained(folder)
     return tokenizer
 

@@ -37,6 +37,7 @@ class Pretrained:
         """The model's tokenizer, or the one in `folder`."""
         revision = None if folder else self.repository.revision
         source = folder or (self.name if revision else self.repository.folder)
+        holder = str(folder) if folder else f"model {self.name!r}"
         try:
             if self.gguf and folder is None:
                 from lorapass.pretrained.gguf.tokenizer import gguf_tokenizer
@@ -47,11 +48,11 @@ class Pretrained:
             )
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise ModelError(
-                f"model {self.name!r} has no tokenizer that can be loaded: {one_line(error)}"
+                f"{holder} has no tokenizer that can be loaded: {one_line(error)}"
             ) from error
         # With no files, transformers makes up a tokenizer that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise ModelError(f"model {self.name!r} has no tokenizer files, such as tokenizer.json")
+            raise ModelError(f"{holder} has no tokenizer files, such as tokenizer.json")
         return tokenizer
 
     def skeleton(self, model_class: Any = None, **settings: Any) -> nn.Module:

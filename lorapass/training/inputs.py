@@ -73,7 +73,7 @@ def check_data(settings: TrainingSettings, readers: int) -> None:
 
 def read_inputs(settings: TrainingSettings) -> RunInputs:
     """Open the model's config and tokenizer, and tokenize the data. No weights are fetched."""
-    from lorapass.api.load import has_tokenizer, tokenizer_of
+    from lorapass.adapters.folders import tokenizer_folder, tokenizer_of
     from lorapass.pretrained import Pretrained
     from lorapass.pretrained.config import read_generation_config
     from lorapass.pretrained.processor import open_processor, reads_images
@@ -82,7 +82,7 @@ def read_inputs(settings: TrainingSettings) -> RunInputs:
     repository = find_repository(settings.model)
     pretrained = Pretrained(repository)
     tokenizer = tokenizer_of(pretrained, settings.adapter)
-    if settings.adapter and has_tokenizer(settings.adapter):
+    if tokenizer_folder(settings.adapter):
         # Loading grows the embedding for the adapter's added tokens.
         config = pretrained.config.get_text_config()
         config.vocab_size = max(config.vocab_size, len(tokenizer))

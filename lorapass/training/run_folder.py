@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from lorapass.adapters.folders import CHECKPOINTS_FOLDER
 from lorapass.config.plan import Plan
 from lorapass.config.plan_file import plan_to_toml
 from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
@@ -37,7 +38,6 @@ METRICS_FILE = "metrics.jsonl"
 PLOT_FILE = "loss.png"
 RESULT_FILES = (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, PLOT_FILE)
 RUN_FILES = (PLAN_FILE, SETTINGS_FILE, METRICS_FILE, SYSTEM_PROMPT_FILE, *RESULT_FILES)
-CHECKPOINTS_FOLDER = "checkpoints"
 TENSORBOARD_FOLDER = "tensorboard"
 REPLACEMENT_FOLDER = "unfinished-run"
 _MOVING_IN = ".finished-run"

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lorapass.api.load import has_tokenizer
+from lorapass.adapters.folders import tokenizer_folder
 from lorapass.chat.images import ImageFormat, is_processor
 from lorapass.chat.template import Template
 from lorapass.notices import notice
@@ -30,7 +30,7 @@ def tokenizer_to_save(tokenizer: Any, adapter: Path | None, is_gguf: bool = Fals
     if own_format := Template(tokenizer, (), None).default:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.chat_template = own_format
-    return tokenizer if own_format or is_gguf or (adapter and has_tokenizer(adapter)) else None
+    return tokenizer if own_format or is_gguf or tokenizer_folder(adapter) else None
 
 
 def save_tokenizer(folder: Path, tokenizer: Any | None) -> None:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import lorapass
-from lorapass.api.load import has_tokenizer
+from lorapass.adapters.folders import has_tokenizer
 from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError, PeerError, RunError
 from lorapass.execution.compiled_model import compiled_of

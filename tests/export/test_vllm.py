@@ -1,6 +1,7 @@
 """The adapter for vLLM, read by the rules of vLLM's loader, changes each weight as PEFT does."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from tests.export.exporting import export, refusal, run_export, tuned
+from tests.support.checkpoints import tiny_tokenizer
 from tests.support.models import ragged_batch, tiny_model
 
 
@@ -83,6 +85,14 @@ def test_the_command_has_the_flags_that_the_adapter_needs(tmp_path):
     told = run_export(run.adapter, tmp_path / "out", format="vllm").stderr
     assert "--max-lora-rank 32 --enable-lora-embedding-modules" in told
     assert updates_of(tmp_path / "out").keys() > {"lm_head.weight"}
+
+
+def test_a_checkpoint_gets_the_chat_format_that_its_run_has_used(tmp_path):
+    run = tuned(tmp_path, tiny_model("llama"), tiny_tokenizer(None), with_file=False)
+    checkpoint = shutil.copytree(run.adapter, tmp_path / "run/checkpoints/step")
+    (tmp_path / "run/training.json").write_text("{}")
+    assert "--chat-template" in run_export(checkpoint, tmp_path / "out", format="vllm").stderr
+    assert "Assistant:" in (tmp_path / "out/chat_template.jinja").read_text()
 
 
 @pytest.mark.parametrize(

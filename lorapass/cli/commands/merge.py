@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from lorapass.adapters.folders import run_of
 from lorapass.cli.flags.device import FLAG, with_device
 from lorapass.cli.flags.plan import with_plan_flags
 from lorapass.cli.terminal import write_result
@@ -72,8 +73,6 @@ def merge(
         allow_other_base,
         image_settings(None, adapter),
     )
-    if (adapter / SYSTEM_PROMPT_FILE).is_file():
-        notice(
-            f"give the merged model the system prompt of training: {adapter / SYSTEM_PROMPT_FILE}"
-        )
+    if (prompt_file := run_of(adapter) / SYSTEM_PROMPT_FILE).is_file():
+        notice(f"give the merged model the system prompt of training: {prompt_file}")
     write_result(f"Wrote the merged model to {out}\n")

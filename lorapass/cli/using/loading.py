@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from lorapass.adapters.folders import tokenizer_of
 from lorapass.adapters.state import load_stored
 from lorapass.adapters.stored import StoredAdapter
-from lorapass.api.load import PretrainedSource, tokenizer_of
+from lorapass.api.load import PretrainedSource
 from lorapass.capture.towers import tower_paths
 from lorapass.cli.flags.device import FLAG
 from lorapass.cli.terminal import say

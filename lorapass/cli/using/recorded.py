@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
+from lorapass.adapters.folders import run_of
 from lorapass.chat.conversations import SystemPrompt
 from lorapass.cli.terminal import say
 from lorapass.conventions import ADAPTER_CONFIG_FILE
 from lorapass.data.values import LONE_SURROGATE
 from lorapass.errors import AdapterError, DataError
-from lorapass.training.run_folder import CHECKPOINTS_FOLDER, SETTINGS_FILE
+from lorapass.training.run_folder import SETTINGS_FILE
 from lorapass.training.system_prompt import SYSTEM_PROMPT_FILE, read_system_prompt
 from lorapass.utils.image_settings import normalized_image_settings
 from lorapass.utils.json_object import read_object
@@ -49,11 +50,11 @@ def system_prompt(flag: str | None, adapter: Path | None) -> SystemPrompt | None
         if LONE_SURROGATE.search(flag):
             raise DataError("--system is not valid UTF-8")
         return SystemPrompt(flag, replaces=True)
-    if adapter is None or (text := read_system_prompt(_run_of(adapter))) is None:
+    if adapter is None or (text := read_system_prompt(run_of(adapter))) is None:
         return None
     say(
         f"using the system prompt of training, {_SHORTENED.repr(text)}, from "
-        f"{_run_of(adapter) / SYSTEM_PROMPT_FILE}; --system changes that, and --system '' drops it"
+        f"{run_of(adapter) / SYSTEM_PROMPT_FILE}; --system changes that, and --system '' drops it"
     )
     return SystemPrompt(text)
 
@@ -86,11 +87,5 @@ def _located(name: str, adapter: Path) -> str:
 
 
 def _record_of(adapter: Path) -> dict[str, Any]:
-    settings = _run_of(adapter) / SETTINGS_FILE
+    settings = run_of(adapter) / SETTINGS_FILE
     return read_object(settings, AdapterError) if settings.is_file() else {}
-
-
-def _run_of(adapter: Path) -> Path:
-    """The run's folder, also for one of its checkpoints."""
-    above = adapter.resolve().parent
-    return above.parent if above.name == CHECKPOINTS_FOLDER else adapter
