@@ -12,21 +12,25 @@ import torch.distributed as dist
 from lorapass.distributed.agreement import from_everyone
 from lorapass.notices import notice
 from lorapass.runtime.host import quota
+from lorapass.runtime.host.cgroups import text_of
 from lorapass.runtime.host.cores import allowed_cpus, cores_of, share_of
+from lorapass.utils.text import count_of
 
 # With any of these, the user has told OpenMP where its threads go, or to leave them free.
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @functools.cache
 def fit_threads_to_quota() -> None:
-    """Lower torch's default number of threads, which ignores a cgroup's CPU quota."""
+    """Lower torch's default threads, which ignore a CPU quota, and without MKL an affinity too."""
     threads = torch.get_num_threads()
-    if (fitting := quota.within_quota(threads)) == threads:
+    fitting = quota.within_quota(min(threads, _cpus_of_affinity() or threads))
+    if fitting == threads:
         return
     if not _has_user_set_threads():
         torch.set_num_threads(fitting)
-    elif quota.WAIT_POLICY not in os.environ:
+    elif quota.within_quota(threads) < threads and quota.WAIT_POLICY not in os.environ:
         notice(
             f"a cgroup gives this process the CPU time of {quota.own_quota():.3g} cores, which its "
             f"{threads} threads use up as they wait. Run {fitting}, or set "
@@ -41,17 +45,38 @@ def pin_local_ranks() -> None:
     keeps it. So do those of a host with GPUs, which belong on their GPU's node.
     """
     fit_threads_to_quota()
-    own = socket.gethostname(), allowed_cpus()
+    cpus = allowed_cpus()
+    own = socket.gethostname(), text_of(_BOOT_ID), cpus  # Cloned hosts may have one name.
     sharers = [rank for rank, theirs in enumerate(from_everyone(own)) if theirs == own]
-    is_bound = any(name in os.environ for name in _BINDING_VARIABLES)
-    if is_bound or torch.cuda.is_available() or not hasattr(os, "sched_setaffinity"):
+    if len(sharers) == 1 or not hasattr(os, "sched_setaffinity"):
         return
-    if 1 < len(sharers) <= len(cores := cores_of(own[1])):
+    cores = cores_of(cpus)
+    if len(sharers) > len(cores):
+        if variable := _binding_variable():
+            notice(
+                f"under {variable}, {len(sharers)} ranks TAKE TURNS on the same "
+                f"{count_of(len(cores), 'core')}. Unset it, and each gets cores of its own."
+            )
+    elif not (torch.cuda.is_available() or any(name in os.environ for name in _BINDING_VARIABLES)):
         share = share_of(cores, sharers.index(dist.get_rank()), len(sharers))
         if not _has_user_set_threads():
             torch.set_num_threads(min(torch.get_num_threads(), len(cores) // len(sharers)))
-        if torch.get_num_threads() <= len(cpus := frozenset[int]().union(*share)):
-            _pin_all_threads(cpus)
+        if torch.get_num_threads() <= len(own_cpus := frozenset[int]().union(*share)):
+            _pin_all_threads(own_cpus)
+
+
+def _cpus_of_affinity() -> int | None:
+    """How many CPUs a cpuset or `taskset` leaves the process. None if all, or if unknown."""
+    count = len(allowed_cpus())
+    return count if count < (os.cpu_count() or 1) and not _binding_variable() else None
+
+
+def _binding_variable() -> str | None:
+    """The variable under which OpenMP binds the main thread, and so its children, to one core."""
+    values = {name: os.environ.get(name, "").strip().lower() for name in _BINDING_VARIABLES}
+    if values["OMP_PROC_BIND"] == "false":
+        return None
+    return next(filter(values.get, values), None)
 
 
 def _has_user_set_threads() -> bool:

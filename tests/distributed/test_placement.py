@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import lorapass
+from lorapass.distributed import placement
 from lorapass.distributed.mesh import join
 from lorapass.runtime.host.cores import allowed_cpus, cores_of
 from tests.support.ranks import run_ranks
@@ -51,3 +52,21 @@ def test_ranks_get_cores_of_their_own_unless_the_user_has_chosen(
 ):
     results = run_ranks(2, placed, given, threads, variables)
     assert results == [([cpus], expected_threads) for cpus in expected]
+
+
+def test_hosts_of_one_name_divide_nothing(monkeypatch):
+    monkeypatch.setattr(
+        placement, "from_everyone", lambda own: [own, (own[0], "another host's", own[2])]
+    )
+    monkeypatch.setattr(placement, "share_of", lambda *_: pytest.fail("it has divided the cores"))
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    placement.pin_local_ranks()
+
+
+def test_ranks_that_inherit_one_core_from_a_bound_launcher_are_told(monkeypatch, notices):
+    monkeypatch.setenv("OMP_PROC_BIND", "close")
+    monkeypatch.setattr(placement, "allowed_cpus", lambda: frozenset(CPUS[:1]))
+    monkeypatch.setattr(placement, "from_everyone", lambda own: [own, own])
+    placement.pin_local_ranks()
+    (told,) = notices()
+    assert "under OMP_PROC_BIND, 2 ranks TAKE TURNS on the same 1 core." in told

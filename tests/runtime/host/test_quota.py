@@ -13,12 +13,13 @@ from lorapass.runtime.host import cgroups, quota
 def under_quota(monkeypatch):
     """A function that makes this a host of 64 cores with that quota, and those variables alone."""
 
-    def enter(cores, **variables):
+    def enter(cores, cpus=64, **variables):
         threads = [int(variables.get("OMP_NUM_THREADS", "64").partition(",")[0])]
         monkeypatch.setattr(os, "environ", variables)
         monkeypatch.setattr(os, "cpu_count", lambda: 64)
         monkeypatch.setattr(cgroups, "cpu_quota", lambda: cores)
-        monkeypatch.setattr(placement, "cores_of", lambda cpus: [{n} for n in range(64)])
+        monkeypatch.setattr(placement, "allowed_cpus", lambda: frozenset(range(cpus)))
+        monkeypatch.setattr(placement, "cores_of", lambda cpus: [{n} for n in cpus])
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
         monkeypatch.setattr(torch, "set_num_threads", threads.append)
 
@@ -50,6 +51,22 @@ def test_a_command_fits_the_quota_or_stops_spinning(
     assert (torch.get_num_threads(), os.environ.get("OMP_WAIT_POLICY")) == (threads, policy)
     assert quota.may_spin(threads) == (policy != "PASSIVE")
     assert not notices()
+
+
+@pytest.mark.parametrize(
+    ("cores", "cpus", "variables", "threads"),
+    [
+        (None, 4, {}, 4),
+        (8, 4, {"OMP_PROC_BIND": "FALSE"}, 4),
+        (2, 4, {}, 2),
+        (None, 4, {"OMP_NUM_THREADS": "16"}, 16),
+        pytest.param(None, 1, {"OMP_PLACES": "cores"}, 64, id="only the main thread is bound"),
+    ],
+)
+def test_default_threads_fit_a_cpuset(under_quota, notices, cores, cpus, variables, threads):
+    under_quota(cores, cpus, **variables)
+    placement.fit_threads_to_quota()
+    assert torch.get_num_threads() == threads and not notices()
 
 
 def test_a_script_keeps_the_threads_that_it_has_set_and_is_told(under_quota, notices):
