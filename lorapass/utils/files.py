@@ -1,6 +1,7 @@
 """Atomic file operations: a kill or a power cut leaves each either done or not begun."""
 
 import contextlib
+import errno
 import os
 import shutil
 import time
@@ -36,10 +37,17 @@ def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
 @contextlib.contextmanager
 def draft_folder(target: Path) -> Iterator[Path]:
     """A new folder to fill, which becomes `target` if the block succeeds and is removed if not."""
+    if os.path.ismount(target):  # such as a container's volume
+        raise OSError(errno.EBUSY, "a mount point cannot be replaced. Name a new folder inside it")
     draft = _draft_of(target)
     draft.mkdir(parents=True)
     try:
         yield draft
+        for path in draft.rglob("*"):
+            if path.is_dir():
+                _sync_folder(path)
+            else:
+                _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing.
         rename_folder(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -91,11 +99,16 @@ def _draft_of(path: Path) -> Path:
 
 
 def _sync_folder(folder: Path) -> None:
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except PermissionError:  # Windows opens no folder. Its file system journals their entries.
-        return
+    if hasattr(os, "O_DIRECTORY"):  # Windows opens no folder. Its file system journals them.
+        _sync(folder, os.O_RDONLY | os.O_DIRECTORY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some shared file systems have no way to sync a folder.
+            raise
     finally:
         os.close(descriptor)
