@@ -12,7 +12,7 @@ from lorapass.notices import notice
 from lorapass.runtime.kernels.cpu.abi import PATHS, WRONG_PRODUCT, can_run
 from lorapass.runtime.kernels.cpu.blas import BlasKernel, torchs_fastest_dtype
 from lorapass.runtime.kernels.cpu.kernel import NativeKernel
-from lorapass.runtime.kernels.cpu.library import LibraryError, find_library, load_library
+from lorapass.runtime.kernels.cpu.library import REINSTALL, LibraryError, find_library, load_library
 from lorapass.runtime.kernels.cpu.matrix_units import (
     connect_torch,
     onednn_fallback_reason,
@@ -101,7 +101,12 @@ def _choose(device_type: str, forced: str) -> Kernel:
 
 def _default_name() -> str:
     """A path of ours, unless torch's product may be faster."""
-    library, path = _library(), _fastest_own_path()
+    library, path, wanted = _library(), _fastest_own_path(), _own_paths()[0]
+    if path != wanted:
+        notice(
+            f"this build lacks the {wanted} path that suits this CPU, so {path} takes its place. "
+            f"Install a newer C++ compiler, then {REINSTALL}."
+        )
     if path not in TIMED_PATHS or threads_fallback_reason():
         return BlasKernel.name
     if "onednn" not in preferred_paths(processor_of(library)):
@@ -116,9 +121,12 @@ def _default_name() -> str:
 
 
 def _fastest_own_path() -> str:
-    """Of those that need nothing of torch."""
-    paths = preferred_paths(processor_of(_library()))
-    return next(each for each in paths if each != "onednn" and each in native_kernels())
+    return next(each for each in _own_paths() if each in native_kernels())
+
+
+def _own_paths() -> list[str]:
+    """The paths that suit this CPU and need nothing of torch, fastest first."""
+    return [each for each in preferred_paths(processor_of(_library())) if each != "onednn"]
 
 
 def _forced_name(path: str) -> str:

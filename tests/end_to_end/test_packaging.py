@@ -11,9 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.kernels.cpu.abi import PATHS
 from lorapass.runtime.kernels.select import native_path
 
@@ -33,7 +31,7 @@ kernel = kernel_for(torch.device("cpu"))
 x, weight, y = torch.randn(20, 40), torch.randn(30, 40), torch.empty(20, 30)
 kernel.forward(x, [KernelArgs(weight, Dense(30, 40))], [y], torch.float32)
 torch.testing.assert_close(y, x @ weight.T, rtol=1e-4, atol=1e-4)
-name = kernel.operations.name if kernel.name == "blas" else kernel.name
+name = getattr(kernel, "operations", kernel).name
 print(json.dumps({"kernel": name, "file": lorapass.passes.__file__}))
 """
 
@@ -66,7 +64,8 @@ def probe(target, cwd=None):
 def check_native_install(target, path):
     kernel, notices = probe(target)
     assert kernel == path
-    assert "lorapass:" not in notices
+    is_widest = path == native_path("blas").name
+    assert "lorapass:" not in notices if is_widest else "this build lacks the" in notices
     top_level = {entry.name for entry in target.iterdir() if entry.suffix != ".dist-info"}
     assert top_level == {"lorapass", "bin"}
     assert not (target / "lorapass/runtime/csrc").exists()
@@ -113,8 +112,7 @@ def test_a_wheel_has_the_native_kernel(wheel_install):
 
 @pytest.mark.slow
 def test_a_wheel_has_the_widest_path(checkout, tmp_path):
-    kernel = kernel_for(torch.device("cpu"))
-    check_native_install(install_wheel(checkout, tmp_path), native_path(kernel.name).name)
+    check_native_install(install_wheel(checkout, tmp_path), native_path("blas").name)
 
 
 @pytest.mark.slow

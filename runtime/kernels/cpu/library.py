@@ -8,7 +8,7 @@ import lorapass.runtime
 from lorapass.runtime.kernels.cpu import abi
 
 FILE_NAME = "liblorapass.so"
-_REINSTALL = "reinstall lorapass with pip's --force-reinstall --no-deps --no-cache-dir"
+REINSTALL = "reinstall lorapass with pip's --force-reinstall --no-deps --no-cache-dir"
 
 
 class LibraryError(Exception):
@@ -33,7 +33,7 @@ def find_library() -> Path:
             )
     raise LibraryError(
         f"{FILE_NAME} is not in {folders[0]}: lorapass was not installed, or no C++ compiler was "
-        f"found then. Install g++ (on Windows, MinGW-w64's) or clang++, then {_REINSTALL}"
+        f"found then. Install g++ (on Windows, MinGW-w64's) or clang++, then {REINSTALL}"
     )
 
 
@@ -43,11 +43,11 @@ def load_library(file: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(file))
         version = _declare(library, "lorapass_abi_version")()
     except (OSError, AttributeError) as error:
-        raise LibraryError(f"{file} does not load ({error}). To rebuild it, {_REINSTALL}") from None
+        raise LibraryError(f"{file} does not load ({error}). To rebuild it, {REINSTALL}") from None
     if version != abi.VERSION:
         raise LibraryError(
             f"{file} is stale: it has interface version {version}, and this code needs "
-            f"{abi.VERSION}. To rebuild it, {_REINSTALL}"
+            f"{abi.VERSION}. To rebuild it, {REINSTALL}"
         )
     _declare(library, "lorapass_connect_threads", ctypes.c_void_p, ctypes.c_int64)
     _declare(library, "lorapass_processor", ctypes.c_char_p)

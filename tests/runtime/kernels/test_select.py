@@ -145,6 +145,19 @@ def test_tiles_that_only_torch_can_reach_are_left_to_it(xeon, caplog, missing, r
 
 
 @pytest.mark.parametrize(
+    ("missing", "kernel", "path"),
+    [({"avx512"}, "avx2", "avx2"), ({"avx512", "avx2"}, "blas", "portable")],
+)
+def test_a_path_that_the_compiler_left_out_is_named(
+    xeon, monkeypatch, caplog, missing, kernel, path
+):
+    pretend_processor(monkeypatch, processor(INTEL, "avx512"))
+    xeon.missing = missing
+    assert kernel_for(CPU).name == kernel
+    assert f"lacks the avx512 path that suits this CPU, so {path} takes" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("has_acl", "path", "dtype"),
     [
         pytest.param(False, "neonbf16", torch.float32, id="Apple M2"),
