@@ -1,6 +1,7 @@
 """The native library on the threads that torch lends it."""
 
 import ctypes
+import os
 import threading
 import time
 
@@ -71,6 +72,7 @@ def test_a_team_may_be_smaller_than_was_asked_for(kernel, asked, given):
     assert len(members) == min(asked, given)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no short sleep, and no quota is read")
 def test_a_team_that_outnumbers_the_quota_sleeps_while_it_waits(kernel):
     alone, cpu_seconds = product(kernel, 1), []
     parallel_for = pool(2, cpu_seconds, last_is_late=0.3)
