@@ -40,6 +40,7 @@ HEAD_SETTINGS = ("id2label", "problem_type", "pad_token_id")
 _SECOND_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 # Before a LoRA tensor, it tells one parameter of a module from another.
 _UNDER_WRAPPER = re.compile(r"\.base_layer(?=\.)(?!.*\.lora_[AB]\.weight$)")
+_TRAINED_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _SHAPING = (
     *("rank", "alpha", "rslora", "dora"),
     *("rank_pattern", "alpha_pattern", "train_modules"),
@@ -151,7 +152,8 @@ class StoredAdapter:
 
     def rows_of(self, path: str) -> int | None:
         """How many rows it stores for the model's parameter, if it stores that."""
-        return len(self.tensors[PREFIX + path]) if PREFIX + path in self.tensors else None
+        stored = self.tensors.get(PREFIX + path)
+        return len(stored) if stored is not None and stored.ndim else None
 
     def frozen_tensors(self, model: nn.Module, decisions: Decisions) -> dict[str, Tensor]:
         """Its tensors that replace a frozen parameter or a buffer, by their paths in the model."""
@@ -181,7 +183,7 @@ class StoredAdapter:
         )
 
     def check(self, model: nn.Module, decisions: Decisions) -> None:
-        """Refuse an adapter whose keys, shapes or scales do not fit, or that is not finite."""
+        """Refuse an adapter whose keys, shapes, dtypes or scales do not fit, or is not finite."""
         shapes = {entry.key: entry.shape for entry in entries_of(decisions)}
         own = {key: self.tensors[key] for key in shapes if key in self.tensors}
         frozen = {PREFIX + path: shape for path, shape in frozen_shapes(model, decisions).items()}
@@ -193,6 +195,9 @@ class StoredAdapter:
             theirs = list(self.tensors[key].shape) if key in self.tensors else "absent"
             if ours != theirs:
                 raise self._mismatch(key, theirs, ours)
+        for key, tensor in own.items():
+            if tensor.dtype not in _TRAINED_DTYPES:
+                raise self._mismatch(key, tensor.dtype, torch.float32)
         for site in (site for site in decisions.sites if site.rank):
             # A key names only the stack's module.
             if site.site.experts and not matches(self.plan.target_parameters, site.parameter):

@@ -88,7 +88,7 @@ def _targets(config: Mapping[str, Any], where: str) -> Any:
         re.escape(str(n)) for n in (layers if isinstance(layers, list) else [layers])
     )
     lists = config.get("layers_pattern") or []
-    lists = [lists] if isinstance(lists, str) else lists
+    lists = lists if isinstance(lists, list | tuple) else [lists]
     before = rf"(?:.*?\.)??(?:{'|'.join(map(str, lists))})" if lists else r".*?\.[^.]*"
     # Atomic: only the first number in a name is its layer's.
     return rf"(?>{before}\.(?=\d+\.))(?:{numbers})\.(?:.*\.)?(?:{'|'.join(map(re.escape, names))})"

@@ -51,6 +51,8 @@ def read_config(repository: Repository) -> Any:
             f"{where} has model_type {model_type!r}, "
             f"which transformers {transformers.__version__} does not know.{hint}"
         )
+    if not isinstance(classes := settings.get("architectures"), list | str | None):
+        raise ModelError(f"{where} is invalid: architectures is {classes!r:.50}, not a list")
     check_settings(settings, transformers.CONFIG_MAPPING[model_type], where)
     try:
         config = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
@@ -70,6 +72,7 @@ def read_generation_config(repository: Repository) -> Any:
     # Older checkpoints keep these settings in config.json.
     settings = _read_settings(path or repository.folder / CONFIG_FILE)
     try:
+        _check_end_tokens(settings.get("eos_token_id"))
         if path is None:
             return transformers.GenerationConfig.from_model_config(settings)
         return transformers.GenerationConfig.from_dict(settings)
@@ -78,6 +81,12 @@ def read_generation_config(repository: Repository) -> Any:
             f"{GENERATION_FILE if path else CONFIG_FILE} of model {repository.name!r} "
             f"has invalid generation settings: {one_line(error)}"
         ) from error
+
+
+def _check_end_tokens(stated: object) -> None:
+    ids = stated if isinstance(stated, list) else [stated]
+    if stated is not None and not all(type(each) is int for each in ids):
+        raise ValueError(f"eos_token_id is {stated!r:.50}, not a token's number or a list of them")
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

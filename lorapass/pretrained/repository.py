@@ -54,7 +54,15 @@ class Repository:
             return True
         if self.revision is None or huggingface_hub.is_offline_mode():
             return False
-        return huggingface_hub.file_exists(self.hub_name, filename, revision=self.revision)
+        if _is_known_absent(self.hub_name, filename, self.revision):
+            return False
+        try:
+            return huggingface_hub.file_exists(self.hub_name, filename, revision=self.revision)
+        except Exception as error:  # The hub client lets its HTTP library's errors through.
+            raise ModelError(
+                f"the hub did not tell whether model {self.name!r} has {filename} "
+                f"({one_line(error)}). With HF_HUB_OFFLINE=1, only what is cached counts"
+            ) from error
 
 
 def find_repository(name_or_folder: str | os.PathLike[str]) -> Repository:
@@ -134,10 +142,15 @@ def _is_hub_name(name: str) -> bool:
     return True
 
 
+def _is_known_absent(name: str, filename: str, revision: str) -> bool:
+    """Whether the cache remembers that the hub has no such file."""
+    cached = huggingface_hub.try_to_load_from_cache(name, filename, revision=revision)
+    return cached is huggingface_hub._CACHED_NO_EXIST
+
+
 def _download(name: str, filename: str, revision: str | None) -> Path | None:
     offline = huggingface_hub.is_offline_mode()
-    cached = huggingface_hub.try_to_load_from_cache(name, filename, revision=revision)
-    if revision and cached is huggingface_hub._CACHED_NO_EXIST:
+    if revision and _is_known_absent(name, filename, revision):
         return None
     try:
         return Path(

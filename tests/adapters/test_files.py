@@ -83,7 +83,11 @@ def test_damaged_and_unknown_files_are_refused(pefts, tmp_path):
     newer = safetensors.torch.save(
         safetensors.torch.load(content), {"lorapass_format_version": "9"}
     )
-    for damaged, message in ((content[:-9], "cannot read"), (newer, "upgrade lorapass")):
+    codes = safetensors.torch.save(
+        {key: tensor.char() for key, tensor in safetensors.torch.load(content).items()}
+    )
+    cases = {content[:-9]: "cannot read", newer: "upgrade lorapass", codes: "int8 in the file"}
+    for damaged, message in cases.items():
         weights.write_bytes(damaged)
         with pytest.raises(lorapass.LorapassError, match=message):
             lorapass.load_adapter(model, tmp_path)

@@ -93,6 +93,7 @@ def test_a_cached_model_needs_no_hub(hub, monkeypatch, offline):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
     assert opened(NAME)[1].names == names
     assert len(hub.requests) == (0 if offline else 1)
+    assert open_pretrained(NAME).has_weights()
 
 
 def test_refuses_pickles_without_downloading_them(hub):
@@ -114,9 +115,11 @@ def test_says_why_the_hub_gives_no_model(hub, name, message):
 
 def test_a_dead_network_is_named(hub, monkeypatch):
     monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)  # between the client's tries
-    hub.is_down = True
-    with pytest.raises(ModelError, match="no route"):
-        open_pretrained(NAME)
+    tiny_model("llama").config.save_pretrained(hub.folder)
+    cached, hub.is_down = open_pretrained(NAME), True
+    for use in (cached.has_weights, lambda: open_pretrained("someone/other")):
+        with pytest.raises(ModelError, match="no route"):
+            use()
 
 
 def test_names_offline_mode(hub, monkeypatch):

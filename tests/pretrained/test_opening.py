@@ -59,9 +59,17 @@ def test_generation_settings_may_be_in_the_config(config_folder):
     assert (settings.eos_token_id, settings.repetition_penalty) == (9, 1.5)
 
 
-def test_names_a_malformed_generation_config(config_folder):
-    (config_folder / "generation_config.json").write_text("{")
-    with pytest.raises(ModelError, match=r"generation_config\.json is not valid JSON"):
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "is not valid JSON"),
+        ('{"eos_token_id": "</s>"}', "eos_token_id is '</s>'"),
+        ('{"eos_token_id": [2, null]}', "eos_token_id is"),
+    ],
+)
+def test_names_a_malformed_generation_config(config_folder, content, message):
+    (config_folder / "generation_config.json").write_text(content)
+    with pytest.raises(ModelError, match=rf"generation_config\.json.*{message}"):
         open_pretrained(config_folder).skeleton()
 
 
@@ -95,6 +103,7 @@ def test_chooses_the_class(tmp_path, model_type, declared, built):
         ('{"model_type": "llama", "dtype": "float17"}', "is invalid.*float17"),
         ('{"model_type": "llama", "hidden_act": "unheard"}', "hidden_act is 'unheard'"),
         ('{"model_type": "llama", "intermediate_size": -5}', "-5"),
+        ('{"model_type": "llama", "architectures": 5}', "architectures is 5"),
         ('{"model_type": "t5"}', "names no class"),
     ],
     ids=lambda value: value[:40],
