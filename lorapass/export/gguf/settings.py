@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorapass.errors import ModelError
 from lorapass.notices import notice
-from lorapass.pretrained.gguf.architectures import architecture_of
+from lorapass.pretrained.gguf.architectures import Architecture, architecture_of
 from lorapass.pretrained.gguf.layout import placements
 
 ELSEWHERE = "Serve the result of `lorapass merge --no-original` with transformers or vLLM"
@@ -63,13 +63,13 @@ class Habits(NamedTuple):
     """What llama.cpp's code for an architecture does, whatever a file says.
 
     Each `window_period`-th layer sees all tokens, and the others a window; with 0 all layers see
-    all. A model of `wide_depth` layers scales its scores by its width and not by its heads'.
+    all. With `always_caps`, it caps attention's scores and the logits.
     """
 
     activations: tuple[str, ...] = ("silu", "swish")
     fixed: Mapping[str, tuple[Any, ...]] = {}
     window_period: int = 0
-    wide_depth: int = 0
+    always_caps: bool = False
     needs_head: bool = False
     rope_types: tuple[str, ...] = ()
 
@@ -87,14 +87,12 @@ _HABITS = {
     "qwen35moe": Habits(fixed=_UNBIASED),
     "lfm2": Habits(),
     "gemma": Habits(_TANH_GELU, _UNBIASED),
-    "gemma2": Habits(_TANH_GELU, _UNBIASED, window_period=2, wide_depth=46),
-    "gemma3": Habits(
-        _TANH_GELU, {**_UNBIASED, "attn_logit_softcapping": (None,)}, window_period=6, wide_depth=62
-    ),
+    "gemma2": Habits(_TANH_GELU, _UNBIASED, window_period=2, always_caps=True),
+    "gemma3": Habits(_TANH_GELU, {**_UNBIASED, "attn_logit_softcapping": (None,)}, window_period=6),
     "phi2": Habits(_TANH_GELU, needs_head=True),
     "phi3": Habits(rope_types=("longrope",)),
     "olmo2": Habits(fixed=_UNBIASED, needs_head=True),
-    "olmoe": Habits(fixed={**_UNBIASED, "norm_topk_prob": (False,)}, needs_head=True),
+    "olmoe": Habits(fixed=_UNBIASED, needs_head=True),
     "starcoder2": Habits(_TANH_GELU, {"use_bias": (True,)}),
     "gpt-oss": Habits(fixed={"attention_bias": (True,)}, window_period=2, needs_head=True),
 }
@@ -115,8 +113,7 @@ def settings_of(model: Any) -> Settings:
     if (habits := _HABITS.get(architecture.name)) is None:
         raise _refusal(f"lorapass does not write the settings of {architecture.name}")
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    implied = {name: (value,) for name, value in architecture.implied.items()}
-    _check_fixed(config, habits, head, implied)
+    _check_fixed(config, architecture, habits, head)
     found: dict[str, Any] = {_ATTENTION.KEY_LENGTH: head, _ATTENTION.VALUE_LENGTH: head}
     for key, (kind, names) in _SETTINGS.items():
         values = (getattr(config, name, None) for name in names)
@@ -126,7 +123,7 @@ def settings_of(model: Any) -> Settings:
     shapes = {each.name: each.shape for own in placements(model).values() for each in own}
     for key, name in _WIDTHS.items():
         found |= {key: shapes[name][-1]} if name in shapes else {}
-    if habits.wide_depth and not habits.fixed.get("attn_logit_softcapping"):
+    if habits.always_caps:
         for key in (_LLM.ATTN_LOGIT_SOFTCAPPING, _LLM.FINAL_LOGIT_SOFTCAPPING):
             if key not in found:
                 raise _refusal(f"it always applies {key.rpartition('.')[2]}")
@@ -138,18 +135,16 @@ def settings_of(model: Any) -> Settings:
     )
 
 
-def _check_fixed(
-    config: Any, habits: Habits, head: int, implied: Mapping[str, tuple[Any, ...]]
-) -> None:
+def _check_fixed(config: Any, architecture: Architecture, habits: Habits, head: int) -> None:
     layers = config.num_hidden_layers
     wide = config.hidden_size // config.num_attention_heads
     fixed = {
         **_ALWAYS,
         **dict.fromkeys(("hidden_act", "hidden_activation"), habits.activations),
-        "query_pre_attn_scalar": (wide if layers == habits.wide_depth else head,),
+        "query_pre_attn_scalar": (wide if layers == architecture.wide_depth else head,),
         "linear_value_head_dim": (getattr(config, "linear_key_head_dim", None),),
         "no_rope_layers": ([int(layer % 4 != 3) for layer in range(layers)],),
-        **implied,
+        **{name: (value,) for name, value in architecture.implied.items()},
         **habits.fixed,
     }
     for name, allowed in fixed.items():
@@ -225,6 +220,10 @@ def _rotary(
         factor = float(rope.get("factor") or config.max_position_embeddings / original)
         found |= {_ROPE.SCALING_TYPE: kind, _ROPE.SCALING_FACTOR: factor}
         found[_ROPE.SCALING_ORIG_CTX_LEN] = original
+        if not rope.get("truncate", True):
+            notice(
+                "llama.cpp rounds YaRN's bounds, unlike this model, so its logits differ a little"
+            )
         # llama.cpp multiplies by YaRN's usual amplitude itself.
         if not math.isclose(rest := amplitude / (1 + 0.1 * math.log(max(factor, 1))), 1):
             found[_ROPE.SCALING_ATTN_FACTOR] = rest

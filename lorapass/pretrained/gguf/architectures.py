@@ -14,6 +14,8 @@ class Architecture(NamedTuple):
 
     With `pairs_rotary`, the rows of q and k are ordered so that neighbours turn together. Norms are
     stored plus `norm_offset`. `implied` has the config's settings that llama.cpp takes for granted.
+    A model of `wide_depth` layers scales its attention by its own width and not by its heads':
+    llama.cpp knows Gemma's 27B models by that depth.
     """
 
     name: str
@@ -21,6 +23,7 @@ class Architecture(NamedTuple):
     pairs_rotary: bool = False
     norm_offset: int = 0
     implied: Mapping[str, Any] = {}
+    wide_depth: int = 0
 
 
 ARCHITECTURES = {
@@ -42,8 +45,8 @@ ARCHITECTURES = {
         Architecture("qwen35", ("qwen3_5_text",), norm_offset=1),
         Architecture("qwen35moe", ("qwen3_5_moe_text",), norm_offset=1),
         Architecture("lfm2", ("lfm2",)),
-        Architecture("gemma2", ("gemma2",), norm_offset=1),
-        Architecture("gemma3", ("gemma3_text",), norm_offset=1),
+        Architecture("gemma2", ("gemma2",), norm_offset=1, wide_depth=46),
+        Architecture("gemma3", ("gemma3_text",), norm_offset=1, wide_depth=62),
         Architecture("phi3", ("phi3",)),
         Architecture("gpt-oss", ("gpt_oss",)),
     )

@@ -46,8 +46,6 @@ _NEUTRAL = {
 }
 _BIASES = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_down.bias"}
 _ENDS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
-# llama.cpp knows Gemma's 27B models by their depth, and scales their attention by another width.
-_SCALED_BY_WIDTH = {("gemma2", 46), ("gemma3", 62)}
 
 # A config's settings, and those of the file that they do not express.
 _Read = tuple[dict[str, Any], dict[str, Any]]
@@ -145,7 +143,7 @@ def _by_names(header: Header, architecture: Architecture, where: str) -> _Read:
     if left.get("attention.value_length") == head_dim:
         del left["attention.value_length"]
     if hasattr(defaults, "query_pre_attn_scalar"):
-        is_wide = (architecture.name, settings["num_hidden_layers"]) in _SCALED_BY_WIDTH
+        is_wide = settings["num_hidden_layers"] == architecture.wide_depth
         settings["query_pre_attn_scalar"] = width if is_wide else head_dim
     has_windows = "sliding_attention" in getattr(defaults, "layer_types", ())
     if has_windows and (period := left.pop("attention.sliding_window_pattern", None)):

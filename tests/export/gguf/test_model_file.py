@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lorapass.errors import ModelError
+from lorapass.export.gguf.settings import settings_of
 from tests.support.llama_cpp import (
     GGUF_FAMILIES,
     needs_llama_cpp,
@@ -26,6 +27,12 @@ def test_llama_cpp_gives_the_logits_of_transformers(family, tmp_path):
     model = tiny_gguf_model(family)
     ids, logits = run_llama_cpp(write_gguf(tmp_path / "model.gguf", model, type="F32"))
     assert relative_error(logits, model(ids).logits) < TOLERANCE
+
+
+def test_the_rounding_of_yarns_bounds_is_told(notices):
+    rope = GGUF_FAMILIES["gpt-oss"][1]["rope_parameters"] | {"truncate": False}
+    settings_of(tiny_gguf_model("gpt-oss", rope_parameters=rope))
+    assert any("YaRN" in text for text in notices())
 
 
 @pytest.mark.parametrize(
