@@ -1,20 +1,22 @@
 """The folders that hold what goes with an adapter: that of its run, and that of its tokenizer."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from lorapass.conventions import ADAPTER_CONFIG_FILE
 
 if TYPE_CHECKING:
     from lorapass.pretrained import Pretrained
 
 CHECKPOINTS_FOLDER = "checkpoints"
+_STEP = re.compile(r"step-\d{8,}")
 
 
 def run_of(adapter: Path) -> Path:
     """The run's folder, also for one of its checkpoints."""
-    above = adapter.resolve().parent
-    return above.parent if above.name == CHECKPOINTS_FOLDER else adapter
+    folder = adapter.resolve()
+    # People also keep whole runs in a folder of that name.
+    is_checkpoint = folder.parent.name == CHECKPOINTS_FOLDER and _STEP.fullmatch(folder.name)
+    return folder.parents[1] if is_checkpoint else adapter
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -25,8 +27,7 @@ def tokenizer_folder(adapter: Path | None) -> Path | None:
     """Where the adapter's own tokenizer is, if it has one. A checkpoint has that of its run."""
     if adapter is None or has_tokenizer(adapter):
         return adapter
-    run = run_of(adapter)
-    return run if has_tokenizer(run) and (run / ADAPTER_CONFIG_FILE).is_file() else None
+    return run if has_tokenizer(run := run_of(adapter)) else None
 
 
 def tokenizer_of(pretrained: "Pretrained", adapter: Path | None) -> Any:

@@ -96,23 +96,22 @@ def test_the_bases_special_tokens_do_not_overrule_the_adapters(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == END
 
 
-@pytest.mark.parametrize(("holder", "end"), [("run", END), ("project", BOS)])
-def test_a_checkpoint_has_the_tokenizer_of_its_run_alone(holder, end, tmp_path):
+@pytest.mark.parametrize(("name", "end"), [("step-00000001", END), ("another-run", BOS)])
+def test_a_checkpoint_has_the_tokenizer_of_its_run_alone(name, end, tmp_path):
     save_checkpoint(tmp_path / "base", "llama", tiny_tokenizer(eos_token=BOS), num_hidden_layers=1)
     train(tmp_path)
-    shutil.copytree(tmp_path / "adapter", tmp_path / "run")
-    shutil.copytree(tmp_path / "adapter", tmp_path / holder / "checkpoints/step")
-    tiny_tokenizer(eos_token=END).save_pretrained(tmp_path / holder)
-    merged(tmp_path, adapter=f"{holder}/checkpoints/step")
+    shutil.copytree(tmp_path / "adapter", tmp_path / "run/checkpoints" / name)
+    tiny_tokenizer(eos_token=END).save_pretrained(tmp_path / "run")
+    merged(tmp_path, adapter=f"run/checkpoints/{name}")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == end
 
 
-@pytest.mark.parametrize("adapter", ["adapter", "adapter/checkpoints/step"])
+@pytest.mark.parametrize("adapter", ["adapter", "adapter/checkpoints/step-00000001"])
 def test_the_chat_format_of_a_run_is_saved_with_the_tokenizer(adapter, tmp_path):
     tokenizer = tiny_tokenizer(chat_template=None, adds_bos=True)
     save_checkpoint(tmp_path / "base", tokenizer=tokenizer, num_hidden_layers=1)
     train(tmp_path)
-    shutil.copytree(tmp_path / "adapter", tmp_path / "adapter/checkpoints/step")
+    shutil.copytree(tmp_path / "adapter", tmp_path / "adapter/checkpoints/step-00000001")
     (tmp_path / "adapter/training.json").write_text("{}")
     merged(tmp_path, adapter=adapter)
     question = [{"role": "user", "content": "Hello"}]

@@ -89,7 +89,7 @@ def test_the_command_has_the_flags_that_the_adapter_needs(tmp_path):
 
 def test_a_checkpoint_gets_the_chat_format_that_its_run_has_used(tmp_path):
     run = tuned(tmp_path, tiny_model("llama"), tiny_tokenizer(None), with_file=False)
-    checkpoint = shutil.copytree(run.adapter, tmp_path / "run/checkpoints/step")
+    checkpoint = shutil.copytree(run.adapter, tmp_path / "run/checkpoints/step-00000001")
     (tmp_path / "run/training.json").write_text("{}")
     assert "--chat-template" in run_export(checkpoint, tmp_path / "out", format="vllm").stderr
     assert "Assistant:" in (tmp_path / "out/chat_template.jinja").read_text()
