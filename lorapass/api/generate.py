@@ -11,7 +11,7 @@ from transformers import TextStreamer
 
 from lorapass.chat.chat_format import ChatFormat
 from lorapass.chat.conversations import Continuation, Conversation, SystemPrompt
-from lorapass.chat.images import NO_IMAGES, ROW_IMAGES, RowImages, with_image_tensors
+from lorapass.chat.images import NO_IMAGES, RowImages, with_image_tensors, with_row_images
 from lorapass.chat.reasoning import THINKING_MODE
 from lorapass.data.image_sources import ImageSpool
 from lorapass.data.limits import ModelLimits
@@ -109,8 +109,9 @@ class Answerer:
         ids, mask = _padded(requests, pad_id, "right" if self._has_encoder else "left")
         sampling = dataclasses.asdict(self._sampling) | {"min_p": None, "typical_p": 1.0}
         sampling = sampling if self._sampling.temperature else {}
+        images = [request.images for request in requests]
+        prompts = with_row_images({"input_ids": ids.to(self.model.device)}, images)
         # The checkpoint's own sampling settings are overridden: they would hide what was learned.
-        prompts = {"input_ids": ids.to(self.model.device), ROW_IMAGES: [e.images for e in requests]}
         output = self.model.generate(
             **with_image_tensors(prompts),
             attention_mask=mask.to(self.model.device),

@@ -18,7 +18,7 @@ from lorapass.errors import DataError, ModelError
 IMAGE = "\ufde8"  # Unicode reserves it for a program's internal use.
 # A batch's key for a list with each row's `RowImages`. A processor's own tensors cannot be divided
 # by rows: their first dim may count images, tiles or patches.
-ROW_IMAGES = "row_images"
+_ROW_IMAGES = "row_images"
 
 # Pillow hands some others to programs outside.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -151,10 +151,23 @@ class RowImages:
 NO_IMAGES = RowImages()
 
 
+def with_row_images(batch: Mapping[str, Any], rows: Sequence[RowImages]) -> dict[str, Any]:
+    """The batch with each row's images, if any row has one."""
+    return {**batch, _ROW_IMAGES: list(rows)} if any(row.images for row in rows) else dict(batch)
+
+
+def row_images_of(batch: Mapping[str, Any]) -> Sequence[RowImages]:
+    """Each row's images. Empty for a batch of text alone."""
+    return batch.get(_ROW_IMAGES, ())
+
+
+def without_row_images(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in batch.items() if key != _ROW_IMAGES}
+
+
 def with_image_tensors(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """The batch with the processor's tensors in the place of its `ROW_IMAGES`."""
-    arguments = dict(batch)
-    rows: Sequence[RowImages] = arguments.pop(ROW_IMAGES, ())
+    """The batch with the processor's tensors in the place of its rows' images."""
+    arguments, rows = without_row_images(batch), row_images_of(batch)
     format = next((row.format for row in rows if row.images), None)
     if format is None:
         return arguments

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lorapass.chat.images import ROW_IMAGES, with_image_tensors
+from lorapass.chat.images import with_image_tensors, with_row_images
 from lorapass.conventions import IGNORED_LABEL
 from lorapass.data.examples import Examples
 
@@ -59,7 +59,7 @@ def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> NDArray[np
 
 
 def collate(examples: Examples, rows: Iterable[int]) -> Batch:
-    """Right-padded `input_ids`, `attention_mask` and unshifted `labels`, and any `ROW_IMAGES`."""
+    """Right-padded `input_ids`, `attention_mask` and unshifted `labels`, and the rows' images."""
     rows = list(rows)
     chosen = [examples[row] for row in rows]
     shape = (len(chosen), max(len(tokens) for tokens, _ in chosen))
@@ -72,8 +72,7 @@ def collate(examples: Examples, rows: Iterable[int]) -> Batch:
         labels[row, : len(tokens)] = np.where(trained, tokens, IGNORED_LABEL)
     arrays = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     batch: Batch = {name: torch.from_numpy(values) for name, values in arrays.items()}
-    images = [examples.images_of(row) for row in rows]
-    return batch | {ROW_IMAGES: images} if any(each.images for each in images) else batch
+    return with_row_images(batch, [examples.images_of(row) for row in rows])
 
 
 def label_count(batch: Batch) -> int:

@@ -10,8 +10,6 @@ import torch
 from torch import nn
 
 from lorapass.capture import transformers_calls
-from lorapass.capture.towers import tower_paths
-from lorapass.chat.images import ROW_IMAGES, with_image_tensors
 from lorapass.compiler.stage_runner import RecordedCall
 from lorapass.decide.decisions import Decisions
 from lorapass.distributed.agreement import agree_on_call
@@ -22,6 +20,7 @@ from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.execution.adapter_switch import base_alone, values_before_training
 from lorapass.execution.context import Activity, CallContext
 from lorapass.execution.dropout import DropoutState
+from lorapass.execution.image_calls import with_pixels
 from lorapass.execution.int8 import Int8Backward
 from lorapass.execution.loss_scale import LossScale
 from lorapass.execution.out_of_memory import explaining_cpu_out_of_memory
@@ -273,10 +272,7 @@ class CompiledModel:
         loss_alone: bool = False,
         scoring: Scoring | None = None,
     ) -> Any:
-        if ROW_IMAGES in kwargs:
-            if not tower_paths(self.model):
-                raise ModelError("the batch has images, but the model no tower: load(images=True)")
-            kwargs = with_image_tensors(kwargs)
+        kwargs = with_pixels(self.model, self.decisions.plan, kwargs)
         is_untraced = self._context.is_within(Activity.UNTRACED)
         if is_untraced or transformers_calls.continues_a_cache(kwargs):
             return self.traces.untraced(path, scoring)(*args, **kwargs)

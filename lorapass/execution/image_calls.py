@@ -23,6 +23,9 @@ from lorapass.capture.dynamo import (
 )
 from lorapass.capture.towers import decoder_path, tower_paths
 from lorapass.capture.transformers_calls import prepare_hidden_states
+from lorapass.chat.images import row_images_of, with_image_tensors
+from lorapass.config.plan import Plan
+from lorapass.errors import ModelError, PlanError
 from lorapass.notices import notice
 from lorapass.runtime.torch_internals import tree_map_only
 
@@ -30,6 +33,16 @@ from lorapass.runtime.torch_internals import tree_map_only
 _FOR_THE_DECODER = "lorapass_decoder"
 # A trace depends on the keys of hooks, and torch would give a new one at each call.
 _HOOK = -1
+
+
+def with_pixels(model: nn.Module, plan: Plan, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments, with the processor's tensors in the place of any rows' images."""
+    if row_images_of(kwargs):
+        if plan.pp > 1:
+            raise PlanError("pp needs the model as one graph, but its images have their own")
+        if not tower_paths(model):
+            raise ModelError("the batch has images, but the model no tower: load(images=True)")
+    return with_image_tensors(kwargs)
 
 
 class _DecoderReached(BaseException):

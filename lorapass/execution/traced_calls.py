@@ -10,12 +10,11 @@ from lorapass.bind.bind import weight_names
 from lorapass.bind.devices import move_stubs
 from lorapass.capture import transformers_calls
 from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
-from lorapass.chat.images import ROW_IMAGES
 from lorapass.compiler.compile import Rewriter
 from lorapass.compiler.stage_runner import RecordedCall
 from lorapass.decide.decisions import Decisions
 from lorapass.errors import PlanError
-from lorapass.execution.image_calls import ImageCalls
+from lorapass.execution.image_calls import ImageCalls, with_pixels
 from lorapass.execution.process_settings import apply_process_settings
 from lorapass.execution.scoring import Scoring
 from lorapass.notices import notice
@@ -82,11 +81,10 @@ class TracedCalls:
 
     def record(self, batch: Mapping[str, Any], scoring: Scoring | None) -> tuple[RecordedCall, Any]:
         """Under a pipeline: the graph that a batch runs, and an output of stand-ins."""
-        if ROW_IMAGES in batch:
-            raise PlanError("pp needs the model as one graph, but its images have their own")
+        kwargs = with_pixels(self._model, self._decisions.plan, batch)
         self.rewriter.recorded.clear()
         try:
-            output = self._call_traced("", (), dict(batch), scoring is None, scoring)
+            output = self._call_traced("", (), kwargs, scoring is None, scoring)
         except TraceError as error:
             raise PlanError(f"pp needs the model as one graph, but Dynamo says: {error}") from None
         if len(self.rewriter.recorded) != 1:

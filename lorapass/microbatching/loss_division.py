@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from lorapass.capture.example_inputs import LABELS
 from lorapass.capture.synthetic_run import SyntheticRun
 from lorapass.capture.transformers_calls import training_defaults
-from lorapass.chat.images import ROW_IMAGES
+from lorapass.chat.images import without_row_images
 from lorapass.conventions import IGNORED_LABEL
 from lorapass.decide.decisions import Decisions
-from lorapass.distributed.agreement import from_everyone
+from lorapass.distributed.agreement import failing_together, from_everyone
 from lorapass.errors import ModelError
 from lorapass.microbatching.batch_samples import (
     PARTS,
@@ -44,6 +44,9 @@ from lorapass.utils.text import first_line
 _TOLERANCE = 5e-6
 _PLAIN = (Tensor, int, float, str, type(None))
 
+# Pairs of a batch's key and a way in which its values differ.
+_Variety = frozenset[tuple[str, str]]
+
 
 class UndividedError(Exception):
     """Carries the reason why no division is known to be exact."""
@@ -54,7 +57,7 @@ class Divisions:
 
     def __init__(self, decisions: Decisions) -> None:
         self._decisions = decisions
-        self._found: dict[Hashable, Division | str] = {}
+        self._found: dict[Hashable, dict[_Variety, Division | str]] = {}
         self._changes_values: dict[int, bool] = {}
 
     def of(
@@ -69,20 +72,9 @@ class Divisions:
         if plan.dp * plan.microbatches == 1 or row_count(batch) == 1:
             return None
         for_images = image_fallback_reason(model, self._decisions, batch)
-        with_images, batch = batch, {k: v for k, v in batch.items() if k != ROW_IMAGES}
-        labellings = _labellings(batch, self._decisions.labelling)
-        if (signature := _batch_signature(model, batch, labellings)) not in self._found:
-            found: Division | str
-            try:
-                as_called = {**batch, **training_defaults(model, batch)}
-                found = self._find(make_weightless(), as_called, labellings)
-            except (UndividedError, ModelError) as error:
-                found = str(error)
-            return_freed_pages()  # A step's activations come from a heap of their own.
-            self._found[signature] = from_everyone(found)[0] if plan.world_size > 1 else found
-        found = for_images or self._found[signature]
+        found = for_images or self._of_text(model, without_row_images(batch), make_weightless)
         if isinstance(found, Division):
-            found = self._hook_fallback_reason(model, with_images, run_untraced) or found
+            found = self._hook_fallback_reason(model, batch, run_untraced) or found
         if isinstance(found, Division):
             return found
         notice(
@@ -91,6 +83,30 @@ class Divisions:
             "save no time or memory: use a smaller batch if it does not fit"
         )
         return None
+
+    def _of_text(
+        self, model: nn.Module, batch: Batch, make_weightless: Callable[[], nn.Module]
+    ) -> Division | str:
+        """The division, or why there is none. The first rank alone tries each kind of batch."""
+        labellings = _labellings(batch, self._decisions.labelling)
+        tried = self._found.setdefault(_batch_signature(model, batch), {})
+        variety = _variety_of(batch, labellings)
+        for earlier, outcome in tried.items():
+            # What divides batches with padding also divides one that happens to have none.
+            if variety == earlier or (variety < earlier and isinstance(outcome, Division)):
+                return outcome
+        is_distributed = self._decisions.plan.world_size > 1
+        found: Division | str = ""
+        with failing_together(is_distributed):
+            if not any(self._decisions.coordinate):
+                try:
+                    as_called = {**batch, **training_defaults(model, batch)}
+                    found = self._find(make_weightless(), as_called, labellings)
+                except (UndividedError, ModelError) as error:
+                    found = str(error)
+                return_freed_pages()  # A step's activations come from a heap of their own.
+        tried[variety] = from_everyone(found)[0] if is_distributed else found
+        return tried[variety]
 
     def _find(self, weightless: nn.Module, batch: Batch, labellings: list[Labelling]) -> Division:
         if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(dict(batch))):
@@ -157,24 +173,30 @@ def _labellings(batch: Batch, known: Labelling | None) -> list[Labelling]:
     return [Labelling(key, shift, IGNORED_LABEL) for shift in (0, 1)] if key else []
 
 
-def _batch_signature(model: nn.Module, batch: Batch, labellings: list[Labelling]) -> Hashable:
-    """What may change the form of the loss, and what a sample takes over from its batch."""
-    rows, ignored = row_count(batch), labellings[0].ignore_index if labellings else IGNORED_LABEL
+def _batch_signature(model: nn.Module, batch: Batch) -> Hashable:
+    """What may change the form of the loss."""
+    rows = row_count(batch)
 
-    def signature(key: str, value: Any) -> Any:
+    def signature(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value if isinstance(value, bool | str) else type(value)
-        form = value.ndim, value.dtype, value.shape[:1] == (rows,)
-        if not is_index_like(value) or not value.numel():
-            return form
-        return form, has_gaps(key, value, ignored), bool(value.min() == value.max())
+        return value.ndim, value.dtype, value.shape[:1] == (rows,)
 
     settings = {**vars(model), **getattr(getattr(model, "config", None), "__dict__", {})}
     return (
-        frozenset((key, signature(key, value)) for key, value in batch.items()),
+        frozenset((key, signature(value)) for key, value in batch.items()),
         frozenset((name, value) for name, value in settings.items() if type(value) is bool),
         tuple((id(module), module.training) for module in model.modules()),
     )
+
+
+def _variety_of(batch: Batch, labellings: list[Labelling]) -> _Variety:
+    """What a sample takes over from its batch's ids, masks and labels."""
+    ignored = labellings[0].ignore_index if labellings else IGNORED_LABEL
+    indices = {key: value for key, value in batch.items() if is_index_like(value) and value.numel()}
+    gaps = {(key, "gaps") for key, value in indices.items() if has_gaps(key, value, ignored)}
+    several = {(key, "values") for key, value in indices.items() if value.min() != value.max()}
+    return frozenset(gaps | several)
 
 
 def _first_that_runs(

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lorapass.chat.images import ROW_IMAGES
+from lorapass.chat.images import row_images_of, with_row_images
 from lorapass.decide.decisions import Decisions
 from lorapass.microbatching.microbatches import SHIFTED_LABELS, Batch
 
@@ -21,11 +21,12 @@ def model_arguments(model: nn.Module, decisions: Decisions, batch: Batch) -> Bat
     """What its `forward` names. With `**kwargs`, also what the transformers models in it do."""
     outer: type = model.__class__
     names, takes_more = _parameters_of(outer)
-    names |= {SHIFTED_LABELS, ROW_IMAGES, *(decisions.example or ())}
+    names |= {SHIFTED_LABELS, *(decisions.example or ())}
     if takes_more:
         inner: set[type] = {type(each) for each in model.modules() if hasattr(each, "config_class")}
         names = names.union(_UNNAMED, *(_parameters_of(kind)[0] for kind in inner))
-    return {key: value for key, value in batch.items() if key in names}
+    named = {key: value for key, value in batch.items() if key in names}
+    return with_row_images(named, row_images_of(batch))
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Dividing a batch never changes the result, and a batch is divided wherever that is exact."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from torch import nn
 
 import lorapass
+from lorapass.microbatching import loss_division
 from tests.support.models import EXPERT_FAMILIES, FAMILIES, ragged_batch, randomized, tiny_model
 from tests.support.networks import SmallLm
 from tests.support.ranks import run_ranks
@@ -250,6 +252,19 @@ def test_adapter_dropout_is_that_of_the_whole_batch(build, settings, is_divided)
     assert len(calls) == 1 + (3 if is_divided else 1)
 
 
+def counting_trials():
+    return mock.patch.object(loss_division, "SyntheticRun", wraps=loss_division.SyntheticRun)
+
+
+def test_a_batch_without_padding_needs_no_trial_after_one_with_it():
+    model, reference = transformed_pair(SmallLm(), microbatches=2)
+    padded = ragged_batch()
+    full = padded | {"attention_mask": torch.ones_like(padded["attention_mask"])}
+    with torch.compiler.set_stance("force_eager"), counting_trials() as trials:
+        assert [calls_in_a_step(model, reference, batch) for batch in (padded, full)] == [2, 2]
+    assert trials.call_count == 1
+
+
 def check_replicas():
     torch.compiler.set_stance("force_eager")
     model, reference = transformed_pair(SmallLm(), dp=2)
@@ -262,7 +277,13 @@ def check_replicas():
         assert_same_step(model, reference, ragged_batch())
 
     pair = transformed_pair(Tagger(WHOLE["class weights"]), dp=2, **BODY_ALONE)
-    assert_same_step(*pair, list(batches())[-1])
+    with counting_trials() as trials:
+        assert_same_step(*pair, list(batches())[-1])
+    assert trials.call_count == (os.environ["RANK"] == "0")
+
+    model = lorapass.transform(Tagger(lambda z, y, **_: z), lorapass.Plan(dp=2, **BODY_ALONE))
+    with pytest.raises(lorapass.LorapassError, match="returned no loss"):
+        lorapass.step(model, next(batches()))
 
 
 def test_replicas_average_a_plain_backward_and_share_an_undivided_batch():

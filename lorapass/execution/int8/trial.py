@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorapass.chat.images import ROW_IMAGES
+from lorapass.chat.images import without_row_images
 from lorapass.distributed.replicas import drop_gradients
 from lorapass.execution.int8.bf16_imitation import imitating_bf16
 from lorapass.microbatching.microbatches import Batch, keys_of_labels
@@ -26,7 +26,7 @@ def trial_fallback_reason(model: nn.Module, batch: Batch, labelling: Labelling |
     labels = None if labelling is None else batch.get(labelling.key)
     if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
         return "where lorapass sees no label for each token"
-    values = (value for key, value in batch.items() if key != ROW_IMAGES)
+    values = without_row_images(batch).values()
     if not all(isinstance(value, Tensor | int | float | str | None) for value in values):
         return "in a call with objects, such as a cache, among its arguments"
     trained = _trained(model)
