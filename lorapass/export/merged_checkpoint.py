@@ -15,7 +15,8 @@ from lorapass.api.load import PretrainedSource
 from lorapass.config.plan import Plan
 from lorapass.decide.checkpoint_names import Naming
 from lorapass.export.merged_source import MergedSource
-from lorapass.export.safetensors_shards import new_folder, write_shards
+from lorapass.export.new_folder import new_folder
+from lorapass.export.safetensors_shards import write_shards
 from lorapass.export.side_files import write_image_settings, write_side_files
 from lorapass.merging.merged_weights import checked_cast, describe_merged
 from lorapass.runtime.core.tensor_type import HALF_DTYPES

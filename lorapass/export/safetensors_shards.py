@@ -1,33 +1,16 @@
-"""Write a stream of tensors as a safetensors checkpoint that appears whole or not at all."""
+"""Write a stream of tensors as a safetensors checkpoint, one shard at a time."""
 
-import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from lorapass.errors import RunError
 from lorapass.pretrained.tensors.safetensors_files import INDEX_FILE, SINGLE_FILE
-from lorapass.utils.files import draft_folder
 
 # One shard is all that is held in memory.
 SHARD_BYTES = 2**29
-
-
-@contextlib.contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """A draft, which becomes `out` if the block succeeds."""
-    target = out.resolve()
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise RunError(f"{out} already exists and is not empty: choose a new folder")
-        with draft_folder(target) as draft:
-            yield draft
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -83,7 +83,7 @@ def export(
     from lorapass.distributed.devices import choose_device
     from lorapass.export.gguf.merged_file import MODEL_FILE
     from lorapass.export.merged_source import MergedSource
-    from lorapass.export.safetensors_shards import new_folder
+    from lorapass.export.new_folder import new_folder
 
     device = choose_device(model_flags.device, flag=FLAG)
     with new_folder(out) as draft:
