@@ -12,7 +12,7 @@ import lorapass
 from lorapass.cli import main
 from tests.export.exporting import refusal, run_export, tuned
 from tests.support.checkpoints import SUMS, write_rows
-from tests.support.llama_cpp import tiny_gguf_model, write_gguf
+from tests.support.llama_cpp import needs_gguf_tables, tiny_gguf_model, write_gguf
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +63,7 @@ def test_vllm_needs_the_checkpoint_of_a_file_that_may_be_part_of_one(tmp_path):
     assert "--model" in refusal(saved_on_gguf(tmp_path, "gemma3", "Q8_0"), format="vllm")
 
 
+@needs_gguf_tables
 def test_a_full_disk_leaves_nothing(run, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -71,6 +72,7 @@ def test_a_full_disk_leaves_nothing(run, monkeypatch):
     assert "No space left" in refusal(run.adapter, "--merged")
 
 
+@needs_gguf_tables
 def test_a_weight_beyond_f16_is_refused(tmp_path):
     file = tuned(tmp_path, with_file=False).adapter / "adapter_model.safetensors"
     tensors = safetensors.torch.load_file(file)

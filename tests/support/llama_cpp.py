@@ -11,12 +11,15 @@ import torch
 import transformers
 
 from lorapass.export.gguf.model_file import write_model
+from lorapass.pretrained.gguf.requirement import has_gguf_tables
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.models import randomized
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-results"), reason="llama.cpp is not on the PATH"
 )
+_TOO_OLD = "this transformers lacks the tables of GGUF"
+needs_gguf_tables = pytest.mark.skipif(not has_gguf_tables(), reason=_TOO_OLD)
 TEXT = "What is it? It is Paris. Be brief. Hello there, 12 + 345!"
 
 # Rows of 256 values take the types of a Q4_K_M file. Shorter ones take Q5_0 and Q8_0 there.
@@ -103,7 +106,9 @@ def tiny_gguf_model(family, tokenizer=None, **overrides):
 
 
 def write_gguf(path, model, tokenizer=None, type="F16"):
-    """Write the model as F32, F16 or Q8_0, and return `path`."""
+    """Write the model as F32, F16 or Q8_0, and return `path`. Without the tables, skip."""
+    if not has_gguf_tables():
+        pytest.skip(_TOO_OLD)
     write_model(path, model, tokenizer or tiny_tokenizer(), gguf.GGMLQuantizationType[type])
     return path
 

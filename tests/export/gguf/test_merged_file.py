@@ -15,6 +15,7 @@ from tests.support.checkpoints import END, TURN, tiny_tokenizer
 from tests.support.llama_cpp import (
     GGUF_FAMILIES,
     llama_cpp_ids,
+    needs_gguf_tables,
     needs_llama_cpp,
     quantize,
     relative_error,
@@ -25,7 +26,11 @@ from tests.support.llama_cpp import (
 from tests.support.models import quick_and_slow, randomized
 from tests.support.reference import randomize_adapter
 
-pytestmark = [needs_llama_cpp, pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")]
+pytestmark = [
+    needs_llama_cpp,
+    needs_gguf_tables,
+    pytest.mark.filterwarnings("ignore:.*tie_word_embeddings"),
+]
 Q8_0 = ("--merged", "--dtype", "q8_0")
 # llama.cpp rounds the inputs of F16 weights too.
 F16_ERROR = 5e-3

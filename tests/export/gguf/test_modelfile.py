@@ -15,6 +15,7 @@ from lorapass.chat.conversations import Conversation, SystemPrompt
 from lorapass.export.gguf.modelfile import modelfile
 from tests.export.exporting import export, tuned
 from tests.support.checkpoints import BOS, CHAT_TEMPLATE, END, tiny_tokenizer
+from tests.support.llama_cpp import needs_gguf_tables
 
 TEMPLATES = {
     "plain": CHAT_TEMPLATE,
@@ -92,6 +93,7 @@ def ollama(tmp_path_factory):
             server.terminate()
 
 
+@needs_gguf_tables
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "system"),

@@ -9,11 +9,16 @@ import transformers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from lorapass.errors import ModelError
-from lorapass.pretrained.gguf.pre_tokenizers import splitter
 from tests.support.checkpoints import BOS, CHAT_TEMPLATE, END, TURN, tiny_tokenizer
-from tests.support.llama_cpp import llama_cpp_ids, needs_llama_cpp, tiny_gguf_model, write_gguf
+from tests.support.llama_cpp import (
+    llama_cpp_ids,
+    needs_gguf_tables,
+    needs_llama_cpp,
+    tiny_gguf_model,
+    write_gguf,
+)
 
-pytestmark = needs_llama_cpp
+pytestmark = [needs_llama_cpp, needs_gguf_tables]
 PIECES = [*"abeHT019.,(/ \n", "  ", "\n\n", "'s", "'RE", "caf\u00e9", "\u4e2d", "\U0001f600", "123"]
 
 
@@ -68,6 +73,8 @@ def assert_same_ids(tokenizer, text, folder):
     "name", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o"]
 )
 def test_each_way_of_splitting_words(name, tmp_path):
+    from lorapass.pretrained.gguf.pre_tokenizers import splitter  # It imports the tables.
+
     tokenizer = byte_level(splitter(name), ignore_merges=name in ("llama-bpe", "tekken"))
     assert_same_ids(tokenizer, random_text(9, [TURN, END, "<think>"]), tmp_path)
 

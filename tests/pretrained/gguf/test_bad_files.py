@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from lorapass.errors import ModelError
+from lorapass.export.gguf.model_file import write_model
 from lorapass.pretrained import open_pretrained
 from lorapass.pretrained.gguf import requirement
 from lorapass.pretrained.gguf.header import read_header
+from tests.support.checkpoints import tiny_tokenizer
 from tests.support.llama_cpp import tiny_gguf_model, write_gguf
 
 QUERY = "blk.0.attn_q.weight"
@@ -94,7 +96,10 @@ def test_refuses_by_name(good, tmp_path, changes, cause):
 def test_an_older_transformers_is_told_what_it_needs(good, tmp_path, monkeypatch):
     model = tiny_gguf_model("llama", num_hidden_layers=1)
     monkeypatch.setattr(requirement.transformers, "__version__", "5.17.0")
-    for use in (lambda: opened(good), lambda: write_gguf(tmp_path / "new.gguf", model)):
+    for use in (
+        lambda: opened(good),
+        lambda: write_model(tmp_path / "new.gguf", model, tiny_tokenizer()),
+    ):
         with pytest.raises(ModelError, match=r"needs transformers 5\.27"):
             use()
 
