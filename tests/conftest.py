@@ -4,6 +4,10 @@ import os
 import pytest
 import torch
 
+# Triton reads this when it is imported, which lorapass's ops do by way of Dynamo.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 from lorapass.notices import forget_notices, logger
 from tests.support.strict_passes import refuse_crashed_passes
 from tests.support.tracing_speed import shorten_traces
@@ -15,10 +19,6 @@ logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 # Each of TRL's trainers would report to the Hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
-# Triton reads this when it is imported, which Dynamo does early.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
