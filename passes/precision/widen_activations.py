@@ -95,11 +95,18 @@ class _Widening:
             return  # It starts with a linear of ours, which takes any dtype.
         for source in node.all_input_nodes:
             if is_tensor(source):
-                restored = cast(node, source, self.traced_values[source].dtype)
+                restored = cast(node, self._latest(source), self.traced_values[source].dtype)
                 node.replace_input_with(source, restored)
 
+    def _latest(self, source: fx.Node) -> fx.Node:
+        """The tensor itself, or its widened copy if the writes have gone to that."""
+        return self.widened.get(source, source) if type_of(source).mutated else source
+
     def _widen(self, node: fx.Node) -> None:
-        if not has_trait(node, Trait.ANY_DTYPE):
+        if has_trait(node, Trait.ANY_DTYPE):
+            for source in filter(is_tensor, node.all_input_nodes):
+                node.replace_input_with(source, self._latest(source))
+        else:
             for source in node.all_input_nodes:
                 if is_tensor(source) and type_of(source).dtype in self.halves:
                     if type_of(source).is_parameter:
