@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, op_name, write_targets
-from lorapass.passes.ir.values import is_tensor, needs_gradient, tensor_inputs, type_of
+from lorapass.passes.ir.values import is_tensor, needs_gradient, tensor_inputs, type_of, types_in
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.torch_internals import storage_id
 
@@ -22,6 +23,23 @@ def writes_to(value: fx.Node) -> list[fx.Node]:
         return []
     found = [user for user in value.users if value in write_targets(user)]
     return found + [write for user in value.users if may_alias(user) for write in writes_to(user)]
+
+
+def can_bypass(step: fx.Node) -> bool:
+    """Whether a later op may read the input of this view or copy in its place."""
+    is_written = any(each.mutated for source in step.all_input_nodes for each in types_in(source))
+    return not is_written and not outlives_no_grad(step)
+
+
+def outlives_no_grad(step: fx.Node) -> bool:
+    """Whether it is computed under `no_grad` and read afterwards, so that gradients end there.
+
+    Its type does not tell: a view that is taken under `no_grad` says that it requires a gradient.
+    """
+    last = max(step.users, default=step)
+    while step < last and op_name(step) != "_set_grad_enabled":
+        step = step.next
+    return step < last and bool(operands(step).enabled)
 
 
 def is_copy_beside_a_write(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.analysis.aliasing import is_returned
+from lorapass.passes.analysis.aliasing import can_bypass, is_returned
 from lorapass.passes.ir.dims import permutation_of
 from lorapass.passes.ir.edit import call
 from lorapass.passes.ir.ops import has_trait
@@ -107,6 +107,6 @@ def source_behind(node: fx.Node, trait: Trait) -> fx.Node | None:
     if not has_trait(node, trait) or is_returned(node):
         return None
     source = tensor_inputs(node)[0]
-    if not is_tensor(source) or type_of(source).mutated:
+    if not is_tensor(source) or not can_bypass(node):
         return None
     return source if type_of(source).dtype == type_of(node).dtype else None

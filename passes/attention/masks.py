@@ -15,7 +15,7 @@ from lorapass.passes.attention.two_valued import TRIANGLES, TwoValues, is_mask_s
 from lorapass.passes.ir.edit import call, cast
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, op_name
-from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
+from lorapass.passes.ir.values import is_tensor, needs_gradient, tensor_inputs, type_of
 from lorapass.runtime.core.op import broadcast
 from lorapass.runtime.core.tensor_type import HALF_DTYPES, Shape, TensorType
 from lorapass.runtime.core.traits import Trait
@@ -79,7 +79,11 @@ class Masks:
             return []
         if not is_tensor(node):
             raise NotLiftedError("a number is added to its scores")
-        return self._parts(node, batch) or [Bias(node, batch)]
+        parts = self._parts(node, batch)
+        # Made under `no_grad`, it gives its trained parts no gradient.
+        if parts and not needs_gradient(node) and any(map(_is_trained, parts)):
+            parts = None
+        return parts or [Bias(node, batch)]
 
     def overwriting(self, node: fx.Node, batch: Shape) -> tuple[Any, Hiding] | None:
         """If `node` hides some elements of another value by a selection: that value, and how."""
@@ -240,6 +244,10 @@ def _has_huge_number(node: fx.Node, visited: set[fx.Node]) -> bool:
         return True
     is_seen_through = is_mask_step(node) or has_trait(node, Trait.MOVES_DATA)
     return is_seen_through and any(_has_huge_number(n, visited) for n in node.all_input_nodes)
+
+
+def _is_trained(term: Term) -> bool:
+    return isinstance(term, Bias) and needs_gradient(term.node)
 
 
 def _is_lost_beside(term: Term, hiding: Hiding) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import can_bypass
 from lorapass.passes.analysis.kernel_operands import is_last_dim
 from lorapass.passes.attention.heads import NotLiftedError
 from lorapass.passes.attention.masks import HIDING, LOWEST, Bias, Hiding, Masks, Term, may_hide
@@ -141,7 +142,7 @@ class Scores:
         if not is_one_more or not is_last_dim(dim, step):
             raise NotLiftedError("its scores are joined with others")
         node = others[0]
-        while has_trait(node, Trait.EXPAND | Trait.CAST):
+        while has_trait(node, Trait.EXPAND | Trait.CAST) and can_bypass(node):
             node = tensor_inputs(node)[0]
         self.sinks = Sinks(
             node, type_of(node).shape, type_of(step).shape[:-2], parts[0] is not scores

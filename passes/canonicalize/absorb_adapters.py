@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.analysis.aliasing import has_result_between
+from lorapass.passes.analysis.aliasing import can_bypass, has_result_between
 from lorapass.passes.ir.edit import call, erase_unused, item
 from lorapass.passes.ir.operands import sites_of
 from lorapass.passes.ir.ops import has_trait
@@ -39,7 +39,7 @@ def _stays_on_its_device(match: Match) -> bool:
 
 _COPY = (
     (op(Trait.CAST, capture("source"), ...) | op("clone", capture("source"), ...))
-    .where(_is_float)
+    .where(_is_float, can_bypass)
     .given(_stays_on_its_device)
 )
 
@@ -86,7 +86,8 @@ class AbsorbAdapters:
         absorb = functools.partial(self._absorb, program)
         apply_rules(program, [Rule(_LORA, absorb, hazard=None)], self)
         erase_unused(program, also=lambda node: isinstance(node.target, LoraLinears))
-        if not program.skipped and any(map(_LOW_RANK.match, program.nodes)):
+        is_reported = any(skip.by == self.name for skip in program.skipped)
+        if not is_reported and any(map(_LOW_RANK.match, program.nodes)):
             program.skip("adapters", self, "some are no plain LoRA, and run op by op (slower)")
 
     def _absorb(self, program: Program, match: Match) -> fx.Node | None:
@@ -99,7 +100,8 @@ class AbsorbAdapters:
         is_whole = type_of(b).shape[0] == site.format.rows == result.shape[-1]
         if match.x is not match.adapter_input or not is_whole or type_of(match.x).mutated:
             return None
-        if has_result_between([match.x, *base, a, b], total) or switches_mode(match.base, total):
+        first = min(match.base, match.down)
+        if has_result_between([match.x, *base, a, b], total) or switches_mode(first, total):
             return None
         site = dataclasses.replace(site, scale=float(match.scale))
         linear = LoraLinears((site,), match.base.target.compute_dtype)

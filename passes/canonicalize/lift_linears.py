@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.analysis.aliasing import is_returned
+from lorapass.passes.analysis.aliasing import can_bypass, is_returned
 from lorapass.passes.canonicalize.weight_uses import find_matrix, torch_call
 from lorapass.passes.graph_builder import GraphBuilder
 from lorapass.passes.ir.edit import call, erase_unused
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
-from lorapass.passes.pattern import Match, capture, only_user, op
+from lorapass.passes.pattern import Match, capture, only_user, op, switches_mode
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.lowering.spellings import LINEAR_PRODUCTS, add_bias, as_linear
 from lorapass.runtime.ops.linear.lifted import lifted_linear
@@ -62,13 +62,16 @@ def _lift(match: Match) -> fx.Node | None:
 def _bias_added_to(product: fx.Node) -> Match | None:
     features = type_of(product).shape[-1:]
     bias = capture("bias", _is_bias, lambda bias: type_of(bias).shape == features)
-    return (bias + product).match(only_user(product))
+    added = (bias + product).match(only_user(product))
+    return added if added and not switches_mode(product, added.root) else None
 
 
 def _flattening_around(x: Any, product: fx.Node, last: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """If `x` only flattens what the reader of `last` restores: its source, and that reader."""
     flat, restored = _RESHAPED.match(x), _RESHAPED.match(only_user(last))
     if not flat or not restored or type_of(x).mutated or is_returned(x):
+        return None
+    if not can_bypass(x) or switches_mode(product, restored.root):
         return None
     before, after = type_of(flat.source), type_of(restored.root)
     same_dtype = before.dtype == type_of(x).dtype and after.dtype == type_of(product).dtype

@@ -15,7 +15,7 @@ from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
-from lorapass.passes.pattern import ANY, Match, Pattern, capture, op
+from lorapass.passes.pattern import ANY, Match, Pattern, capture, op, switches_mode
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.core.traits import Trait
 
@@ -68,6 +68,8 @@ _FIRST_WRITE = (
     (op({"add_", "sub_", "mul_", "div_"}, _FRESH, ANY) | op("masked_fill_", _FRESH, ANY, ANY))
     .where(is_tensor)
     .given(lambda match: min(match.x.users) is match.root)
+    # Autograd ignores a write under `no_grad`, but would stop at a new tensor.
+    .given(lambda match: not switches_mode(match.x, match.root))
 )
 _SLICE = op("getitem", ANY, capture("index"))
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import outlives_no_grad
 from lorapass.passes.ir.ops import has_trait, op_name
-from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.passes.ir.values import is_tensor, is_unwritten, needs_gradient, type_of, value_of
 from lorapass.passes.pattern import ANY, Match, capture, op, through
 from lorapass.runtime.core.tensor_type import FLOAT_DTYPES
 from lorapass.runtime.core.traits import Trait
@@ -27,10 +28,6 @@ def _is_weight(node: fx.Node) -> bool:
     return has_trait(node, Trait.WEIGHT) or type_of(node).is_parameter
 
 
-def _is_unwritten(node: Any) -> bool:
-    return is_tensor(node) and not type_of(node).mutated
-
-
 def _step_of(node: Any) -> WeightStep | None:
     if not isinstance(node, fx.Node):
         return None
@@ -49,12 +46,12 @@ def _is_stack(node: fx.Node) -> bool:
 
 
 def _picks_experts(index: Any) -> bool:
-    return is_choice(value_of(index)) and (_is_unwritten(index) or not is_tensor(index))
+    return is_choice(value_of(index)) and (is_unwritten(index) or not is_tensor(index))
 
 
-_DERIVED = ANY.where(_is_unwritten, lambda node: not _is_weight(node))
+_DERIVED = ANY.where(is_unwritten, lambda node: not _is_weight(node))
 _STEP = _DERIVED.where(_keeps_values)
-_WEIGHT = capture("weight", _is_unwritten, _is_weight, lambda w: type_of(w).dtype in FLOAT_DTYPES)
+_WEIGHT = capture("weight", is_unwritten, _is_weight, lambda w: type_of(w).dtype in FLOAT_DTYPES)
 
 _MATRIX = through(_STEP, _WEIGHT.where(lambda weight: type_of(weight).ndim == 2))
 _STACK = through(_STEP, _WEIGHT.where(_is_stack))
@@ -74,7 +71,7 @@ def find_stack(operand: Any, transposed: bool) -> WeightUse | None:
 
 
 def _use(match: Match | None, transposed: bool) -> WeightUse | None:
-    if match is None:
+    if match is None or (needs_gradient(match.weight) and any(map(outlives_no_grad, match.steps))):
         return None
     flips = sum(_step_of(step) is WeightStep.TRANSPOSE for step in match.steps)
     is_bound = has_trait(match.weight, Trait.WEIGHT)

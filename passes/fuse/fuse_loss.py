@@ -91,6 +91,8 @@ def _checked_path(
     if op_name(loss) == "cross_entropy":
         _check_options(loss)
     _check_head(head)
+    if op_name(loss) == "nll_loss":
+        raise _UnfusableError("nll_loss takes them without a softmax")
     for node, follower in zip(path, [*path[1:], loss], strict=True):
         if type_of(node).mutated:
             raise _UnfusableError("they are changed in place")

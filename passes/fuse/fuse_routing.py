@@ -3,17 +3,16 @@
 import functools
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from lorapass.passes.analysis.aliasing import is_returned
+from lorapass.passes.analysis.aliasing import is_returned, outlives_no_grad
 from lorapass.passes.ir.edit import call, cast, erase_unused, replace
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, type_of
+from lorapass.passes.ir.values import is_tensor, is_unwritten, type_of
 from lorapass.passes.pattern import Match, capture, one_of, op, switches_mode
 from lorapass.passes.rewrite import Rule, apply_rules
 from lorapass.runtime.ops.linear.lifted import lifted_expert_linear
@@ -26,10 +25,6 @@ def _routing(experts: fx.Node) -> Routing:
 
 def _is_sorted(experts: fx.Node) -> bool:
     return _routing(experts).ends is not None
-
-
-def _is_unwritten(node: Any) -> bool:
-    return is_tensor(node) and not type_of(node).mutated
 
 
 def _gathers_rows(match: Match) -> bool:
@@ -59,22 +54,22 @@ def _adds_each_experts_bias(match: Match) -> bool:
     counts = (biases.shape[0], type_of(match.weights).shape[1])
     is_frozen = all(type(count) is int for count in counts) and not biases.requires_grad
     return (
-        fits and is_frozen and _is_unwritten(match.y) and match.sort in match.slots.all_input_nodes
+        fits and is_frozen and is_unwritten(match.y) and match.sort in match.slots.all_input_nodes
     )
 
 
 def _experts_can_wait(match: Match) -> bool:
     """Whether they would give the same if they ran in the sum's place."""
-    is_unwritten = all(map(_is_unwritten, match.experts.all_input_nodes))
-    return is_unwritten and not switches_mode(match.experts, match.root)
+    are_unwritten = all(map(is_unwritten, match.experts.all_input_nodes))
+    return are_unwritten and not switches_mode(match.experts, match.root)
 
 
 _RESHAPES = {"view", "reshape"}
 
 # experts(matrix[indices])
-_ROWS = op("getitem", capture("matrix", _is_unwritten), capture("indices", _is_unwritten))
+_ROWS = op("getitem", capture("matrix", is_unwritten), capture("indices", is_unwritten))
 _GATHER = (
-    op(lifted_expert_linear, ..., x=_ROWS.where(_is_unwritten).named("rows"))
+    op(lifted_expert_linear, ..., x=_ROWS.where(is_unwritten).named("rows"))
     .where(_is_sorted)
     .given(_gathers_rows)
 )
@@ -82,11 +77,11 @@ _GATHER = (
 # (empty_like(y).index_copy_(0, slots, y).view(tokens, k, -1) * weights).sum(1), where y may have
 # had `biases[picks[slots]]` added
 _EXPERTS = op(lifted_expert_linear, ...).where(_is_sorted).named("experts")
-_SORTED_PICKS = op("getitem", op("sort", capture("picks", _is_unwritten)).named("sort"), 0)
-_BIASES = op("getitem", capture("biases", _is_unwritten), _SORTED_PICKS.where(_is_unwritten))
-_BIASED = _EXPERTS.used_once() + _BIASES.where(_is_unwritten)
+_SORTED_PICKS = op("getitem", op("sort", capture("picks", is_unwritten)).named("sort"), 0)
+_BIASES = op("getitem", capture("biases", is_unwritten), _SORTED_PICKS.where(is_unwritten))
+_BIASED = _EXPERTS.used_once() + _BIASES.where(is_unwritten)
 _Y = (_EXPERTS | _BIASED).where(lambda y: len(y.users) == 2).named("y")
-_ORDER = (op("argsort", ...) | op("getitem", op("sort", ...), 1)).where(_is_unwritten)
+_ORDER = (op("argsort", ...) | op("getitem", op("sort", ...), 1)).where(is_unwritten)
 _BLANK = op("empty_like", _Y, ...).used_once().named("blank")
 _UNSORTED = op("index_copy_", _BLANK, 0, _ORDER.named("slots"), _Y).used_once().named("unsorted")
 _BY_TOKEN = op(_RESHAPES, _UNSORTED, ...).used_once().named("by_token")
@@ -122,7 +117,7 @@ def _absorb_gather(match: Match) -> fx.Node:
     # Where tokens are split, the router then shares the experts' all-gather.
     idle_view = op(_RESHAPES, x, ...).where(lambda view: type_of(view) == type_of(x))
     for user in list(x.users):
-        if idle_view.match(user) and not is_returned(user):
+        if idle_view.match(user) and not is_returned(user) and not outlives_no_grad(user):
             replace(user, x)
     return node
 

@@ -10,7 +10,7 @@ from lorapass.passes.ir.edit import call
 from lorapass.passes.ir.operands import operands, sites_of
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import type_of, value_of
+from lorapass.passes.ir.values import type_of, types_in, value_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
 
@@ -38,7 +38,8 @@ class FuseSiblings:
                 if first is node:
                     continue
                 if reason := _fallback_reason(first, node):
-                    program.skip(program.name_of(_first_weight(node)), self, reason)
+                    cost = "it runs apart from its siblings, which is slower"
+                    program.skip(program.name_of(_first_weight(node)), self, f"{cost}: {reason}")
                 else:
                     first_reader[x] = _merge(first, node)
 
@@ -50,8 +51,10 @@ def _first_weight(linears: fx.Node) -> Any:
 def _fallback_reason(first: fx.Node, later: fx.Node) -> str | None:
     if type_of(operands(later).x).mutated:
         return "the input that it shares is changed in place"
+    if any(each.mutated for source in later.all_input_nodes for each in types_in(source)):
+        return "its bias is changed in place"
     if any(source > first for source in later.all_input_nodes):
-        return "its operands are computed after its siblings have run"
+        return "its operands are computed after they have run"
     return None
 
 

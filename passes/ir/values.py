@@ -68,6 +68,11 @@ def is_tensor(node: Any) -> bool:
     return isinstance(value_of(node), TensorType)
 
 
+def is_unwritten(node: Any) -> bool:
+    """Whether it is a tensor that nothing in the graph writes to."""
+    return is_tensor(node) and not type_of(node).mutated
+
+
 def type_of(node: Any) -> TensorType:
     """The `TensorType` of `node`, which must give one tensor.
 

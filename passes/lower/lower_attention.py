@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.analysis.aliasing import has_result_between
+from lorapass.passes.analysis.aliasing import can_bypass, has_result_between
 from lorapass.passes.analysis.attention_call import attention_call, is_torchs_attention
 from lorapass.passes.analysis.attention_mask import terms_of
 from lorapass.passes.analysis.kernel_operands import is_kernel_operand, relax_views
@@ -101,7 +101,9 @@ def _fallback_reason(node: fx.Node, target: Target) -> str | None:
 def _unrepeated(node: fx.Node, target: Target) -> fx.Node:
     """The tensor whose heads `node` repeats, each several times in a row, or else `node`."""
     found = _REPEATED_HEADS.match(node)
-    return found.heads if found and is_kernel_operand(found.heads, target) else node
+    if found and is_kernel_operand(found.heads, target) and all(map(can_bypass, found.steps)):
+        return found.heads
+    return node
 
 
 def _only_adds_dims(index: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import can_bypass
 from lorapass.passes.ir.dims import WHOLE_DIM
 from lorapass.passes.ir.edit import call, erase_unused, insert, replace
 from lorapass.passes.ir.operands import operands
@@ -110,6 +111,7 @@ def _absorb_slice(loss: Any, sizes: Sizes) -> None:
         is_slice
         and type_of(found.part).shape[-1] == x.shape[-1]
         and _takes_tokens(found.part, sizes)
+        and all(map(can_bypass, found.steps))
     ):
         picked = insert(loss, torch.flatten, _picked_by(found.part, sizes, before=loss))
         tokens = operands(loss).tokens

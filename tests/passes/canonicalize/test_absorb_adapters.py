@@ -3,7 +3,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from lorapass.passes.canonicalize.absorb_adapters import AbsorbAdapters
-from tests.passes.programs import LOWERING, frozen, rewrite, tensor
+from lorapass.passes.ir.program import Skip
+from lorapass.passes.manager import run_passes
+from tests.passes.programs import LOWERING, frozen, program_of, rewrite, tensor
 
 W, A, B = frozen(5, 8), nn.Parameter(tensor(2, 8).data), nn.Parameter(tensor(5, 2).data)
 
@@ -30,3 +32,10 @@ def test_a_spelt_out_adapter_moves_into_its_base():
 def test_an_adapter_on_another_input_is_left_and_reported(adapter, reason):
     change = absorbed(adapter)
     assert change.is_nothing and reason in change.reasons
+
+
+def test_another_skip_does_not_hide_that_report():
+    program, _ = program_of(lambda x: F.linear(F.linear(x, A), B) * 1.5, [tensor(3, 8)])
+    program.skipped.append(Skip("graph break", "trace", "a print"))
+    run_passes(program, [*LOWERING, AbsorbAdapters()])
+    assert "no plain LoRA" in program.skipped[-1].reason

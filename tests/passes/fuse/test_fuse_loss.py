@@ -16,6 +16,7 @@ FUSED = {
 LEFT_ALONE = {
     "smooths": lambda y, labels: F.cross_entropy(y.transpose(1, 2), labels, label_smoothing=0.1),
     "straight from": lambda y, labels: F.cross_entropy(y.sin().transpose(1, 2), labels),
+    "without a softmax": lambda y, labels: F.nll_loss(y.transpose(1, 2), labels),
     "reads them too": lambda y, labels: F.cross_entropy(y.transpose(1, 2), labels) + y.mean(),
 }
 

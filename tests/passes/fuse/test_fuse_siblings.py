@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 
 from lorapass.passes.fuse.fuse_siblings import FuseSiblings
 from tests.passes.programs import LOWERING, BoundLinear, rewrite, tensor
@@ -40,3 +41,14 @@ def test_a_write_between_them_is_reported():
 
     change = fused(function)
     assert change.is_nothing and "changed in place" in change.reasons
+
+
+def test_a_write_to_a_bias_between_them_is_reported():
+    def function(x):
+        bias = x[0, :8].detach().clone()
+        gate = F.linear(x, GATE.weight(x), bias)
+        bias.mul_(3)
+        return gate * F.linear(x, UP.weight(x), bias)
+
+    change = fused(function)
+    assert change.is_nothing and "its bias is changed in place" in change.reasons
