@@ -1,6 +1,7 @@
 """The rows of files, folders or datasets that have something to train on."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator
@@ -54,6 +55,18 @@ def kind_of(sources: Sources, options: DataOptions) -> RowKind:
     path, options = options_by_source(paths_of(sources), options)[0]
     with contextlib.closing(_values(path, options)) as values:
         return detect_kind(values, options)
+
+
+def has_held_out_split(file: Path, options: DataOptions) -> bool:
+    """Whether one file has other rows to evaluate on than to train on, as a JSON object may."""
+
+    def first_record(held_out: bool) -> str:
+        own = dataclasses.replace(options, held_out=held_out)
+        records = read_records(file, own, known_fields(own), Tally(), will_be_reopened=True)
+        with contextlib.closing(records):
+            return repr(next(records, None))
+
+    return first_record(held_out=False) != first_record(held_out=True)
 
 
 class SharedSystemPrompt:

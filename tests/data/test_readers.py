@@ -13,8 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lorapass.data.options import DataOptions
 from lorapass.data.readers import text_file
-from lorapass.data.rows import check_rows
+from lorapass.data.rows import check_rows, has_held_out_split
 from lorapass.data.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from lorapass.errors import DataError
 from tests.data.samples import USER, assistant, call, exchange, rows_of
@@ -86,6 +87,9 @@ FILES = {
     "pandas.json": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
     "fenced.jsonl": f"```json\n{LINES}```\n",
     "fenced.json": f"// rows\n```\n{json.dumps(RECORDS)}\n```",
+    "fenced-wrapper.json": f"```json\n{json.dumps({'data': RECORDS})}\n```\n",
+    "own-tests.json": json.dumps({"test": [{"x": 1}], **RECORDS[0]}) + json.dumps(RECORDS[1]),
+    "test-data.json": json.dumps({"train_data": RECORDS, "test_data": RECORDS[:1]}),
     "lines.jsonl.gz": gzip.compress(LINES.encode()),
     "gzip-in-disguise.jsonl": gzip.compress(LINES.encode()),
     "lines.jsonl.bz2": bz2.compress(LINES.encode(), 1),
@@ -189,9 +193,16 @@ def test_a_damaged_or_cut_later_stream_is_refused(saved, suffix):
             check_rows(saved(f"rows.jsonl.{suffix}", whole + later))
 
 
-def test_one_json_file_may_hold_the_training_rows_and_those_held_out(saved):
-    path = saved("both.json", json.dumps({"train": RECORDS[:1], "test": RECORDS[1:]}))
-    assert (rows_of(path), rows_of(path, held_out=True)) == (ROWS[:1], ROWS[1:])
+@pytest.mark.parametrize("keys", [("train", "test"), ("test", "train"), ("test", "data")])
+def test_one_json_file_may_hold_the_training_rows_and_those_held_out(saved, monkeypatch, keys):
+    for module in ("values", "readers.json_files"):  # Each split is longer than a row may be.
+        monkeypatch.setattr(f"lorapass.data.{module}.MAX_ROW_CHARACTERS", 200)
+    splits = {key: [RECORDS[key == "test"]] * 9 for key in keys}
+    path = saved("both.json", json.dumps(splits, indent=1))
+    assert (rows_of(path), rows_of(path, held_out=True)) == (ROWS[:1] * 9, ROWS[1:] * 9)
+    assert rows_of(path, held_out=True, eval_split="train") == ROWS[:1] * 9
+    assert has_held_out_split(path, DataOptions())
+    assert not has_held_out_split(saved("one.json", json.dumps(RECORDS)), DataOptions())
 
 
 def test_a_table_of_one_column_needs_no_quotes(saved):
@@ -211,6 +222,8 @@ def test_a_legacy_encoding_is_named_and_never_guessed(saved):
     with pytest.raises(DataError, match=r"row 2.*--encoding cp1252"):
         check_rows(path)
     assert rows_of(path, encoding="cp1252") == ROWS
+    with pytest.raises(DataError, match=r"row 2.*not valid cp932"):
+        rows_of(path, encoding="cp932")
 
 
 def test_parquet_does_not_lend_one_call_the_arguments_of_another(saved):
@@ -251,6 +264,8 @@ BROKEN = {
     "number.json": (lambda: json.dumps([GOOD, 7], indent=1), r"row 2 \(line 6\).*a number"),
     "first.jsonl": (lambda: '{"text": "a"\n' + LINES, r"row 1 \(line 1\).*not valid JSON"),
     "beside.json": (lambda: json.dumps({"data": RECORDS, "text": "a"}), "ambiguous"),
+    "split.json": (lambda: json.dumps({"test": RECORDS}), "split 'test'.*--eval-data"),
+    "unclear.json": (lambda: json.dumps({"val_set": RECORDS, "set": RECORDS}), "is held out"),
     "lists.jsonl": (lambda: as_lines([COLUMNS] * 2), "row 1.*it is a list"),
     "twice.json": (lambda: '[{"text": "a"}, {"text": "a", "text": "b"}]', "row 2.*twice"),
     "half.json": (lambda: '[{"text": "a"}, {"text": "\\ud83d\\u0041"}]', "row 2.*surrogate"),

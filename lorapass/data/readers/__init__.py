@@ -3,7 +3,7 @@
 import bz2
 import contextlib
 import lzma
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Generator, Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ def format_suffix(name: str) -> str:
 
 def read_records(
     path: Path, options: DataOptions, fields: Set[str], tally: Tally, will_be_reopened: bool = False
-) -> Iterator[tuple[RowLocation, Any]]:
+) -> Generator[tuple[RowLocation, Any], None, None]:
     """Each row of one file as it is stored. `fields` are the names that a row may have."""
     suffix = format_suffix(path.name)
     with _decompressed(path, will_be_reopened) as file:
@@ -89,7 +89,7 @@ def _text_values(
     elif options.text_rows or not head.strip():
         return read_plain_text(text, options.text_rows or "line")
     if suffix in JSON_SUFFIXES or OPENS_AS_JSON.match(head):
-        return read_json(text, fields, options.held_out)
+        return read_json(text, fields, options.held_out and options.eval_split != "train")
     header = find_header(head, suffix, fields)
     # Excel gives its tab-separated files the suffix .txt.
     if has_fields or (header.known_names > 1 and suffix != ".md"):

@@ -14,6 +14,7 @@ from lorapass.data.values import (
     MAX_IMAGE_BYTES,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
+    TOO_LONG,
     decode_json,
     embedded_length,
     object_of,
@@ -33,13 +34,18 @@ _NAN = re.compile(r'NaN(?:(?<=\w":NaN)|(?<=\w": NaN))')
 
 
 def read_json(text: TextFile, fields: Set[str], held_out: bool) -> Iterator[Any]:
-    """Each row's value. `fields` are the names that mark an object as a row, not as a wrapper."""
+    """Each row's value. `fields` are the names that mark an object as a row, not as a wrapper.
+
+    Of a wrapper with several splits, `held_out` chooses the one to evaluate on.
+    """
     preamble = _PREAMBLE.findall(text.head[: 1 << 16])[0]
     if text.skip(preamble.count("\n")).strip():
         notice(f"{text.name}: passing over the comment or Markdown fence on top")
+    body = text.head[len(preamble) :]
     if "```" in preamble:
         text.chunks = (chunk for chunk in text.chunks if chunk.strip() != "```")
-    has_lines = _ROW_PER_LINE.match(text.head, len(preamble))
+        body = body.rstrip().removesuffix("```")
+    has_lines = _ROW_PER_LINE.match(body)
     return _line_rows(text) if has_lines else iter(_Document(text, fields, held_out))
 
 
@@ -94,7 +100,8 @@ class _Document:
     def _object_rows(self) -> Iterator[Any]:
         """One row, the rows that the object wraps, or those of the table that it is."""
         pairs: list[tuple[str, Any]] = []
-        wrapper, own_field, name = None, None, self._text.name
+        wrapper, other_split, own_field, name = None, None, None, self._text.name
+        is_whole = True
         for _, key in self._until("end_map"):
             event, value = next(self._events)
             if event == "start_array":
@@ -104,7 +111,12 @@ class _Document:
                     wrapper = key
                     yield from itertools.chain(first, elements)
                     continue
-                value, self._text.location = [*first, *elements], location
+                if wrapper or (first and not own_field and _is_split(key, first[0])):
+                    value, has_all = self._passed_over(itertools.chain(first, elements))
+                    other_split, is_whole = key, is_whole and has_all
+                else:
+                    value = [*first, *elements]
+                self._text.location = location
             pairs.append((key, value if event == "start_array" else self._value(event, value)))
             own_field = key if plain_name(key) in self._fields else own_field
         record = object_of(pairs)
@@ -116,6 +128,14 @@ class _Document:
         if wrapper:
             for key in (key for key, value in pairs if isinstance(value, list)):
                 notice(f"{name}: the rows are those of {wrapper!r}; {key[:40]!r} is not read")
+        elif other_split and not own_field:
+            flag = "--eval-split train" if self._held_out else "it as --eval-data"
+            raise DataError(
+                f"the file's only rows are those of the split {other_split!r}: give {flag}, or "
+                "name the list 'data'"
+            )
+        elif not is_whole:
+            raise DataError(TOO_LONG)
         elif rows := _table_rows(record, self._fields):
             notice(f"{name}: its object is read as a table of {len(rows):,} rows")
             yield from rows
@@ -127,11 +147,30 @@ class _Document:
         key = plain_name(key)
         if not isinstance(first, dict) or is_message(first) or (self._held_out and key == "train"):
             return False
-        if key in _HELD_OUT_KEYS:
-            return self._held_out and not earlier_wrapper
-        if key in (*MESSAGES, "history"):
-            return _has_any(first, set(MESSAGES))
-        return (key in _WRAPPER_KEYS and not earlier_wrapper) or _has_any(first, self._fields)
+        fields = set(MESSAGES) if key in (*MESSAGES, "history") else self._fields
+        if not earlier_wrapper:
+            if key in _HELD_OUT_KEYS:
+                return self._held_out
+            return key in _WRAPPER_KEYS or _has_any(first, fields)
+        # Further lists are read too, but held-out rows never join others.
+        if _sounds_held_out(key) or not _has_any(first, fields):
+            return False
+        if _sounds_held_out(earlier_wrapper) and not self._held_out:
+            raise DataError(
+                f"it is ambiguous whether {earlier_wrapper[:40]!r} is held out. If so, name that "
+                "list 'test'; if not, 'data'"
+            )
+        return not _sounds_held_out(earlier_wrapper)
+
+    def _passed_over(self, elements: Iterable[Any]) -> tuple[list[Any], bool]:
+        """As much of a list as a row may hold, and whether that is all. A split may be any size."""
+        kept, characters = [], 0
+        for element in elements:
+            characters += self._text.row_text.tell()
+            self._text.begin_row(self._text.location.row)
+            if characters <= MAX_ROW_CHARACTERS:
+                kept.append(element)
+        return kept, characters <= MAX_ROW_CHARACTERS
 
     def _elements(self) -> Iterator[Any]:
         for event, value in self._until("end_array"):
@@ -173,6 +212,16 @@ def _events_of(pieces: Iterable[bytes]) -> Generator[tuple[str, Any], None, None
         # Left to the collector, a parser in mid-file would print a traceback.
         with contextlib.suppress(ijson.JSONError, ValueError):
             parser.close()
+
+
+def _is_split(key: str, first: Any) -> bool:
+    """Whether the list that opens with `first` is named as a split, and has objects."""
+    return plain_name(key) in ("train", *_HELD_OUT_KEYS) and isinstance(first, dict)
+
+
+def _sounds_held_out(key: str) -> bool:
+    """Whether a word of the key names a held-out split, as in `test_data`."""
+    return not set(_HELD_OUT_KEYS).isdisjoint(plain_name(key).split("_"))
 
 
 def _has_any(value: Any, names: Set[str]) -> bool:

@@ -1,5 +1,6 @@
 """A text file as a stream of decoded lines, which knows the row that is being read."""
 
+import codecs
 import functools
 import io
 import itertools
@@ -29,9 +30,11 @@ class TextFile:
     """
 
     def __init__(self, name: str, file: io.BufferedReader, encoding: str | None) -> None:
+        self._expected = encoding or "UTF-8 or UTF-16"
         encoding = encoding or json.detect_encoding(file.peek(4)[:4])
         # Bad bytes become surrogates, to be reported in their own row and not a block early.
-        errors = "surrogatepass" if "16" in encoding or "32" in encoding else "surrogateescape"
+        is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+        errors = "surrogatepass" if is_wide else "surrogateescape"
         text = io.TextIOWrapper(file, encoding, errors, newline="")
         readline = functools.partial(_read_line, text)
         self.name, self.line = name, 0  # the line of the last piece that was taken
@@ -65,8 +68,8 @@ class TextFile:
         check_length(self.row_text.tell() + len(piece.rstrip("\r\n")), self._embedded, hint)
         if not piece.isascii() and (bad := LONE_SURROGATE.search(piece)):
             raise DataError(
-                f"character {bad.start() + 1} is not valid UTF-8 or UTF-16. Save the file as UTF-8 "
-                "text, or name its encoding: Excel on Windows often writes --encoding cp1252"
+                f"character {bad.start() + 1} is not valid {self._expected}. Save the file as "
+                "UTF-8 text, or name its encoding: Excel on Windows often writes --encoding cp1252"
             )
         if "\0" in piece:
             raise DataError("it holds a NUL character: the file is no text, or was never finished")
