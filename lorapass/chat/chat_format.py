@@ -80,8 +80,9 @@ class ChatFormat:
         self._system = system or SystemPrompt("")
         self._images = ImageFormat(tokenizer) if is_processor(tokenizer) else None
         tokenizer = self._images.tokenizer if self._images else tokenizer
-        stated = [getattr(config, "eos_token_id", None) or [] for config in configs]
-        stop_ids = [i for ids in stated for i in (ids if isinstance(ids, list) else [ids])]
+        stated = [getattr(config, "eos_token_id", None) for config in configs]
+        listed = (ids if isinstance(ids, list) else [ids] for ids in stated)
+        stop_ids = [i for ids in listed for i in ids if i is not None]
         self.tokenizer, self.encoder = tokenizer, Encoder(tokenizer)
         self._template = Template(tokenizer, stop_ids, day)
         self._fallbacks = TemplateFallbacks(self._template)
@@ -228,9 +229,8 @@ class ChatFormat:
 
     def _escaped(self, row: Conversation) -> Conversation:
         refuse_reserved([row.messages, row.tools])
-        if row.images and sum(each["content"].count(IMAGE) for each in row.messages) != len(
-            row.images
-        ):
+        places = sum(each["content"].count(IMAGE) for each in row.messages)
+        if row.images and places != len(row.images):
             raise DataError("its system prompt has an image, and so cannot be replaced")
         escape, escape_answer = self._escapers
         messages = escape(row.messages)

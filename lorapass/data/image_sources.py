@@ -86,12 +86,13 @@ class ImageSpool:
 
     @functools.cached_property
     def _file(self) -> IO[bytes]:
-        return tempfile.TemporaryFile(buffering=0)
+        return tempfile.TemporaryFile()
 
     def _keep(self, image: Image) -> Image:
         if image.digest not in self._kept:
             start = self._file.tell()
             self._file.write(image.read())
+            self._file.flush()
             read = functools.partial(_read_part, self._file, start, self._file.tell())
             self._kept[image.digest] = dataclasses.replace(image, read=read)
         return self._kept[image.digest]

@@ -93,11 +93,23 @@ def hub_name(path: Path) -> str | None:
 
 
 def _names_in(folder: Path) -> list[str]:
+    """The relative path of each file below `folder`, but for those in hidden folders."""
+
     def refuse(error: OSError) -> None:
         raise DataError(f"cannot read the data folder {error.filename}: {error.strerror}")
 
-    names = []
-    for parent, folders, files in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    names, root, seen = [], folder.resolve(), set()
+
+    def is_new(path: Path) -> bool:
+        """A link counts if it leads elsewhere: not into the dataset, and not back above it."""
+        target = path.resolve()
+        is_around = target.is_relative_to(root) or root.is_relative_to(target)
+        is_read = target in seen or (is_around and path.is_symlink())
+        if not is_read:
+            seen.add(target)
+        return not is_read
+
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [n for n in sorted(folders) if n[0] != "." and is_new(Path(parent, n))]
         names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
     return names

@@ -300,3 +300,9 @@ def test_tokens_are_neither_in_memory_nor_in_a_named_file(load, tmp_path, monkey
     assert held < examples.tokens.nbytes / 2
     assert not list(spill.iterdir())
     assert tokenizer.decode(examples[99][0]) == "x" * 1000 + END
+
+
+def test_rows_that_have_lost_their_instruction_are_counted(load, caplog):
+    whole = {"instruction": "Add", "input": "1 2", "output": "3"}
+    load([whole, whole | {"instruction": None}, {"input": "2 2", "output": "4"}, whole])
+    assert "2 rows with no request but its 'input'" in caplog.text

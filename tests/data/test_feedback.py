@@ -141,6 +141,7 @@ def test_a_pair_stays_or_goes_as_a_whole(load):
         ({"prompt": [*EARLIER, USER], "completion": [ASSISTANT], "label": "FALSE"}, CONTEXT),
         ({"messages": [*EARLIER, USER, ASSISTANT], "label": 0}, CONTEXT),
         ({"conversations": [*ASKED, said("A")], "kto_tag": False}, []),
+        ({"prompt": "Q", "completion": "A", "is_correct": "No"}, []),
     ],
 )
 def test_a_label_is_that_of_the_last_answer(file, record, earlier):

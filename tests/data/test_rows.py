@@ -73,6 +73,7 @@ def test_encodings_and_line_ends_give_the_same_rows(path, encoding, newline):
         ({"messages": [USER, {"role": "assistant"}]}, "'content' is missing"),
         ({"messages": [USER, ASSISTANT], "tools": [1]}, "'tools' must hold objects"),
         ({"Text": "a", "text": "b"}, "twice"),
+        ({"messages": [USER, ASSISTANT], "chat_template_kwargs": {"a": "\ud83d"}}, "surrogate"),
         ({"messages": [ASSISTANT] * (MAX_MESSAGES + 1)}, "limit of 1,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -65,6 +66,17 @@ def make_folder(folder, names):
 def test_a_folder_gives_the_files_of_one_split(tmp_path, caplog, names, options, chosen):
     assert rows_of(make_folder(tmp_path, names), **options) == chosen
     assert chosen[0] in caplog.text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_a_linked_folder_is_read_once(tmp_path):
+    folder = make_folder(tmp_path / "set", ["own/a.jsonl"])
+    elsewhere = make_folder(tmp_path / "disk", ["b.jsonl"])
+    links = {"more": elsewhere, "again": elsewhere, "latest": folder / "own", "up": tmp_path}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    (elsewhere / "loop").symlink_to(elsewhere)
+    assert sorted(rows_of(folder)) == ["b.jsonl", "own/a.jsonl"]
 
 
 @pytest.mark.parametrize(

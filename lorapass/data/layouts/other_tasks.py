@@ -30,7 +30,9 @@ def refuse_media(fields: Mapping[str, Any], has_images: bool = False) -> None:
 def false_verdict(fields: Mapping[str, Any], label_is_index: bool) -> str | None:
     """The field that labels the answer false. The index of a class or choice is no verdict."""
     for name in VERDICTS:
-        falsehoods = FALSE[:1] if label_is_index and name == "label" else FALSE
+        # A `label` of "no" may be the class of a question.
+        of_label = FALSE[:1] if label_is_index else FALSE
+        falsehoods = of_label if name == "label" else (*FALSE, "no")
         if str(fields.get(name)).strip().lower() in falsehoods:
             return name
     return None

@@ -51,6 +51,7 @@ class RecordReader:
         self._first_names: list[str] = []
         self._unmet = options.columns()  # the flags whose column no row has had
         self._unused: set[str] = set()
+        self._inputs: set[str] = set()  # the fields that have followed a request
 
     def read(self, value: Any, location: RowLocation, note: Note) -> list[DataRow]:
         """The rows of one record. `note` counts a change that was made to it."""
@@ -67,6 +68,9 @@ class RecordReader:
             if name not in record:
                 raise DataError(f"{name!r} is missing; the fields are {listed(record)}")
         self._check_unused(record, layout, location, is_first)
+        self._inputs.update(layout.inputs)
+        if layout.prompt in self._inputs:
+            note(f"with no request but its {layout.prompt!r}, which follows one in other rows")
         return self._rows(record, layout, note)
 
     def _detect(self, record: Record) -> RowLayout:
@@ -145,11 +149,13 @@ class RecordReader:
         images.place_images(messages, images.sources_in(record, layout.images))
         messages, sources = images.without_images(messages)
         tools, variables = record.get(layout.tools or ""), record.get(_VARIABLES)
+        variables = {} if is_blank(variables) else values.dict_of(variables, _VARIABLES)
+        values.as_text(variables, _VARIABLES)  # A template may print them.
         is_lone_request = len(messages) == (2 if layout.completion else 1) and not sources
         return Conversation(
             messages,
             [] if is_blank(tools) else chats.read_tools(tools, str(layout.tools)),
-            {} if is_blank(variables) else values.dict_of(variables, _VARIABLES),
+            variables,
             may_be_rendered=is_lone_request and isinstance(record.get(layout.prompt or ""), str),
             images=tuple(find_image(source, self.folder) for source in sources),
         )
