@@ -15,7 +15,7 @@ _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 @dataclass
 class ModelCall:
-    """Its keyword arguments. `inputs` have a value for each token: `[rows, ..., tokens]`."""
+    """A call's keyword arguments. `inputs` have a value for each token: `[rows, ..., tokens]`."""
 
     inputs: dict[str, Tensor]
     mask: Tensor | None

@@ -27,9 +27,9 @@ def generate(
     `has_own_forward` says whether a module runs the `forward` of its class.
     """
     model: Any = steps.model
-    modules = list(model.modules())
     if not hasattr(model, "_get_stopping_criteria"):  # It is none of transformers' models.
         return method(*args, **kwargs)
+    modules = list(model.modules())
     with quick_linears(steps.native_kernel(model.device)):
         if reason := _why_not(model, modules, method, has_own_forward):
             tell_uncompiled(reason)
@@ -86,9 +86,9 @@ def _has_users_hook(module: nn.Module) -> bool:
 class _Watch:
     """Learns from the loop's settings and stopping criteria what the session may leave out."""
 
-    def __init__(self, session: Session, model: Any, is_cache_seen: bool) -> None:
+    def __init__(self, session: Session, model: Any, has_users_cache: bool) -> None:
         self.is_cache_seen = True
-        self._session, self._model, self._has_users_cache = session, model, is_cache_seen
+        self._session, self._model, self._has_users_cache = session, model, has_users_cache
 
     def stopping_criteria(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         config = generation_config

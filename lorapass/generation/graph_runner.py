@@ -26,7 +26,7 @@ class GraphStep:
 
 
 class GraphRunner:
-    """Its rows are some `sequences` of `cache`."""
+    """Runs a `GraphStep` for one generation. Its rows are some sequences of `cache`."""
 
     def __init__(self, step: GraphStep, cache: StepCache) -> None:
         self.step, self._cache = step, cache

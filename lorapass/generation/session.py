@@ -33,9 +33,10 @@ _LONG_PROMPT = 2048
 
 
 class Session:
-    """`untraced` is the model's own `forward`, which takes whatever the step cannot.
+    """The state of one generation: its runner, its buffers and the cache that it has borrowed.
 
-    Autocast applies to that alone. The step runs without it, and so is at least as precise.
+    `untraced` is the model's own `forward`, which takes whatever the step cannot. Autocast applies
+    to that alone. The step runs without it, and so is at least as precise.
 
     Attributes:
         most_tokens: The length at which the generation ends at the latest, if that is known.

@@ -65,9 +65,8 @@ class Steps:
         key = call.kind, kind_of_cache(vars(call.cache)["layers"]), target, rows
         with self._lock:
             step = self._known.get(key)
-            if isinstance(step, Step) and not all(
-                e.is_as_recorded() for e in step.captured.constants
-            ):
+            constants = step.captured.constants if isinstance(step, Step) else ()
+            if not all(each.is_as_recorded() for each in constants):
                 step = None
             if step is None and may_compile:
                 if len(self._known) >= _MOST_STEPS:

@@ -18,8 +18,8 @@ _KNOWN = {*_RECURRENT, *_ATTENTION, "DummyLayer"}
 def check_cache(cache: Any) -> None:
     """Refuse a cache that does more than hold keys, values and recurrent states."""
     if type(cache) is not DynamicCache or cache.offloading:
-        offloaded = "offloaded " * getattr(cache, "offloading", False)
-        raise UnsupportedError(f"its cache is a {offloaded}{type(cache).__name__}")
+        article = "an offloaded" if getattr(cache, "offloading", False) else "a"
+        raise UnsupportedError(f"its cache is {article} {type(cache).__name__}")
     for layer in cache.layers:
         if type(layer).__name__ not in _KNOWN:
             raise UnsupportedError(f"its cache has a {type(layer).__name__}")

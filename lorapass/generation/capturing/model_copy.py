@@ -13,7 +13,7 @@ from lorapass.generation.unsupported import UnsupportedError
 
 
 class ModelCopy:
-    """`model` is the copy. Its attention is the one that is registered under that name."""
+    """A copy of `original`, as `model`, that uses the attention registered as `attention`."""
 
     def __init__(self, original: nn.Module, attention: str) -> None:
         self._attention = attention

@@ -12,6 +12,7 @@ from lorapass.generation.native.slots import Given, Held
 from lorapass.generation.native.step import NativeStep, PythonCall, Schedule
 from lorapass.generation.prompts import prompt_tree
 from lorapass.generation.sources import LENGTH, Cached, Input, State, Window
+from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.by_name import native_family
 from lorapass.runtime.kernels.cpu.decoding import FEW_ROWS, Decoding, Tokens
 
@@ -19,7 +20,7 @@ _PROMPT_TOKENS_AT_ONCE = 512
 
 
 class NativeRunner:
-    """Its rows are the `sequences` of `cache` that have not finished, however many."""
+    """Runs a `NativeStep` for the sequences of `cache` that have not finished, however many."""
 
     def __init__(self, step: NativeStep, cache: StepCache) -> None:
         self.step, self._cache = step, cache
@@ -81,7 +82,7 @@ class NativeRunner:
         ]
         tree = prompt_tree(torch.cat(numbers, 2).numpy(), cache.starts.numpy(), cache.length)
         order, tokens, columns, lasts = map(torch.from_numpy, tree)
-        pieces = -(-len(tokens) // _PROMPT_TOKENS_AT_ONCE)
+        pieces = ceil_div(len(tokens), _PROMPT_TOKENS_AT_ONCE)
         spans = torch.arange(len(tokens)).chunk(pieces)
         whole = _new_arena(len(spans[0]), step.body_bytes)
         for span in spans:

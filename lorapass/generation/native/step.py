@@ -31,7 +31,7 @@ Schedule = list[Tensor | PythonCall]
 
 
 class NativeStep:
-    """What all generations of a model share. It holds no address of a tensor.
+    """A lowered step, which all generations of a model share. It holds no address of a tensor.
 
     A row has the inputs and the states, then the values that pass between layers, the temporaries
     of whichever routine is running, and last the logits.
