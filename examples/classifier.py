@@ -1,4 +1,7 @@
-"""BERT with a trained head learns to tell a pirate from other people, and PEFT loads the result."""
+"""BERT with a trained head learns to tell a pirate from other people, and PEFT loads the result.
+
+Needs `pip install peft`.
+"""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A PEFT + bitsandbytes script, with one line added. Needs `pip install peft`."""
+"""A PEFT + bitsandbytes script, with one line added. Needs `pip install peft bitsandbytes`."""
 
 import json
 from pathlib import Path

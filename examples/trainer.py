@@ -1,4 +1,4 @@
-"""A `transformers.Trainer` script, with one line changed. Needs `pip install accelerate`."""
+"""A `transformers.Trainer` script, with one line changed."""
 
 import json
 from pathlib import Path
