@@ -11,6 +11,7 @@ import transformers
 import lorapass
 from lorapass.generation import steps
 from lorapass.generation.native.runner import NativeRunner
+from lorapass.runtime.kernels.cpu.blas import BlasKernel
 from tests.generation.support import (
     assert_same_generation,
     cache_of,
@@ -168,10 +169,21 @@ def test_the_cache_is_whole_whenever_it_is_looked_at():
     torch.testing.assert_close(cache.layers[1].values, cache_of(expected).layers[1].values)
 
 
+def test_under_blas_torch_multiplies_more_rows_than_one_pass_takes(monkeypatch):
+    monkeypatch.setenv("LORAPASS_KERNEL", "blas")
+    rows, forward, pair = set(), BlasKernel.forward, model_pair("llama")
+    monkeypatch.setattr(
+        BlasKernel, "forward", lambda self, x, *rest: rows.add(len(x)) or forward(self, x, *rest)
+    )
+    for length in (16, 17):
+        assert_same_generation(*pair, **prompts((length,)))
+    assert rows == {17}
+
+
 def test_the_cache_grows_and_a_long_prompt_goes_in_pieces(pair, monkeypatch):
     monkeypatch.setattr("lorapass.generation.cache.buffers._SPARE_TOKENS", 2)
     monkeypatch.setattr("lorapass.generation.native.runner._PROMPT_TOKENS_AT_ONCE", 40)
-    monkeypatch.setattr("lorapass.generation.native.runner.FEW_ROWS", 20)
+    monkeypatch.setattr("lorapass.runtime.kernels.cpu.decoding._FEW_ROWS", 20)
     assert_same_generation(*model_pair("llama"), **prompts((50, 3, 21)), max_new_tokens=30)
     assert_same_generation(*pair, **prompts((3,) * 35), max_new_tokens=9)
 

@@ -14,7 +14,7 @@ from lorapass.generation.prompts import prompt_tree
 from lorapass.generation.sources import LENGTH, Cached, Input, State, Window
 from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.by_name import native_family
-from lorapass.runtime.kernels.cpu.decoding import FEW_ROWS, Decoding, Tokens
+from lorapass.runtime.kernels.cpu.decoding import Decoding, Tokens, few_rows
 
 _PROMPT_TOKENS_AT_ONCE = 512
 
@@ -24,7 +24,7 @@ class NativeRunner:
 
     def __init__(self, step: NativeStep, cache: StepCache) -> None:
         self.step, self._cache = step, cache
-        self._family = native_family(Decoding, step.kernel)
+        self._family, self._few_rows = native_family(Decoding, step.kernel), few_rows(step.kernel)
         parts = list(zip(step.captured.parts, step.routines, strict=True))
         self._constants = [routine.evaluate_constants(part.sources) for part, routine in parts]
         # By a slot's number, what is outside the arena. Holding a tensor keeps its address valid.
@@ -70,7 +70,7 @@ class NativeRunner:
             self._view(LENGTH).fill_(length)
         self._tokens[:, 2] = length - self._starts
         if self._calls is None:
-            self._calls = self._bound(step.schedule(len(self._arena) > FEW_ROWS), self._arena)
+            self._calls = self._bound(step.schedule(len(self._arena) > self._few_rows), self._arena)
         self._run(self._calls, self._tokens, self._order)
         return self._view(step.captured.logits).clone()
 
@@ -90,13 +90,13 @@ class NativeRunner:
             for name, values in inputs.items():
                 taken = values[order[tokens[span, 0]], ..., columns[span]]
                 step.view(Input(name), arena).copy_(taken[..., None])
-            body = step.schedule(len(span) > FEW_ROWS, tail=False)
+            body = step.schedule(len(span) > self._few_rows, tail=False)
             self._run(self._bound(body, arena), tokens[span], order)
             ends_here = (lasts >= first) & (lasts < first + len(span))
             self._arena[ends_here, : step.body_bytes] = arena[lasts[ends_here] - first]
         # Only a row's last token needs the rest: the last layer's attention and MLP, and the head.
         self._tokens[:, 2] = tokens[lasts, 2]
-        tail = step.schedule(len(self._arena) > FEW_ROWS, body=False)
+        tail = step.schedule(len(self._arena) > self._few_rows, body=False)
         self._run(self._bound(tail, self._arena), self._tokens, self._order)
         return self._view(step.captured.logits).clone()
 

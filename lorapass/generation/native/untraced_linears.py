@@ -48,7 +48,7 @@ class _QuickLinear:
     """`F.linear` with one weight in fp32, as one instruction. It gives None where it cannot."""
 
     def __init__(self, view: WeightView, kernel: str, keep: Callable[[Any], None]) -> None:
-        self._keep = keep
+        self._keep, self._few_rows = keep, decoding.few_rows(kernel)
         self._view, self._family = view, native_family(decoding.Decoding, kernel)
         site = view.site
         self._is_possible = not (site.sharding or site.experts or site.transposed)
@@ -62,7 +62,7 @@ class _QuickLinear:
         is_plain = type(x) is Tensor and x.is_cpu and x.dtype in FLOAT_DTYPES
         if not (self._is_possible and is_plain and x.shape[-1:] == (format.cols,)):
             return None
-        if not 0 < count <= decoding.FEW_ROWS or torch.is_grad_enabled():
+        if not 0 < count <= self._few_rows or torch.is_grad_enabled():
             return None
         if bias is not self._bias and not self._prepare(bias):
             return None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lorapass.runtime.core.spans import ceil_div
 from lorapass.runtime.kernels.cpu import abi
+from lorapass.runtime.kernels.cpu.blas import BlasKernel
 from lorapass.runtime.kernels.cpu.family import Family
 
 DIMS = 4
@@ -18,8 +19,8 @@ CACHE_WIDTH_UNIT = 32
 # The inputs of a linear, and the blocks of its weight, must be multiples of this.
 GROUP_SIZE = 64
 _RANK_UNIT = 16
-# With more rows, it pays to decode a weight once, as the kernel for training does.
-FEW_ROWS = 64
+_FEW_ROWS = 64
+_ROWS_OF_ONE_PASS = 16  # `kInputsAtOnce`
 
 _MAP_KIND, _LINEARS_KIND, _APPEND_KIND, _ATTEND_KIND = range(4)
 _HEADER, _PLACE = "=qq", "qq"
@@ -84,6 +85,14 @@ class Tokens(NamedTuple):
     key_mask: Tensor | None
     capacity: int
     cache_dtype: torch.dtype
+
+
+def few_rows(kernel: str) -> int:
+    """The most rows for a step's own linears. Beyond them `kernel` multiplies, as in training.
+
+    Where torch may have matrix units, a step takes only what one pass over a weight serves.
+    """
+    return _ROWS_OF_ONE_PASS if kernel == BlasKernel.name else _FEW_ROWS
 
 
 def padded_rank(rank: int) -> int:
