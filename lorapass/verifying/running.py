@@ -189,6 +189,11 @@ def _against(
     """Run the reference, and compare the ranks' `steps` with it."""
     expected = reference.step(adapter, batch)
     require_gradients(expected)
+    if unreached := [key for key, grad in expected.grads.items() if not grad.any()]:
+        notice(
+            f"the batch gives {len(unreached)} of {len(expected.grads)} tensors no gradient, such "
+            f"as {unreached[0]}, so their ops are not verified: pass a batch= that reaches them"
+        )
     if precision != "fp32":
         rounded = _in_bf16(reference, adapter, batch) or expected
         comparison = compare(precision, steps, expected, rounded)

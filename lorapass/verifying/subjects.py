@@ -21,6 +21,7 @@ from lorapass.decide.pipeline_parallel import INTERLEAVED_STAGES_PER_RANK
 from lorapass.distributed.agreement import from_everyone
 from lorapass.errors import DataError, ModelError
 from lorapass.execution.plain_model import check_model
+from lorapass.notices import notice
 from lorapass.passes.manager import PassSelector
 from lorapass.pretrained import Pretrained, open_pretrained
 from lorapass.pretrained.skeleton import build_skeleton
@@ -86,6 +87,8 @@ def subject_of(
         return real
     if not can_shrink:
         raise ModelError(f"{name} has no config of transformers, so it cannot be shrunken")
+    if real.is_decoded:
+        notice("the shrunken copy is in the plan's format, so the base's own is not verified")
     small = shrunken_model(config, plan, batch, type(outline))
     sizes = f"{parameter_count(small):,} parameters for its {parameter_count(outline):,}"
     return in_memory(small, f"{name}: a shrunken random copy, {why} ({sizes})", batch, True, device)

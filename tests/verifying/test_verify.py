@@ -99,6 +99,13 @@ def test_a_right_plan_matches_and_leaves_the_model_alone(settings):
     assert model.dropout.p == 0.5 and model.up.weight.grad is None
 
 
+def test_adapters_that_the_batch_does_not_reach_are_named(notices):
+    model = Network()
+    model.spare = nn.Linear(24, 24)
+    assert verify_network(model)
+    assert any("2 of 8 tensors no gradient" in each and ".spare." in each for each in notices())
+
+
 class PartlyInFp32(Network):
     def __init__(self, refuses_autocast):
         super().__init__()
