@@ -14,6 +14,7 @@ from lorapass.bind.bind import weight_names
 from lorapass.capture.dynamo import Traced, own_size_history, placeholder_results
 from lorapass.capture.example_inputs import call_on, is_exported
 from lorapass.capture.repeated_layers import LayerPattern, leaving_out
+from lorapass.capture.towers import tower_paths
 from lorapass.capture.transformers_calls import adopt_checkpointing, prepare_router_outputs
 from lorapass.compiler.compile import compile_program, program_from_dynamo, raising_when_called
 from lorapass.compiler.foreign import foreign_plan
@@ -31,6 +32,7 @@ from lorapass.runtime.ops.linear.site_op import share_of
 from lorapass.runtime.quant.bitsandbytes import JoinPacked
 from lorapass.utils.loss_output import loss_or_output
 from lorapass.utils.text import first_line
+from lorapass.utils.wrapped_models import is_within
 
 # No other size of a model is likely to be one of these, or to follow from them by chance.
 _ODD_ROWS, _ODD_TOKENS = (5, 13), (11, 17)
@@ -100,6 +102,13 @@ class DryCompilation:
             for skip in self.skipped
             if skip.by == "trace" and skip.name in ("model", "example")
         ]
+
+    @property
+    def unreached_towers(self) -> list[str]:
+        """A multimodal model's towers, unless the example has led through one."""
+        towers = tower_paths(self._weightless)
+        read = {name for call in self._calls for name in call.names.values()}
+        return [] if any(is_within(name, path) for name in read for path in towers) else towers
 
     @property
     def has_tokens(self) -> bool:

@@ -17,6 +17,7 @@ from lorapass.bind.bitsandbytes import packed_weights
 from lorapass.capture.dry_run import dry_run
 from lorapass.capture.example_inputs import Example
 from lorapass.capture.repeated_layers import LayerPattern, find_layer_pattern
+from lorapass.capture.towers import tower_paths
 from lorapass.compiler.compile import checked_passes
 from lorapass.compiler.local_target import local_target
 from lorapass.config.plan import Plan, checked_plan
@@ -27,6 +28,7 @@ from lorapass.decide.decide import decide
 from lorapass.decide.decisions import Decisions, Pipeline
 from lorapass.decide.pipeline_parallel import decide_stages
 from lorapass.decide.train_modules import separate_trained
+from lorapass.decide.unreached_towers import plan_for_text
 from lorapass.distributed.devices import describe_device
 from lorapass.errors import PlanError
 from lorapass.execution.compiled_model import compiled_of, is_transformed
@@ -45,12 +47,16 @@ MAX_PASSES = MAX_RANKS = 2**17
 
 
 class _Opened(NamedTuple):
-    """A model to evaluate. Its config may have changed the `plan`, and have weights `packed`."""
+    """A model to evaluate. Its config may have changed the `plan`, and have weights `packed`.
+
+    It `lacks_tower` if its checkpoint has one that a run with images would load.
+    """
 
     name: str
     weightless: nn.Module
     plan: Plan
     packed: Mapping[str, WeightFormat]
+    lacks_tower: bool = False
 
 
 class _Bound(NamedTuple):
@@ -67,6 +73,7 @@ class PlanEvaluator:
     They may differ in layout, micro-batches and recompute. The model is decided once for each
     `tp`, and traced once for each `tp` and `sp`. With more than `few_layers` layers, those that
     repeat are left out of the traces. `unpadded` is the share of a batch that is no padding.
+    `images` is as for `load`, and applies to a name.
     """
 
     _is_foreign = False
@@ -80,6 +87,7 @@ class PlanEvaluator:
         few_layers: int | None = 0,
         passes: PassSelector | None = None,
         unpadded: float = 1,
+        images: bool | None = None,
     ) -> None:
         if hardware is not None and not isinstance(hardware, Hardware):
             raise PlanError(f"expected a lorapass.Hardware, not a {type(hardware).__name__}")
@@ -88,7 +96,7 @@ class PlanEvaluator:
             plan, example = plan or decided.plan, decided.example if example is None else example
             passes = decided.passes if passes is None else passes
         self.hardware, self._few_layers = hardware or Hardware(), few_layers
-        self._unpadded = unpadded
+        self._unpadded, self._images = unpadded, images
         # As the user gave it, and then as the first decisions have named or guessed it.
         self._example: Any = example
         plan, self._device = checked_plan(plan), _device_of(model_or_name)
@@ -97,7 +105,8 @@ class PlanEvaluator:
         self._dry_compilations: dict[tuple[int, bool], DryCompilation] = {}
         self._pipelines: dict[tuple[Any, ...], Pipeline] = {(): Pipeline()}
         self._held: dict[tuple[Any, ...], list[list[HeldBytes]]] = {}
-        self.name, self.weightless, self.plan, self._packed = self._open(model_or_name, plan)
+        opened = self._open(model_or_name, plan)
+        self.name, self.weightless, self.plan, self._packed, self._lacks_tower = opened
 
     @property
     def comes_packed(self) -> bool:
@@ -140,8 +149,29 @@ class PlanEvaluator:
         shape = graph.costed_shape(batch_shape)
         return estimate(graph, decisions, self._held[key], shape, device, memory)
 
+    def omissions(self, plan: Plan) -> list[str]:
+        """Sentences on what a run may take that the estimates leave out."""
+        traced = self.dry_compilation(plan)
+        found = [
+            f"The model's trace is incomplete: {gap}. Try one step before a long run."
+            for gap in traced.gaps
+        ]
+        if self._images is not False and (towers := traced.unreached_towers):
+            found.append(
+                f"The estimates count the weights and adapters of {' and '.join(towers)}, but "
+                "not their activations or time: rows with images take more."
+            )
+        if self._lacks_tower:
+            found.append(
+                "The estimates are for text. Rows with images also load a vision tower, whose "
+                "weights --images counts (images=True in Python)."
+            )
+        return found
+
     def decisions(self, plan: Plan) -> Decisions:
         """What `transform` would decide for the first rank."""
+        if self._images and plan.pp > 1:
+            raise PlanError(f"pp={plan.pp} cannot divide a model that reads images: use tp or dp")
         decided = self._bind(plan).decisions
         if (key := _cutting(plan)) not in self._pipelines:
             self._pipelines[key], _ = decide_stages(
@@ -163,13 +193,7 @@ class PlanEvaluator:
 
     def _open(self, model_or_name: Any, plan: Plan) -> _Opened:
         if isinstance(model_or_name, str | os.PathLike):
-            from lorapass.pretrained import open_pretrained
-            from lorapass.pretrained.quantized.methods import quantization_of
-
-            pretrained = open_pretrained(model_or_name)
-            plan = dataclasses.replace(plan, **quantization_of(pretrained.config) or {})
-            formats = pretrained.packed_formats(model := pretrained.skeleton())
-            return _Opened(os.fspath(model_or_name), analysis_copy(model), plan, formats)
+            return self._open_named(os.fspath(model_or_name), plan)
         name = type(model_or_name).__name__
         if isinstance(model_or_name, nn.Module) and is_transformed(model_or_name):
             packed = compiled_of(model_or_name).decisions.packed
@@ -177,6 +201,25 @@ class PlanEvaluator:
         check_model(model_or_name)
         formats = {path: weight.format for path, weight in packed_weights(model_or_name).items()}
         return _Opened(name, analysis_copy(model_or_name), plan, formats)
+
+    def _open_named(self, name: str, plan: Plan) -> _Opened:
+        """The model and the plan that `load` would decide on."""
+        from lorapass.pretrained import open_pretrained
+        from lorapass.pretrained.processor import skeleton_for_images
+        from lorapass.pretrained.quantized.methods import quantization_of
+        from lorapass.pretrained.skeleton import set_parameter_dtypes
+
+        pretrained = open_pretrained(name)
+        plan = dataclasses.replace(plan, **quantization_of(pretrained.config) or {})
+        model = skeleton_for_images(pretrained) if self._images else pretrained.skeleton()
+        formats = pretrained.packed_formats(model)
+        if self._images is False and tower_paths(model):
+            plan = plan_for_text(analysis_copy(model), plan)
+        if self._images and plan.precision == "fp32":
+            set_parameter_dtypes(model, torch.float32)
+        left_out = pretrained.config.sub_configs.keys() - model.config.sub_configs.keys()
+        lacks_tower = self._images is None and "vision_config" in left_out
+        return _Opened(name, analysis_copy(model), plan, formats, lacks_tower)
 
     def _bind(self, plan: Plan) -> _Bound:
         if plan.tp not in self._bound:

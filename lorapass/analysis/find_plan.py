@@ -95,6 +95,7 @@ def find_plan(
     hardware: Hardware | None = None,
     fixed: Collection[str] = (),
     example: Example | None = None,
+    images: bool | None = None,
 ) -> PlanChoice:
     """The quickest plan for exactly `ranks` ranks, each with `memory`. Raises if none fits.
 
@@ -109,6 +110,7 @@ def find_plan(
         hardware: The machine to plan for. By default this one.
         fixed: Those of `SEARCHED` that keep their value in `plan`.
         example: The arguments of one small call, where lorapass cannot guess them.
+        images: As for `inspect`. With True, no pipeline is tried.
 
     Example:
         plan = lorapass.find_plan(model, ranks=8, hardware=Hardware(gpu="h100")).plan
@@ -117,7 +119,8 @@ def find_plan(
         raise PlanError(f"ranks={ranks!r} is invalid: it must be from 1 to {MAX_COUNT}")
     check_setting_names(fixed)
     batch_shape, limit = checked_shape(batch_shape), None if memory is None else parse_size(memory)
-    evaluator = PlanEvaluator(at_revision(model_or_name, revision), plan, example, hardware)
+    model_or_name = at_revision(model_or_name, revision)
+    evaluator = PlanEvaluator(model_or_name, plan, example, hardware, images=images)
     limit = limit or evaluator.hardware.device(evaluator.plan).memory or stated_memory()
     if (limit := limit or free_memory(ranks)) is None:
         raise PlanError("this machine does not tell its free memory: state the memory of a rank")
@@ -130,11 +133,8 @@ def find_plan(
     quickest = min(each.estimate.step_seconds for each in fitting)
     fitting.sort(key=lambda c: (max(c.estimate.step_seconds, _TIE * quickest), c.peak_bytes))
     traced = evaluator.dry_compilation(fitting[0].plan)
-    for gap in traced.gaps:
-        notice(
-            f"this plan may not fit, as the model's trace is incomplete: {gap}. The estimate "
-            "leaves out the rest, so try one step before a long run"
-        )
+    for omission in evaluator.omissions(fitting[0].plan):
+        notice(f"this plan may not fit. {omission}")
     return PlanChoice(
         fitting, len(tried), traced.costed_shape(batch_shape), limit, traced.has_tokens
     )

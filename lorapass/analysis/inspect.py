@@ -33,6 +33,7 @@ def inspect(
     *,
     revision: str | None = None,
     example: Example | None = None,
+    images: bool | None = None,
     batch_shape: tuple[int, int] = DEFAULT_BATCH_SHAPE,
     data_shape: tuple[int, int] | None = None,
     hardware: Hardware | None = None,
@@ -48,6 +49,8 @@ def inspect(
         plan: By default `Plan()`, or the one that the model was transformed with.
         revision: A branch, tag or commit of a model on the Hub.
         example: The arguments of one small call, where lorapass cannot guess them.
+        images: For a name, as for `load`: True counts the tower that rows with images need, and
+            False leaves the adapters off one that text never reaches.
         batch_shape: The rows and tokens of the batch that is costed.
         data_shape: The rows of all the data and their mean length, for the time of an epoch.
         hardware: The machine to compile and estimate for. By default this one.
@@ -65,8 +68,9 @@ def inspect(
     model_or_name, batch_shape = at_revision(model_or_name, revision), checked_shape(batch_shape)
     data_shape = None if data_shape is None else checked_shape(data_shape, "data_shape")
     limit = None if memory is None else parse_size(memory)
+    few_layers = None if every_layer else _FEW_LAYERS
     evaluator = (PeftEvaluator if is_peft_model(model_or_name) else PlanEvaluator)(
-        model_or_name, plan, example, hardware, None if every_layer else _FEW_LAYERS, passes
+        model_or_name, plan, example, hardware, few_layers, passes, images=images
     )
     plan = evaluator.plan
     estimate = evaluator.estimate(plan, batch_shape, limit)

@@ -19,9 +19,16 @@ _GENERAL_ADVICE = "Try --recompute full, more --microbatches, shorter rows, or m
 
 @contextlib.contextmanager
 def explaining_out_of_memory(
-    model_or_name: Any, plan: Plan, device: torch.device, batch: Mapping[str, Any] | None
+    model_or_name: Any,
+    plan: Plan,
+    device: torch.device,
+    batch: Mapping[str, Any] | None,
+    images: bool | None = None,
 ) -> Iterator[None]:
-    """Turn running out of memory into an error with advice. `batch` is None while weights load."""
+    """Turn running out of memory into an error with advice.
+
+    `batch` is None while weights load, and `images` is then as for `load`.
+    """
     try:
         yield
     except (RuntimeError, MemoryError, OSError) as error:
@@ -37,7 +44,7 @@ def explaining_out_of_memory(
             raise OutOfMemoryError(
                 f"{CPU_OUT_OF_MEMORY}. Memory ran out {when}. {advice}"
             ) from error
-        advice = _advice(model_or_name, plan, device, shape)
+        advice = _advice(model_or_name, plan, device, shape, images)
         raise OutOfMemoryError(f"CUDA out of memory. {device} ran out {when}. {advice}") from error
 
 
@@ -47,7 +54,11 @@ def _shape_of(batch: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def _advice(
-    model_or_name: Any, plan: Plan, device: torch.device, shape: tuple[int, int] | None
+    model_or_name: Any,
+    plan: Plan,
+    device: torch.device,
+    shape: tuple[int, int] | None,
+    images: bool | None,
 ) -> str:
     # Imported late: a run that has enough memory never needs them.
     from lorapass.analysis.evaluator import DEFAULT_BATCH_SHAPE, PlanEvaluator
@@ -59,12 +70,14 @@ def _advice(
     try:
         usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         # A step takes the same memory on every GPU.
-        evaluator = PlanEvaluator(model_or_name, plan, hardware=Hardware(gpu="h100"))
+        evaluator = PlanEvaluator(model_or_name, plan, hardware=Hardware(gpu="h100"), images=images)
         # Whatever the estimate says, this plan has not fitted.
         budget = min(
             usable, int(_MARGIN * evaluator.estimate(plan, shape, usable).fullest.peak_bytes)
         )
         advice = as_advice(remedies(evaluator, shape, budget))
-        return f"It has {format_size(usable)} to use. {advice}"
+        return " ".join(
+            [f"It has {format_size(usable)} to use.", advice, *evaluator.omissions(plan)]
+        )
     except Exception:  # A failed estimate must not hide the cause.
         return _GENERAL_ADVICE

@@ -9,6 +9,7 @@ import pytest
 import lorapass
 from lorapass import Hardware, Plan
 from lorapass.analysis.outlook import format_duration
+from lorapass.costs.free_memory import format_size
 from lorapass.errors import PlanError
 from tests.analysis.test_find_plan import SHAPE, peak_of, tower
 
@@ -35,12 +36,16 @@ def test_on_this_machine_a_run_fits_by_what_is_free(monkeypatch):
         monkeypatch.setattr("lorapass.analysis.outlook.free_memory", lambda ranks: memory)
         report = lorapass.inspect(tower(), batch_shape=SHAPE)
         assert "unmeasured" not in str(report) and report.to_dict()["memory_bytes"] is None
-        return str(report).splitlines()[0]
+        line, found = str(report).splitlines()[0], report.to_dict()
+        assert f"needs {format_size(found['ranks'][0]['peak_bytes'])}" in line
+        assert found["tokens_per_s"] * found["step_seconds"] == pytest.approx(math.prod(SHAPE))
+        assert found["must_recompute"] == ("by recomputing" in line)
+        return line
 
     whole = peak_of(Plan(recompute="none"))
     assert re.fullmatch("fits:  yes, .* free here", verdict(whole))
-    assert re.fullmatch(r"fits:  yes, .* recomputing \d+ blocks?", verdict(whole - 1))
-    assert verdict(2**20).startswith("fits:  no")
+    assert re.match(r"fits:  yes, by recomputing \d+ blocks?, ", verdict(whole - 1))
+    assert re.match("fits:  no, .* even with recomputation", verdict(2**20))
 
 
 def test_newer_gpus_are_quicker_and_a_t4_has_no_bf16():

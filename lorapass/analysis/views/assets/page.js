@@ -22,8 +22,10 @@ function drawSummary() {
   const where = ranks.length > 1 ? `on the fullest of ${ranks.length} ranks` : "on one rank";
   const basis = report.unmeasured_gpu ? "unmeasured" : "estimated";
   const unit = report.has_tokens ? "Tokens" : "Rows";
+  const free = report.must_recompute ? "only by recomputing, which these figures leave out" : "in the memory that was free";
+  const room = memoryLimit === null ? free : `in ${bytes(memoryLimit)}`;
   const figures = [
-    ["Fits", report.fits === null ? "unknown" : report.fits ? "yes" : "no", memoryLimit === null ? "in the memory that was free" : `in ${bytes(memoryLimit)}`],
+    ["Fits", report.fits === null ? "unknown" : report.fits ? "yes" : "no", room],
     [`${unit}/s, ${basis}`, count(Number(report.tokens_per_s.toPrecision(3))), `on ${report.device.name}`],
     [`Epoch, ${basis}`, duration(report.epoch_seconds), `for ${count(report.epoch_rows)} rows`],
     [`Peak memory, ${basis}`, bytes(memoryPeak), limit + where],
@@ -34,6 +36,7 @@ function drawSummary() {
   ];
   find("#figures").append(...figures.filter(Boolean).map(([label, value, note]) =>
     html("div", {}, html("dt", {}, label), html("dd", {}, html("b", {}, value), note))));
+  find("#figures").after(...report.omissions.map((text) => html("p", { class: "omission" }, text)));
   find("footer").textContent = `${report.kernel}. Shapes are those of one micro-batch on the first rank.`;
 }
 

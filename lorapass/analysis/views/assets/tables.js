@@ -1,7 +1,7 @@
 // Sites, collectives and what was skipped. Rows that differ only in a layer's number are folded.
 
 const LAYER_NUMBER = /(?<![^. ])\d+(?![^. ])/g;
-const sizeOf = (collective) => (collective.bytes === null ? "depends on data" : bytes(collective.bytes));
+const sizeOf = (collective) => bytes(collective.bytes);
 
 function fusionOf(collective) {
   const where = [collective.mc2 && "on one host", collective.mc2_across_hosts && "across hosts"];
