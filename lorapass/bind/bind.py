@@ -13,6 +13,7 @@ from lorapass.bind.weight_property import (
     bind_trained,
     bind_weight,
     make_absent,
+    seen_dtype,
     stored_weight,
 )
 from lorapass.capture.kernel_hooks.rerouting import rerouted_modules
@@ -57,7 +58,7 @@ def bind_adapter(model: nn.Module, decisions: Decisions, decision: SiteDecision)
     if decisions.plan.dora:
         norms = _norms(stored, site, True) if is_absent else decoded_base(site, stored).norm(dim=1)
         adapter.append(norms)
-    dtype = getattr(module, Slots.of(attribute).like, stored).dtype
+    dtype = seen_dtype(module, attribute)
     module._parameters.setdefault(attribute, None)  # For binding to take away, once more.
     bind_weight(
         module, attribute, site, stored, dtype, adapter, stable_hash(decision.name), is_absent

@@ -104,6 +104,11 @@ def stored_weight(module: nn.Module, attribute: str) -> Tensor:
     return module.__dict__[attribute] if stored is None else stored
 
 
+def seen_dtype(module: nn.Module, attribute: str) -> torch.dtype:
+    """The dtype that a weight has for the model, whatever it is stored in."""
+    return getattr(module, Slots.of(attribute).like, stored_weight(module, attribute)).dtype
+
+
 def make_absent(module: nn.Module, attribute: str, stub: nn.Parameter) -> None:
     """Replace a parameter by a stub that is no longer among the module's parameters."""
     del module._parameters[attribute]

@@ -20,6 +20,7 @@ from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.execution.adapter_switch import base_alone, values_before_training
 from lorapass.execution.context import Activity, CallContext
 from lorapass.execution.dropout import DropoutState
+from lorapass.execution.fp16_weights import adapts_in_fp16, widen, widened
 from lorapass.execution.image_calls import with_pixels
 from lorapass.execution.int8 import Int8Backward
 from lorapass.execution.loss_scale import LossScale
@@ -32,17 +33,21 @@ from lorapass.notices import notice, own_notices
 from lorapass.runtime.kernels.kept_weights import kept_weights
 from lorapass.runtime.memory.heap import release_idle_pages
 from lorapass.runtime.ops.attention.flash import avoiding_cudnn
-from lorapass.runtime.ops.gradient_scale import loss_is_scaled
+from lorapass.runtime.ops.gradient_scale import is_loss_scaled, loss_is_scaled
 from lorapass.runtime.ops.linear.site import compute_dtype_for
 from lorapass.runtime.random.dropout_keys import is_replaying
-from lorapass.runtime.random.generators import keeping_random_states
+from lorapass.runtime.random.generators import (
+    keeping_random_states,
+    random_states,
+    set_random_states,
+)
 from lorapass.runtime.torch_internals import has_global_forward_hooks
 from lorapass.runtime.transports.group import Group
 
 _ATTRIBUTE = "_lorapass"
 _COPIED = (
     "model", "decisions", "dropout", "int8", "labelling", "untrained", "trainers_head",
-    "_loss_scale", "_overrides",
+    "_loss_scale", "_overrides", "_is_widened",
 )  # fmt: skip
 # The keyword with which TRL's trainers ask for log-probabilities.
 _FUSED_HEAD = "fused_lm_head"
@@ -69,6 +74,7 @@ class CompiledModel:
         self.trainers_head: Callable[..., Any] | None = None
         self._loss_scale = LossScale()
         self._overrides = Overrides(model)
+        self._is_widened = False
         self._reset()
 
     def _reset(self) -> None:
@@ -273,10 +279,33 @@ class CompiledModel:
         scoring: Scoring | None = None,
     ) -> Any:
         kwargs = with_pixels(self.model, self.decisions.plan, kwargs)
-        is_untraced = self._context.is_within(Activity.UNTRACED)
-        if is_untraced or transformers_calls.continues_a_cache(kwargs):
+        has_cache = transformers_calls.continues_a_cache(kwargs)
+        if has_cache and self.model.training and self._would_underflow():
+            self._widen()
+        if self._is_widened and not adapts_in_fp16(self.model, self.decisions):
+            args, kwargs = widened((args, kwargs))
+        if has_cache or self._context.is_within(Activity.UNTRACED):
             return self.traces.untraced(path, scoring)(*args, **kwargs)
-        return self.traces.call(path, args, kwargs, loss_alone, scoring)
+        states = random_states()
+        output = self.traces.call(path, args, kwargs, loss_alone, scoring)
+        if self.traces.was_one_graph or not self._would_underflow():
+            return output
+        del output  # With its activations.
+        self._widen()
+        set_random_states(states)
+        return self._call(path, args, kwargs, loss_alone, scoring)
+
+    def _would_underflow(self) -> bool:
+        """Whether gradients outside a graph would be in fp16, with no scale on the loss."""
+        is_scaled = self.loss_scale is not None if self.is_in_step else is_loss_scaled()
+        is_trained = torch.is_grad_enabled() and any(
+            p.requires_grad for p in self.model.parameters()
+        )
+        return is_trained and not is_scaled and adapts_in_fp16(self.model, self.decisions)
+
+    def _widen(self) -> None:
+        widen(self.model)
+        self._is_widened = True
 
     def _trial_call(self, path: str, scoring: Scoring | None, args: Any, kwargs: Any) -> Any:
         """A call whose output has a loss wherever the arguments have labels."""

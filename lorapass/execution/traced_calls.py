@@ -1,15 +1,15 @@
 """A model's calls as compiled graphs: trace them, keep the traces, and tell when there is none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from lorapass.bind.bind import weight_names
 from lorapass.bind.devices import move_stubs
 from lorapass.capture import transformers_calls
-from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError
+from lorapass.capture.dynamo import MAX_TRACES, Backend, Traced, TraceError, break_reason
 from lorapass.compiler.compile import Rewriter
 from lorapass.compiler.stage_runner import RecordedCall
 from lorapass.decide.decisions import Decisions
@@ -28,7 +28,10 @@ _COST = (
 
 
 class TracedCalls:
-    """The traces of one model. `forward_of` gives a module's untraced `forward` by its path."""
+    """The traces of one model. `forward_of` gives a module's untraced `forward` by its path.
+
+    `was_one_graph` is whether the latest call's gradients pass through a single graph alone.
+    """
 
     def __init__(
         self,
@@ -37,6 +40,8 @@ class TracedCalls:
         forward_of: Callable[[str], Callable[..., Any]],
     ) -> None:
         self.rewriter = Rewriter(decisions)
+        self.was_one_graph = True
+        self._breaks = _BreakCounter(self.rewriter)
         self._model, self._decisions, self._forward_of = model, decisions, forward_of
         self._traces: dict[tuple[str, bool, Scoring | None, bool], Traced] = {}
         self._images = ImageCalls(model, self.rewriter)
@@ -60,15 +65,21 @@ class TracedCalls:
         A graph that returns the `loss_alone` needs only the tokens that the loss depends on. So
         does one that returns what `scoring` asks for.
         """
-        graphs_run = self.rewriter.graphs_run
+        graphs_run, breaks_run = self.rewriter.graphs_run, self._breaks.runs
         try:
             result = self._call_traced(path, args, kwargs, loss_alone, scoring)
         except TraceError as error:
             reason = str(error)
         else:
-            if self.rewriter.graphs_run == graphs_run:
+            graphs = self.rewriter.graphs_run - graphs_run
+            # A frozen tower has a graph of its own, which no gradient enters.
+            has_frozen_towers = self._images.takes(args, kwargs) and not self._images.trains_a_tower
+            is_one = graphs == 1 or (graphs > 1 and has_frozen_towers)
+            self.was_one_graph = is_one and self._breaks.runs == breaks_run
+            if not graphs:
                 notice(f"this call ran no rewritten graph ({_WHY_NO_GRAPH}). {_COST}")
             return result
+        self.was_one_graph = False
         # If the call itself is wrong, this raises the model's own error.
         result = self.untraced(path, scoring)(*args, **kwargs)
         notice(f"Dynamo cannot trace this call ({reason}). {_COST}")
@@ -119,5 +130,21 @@ class TracedCalls:
             function, is_staged = self.untraced(path, scoring), self._decisions.plan.pp > 1
             function = self._images.from_decoder(function) if from_decoder else function
             keep = loss_or_output if loss_alone else None
-            self._traces[key] = Traced(function, self.rewriter, is_staged, keep)
+            self._traces[key] = Traced(function, self._breaks, is_staged, keep)
         return self._traces[key]
+
+
+class _BreakCounter:
+    """A backend around another, which counts the runs of graphs that end in a graph break."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.runs, self._backend = 0, backend
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        is_broken, graph = bool(break_reason(module)), self._backend(module, inputs)
+
+        def counted(*values: Any) -> Any:
+            self.runs += 1
+            return graph(*values)
+
+        return counted if is_broken else graph

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import copy
 import threading
 import types
 
@@ -192,6 +193,46 @@ def test_fp16_gradients_are_right_at_any_scale_of_the_loss(stance):
         model.zero_grad()
 
 
+class BreaksItsGraph(SmallLm):
+    def forward(self, input_ids, attention_mask, labels, shift):
+        hidden = self.down(self.up(self.embedding(input_ids) + shift).tanh())
+        hidden = self.out(self.qkv(hidden)[..., :16])
+        torch._dynamo.graph_break()
+        return {"loss": next_token_loss(self.lm_head(hidden), labels) * 1e-7}
+
+
+def backward(model, batch):
+    model(**batch)["loss"].backward()
+
+
+@pytest.mark.parametrize(
+    ("stance", "precision", "run"),
+    [
+        pytest.param("default", "fp16", backward, marks=pytest.mark.slow),
+        ("force_eager", "auto", backward),
+        ("force_eager", "bf16", lorapass.step),
+    ],
+)
+def test_small_gradients_survive_fp16_weights_outside_a_graph(stance, precision, run, notices):
+    plain, batch = BreaksItsGraph().half(), BATCH | {"shift": torch.ones(1).half()}
+    _, reference = transformed_pair(copy.deepcopy(plain).float())
+    reference.step(batch)
+    model = lorapass.transform(plain, lorapass.Plan(rank=4, alpha=6, precision=precision))
+    randomize_adapter(model)
+    with torch.compiler.set_stance(stance):
+        run(model, batch)
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 3e-2)
+    assert any("in fp32 from now on" in each for each in notices())
+
+
+def test_fp16_weights_stay_so_where_no_gradient_would_underflow():
+    model = lorapass.transform(SmallLm().half(), lorapass.Plan(precision="fp16"))
+    with untraced():
+        lorapass.step(model, BATCH)
+        with torch.no_grad():
+            assert model(**BATCH)["logits"].dtype == torch.float16
+
+
 class AddsInPlace(SmallLm):
     """To a stream in fp32, and also through a view of it."""
 
@@ -217,6 +258,7 @@ def test_fp16_gradients_are_right_where_a_block_works_in_place(widens):
     (model(**BATCH)["loss"] * 1e-7).backward()
     grads = {k: v * 1e7 for k, v in lorapass.adapter_state(model, grads=True).items()}
     assert_same_grads(grads, expected, 1e-2)
+    assert model.embedding.weight.dtype == torch.float16
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -1,0 +1,43 @@
+"""Widen a model whose weights are fp16, once its gradients would pass through fp16 unscaled.
+
+Within one graph, passes keep the residual stream in fp32 and scale what is left in fp16. Between
+graphs, and in an untraced call, values have the model's own dtype, where small gradients vanish.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorapass.bind.bind import owner_of
+from lorapass.bind.weight_property import seen_dtype
+from lorapass.decide.decisions import Decisions
+from lorapass.notices import notice
+from lorapass.runtime.torch_internals import tree_map_only
+
+
+def adapts_in_fp16(model: nn.Module, decisions: Decisions) -> bool:
+    """Whether the model sees the weight of an adapted linear as fp16."""
+    owners = (owner_of(model, site.parameter) for site in decisions.sites if site.rank)
+    return any(seen_dtype(*owner) == torch.float16 for owner in owners)
+
+
+def widen(model: nn.Module) -> None:
+    """Cast its fp16 tensors to fp32. Each stays the same object, which a reference may share."""
+    held = (*model.parameters(), *model.buffers())
+    tensors = [each for each in held if each.dtype == torch.float16]
+    added = sum(each.nbytes for each in tensors)
+    for each in tensors:
+        each.data = each.data.float()
+        if each.grad is not None:
+            each.grad = each.grad.float()
+    notice(
+        "this call is not one graph, and its gradients would underflow in the model's fp16. So its "
+        f"unquantized weights and its results are in fp32 from now on, which takes "
+        f"{added / 2**20:,.0f} MiB more. A model in bf16 needs no such cast"
+    )
+
+
+def widened(arguments: Any) -> Any:
+    """A call's arguments, for a model that has been widened."""
+    return tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.float16 else x, arguments)
