@@ -25,6 +25,7 @@ from lorapass.passes.ir.program import Pass, Program, Skip, Variant
 from lorapass.passes.ir.target import Target
 from lorapass.passes.manager import Observer, Options, PassSelector, labels_of, standard_passes
 from lorapass.passes.selection import check_needs_of_graph, select_passes
+from lorapass.runtime.memory.glibc import return_freed_pages
 from lorapass.runtime.ops.gradient_scale import is_loss_scaled
 
 
@@ -137,7 +138,7 @@ class Rewriter:
     def compile(self, program: Program) -> Executable:
         """Compile a program from any front end, into a function of the graph's inputs."""
         try:
-            function = self._compile(program)
+            function = _after_returning_freed_pages(self._compile(program))
         except PassError as error:
             return raising_when_called(error)
         return function if self.check is None else self.check.before_first_call(function)
@@ -174,3 +175,14 @@ class Rewriter:
     def _record(self, graph: StagedGraph, *inputs: Any) -> Any:
         self.recorded.append(graph.record(*inputs))
         return self.recorded[-1].results
+
+
+def _after_returning_freed_pages(function: Executable) -> Executable:
+    """Before its first call only. What tracing has freed is scattered, and of no use to a step."""
+    return_once = functools.cache(return_freed_pages)
+
+    def run(*inputs: Any) -> Any:
+        return_once()
+        return function(*inputs)
+
+    return run
