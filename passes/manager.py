@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import fx
 
 from lorapass.errors import LorapassError, PassError
 from lorapass.passes.analysis.snapshots import TRACE
@@ -44,6 +43,7 @@ from lorapass.passes.precision.narrow_interiors import NarrowInteriors
 from lorapass.passes.precision.scale_gradients import ScaleGradients
 from lorapass.passes.precision.widen_activations import WidenActivations
 from lorapass.passes.recompute import Recompute
+from lorapass.passes.selection import UserPass
 from lorapass.passes.tensor_parallel.bucket_gradients import BucketGradients
 from lorapass.passes.tensor_parallel.fuse_collectives import FuseCollectives
 from lorapass.passes.tensor_parallel.shard_regions import ShardRegions
@@ -136,7 +136,7 @@ def run_passes(
 ) -> None:
     """Rewrite `program` in place with `passes[part]`, and verify it after each.
 
-    Once it is cut into stages, a pass runs on each stage. A failure in a user's pass, or in any
+    Once it is cut into stages, a pass runs on each stage. A failure in a `UserPass`, or in any
     pass after one, is a `PassError` that names it.
     """
     if not part.start:  # Otherwise the earlier passes have left the marks.
@@ -146,10 +146,10 @@ def run_passes(
         label = labels[position]
         try:
             for each in program.stages or [program]:
-                _apply(passes[position], each)
+                passes[position].apply(each)
             checker.check(after=label)
         except Exception as error:
-            own = [labels[at] for at in range(position + 1) if not _is_standard(passes[at])]
+            own = [labels[at] for at in range(position + 1) if isinstance(passes[at], UserPass)]
             if own:
                 raise PassError(_blame(error, label, own)) from error
             if isinstance(error, LorapassError):
@@ -194,22 +194,6 @@ class _Checker:
             for part in self._program.stages or [self._program]
             for node in part.graph.nodes
         ]
-
-
-def _apply(step: Pass, program: Program) -> None:
-    result = step.apply(program)  # type: ignore[func-returns-value]
-    is_another = all(result is not own for own in (program, program.module, program.graph))
-    if is_another and isinstance(result, Program | fx.GraphModule | fx.Graph):
-        raise TypeError(f"apply returned a new {type(result).__name__}, but must work in place")
-
-
-def _is_standard(step: Pass) -> bool:
-    """Whether it is one of the standard passes itself, and no user's of the same name."""
-    everything = Options(
-        Target(kernel=TRITON, compute_dtype=torch.float16),
-        is_sharded=True, splits_tokens=True, stages=2, dora=True, is_foreign=True,
-    )  # fmt: skip
-    return any((type(s), s.name) == (type(step), step.name) for s in standard_passes(everything))
 
 
 def _blame(error: Exception, label: str, own: Sequence[str]) -> str:

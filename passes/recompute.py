@@ -1,6 +1,5 @@
 """Trade time for memory: drop a region's activations and compute them again in backward."""
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -59,19 +58,6 @@ def _regions(program: Program, everything: bool) -> list[list[fx.Node]]:
 def can_recompute(segment: Sequence[fx.Node]) -> bool:
     """Whether recomputing this block would be right, and would save memory."""
     return _has_interior(segment) and _trains(segment) and not _changed_inputs(segment)
-
-
-def copy_of(program: Program) -> Program:
-    """A copy of the program, which rewriting the original leaves as it is."""
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    graph.output(graph.graph_copy(program.graph, copies))
-    names = {copies[node]: name for node, name in program.names.items()}
-    holders = {copies[node]: stages for node, stages in program.holders.items() if node in copies}
-    # FX gives each module a subclass of its own. Dynamo's base class puts off generating code.
-    module = type(program.module).__bases__[0](program.module, graph)
-    return dataclasses.replace(
-        program, module=module, names=names, holders=holders, skipped=list(program.skipped)
-    )
 
 
 def _has_interior(segment: Sequence[fx.Node]) -> bool:

@@ -2,15 +2,19 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from torch import fx
+
 from lorapass.errors import PassError, PlanError
+from lorapass.passes.ir.ops import is_checkpoint
 from lorapass.passes.ir.program import Pass, Program
 
 _EXAMPLE = "such as passes=lambda standard: [*standard, MyPass()]"
 _RETURN_COPIES = (
-    *("shard-regions", "fuse-loss", "split-sequence", "widen-activations", "narrow-interiors"),
-)
+    "shard-regions", "fuse-loss", "split-sequence", "widen-activations", "narrow-interiors",
+)  # fmt: skip
 # Leaving out a standard pass only costs time or memory, but for these. By its name: the passes that
 # are wrong without it (None if it is always needed), and what would go wrong.
 _NEEDED_BY: dict[str, tuple[Sequence[str] | None, str]] = {
@@ -18,6 +22,23 @@ _NEEDED_BY: dict[str, tuple[Sequence[str] | None, str]] = {
     "cut-stages": (None, "with pp, a rank has only the weights of its own stages"),
     "scale-gradients": (["lower-linears"], "small gradients would vanish in fp16"),
 }
+
+
+@dataclass(frozen=True)
+class UserPass:
+    """A pass that `passes=` has added to the list. It is named if it or a later pass fails."""
+
+    inner: Pass
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    def apply(self, program: Program) -> None:
+        result = self.inner.apply(program)  # type: ignore[func-returns-value]
+        is_another = all(result is not own for own in (program, program.module, program.graph))
+        if is_another and isinstance(result, Program | fx.GraphModule | fx.Graph):
+            raise TypeError(f"apply returned a new {type(result).__name__}, but must work in place")
 
 
 def select_passes(standard: Sequence[Pass], selector: Any) -> list[Pass]:
@@ -46,14 +67,15 @@ def select_passes(standard: Sequence[Pass], selector: Any) -> list[Pass]:
     kept = [each.name for each in chosen if each.name in standard_names]
     _check_order(kept, standard_names)
     _check_needs(kept, standard_names)
-    return chosen
+    standard_ids = set(map(id, standard))
+    return [each if id(each) in standard_ids else UserPass(each) for each in chosen]
 
 
 def check_needs_of_graph(program: Program, passes: Sequence[Pass]) -> None:
     """Refuse a list that would be wrong for this graph, though it is right for others."""
     if "inline-checkpoints" in (each.name for each in passes):
         return
-    if any(getattr(n.target, "__name__", "") == "tag_activation_checkpoint" for n in program.nodes):
+    if any(map(is_checkpoint, program.nodes)):
         raise PassError(
             "passes= leaves out 'inline-checkpoints', which a model with gradient checkpointing "
             "needs: backward would not repeat its random draws"

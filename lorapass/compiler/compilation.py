@@ -8,7 +8,6 @@ from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import Pass, Program, Variant
 from lorapass.passes.manager import READ_THE_VARIANT, Observer, run_passes
 from lorapass.passes.padding.skip_dead_tokens import SOME_PADDING
-from lorapass.passes.recompute import copy_of
 from lorapass.runtime.eager.bound_weight import lazy_weight
 
 
@@ -29,7 +28,7 @@ class Compilation:
 
     def finished(self, variant: Variant) -> Program:
         """The graph after the last pass."""
-        program = copy_of(self.shared)
+        program = self.shared.copy()
         program.variant = variant
         run_passes(program, self._passes, self._observe, slice(self._pause, None))
         return program

@@ -18,11 +18,11 @@ from lorapass.compiler.numbers_check import NumbersCheck
 from lorapass.compiler.stage_runner import RecordedCall, StagedGraph
 from lorapass.config.plan import Plan
 from lorapass.decide.decisions import Decisions
-from lorapass.errors import LorapassError, PassError
+from lorapass.errors import LorapassError, PassError, PlanError
 from lorapass.passes.analysis.snapshots import TRACE
 from lorapass.passes.analysis.token_dims import mark_token_dims
 from lorapass.passes.ir.program import Pass, Program, Skip, Variant
-from lorapass.passes.ir.target import Target
+from lorapass.passes.ir.target import TRITON, Target
 from lorapass.passes.manager import Observer, Options, PassSelector, labels_of, standard_passes
 from lorapass.passes.selection import check_needs_of_graph, select_passes
 from lorapass.runtime.memory.glibc import return_freed_pages
@@ -89,10 +89,23 @@ def passes_for(
 
 
 def checked_passes(passes: Any, plan: Plan, is_foreign: bool = False) -> list[str]:
-    """Refuse a bad `passes=` before anything changes. Returns the names of the passes to run."""
-    compute_dtype = torch.float16 if plan.precision == "fp16" else torch.float32
-    target = Target(compute_dtype=compute_dtype)
-    return labels_of(passes_for(plan, target, passes, is_foreign=is_foreign))
+    """Refuse a bad `passes=` before the target is known. Returns the names of the passes to run."""
+    target = Target(compute_dtype=torch.float16 if plan.precision == "fp16" else torch.float32)
+    try:
+        return labels_of(passes_for(plan, target, passes, is_foreign=is_foreign))
+    except PassError:  # The function may look for a pass that only a GPU's list has.
+        return labels_of(passes_for(plan, _target_of_most_passes(plan), passes, None, is_foreign))
+
+
+def possible_passes(plan: Plan) -> list[str]:
+    """The names of the standard passes that run under this plan on some target."""
+    return labels_of(passes_for(plan, _target_of_most_passes(plan)))
+
+
+def _target_of_most_passes(plan: Plan) -> Target:
+    """A GPU without bf16, on which `precision="auto"` is fp16."""
+    may_be_fp16 = plan.precision in ("auto", "fp16")
+    return Target("cuda", TRITON, torch.float16 if may_be_fp16 else torch.float32)
 
 
 def program_from_dynamo(
@@ -139,7 +152,7 @@ class Rewriter:
         """Compile a program from any front end, into a function of the graph's inputs."""
         try:
             function = _after_returning_freed_pages(self._compile(program))
-        except PassError as error:
+        except (PassError, PlanError) as error:
             return raising_when_called(error)
         return function if self.check is None else self.check.before_first_call(function)
 

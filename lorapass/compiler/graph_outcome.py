@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from lorapass.passes.ir.ops import has_trait
+from lorapass.passes.ir.ops import has_trait, is_checkpoint
 from lorapass.passes.ir.printer import input_label
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, type_of
@@ -100,7 +100,7 @@ class _Interpreter(fx.Interpreter):
             return lazy_weight(*args, **kwargs)
         if node.target is lifted_expert_linear and isinstance(args[1], LazyWeight):
             return self._perturbed(node, self._experts(*args))
-        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+        if is_checkpoint(node):
             return _Interpreter(self._program, args[0], self._noise).run(*args[1:])
         return self._perturbed(node, super().run_node(node))
 

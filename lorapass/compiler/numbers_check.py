@@ -15,7 +15,6 @@ from lorapass.errors import PassError
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import types_in
-from lorapass.passes.recompute import copy_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.utils.text import one_line
 
@@ -41,7 +40,7 @@ class NumbersCheck:
 
     def observe(self, name: str, program: Program) -> None:
         """Keep the graph after the pass `name`."""
-        self._graphs.append((name, copy_of(program)))
+        self._graphs.append((name, program.copy()))
 
     def before_first_call(self, function: Executable) -> Executable:
         """The `function` that has just been compiled, which first checks what was observed."""

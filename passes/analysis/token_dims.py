@@ -47,12 +47,8 @@ def has_leading_tokens(tensor_type: TensorType) -> bool:
     return tensor_type.token_dims == tensor_type.leading_dims
 
 
-def has_attention_tokens(tensor_type: TensorType) -> bool:
-    """Whether it is `[rows, heads, length, features]`."""
-    return tensor_type.ndim == 4 and tensor_type.token_dims == _attention_dims(tensor_type)
-
-
 def _attention_dims(tensor_type: TensorType) -> Dims:
+    """Those of `[rows, heads, length, features]`."""
     return tuple(dim for dim in (0, 2) if tensor_type.shape[dim] != 1)
 
 

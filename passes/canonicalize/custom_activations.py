@@ -8,14 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.analysis.activations import (
-    KNOWN,
-    PROBES,
-    SMOOTH_OPS,
-    TOLERANCE,
-)
+from lorapass.passes.analysis.activations import KNOWN, PROBES, SMOOTH_OPS, TOLERANCE
 from lorapass.passes.ir.edit import call, replace
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.ops import applies_autograd_function, op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, tuple_item, type_of
 from lorapass.passes.pattern import only_user
@@ -24,7 +19,7 @@ from lorapass.passes.pattern import only_user
 def lift_custom_activations(program: Program) -> None:
     """Replace each one whose values and gradients are those of a known activation."""
     for node in program.nodes:
-        if getattr(node.target, "__name__", "") == "autograd_function_apply":
+        if applies_autograd_function(node):
             _lift(program, node)
 
 

@@ -6,7 +6,7 @@ from torch import fx
 
 from lorapass.passes.ir.edit import replace
 from lorapass.passes.ir.operands import operands
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.ops import is_checkpoint, op_name
 from lorapass.passes.ir.program import Program
 
 
@@ -17,15 +17,13 @@ class InlineCheckpoints:
     name = "inline-checkpoints"
 
     def apply(self, program: Program) -> None:
-        while calls := [node for node in program.nodes if _is_checkpoint(node)]:
+        while calls := [node for node in program.nodes if _can_inline(node)]:
             for node in calls:
                 _inline(program, node)
 
 
-def _is_checkpoint(node: fx.Node) -> bool:
-    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint" and all(
-        op_name(user) == "getitem" for user in node.users
-    )
+def _can_inline(node: fx.Node) -> bool:
+    return is_checkpoint(node) and all(op_name(user) == "getitem" for user in node.users)
 
 
 def _inline(program: Program, node: fx.Node) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from lorapass.passes.ir.edit import after, call, erase_unused
+from lorapass.passes.ir.ops import applies_autograd_function
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import type_of
 from lorapass.passes.pattern import ANY, Match, Pattern, capture, op, through
@@ -23,13 +24,9 @@ def _target_has(text: str) -> Pattern:
     return ANY.where(lambda node: isinstance(node, fx.Node) and text in str(node.target))
 
 
-def _applies_a_function(node: Any) -> bool:
-    return getattr(getattr(node, "target", None), "__name__", "") == "autograd_function_apply"
-
-
 _GEMM = _target_has("bitsandbytes.gemm_4bit.default")
 _DECODING = _target_has("dequantize_4bit")
-_FUNCTION = capture("function", _applies_a_function)
+_FUNCTION = capture("function", applies_autograd_function)
 _RESULT = op("getitem", _FUNCTION, 0)
 _VIEWED = through(op("view", ...), capture("source"))
 # With dynamic sizes, its test for an empty input stays in the trace too.

@@ -128,8 +128,8 @@ def _unswapped(node: fx.Node) -> fx.Node:
     return tensor_inputs(node)[0]
 
 
-def _swapped(kind: TensorType) -> TensorType:
-    return kind.but(shape=tuple(kind.shape[dim] for dim in _SWAPPED))
+def _swapped(tensor_type: TensorType) -> TensorType:
+    return tensor_type.but(shape=tuple(tensor_type.shape[dim] for dim in _SWAPPED))
 
 
 def _before_swaps(node: Any, value: Any) -> fx.Node:

@@ -71,6 +71,17 @@ def is_opaque(node: fx.Node) -> bool:
     return not traits_of(node)
 
 
+def is_checkpoint(node: fx.Node) -> bool:
+    """Whether it is what Dynamo makes of `torch.utils.checkpoint`: a subgraph and its inputs."""
+    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def applies_autograd_function(node: Any) -> bool:
+    """Whether it is what Dynamo makes of an `autograd.Function`: two subgraphs and their inputs."""
+    name = getattr(node.target, "__name__", "") if isinstance(node, fx.Node) else ""
+    return name == "autograd_function_apply"
+
+
 def subgraph_of(node: fx.Node) -> fx.GraphModule | None:
     """The graph that a node's op holds, such as a recomputed region."""
     field = node.target.subgraph_field if isinstance(node.target, Op) else None

@@ -1,7 +1,7 @@
 """The IR: an FX graph of torch-level ops whose tensors carry a `TensorType`."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch import fx
@@ -65,10 +65,23 @@ class Program:
     def output(self) -> fx.Node:
         return next(iter(reversed(self.graph.nodes)))
 
+    def copy(self) -> "Program":
+        """A copy, which rewriting the original leaves as it is."""
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph.output(graph.graph_copy(self.graph, copies))
+        names = {copies[node]: name for node, name in self.names.items()}
+        holders = {copies[node]: stages for node, stages in self.holders.items() if node in copies}
+        # FX gives each module a subclass of its own. Dynamo's base class puts off generating code.
+        module = type(self.module).__bases__[0](self.module, graph)
+        skipped = list(self.skipped)
+        return replace(self, module=module, names=names, holders=holders, skipped=skipped)
+
     def name_of(self, node: fx.Node) -> str:
+        """The name of a weight's site, or else the node's own."""
         return self.names.get(node, node.name)
 
     def skip(self, name: str, by: "Pass", reason: str) -> None:
+        """Report that the pass `by` leaves `name` alone. The user gets `reason` as a notice."""
         skip = Skip(name, by.name, reason)
         if skip not in self.skipped:
             self.skipped.append(skip)

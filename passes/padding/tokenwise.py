@@ -89,7 +89,8 @@ def tokenwise_reads(node: fx.Node, axes: Axes) -> Reads | None:
         return _product(op, axes)
     if name.removesuffix("_") in _BY_INDEX:
         return _by_index(op, axes)
-    return {"pad": _pad, "repeat": _repeat, "one_hot": _one_hot}.get(name, _unknown)(op, axes)
+    rule = {"pad": _pad, "repeat": _repeat, "one_hot": _one_hot}.get(name)
+    return None if rule is None else rule(op, axes)
 
 
 def _is_elementwise(op: Any) -> bool:
@@ -246,7 +247,3 @@ def _repeat(op: Any, axes: Axes) -> Reads | None:
 def _one_hot(op: Any, axes: Axes) -> Reads | None:
     is_fixed = isinstance(type_of(op).shape[-1], int)
     return _lookup(op.args[0], axes) if is_fixed else None
-
-
-def _unknown(op: Any, axes: Axes) -> None:
-    return None

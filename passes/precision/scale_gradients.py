@@ -15,7 +15,6 @@ from lorapass.passes.ir.ops import has_trait, subgraph_of, write_targets
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of
 from lorapass.passes.pattern import ANY, op
-from lorapass.passes.recompute import copy_of
 from lorapass.runtime.core.sharding import TpGroup
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.gradient_scale import NewGradientScale, ScaleGradient
@@ -43,7 +42,7 @@ def _scale_all(program: Program, tp_group: TpGroup | None) -> None:
     node: Any
     for node in program.nodes:
         if (body := subgraph_of(node)) is not None:
-            inner = copy_of(Program(body))  # Other variants share it.
+            inner = Program(body).copy()  # Other variants share it.
             _scale_all(inner, tp_group)
             inner.module.recompile()
             node.target = dataclasses.replace(

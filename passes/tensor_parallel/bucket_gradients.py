@@ -25,18 +25,18 @@ class BucketGradients:
     name = "bucket-gradients"
 
     def apply(self, program: Program) -> None:
-        enters: list[Any] = list(filter(is_bucket, program.nodes))
-        if not enters:
+        copies: list[Any] = list(filter(is_bucket, program.nodes))
+        if not copies:
             return
         parameters = list(
-            dict.fromkeys(value for node in enters for value in operands(node).values)
+            dict.fromkeys(value for node in copies for value in operands(node).values)
         )
         top = after(parameters[0])
-        bucket = insert(top, enters[0].target, *parameters)
+        bucket = insert(top, copies[0].target, *parameters)
         items = {value: item(top, bucket, index) for index, value in enumerate(parameters)}
         for node in (bucket, *items.values()):
             node.meta.pop("recompute", None)
-        for node in enters:
+        for node in copies:
             for user in list(node.users):
                 replace(user, items[operands(node).values[operands(user).index]])
             program.graph.erase_node(node)

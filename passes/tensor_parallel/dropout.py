@@ -1,4 +1,4 @@
-"""Give a local op that drops out its part of the mask that one process would draw."""
+"""Dropout on a shard or on packed tokens: its part of the mask that one process would draw."""
 
 import operator
 from collections.abc import Callable

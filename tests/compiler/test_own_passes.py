@@ -19,7 +19,6 @@ from lorapass.execution.compiled_model import is_transformed
 from lorapass.passes import op_name
 from lorapass.passes.ir.ops import subgraph_of
 from lorapass.passes.ir.program import Variant
-from lorapass.passes.recompute import copy_of
 from tests.passes.models import Decoder
 from tests.support.models import ragged_batch
 from tests.support.ranks import run_ranks
@@ -102,6 +101,23 @@ def test_a_bad_list_is_refused_before_the_model_changes(passes, settings, messag
     assert not is_transformed(model)
 
 
+def test_a_list_may_be_made_around_a_pass_of_gpus():
+    def passes(standard):
+        at = [each.name for each in standard].index("share-rows")
+        return [*standard[:at], Own(), *standard[at:]]
+
+    report = lorapass.inspect(small(), hardware=lorapass.Hardware(gpu="h100"), passes=passes)
+    assert report.pass_names[report.pass_names.index("own") + 1] == "share-rows"
+
+
+def test_a_list_that_is_refused_only_for_its_graph_does_not_run_uncompiled():
+    selectors = [reversed, list]
+    model = lorapass.transform(small(), passes=lambda standard: selectors[-1](standard))
+    selectors.pop()
+    with pytest.raises(PlanError, match="must keep their order"):
+        model(torch.ones(2, 8))
+
+
 def test_verify_runs_the_passes_and_finds_a_wrong_one():
     def swap_the_activation(program):
         (node,) = (node for node in program.nodes if op_name(node) == "tanh")
@@ -151,14 +167,14 @@ def test_a_broken_graph_is_the_error_of_the_pass_that_broke_it(damage):
 def staged():
     """A traced graph, and its plan of two stages in fp16, each on two ranks."""
     traced, plan = [], Plan(pp=2, tp=2, sp=True, precision="fp16", recompute="full")
-    keep = Own(lambda program: traced.append(copy_of(program)))
+    keep = Own(lambda program: traced.append(program.copy()))
     lorapass.inspect(Decoder(), plan, example=ragged_batch(), passes=first(keep))
     return traced[0], plan
 
 
 def test_each_variant_of_a_graph_gets_its_own_stages(staged):
     traced, plan = staged
-    compilation = compile_program(copy_of(traced), plan)
+    compilation = compile_program(traced.copy(), plan)
     for scales in (True, False):
         stages = compilation.finished(Variant(scales_gradients=scales)).stages
         regions = (subgraph_of(node) for stage in stages for node in stage.nodes)
@@ -181,7 +197,7 @@ def test_a_pass_after_the_cut_runs_on_each_stage_and_is_verified(staged):
         if len(seen) == 2:
             expect_one_more_input(stage)
 
-    compilation = compile_program(copy_of(traced), plan, passes=last(Own(damage_the_second)))
+    compilation = compile_program(traced.copy(), plan, passes=last(Own(damage_the_second)))
     with pytest.raises(PassError, match=r"your pass 'own' failed: .*stage 0 sends"):
         compilation.finished(Variant())
     assert seen == [True, True]
@@ -211,7 +227,7 @@ def check_each_pass_left_out(among=None, **settings):
     def compile_at_each_call(rewriter, program):
         def run(*inputs):
             rewriter.decisions = dataclasses.replace(rewriter.decisions, passes=lists[0])
-            return compile(rewriter, copy_of(program))(*inputs)
+            return compile(rewriter, program.copy())(*inputs)
 
         return run
 
