@@ -95,7 +95,7 @@ def give_layout(op: Any, layout: fx.Node) -> None:
         operands(op).layout = layout
         return
     operands(op).mask = layout
-    if op.target.is_causal:  # The layout says so now.
+    if _is_causal(op):  # The layout says so now.
         op.target = dataclasses.replace(op.target, is_causal=False)
 
 

@@ -17,6 +17,7 @@ from lorapass.passes.tensor_parallel.propagation.demands import Demand, Everythi
 from lorapass.passes.tensor_parallel.propagation.indexing import through_index
 from lorapass.passes.tensor_parallel.propagation.reshapes import through_reshape
 from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.ops.recurrent.recurrence import Recurrence
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ def _attention(node: Any, wanted: Split) -> Local | None:
 
 def _recurrence(node: Any, wanted: Split) -> Local | None:
     """By heads or channels. Those of one group share a query and a key."""
-    if wanted.dim != 2:
+    if wanted.dim != 2 or not isinstance(node.target, Recurrence):  # Only those name their heads.
         return None
     op, heads = node.target, type_of(node).shape[wanted.dim]
     wanted = wanted.with_period(heads)

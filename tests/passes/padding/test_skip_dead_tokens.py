@@ -1,7 +1,11 @@
+import itertools
+from dataclasses import dataclass
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from lorapass.passes import Op, Rule, RulePass, Trait, capture, insert, op
 from lorapass.passes.fuse.fuse_loss import FuseLoss
 from lorapass.passes.ir.values import type_of
 from lorapass.passes.lower.lower_attention import LowerAttention
@@ -188,3 +192,32 @@ def test_a_classifier_needs_the_tokens_that_its_pooled_one_sees(pooler, is_causa
         change = rewrite(function, inputs, *LOWERING, LowerAttention(), SkipDeadTokens())
     assert packed_linears(change) == [True, True]
     assert tally.computed == (2 if is_causal and pooler == "first" else 17)
+
+
+@dataclass(frozen=True)
+class AttentionByRows(Op):
+    """An attention of a user's own, with the packing rule of docs/tokens.md."""
+
+    traits = Trait.ATTENTION
+
+    def __call__(self, query, key, value, mask=None):
+        rows = (slice(*span) for span in itertools.pairwise(mask.queries.bounds.tolist()))
+        parts = ([each[:, :, row] for each in (query, key, value)] for row in rows)
+        return torch.cat([F.scaled_dot_product_attention(*part) for part in parts], 2)
+
+    def packed_dims(self, call):
+        return {"query": (0, 2), "key": (0, 2), "value": (0, 2), "result": (0, 2)}
+
+
+def test_an_attention_of_ones_own_takes_packed_tokens():
+    def function(x, labels):
+        heads = (FIRST(x) / 8).view(2, 3, 4, 16).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads)
+        return loss_of(attended.transpose(1, 2).flatten(2), labels)
+
+    def replaced(match):
+        return insert(match.root, AttentionByRows(), match.x, match.x, match.x)
+
+    own = RulePass("own", [Rule(op("attention", capture("x"), ...), replaced)])
+    change = rewrite(function, INPUTS, *LOWERING, own, FuseLoss(), SkipDeadTokens())
+    assert packed_linears(change) == [True, True]
