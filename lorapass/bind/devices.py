@@ -19,6 +19,7 @@ def move_the_rest(model: nn.Module, device: torch.device) -> None:
 
 def move_stubs(model: nn.Module, device: torch.device) -> None:
     """Move the stubs of other stages' weights, which a trace needs on the device of the rest."""
+    # Holding each old stub keeps its id unique.
     moved: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
         for name, value in list(vars(module).items()):
@@ -26,9 +27,8 @@ def move_stubs(model: nn.Module, device: torch.device) -> None:
                 isinstance(value, Tensor) and is_stub(value)
             )
             if is_absent and value.device != device:
-                vars(module)[name] = moved.setdefault(id(value), (value, _stub_on(value, device)))[
-                    1
-                ]
+                _, stub = moved.setdefault(id(value), (value, _stub_on(value, device)))
+                vars(module)[name] = stub
 
 
 def _stub_on(stub: Tensor, device: torch.device) -> Tensor:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from lorapass.capture.example_inputs import call_on
 from lorapass.capture.kernel_hooks.rerouting import rerouted
 from lorapass.capture.weightless import is_stub, stub_like
+from lorapass.conventions import IGNORED_LABEL
 from lorapass.passes.ir.edit import item
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.values import annotate, describe_value
@@ -126,7 +127,7 @@ class _Recorder(TorchFunctionMode):
         versions = [tensor._version for tensor in inputs]
         result = evaluate_on_stubs(func, args, kwargs, inputs)
         if func in _LOSSES and not args[1].is_floating_point():
-            self.targets = Targets(args[1], kwargs.get("ignore_index", -100))
+            self.targets = Targets(args[1], kwargs.get("ignore_index", IGNORED_LABEL))
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         writes = versions != [tensor._version for tensor in inputs]
         if writes or any(id(tensor) not in map(id, inputs) for tensor in made):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,20 @@ from torch import Tensor, nn
 
 from lorapass.capture.dry_run import Targets, loss_targets
 from lorapass.capture.example_inputs import LABELS, guess_examples
-from lorapass.passes.analysis.weight_usage import Labelling
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How a model's loss reads its labels.
+
+    It counts those under `key`, but for the first `shift` of each row.
+    `mask` is the input by which the model itself drops labels, if it does.
+    """
+
+    key: str
+    shift: int
+    ignore_index: int
+    mask: str | None = None
 
 
 def find_labelling(weightless: nn.Module, known: Mapping[str, Any] | None) -> Labelling | None:

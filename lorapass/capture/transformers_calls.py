@@ -86,11 +86,8 @@ def prepare_router_outputs(model: Any, kwargs: Mapping[str, Any]) -> None:
     Hooks that some submodel has already must not be added twice.
     """
     config, setting = getattr(model, "config", None), "output_router_logits"
-    if not kwargs.get(setting, getattr(config, setting, False)) or not hasattr(
-        model, "config_class"
-    ):
-        return
-    _install_capturing_hooks(model)
+    if kwargs.get(setting, getattr(config, setting, False)) and hasattr(model, "config_class"):
+        _install_capturing_hooks(model)
 
 
 def prepare_hidden_states(model: Any, kwargs: Mapping[str, Any]) -> None:

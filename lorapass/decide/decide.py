@@ -152,7 +152,7 @@ def decide(
     elif plan.sp:
         skipped.append(Skip("sp", "decide", "with tp=1 there are no ranks to split tokens among"))
     if plan.dropout and plan.dp * plan.microbatches > 1:
-        reason = "its dropout masks depend on how the batch is divided"
+        reason = "parts would change its dropout masks, so a training batch runs whole"
         skipped += (Skip(s.name, "dropout", reason) for s in sites if s.rank and s.site.experts)
     needs_labels = plan.divides_batches or measures_int8(plan, sites)
     labelling = find_labelling(weightless, example) if needs_labels else None

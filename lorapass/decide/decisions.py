@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lorapass.capture.labels import Labelling
 from lorapass.config.plan import Plan
 from lorapass.distributed.coordinate import MeshCoordinate
-from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.passes.ir.program import Skip
 from lorapass.passes.manager import PassSelector
 from lorapass.runtime.ops.linear.site import Site

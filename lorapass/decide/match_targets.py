@@ -41,7 +41,9 @@ def check_targets(
             continue
         if wrong := next((name for name in others if matches(alone, name)), None):
             raise PlanError(
-                f"target {target!r} is {wrong}, a {others[wrong]}; only linears take adapters."
+                f"target {target!r} is {wrong} ({others[wrong]}); only linears take adapters. To "
+                "train it whole, move it to train_modules. For LoRA on an embedding or a "
+                'convolution, keep the PEFT model and use torch.compile(model, backend="lorapass").'
                 + known
             )
         hint = did_you_mean(target, suffixes)

@@ -6,12 +6,11 @@ from torch import nn
 from lorapass.bind.bind import PLACEHOLDER, owner_of
 from lorapass.bind.bitsandbytes import is_linear_4bit, make_plain
 from lorapass.bind.weight_property import unbind_weights
-from lorapass.capture.labels import find_labelling
+from lorapass.capture.labels import Labelling, find_labelling
 from lorapass.capture.transformers_calls import drop_hub_kernels
 from lorapass.capture.weightless import weightless_copy
 from lorapass.errors import ModelError
 from lorapass.execution.compiled_model import CompiledModel, compiled_of, is_transformed
-from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.core.tensor_type import FLOAT_DTYPES
 from lorapass.utils.text import first_line
 

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lorapass.runtime.ops.loss.statistics  # noqa: F401  (It defines the op below.)
+from lorapass.capture.labels import Labelling
 from lorapass.conventions import IGNORED_LABEL
 from lorapass.errors import DataError, ModelError, PlanError
 from lorapass.microbatching.microbatches import SHIFTED_LABELS, Batch
-from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.utils.wrapped_models import is_pretrained
 
 # The keyword under which a `Scoring` passes through whatever wraps the model's `forward`.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.capture.labels import Labelling
 from lorapass.capture.synthetic_run import varied
 from lorapass.conventions import IGNORED_LABEL
 from lorapass.microbatching.microbatches import Batch, keys_of_labels, row_count, rows_of
-from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.memory.host_copies import is_index_like
 
 # The parts have 3, 3, 2 and 2 rows. Where labels may be missing, the second has none.

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lorapass.capture.example_inputs import LABELS
+from lorapass.capture.labels import Labelling
 from lorapass.capture.synthetic_run import SyntheticRun
 from lorapass.capture.transformers_calls import training_defaults
 from lorapass.chat.images import without_row_images
@@ -34,7 +35,6 @@ from lorapass.microbatching.hook_effects import changing_hooks, hooks_of_submodu
 from lorapass.microbatching.image_checks import image_fallback_reason
 from lorapass.microbatching.microbatches import Batch, Division, microbatches_of, row_count, rows_of
 from lorapass.notices import notice
-from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.memory.glibc import return_freed_pages
 from lorapass.runtime.memory.host_copies import is_index_like
 from lorapass.runtime.torch_internals import tree_leaves

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorapass.capture.labels import Labelling
 from lorapass.config.plan import Plan
 from lorapass.errors import DataError
-from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.core.spans import even_spans, length
 from lorapass.runtime.memory.host_copies import to_device
 from lorapass.runtime.random.dropout_keys import Rows

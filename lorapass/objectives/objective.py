@@ -99,11 +99,8 @@ class Objective:
     def _check(
         self, scoring: Scoring, model: nn.Module, batch: Batch, reference: nn.Module | None
     ) -> None:
-        name, count, rows = (
-            type(self).__name__,
-            self.rows_per_example,
-            len(scoring.labels_in(batch)),
-        )
+        name, count = type(self).__name__, self.rows_per_example
+        rows = len(scoring.labels_in(batch))
         if self.is_causal_only and not (scoring.shift_in(batch) and "input_ids" in batch):
             raise DataError(f"{name} needs a causal model, with input_ids and unshifted labels")
         if self.needs_reference and (reference is None or reference is model):

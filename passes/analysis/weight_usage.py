@@ -27,20 +27,6 @@ class Usage:
     routes: bool = False
 
 
-@dataclass(frozen=True)
-class Labelling:
-    """How a model's loss reads its labels.
-
-    It counts those under `key`, but for the first `shift` of each row.
-    `mask` is the input by which the model itself drops labels, if it does.
-    """
-
-    key: str
-    shift: int
-    ignore_index: int
-    mask: str | None = None
-
-
 def parameter_usage(program: Program) -> dict[str, Usage]:
     """The usage of each parameter that the graph reads, by name."""
     feeds_matmul, picks = _nodes_before_a_matmul(program), _nodes_that_pick_experts(program)

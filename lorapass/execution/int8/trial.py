@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lorapass.capture.labels import Labelling
 from lorapass.chat.images import without_row_images
 from lorapass.distributed.replicas import drop_gradients
 from lorapass.execution.int8.bf16_imitation import imitating_bf16
 from lorapass.microbatching.microbatches import Batch, keys_of_labels
-from lorapass.passes.analysis.weight_usage import Labelling
 from lorapass.runtime.core.int8_backward import allowing_int8
 from lorapass.runtime.random.generators import keeping_random_states
 from lorapass.runtime.tokens.tally import counting_tokens
