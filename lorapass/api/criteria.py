@@ -16,11 +16,18 @@ from lorapass.execution.plain_model import labelling_of
 from lorapass.execution.scoring import Scoring
 from lorapass.microbatching.batch_devices import on_device
 from lorapass.microbatching.groups import microbatches_of_groups, part_of
-from lorapass.microbatching.microbatches import Batch, Division, Microbatch, microbatches_of
+from lorapass.microbatching.microbatches import (
+    SHIFTED_LABELS,
+    Batch,
+    Division,
+    Microbatch,
+    microbatches_of,
+)
 from lorapass.microbatching.model_arguments import model_arguments
 from lorapass.runtime.random.dropout_keys import Rows
 from lorapass.utils.loss_output import loss_in
 from lorapass.utils.text import first_line
+from lorapass.utils.wrapped_models import is_pretrained
 
 LossFunction = Callable[[Tensor, Batch], Tensor]
 
@@ -40,8 +47,13 @@ class ModelLoss:
 
     def inputs_of(self, batch: Batch) -> Batch:
         """The model's arguments for a whole batch."""
-        labels = batch.get("labels")
-        if isinstance(labels, Tensor) and not (labels != IGNORED_LABEL).any():
+        ids = batch.get("input_ids")
+        if is_pretrained(self._compiled.model) and not isinstance(ids, Tensor | None):
+            raise DataError(
+                f"input_ids is a {type(ids).__name__}, and must be a tensor: pass "
+                'return_tensors="pt" to the tokenizer'
+            )
+        if not self._has_a_target(batch):
             raise DataError("the batch has no labelled token, so its mean loss is undefined")
         return batch
 
@@ -68,6 +80,20 @@ class ModelLoss:
 
     def finish(self) -> None:
         """End a pass over the batch, on all ranks."""
+
+    def _has_a_target(self, batch: Batch) -> bool:
+        """False only if the loss is known to count none of the labels."""
+        shifted = batch.get(SHIFTED_LABELS)
+        labels = batch.get("labels") if shifted is None else shifted
+        if not isinstance(labels, Tensor):
+            return True
+        counts = labels != IGNORED_LABEL
+        has_later_places = shifted is None and labels.ndim == 2 and labels.shape[1] > 1
+        if has_later_places and not counts[:, 1:].any():
+            labelling = labelling_of(self._compiled)
+            if labelling is not None and labelling.shift:  # Nothing predicts a row's first token.
+                return False
+        return bool(counts.any())
 
 
 class ScoreLoss(ModelLoss):

@@ -20,7 +20,7 @@ from lorapass.config.plan import Plan, checked_plan
 from lorapass.decide.decisions import Decisions, Parameter
 from lorapass.decide.unreached_towers import plan_for_text
 from lorapass.distributed.devices import choose_device
-from lorapass.errors import AdapterError, PlanError
+from lorapass.errors import AdapterError, ModelError, PlanError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.plain_model import analysis_copy
 from lorapass.notices import notice, own_notices
@@ -62,6 +62,11 @@ def load(
         model = lorapass.load("HuggingFaceTB/SmolLM2-135M", lorapass.Plan(rank=16))
     """
     plan = checked_plan(plan)
+    if not isinstance(name_or_folder, str | os.PathLike):
+        raise ModelError(
+            f"expected a model's name or path, not a {type(name_or_folder).__name__}: for a model "
+            "that is loaded already, use lorapass.transform"
+        )
     if device is None and torch.cuda.is_available():
         notice('the model loads on the CPU, although there is a GPU: pass device="cuda" to use it')
     chosen = choose_device("cpu" if device is None else device, plan.world_size)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -85,7 +86,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         norm = lorapass.clip_grad_norm_(model, 1.0)
     """
     compiled, trained = compiled_of(model), trained_parameters(model)
-    if not max_norm >= 0:
+    if not isinstance(max_norm, numbers.Real | Tensor) or not max_norm >= 0:
         raise PlanError(f"max_norm={max_norm!r} is invalid: it must be at least 0")
     _require_adapter(compiled)
     norm = _gradient_norm(compiled, trained)

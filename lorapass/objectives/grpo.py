@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lorapass.errors import PlanError
+from lorapass.errors import DataError, PlanError
 from lorapass.microbatching.microbatches import Batch
 from lorapass.objectives.objective import Objective, labelled, one_for_each_row, require_positive
 
@@ -51,6 +51,9 @@ class GRPO(Objective):
 
     def prepare(self, model: nn.Module, batch: Batch, reference: nn.Module | None) -> Batch:
         rewards = one_for_each_row(batch, "rewards")
+        sampled = batch.get("sampled", batch["labels"])
+        if not isinstance(sampled, Tensor) or sampled.shape != batch["labels"].shape:
+            raise DataError("'sampled' must be a tensor shaped like the labels, as logprobs gives")
         groups = rewards.view(-1, self.generations)
         deviations, means = torch.std_mean(groups, 1, keepdim=True)
         advantages = ((groups - means) / (deviations + _LEAST_DEVIATION)).view(-1, 1)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lorapass.conventions import IGNORED_LABEL
+from lorapass.errors import DataError
 from lorapass.microbatching.microbatches import Batch
 from lorapass.objectives.objective import (
     Objective,
@@ -46,7 +47,10 @@ class KTO(Objective):
 
     def prepare(self, model: nn.Module, batch: Batch, reference: nn.Module | None) -> Batch:
         assert reference is not None
-        desirable, rows = one_for_each_row(batch, "desirable").bool(), _mismatched(batch)
+        flags = one_for_each_row(batch, "desirable")
+        if others := set(flags.tolist()) - {0, 1}:
+            raise DataError(f"'desirable' holds {min(others):g}: each value must be true or false")
+        desirable, rows = flags.bool(), _mismatched(batch)
         ratios = (self.logprobs_of(model, rows) - self.logprobs_of(reference, rows)).sum(1)
         return {**batch, "desirable": desirable, "kl": ratios.mean().clamp_min(0)}
 

@@ -159,7 +159,7 @@ def with_nan():
     ("build", "targets", "message"),
     [
         (lambda: tiny_model("llama"), ["q_prj"], "Did you mean 'q_proj'"),
-        (lambda: tiny_model("llama"), ["q_proj", "embed_tokens"], "only linears"),
+        (lambda: tiny_model("llama"), ["q_proj", "embed_tokens"], "move it to train_modules"),
         (lambda: tiny_model("llama"), "q_proj", "A string is a regex"),
         (lambda: tiny_model("llama").double(), "all-linear", "float64"),
         (with_nan, "all-linear", "layers.1.mlp.down_proj.weight holds NaN"),
@@ -182,8 +182,17 @@ def test_a_refusal_leaves_the_model_untouched(build, targets, message):
 
 def test_bad_batches_are_refused(pair):
     model, batch = pair[0], ragged_batch()
-    with pytest.raises(lorapass.LorapassError, match="no labelled token"):
-        lorapass.step(model, {**batch, "labels": torch.full_like(batch["labels"], -100)})
+    none = torch.full_like(batch["labels"], -100)
+    first_alone = none.index_fill(1, torch.tensor(0), 5)
+    for labels in ({"labels": none}, {"labels": first_alone}, {"shift_labels": none}):
+        with pytest.raises(lorapass.LorapassError, match="no labelled token"):
+            lorapass.step(model, batch | labels)
+    with pytest.raises(lorapass.LorapassError, match="return_tensors"):
+        lorapass.step(model, {key: value.tolist() for key, value in batch.items()})
+    with pytest.raises(lorapass.LorapassError, match="max_norm=None"):
+        lorapass.clip_grad_norm_(model, None)
+    with pytest.raises(lorapass.LorapassError, match=r"use lorapass\.transform"):
+        lorapass.load(model)
     with pytest.raises(lorapass.LorapassError, match="add labels"):
         lorapass.step(model, {"input_ids": batch["input_ids"]})
     with pytest.raises(lorapass.LorapassError, match="has no adapter"):

@@ -56,6 +56,8 @@ def test_dpo_starts_at_ln_2_at_the_default_precision_and_in_spite_of_dropout():
     [
         (ORPO(), {}, "3 rows, but ORPO takes 2"),
         (KTO(), {}, "needs 'desirable'"),
+        (KTO(), {"desirable": [1, -1, 1]}, "'desirable' holds -1"),
+        (GRPO(3), {"rewards": [0, 1, 2], "sampled": torch.zeros(3, 1)}, "shaped like the labels"),
         (GRPO(2), {"rewards": [0, 1, 2]}, "3 rows, but GRPO takes 2"),
         (GRPO(3), {"rewards": torch.ones(2)}, "needs 'rewards'"),
         (GRPO(3), {"rewards": [0, math.nan, 2]}, "'rewards' is nan in row 1"),
