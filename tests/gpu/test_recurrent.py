@@ -4,12 +4,13 @@ transformers' fallbacks follow those, and stand in for the libraries here.
 """
 
 import importlib
+import types
 
 import pytest
 import torch
 
 from lorapass.capture.kernel_hooks.hooks import closure_of, plain_function
-from lorapass.runtime.ops.recurrent import conv, matrix_scans, selective_scan
+from lorapass.runtime.ops.recurrent import conv, matrix_scans, recurrence, selective_scan
 from tests.runtime.kernels import test_recurrent as cases
 
 # A case, the function that its op should ask for, and the family and hook that stand in for that.
@@ -47,3 +48,17 @@ def test_a_library_gives_what_plain_torch_does(case, wanted, family, hook, monke
     for found, exact in zip(cases.with_gradients(op, inputs, weights), expected, strict=True):
         assert (found - exact).norm() < 3e-3 * exact.norm()
     assert asked == [wanted]
+
+
+def test_a_missing_library_is_named(monkeypatch, notices):
+    monkeypatch.setattr(recurrence, "_is_installed", lambda package: False)
+
+    def function_for(is_cuda, length):
+        x = types.SimpleNamespace(is_cuda=is_cuda, shape=(1, length, 8))
+        return recurrence.gpu_function(x, "fla.ops.kda", "chunk_kda")
+
+    assert function_for(False, 9) is function_for(True, 1) is None
+    assert not notices()
+    assert function_for(True, 9) is None
+    (message,) = notices()
+    assert "pip install flash-linear-attention" in message

@@ -297,7 +297,8 @@ def _one_by_one(
     if query.is_cuda:
         notice(
             "flash attention cannot run here, so each sequence is attended to on its own, which is "
-            "slower. It needs bf16 or fp16, and an Ampere GPU or a later one."
+            "slower. It needs bf16 or fp16, an Ampere GPU or a later one, and one head size for "
+            "queries and values that is a multiple of 8 and at most 256."
         )
     sequences, results = group.sequences, []
     split = key.split(sequences.key_counts), value.split(sequences.key_counts)

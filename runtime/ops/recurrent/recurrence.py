@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lorapass.notices import notice
 from lorapass.runtime.core.first_order import once_differentiable
 from lorapass.runtime.core.op import Op, result_like
 from lorapass.runtime.core.rules import Call
@@ -35,6 +36,8 @@ from lorapass.runtime.tokens.layout import TokenLayout
 
 # An op's operands before `state`. Those with tokens come first, and others may be None.
 Inputs = Sequence[Any]
+# The GPU libraries that pip knows by another name.
+_DISTRIBUTIONS = {"fla": "flash-linear-attention"}
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,13 @@ def gpu_function(x: Tensor, module: str, name: str) -> Any:
 
     A single token gets None too: their kernels are made for chunks.
     """
-    if not x.is_cuda or x.shape[1] < 2 or not _is_installed(module.partition(".")[0]):
+    if not x.is_cuda or x.shape[1] < 2:
+        return None
+    if not _is_installed(package := module.partition(".")[0]):
+        notice(
+            f"{package} is not installed, so recurrent layers run in plain torch, which is slower "
+            f"and takes more memory: `pip install {_DISTRIBUTIONS.get(package, package)}`"
+        )
         return None
     return getattr(importlib.import_module(module), name)
 
