@@ -24,8 +24,8 @@ def main() -> int:
     import torch
 
     has_gpu = torch.cuda.is_available()
-    if not has_gpu and arguments.model != "tiny":
-        print("Error: there is no GPU. To try this on the CPU, pass --model tiny.", file=sys.stderr)
+    if arguments.only != "tests" and (reason := _refusal(arguments, has_gpu)):
+        print(f"Error: {reason}", file=sys.stderr)
         return 2
     passes = arguments.only == "benchmark" or _run_tests(has_gpu)
     if arguments.only != "tests":
@@ -57,6 +57,17 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _refusal(arguments: argparse.Namespace, has_gpu: bool) -> str | None:
+    """Why the benchmark cannot run as it is asked to."""
+    if not has_gpu and arguments.model != "tiny":
+        return "there is no GPU. To try this on the CPU, pass --model tiny."
+    if not has_gpu and arguments.profile:
+        return "--profile lists a GPU's kernels, and there is no GPU."
+    if arguments.baseline == "peft" and not _has_4_bit_peft():
+        return "--baseline peft needs peft and bitsandbytes."
+    return None
+
+
 def _run_tests(has_gpu: bool) -> bool:
     if not _is_installed("pytest"):
         print("The tests need pytest, which is not installed.", flush=True)
@@ -68,7 +79,6 @@ def _run_tests(has_gpu: bool) -> bool:
 
 
 def _run_benchmark(arguments: argparse.Namespace) -> bool:
-    has_peft = _is_installed("peft") and _is_installed("bitsandbytes")
     rows = arguments.rows or (1 if arguments.batch == "full" else 4)
     setting = Setting(
         arguments.model,
@@ -76,7 +86,7 @@ def _run_benchmark(arguments: argparse.Namespace) -> bool:
         arguments.tokens or (64 if arguments.model == "tiny" else max(2048 // rows, 64)),
         arguments.batch,
         arguments.steps,
-        arguments.baseline or ("peft" if has_peft else "pytorch"),
+        arguments.baseline or ("peft" if _has_4_bit_peft() else "pytorch"),
         arguments.profile,
         arguments.generate or 0,
     )
@@ -84,6 +94,9 @@ def _run_benchmark(arguments: argparse.Namespace) -> bool:
     shape = f"{setting.batch} {rows} x {setting.tokens} tokens"
     print(f"\n{setting.model}, {shape}, {work}, NF4, rank 16", flush=True)
     names = arguments.contenders or (GENERATORS if setting.new_tokens else CONTENDERS)
+    if not _is_installed("peft") and (of_peft := [n for n in names if n.endswith("16bit")]):
+        print(f"Left out, as peft is not installed: {', '.join(of_peft)}", flush=True)
+        names = [name for name in names if name not in of_peft]
     results = {name: _measure(name, setting) for name in names}
     done = {name: result for name, result in results.items() if result is not None}
     _print_table(done)
@@ -117,6 +130,10 @@ def _print_table(results: dict[str, dict]) -> None:
         losses = [f"{result[key]:.4f}" for key in ("first_loss", "last_loss")]
         rows.append([name, f"{speed:,.0f}", *ratios, memory, f"{result['first_s']:.0f}", *losses])
     print("", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")
+
+
+def _has_4_bit_peft() -> bool:
+    return _is_installed("peft") and _is_installed("bitsandbytes")
 
 
 def _is_installed(package: str) -> bool:

@@ -85,7 +85,8 @@ class PretendGpu(TorchDispatchMode):
             assert not on_host or func in _INDEXING, f"{func} mixes the host's tensors in"
         self.ops.append(str(func))
         with self.fakes:
-            result = func(*args, **kwargs)
+            # torch 2.11 has this product for real tensors only.
+            result = kwargs["out"] if func is aten.addmm.dtype_out else func(*args, **kwargs)
         is_empty = isinstance(result, torch.Tensor) and not result.numel()
         if not (func.is_view or func.overloadpacket in _NO_LAUNCH or is_empty):
             self.launches[str(func)] += _SEVERAL_LAUNCHES.get(str(func), 1)
