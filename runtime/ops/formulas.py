@@ -114,10 +114,6 @@ class Normalized(_FormulaOp):
 
     traits = Trait.TOKENWISE
 
-    def __post_init__(self) -> None:
-        if not all(norm.constants[0] for norm in self.formula.norms):  # Zeros are divided by 0.
-            object.__setattr__(self, "traits", Trait.TOKENWISE)
-
     def __call__(self, *inputs: Tensor, dtype: torch.dtype) -> Tensor:
         return _Formula.apply(self, dtype, *inputs)
 

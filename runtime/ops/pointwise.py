@@ -37,10 +37,6 @@ class FrozenRmsNorm(Op):
     result_in: Columns | None = None
     traits = Trait.TOKENWISE
 
-    def __post_init__(self) -> None:
-        if not self.epsilon:  # Then a token of zeros is divided by 0.
-            object.__setattr__(self, "traits", Trait.TOKENWISE)
-
     def __call__(self, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
         # The Triton program reads any dtype, which saves a launch.
         weight = weight.contiguous() if weight is not None and weight.is_cuda else fp32(weight)

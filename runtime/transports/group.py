@@ -38,10 +38,6 @@ class Group:
     def shares_memory(self, like: Tensor) -> bool:
         return self._shared is not None and like.is_cpu
 
-    @property
-    def link(self) -> str:
-        return self.link_of(torch.device("cpu"))
-
     def link_of(self, device: torch.device) -> str:
         """What carries that device's tensors."""
         if self._shared and device.type == "cpu":
@@ -75,7 +71,7 @@ class Group:
 
 def _shared_memory(group: dist.ProcessGroup) -> SharedMemory | None:
     # One rank's setting must hold for all, or they would wait for each other in different places.
-    allowed = torch.tensor(float(os.environ.get(VARIABLE) != "0")).view(1, 1)
+    allowed = torch.tensor([[float(os.environ.get(VARIABLE) != "0")]], device="cpu")
     spans = even_spans(group.size(), group.size())
     if not gathered(Plain(group), allowed, spans).all():
         return None

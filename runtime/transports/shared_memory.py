@@ -69,11 +69,11 @@ class SharedMemory:
         self._segment.wait(before)
 
     def _share(self, pieces: list[slice], buffers: list[Tensor], consume: Consume) -> None:
-        tp_group = [(self._rank + turn) % self._size for turn in range(1, self._size)]
-        for peer in tp_group:
+        peers = [(self._rank + turn) % self._size for turn in range(1, self._size)]
+        for peer in peers:
             self._segment.signal(peer)
         consume(buffers[self._rank], pieces[self._rank])
-        for peer in tp_group:
+        for peer in peers:
             self._segment.wait(peer)
             consume(buffers[peer], pieces[peer])
 

@@ -64,7 +64,7 @@ def describe_shared_file(folder):
         mode = stat.S_IMODE(Path("/proc/self/map_files", mapping.split()[0]).stat().st_mode)
     except PermissionError:
         mode = None
-    return opened.link, list(folder.iterdir()), mode
+    return opened.link_of(torch.device("cpu")), list(folder.iterdir()), mode
 
 
 def test_shared_memory_has_no_name_and_is_private(tmp_path, monkeypatch):
@@ -81,7 +81,7 @@ def sum_without_room():
     os.posix_fallocate, messages = no_room, []
     logger.warning = lambda text, *args: messages.append(text % args)
     opened = group.Group(world(), "on")
-    return opened.link, messages, opened.all_reduce(torch.ones(3)).tolist()
+    return opened.link_of(torch.device("cpu")), messages, opened.all_reduce(torch.ones(3)).tolist()
 
 
 def test_too_little_shared_memory_falls_back_with_a_notice():

@@ -302,7 +302,7 @@ class _TokenLosses(torch.autograd.Function):
         rows: Tensor,
         projection: Tensor | None,
         b: Tensor | None,
-        *weight_and_bias: Tensor | None,
+        *weight_and_bias: Tensor | None,  # The head's own, again so that autograd sees them.
     ) -> tuple[Tensor, Tensor]:
         wants_grad = head.wants_grad and any(ctx.needs_input_grad)
         peak = rows.new_full((len(rows), 1), torch.finfo(torch.float32).min)

@@ -54,9 +54,8 @@ class SelectiveScan(Recurrence):
 
     def cost(self, call: Call, rank: Rank) -> OpCost:
         states = call.x.elements * call.rates.shape[1]
-        extra = (
-            0 if self.kernel in CPU_KERNELS else 2 * FP32_BYTES * states
-        )  # Autograd keeps them all.
+        # In plain torch, autograd keeps them all.
+        extra = 0 if self.kernel in CPU_KERNELS else 2 * FP32_BYTES * states
         return op_costs.streamed(call, _FLOPS * states, saves=call.tensors, extra=extra)
 
     def natively(
