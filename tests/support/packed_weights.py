@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-import gguf
 import numpy as np
+import pytest
 import torch
 
 from lorapass.runtime.core.sharding import Window
@@ -43,7 +43,7 @@ def sample(kind, rows, cols, seed=0):
     random = np.random.default_rng(seed)
     if kind in _INT4:
         return _int4(kind, rows, cols, random, **_INT4[kind])
-    blocks = ggml_blocks(kind, rows, cols, random)
+    gguf, blocks = _gguf(), ggml_blocks(kind, rows, cols, random)
     values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
     packed = format_class(kind)(rows, cols).from_blocks(torch.from_numpy(blocks))
     return Sample(packed, torch.from_numpy(values))
@@ -63,6 +63,7 @@ def random_piece(rng, kind, rows, cols, col_step=1):
 
 
 def ggml_blocks(kind, rows, cols, random):
+    gguf = _gguf()
     size, width = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.upper()]]
     blocks = random.integers(0, 256, (rows, cols // size, width), dtype=np.uint8)
     places, scale = _GGML_SCALES[kind]
@@ -79,6 +80,11 @@ def in_words(codes, order=range(8)):
     codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % 8))).astype(np.uint32)
     words = sum(codes[:, source::8] << 4 * place for place, source in enumerate(order))
     return torch.from_numpy(np.ascontiguousarray(words).view(np.int32))
+
+
+def _gguf():
+    """tests/gpu also runs in a source tree whose requirements are not all installed."""
+    return pytest.importorskip("gguf")
 
 
 def _int4(
