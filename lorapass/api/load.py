@@ -158,7 +158,7 @@ class PretrainedSource:
     def compile(self, decisions: Decisions) -> None:
         """Read the weights, and transform the model as decided."""
         name = self.pretrained.repository.pinned_name
-        with explaining_out_of_memory(name, decisions.plan, self.device, None):
+        with explaining_out_of_memory(name, decisions.plan, self.device, None, self._images):
             compile_model(self.model, decisions, self.read, device=self.device)
         origin = origin_of(self.model)
         origin.foreign |= self._resized
