@@ -19,6 +19,10 @@ from lorapass.training.settings import TrainingSettings
 from lorapass.training.tasks.task import Task
 
 
+class DivergedError(RunError):
+    """A loss or a gradient is NaN or infinite. All ranks find that in the same step."""
+
+
 class TrainingLoop:
     """The optimizer steps of a run, with its evaluations.
 
@@ -112,6 +116,6 @@ def _seed_the_models_dropout(seed: int, step: int) -> None:
 
 def _require_finite(name: str, value: float, step: int) -> None:
     if not math.isfinite(value):
-        advice = "Try a lower --lr." if step > 1 else "Check the model's weights, and --lr."
+        advice = "Try a lower --lr" if step > 1 else "Check the model's weights, and --lr"
         shown = "NaN" if math.isnan(value) else value
-        raise RunError(f"the {name} is {shown} at step {step}, so no adapter was saved. {advice}")
+        raise DivergedError(f"the {name} is {shown} at step {step}. {advice}")

@@ -216,7 +216,8 @@ class RunFolder:
 
     def _tidy(self) -> None:
         self.checkpoints.tidy()
-        if self.working != self.path and not self.checkpoints.steps():
+        has_result = self.checkpoints.steps() or (self.working / ADAPTER_WEIGHTS_FILE).exists()
+        if self.working != self.path and not has_result:
             shutil.rmtree(self.working, ignore_errors=True)
 
 

@@ -23,7 +23,7 @@ from lorapass.training.checkpoint.optimizer_state import (
 from lorapass.training.checkpoint.reference_state import reference_files, restore_reference
 from lorapass.training.inputs import RunInputs
 from lorapass.training.job.job_file import job_files
-from lorapass.training.loop import TrainingLoop
+from lorapass.training.loop import DivergedError, TrainingLoop
 from lorapass.training.ranks import Ranks
 from lorapass.training.reporting.card_snippet import usage_snippet
 from lorapass.training.reporting.local_paths import without_local_paths
@@ -114,11 +114,13 @@ class Session:
         except PeerError:
             raise
         except LorapassError as error:
-            if not self._checkpointed_step:
+            left = [self._save_best_alone()] if isinstance(error, DivergedError) else []
+            if self._checkpointed_step:
+                kept = self._folder.checkpoints.path(self._checkpointed_step)
+                left.append(f"The last checkpoint is whole: {kept}")
+            if not left:
                 raise
-            kept = self._folder.checkpoints.path(self._checkpointed_step)
-            message = f"{str(error).rstrip('.')}. The last checkpoint is whole: {kept}"
-            raise RunError(message) from None
+            raise RunError(". ".join([str(error).rstrip("."), *left])) from None
 
     def close(self) -> None:
         """End the trackers' runs, however this one has ended."""
@@ -133,10 +135,27 @@ class Session:
         if signal or self._checkpointed_step or settings.save_every or settings.resume:
             self._save_checkpoint()
         kept_step = self._best.put_back()
-        lorapass.save_adapter(self._loop.model, self._folder.working)
+        self._save_adapter(kept_step)
         self._ranks.on_first(lambda: self._publish(kept_step))
         best = self.history[self._best.step - 1] if self._best.step else None
         return Outcome(self._loop.steps, self.history[-1], signal, best, kept_step is not None)
+
+    def _save_best_alone(self) -> str:
+        """Save what `--keep-best` has kept of a run that has diverged, and say so in a sentence."""
+        if (kept_step := self._best.put_back()) is None:
+            return "No adapter was saved"
+        self._ranks.on_first(self._begin_writing)
+        self._save_adapter(kept_step)
+        working, out = self._ranks.on_first(lambda: (self._folder.working, self._folder.path))
+        if working == out:  # A run that has failed replaces no earlier one.
+            self._ranks.on_first(lambda: self._publish(kept_step))
+        return f"Saved the best adapter, that of step {kept_step}, to {working}"
+
+    def _save_adapter(self, kept_step: int | None) -> None:
+        lorapass.save_adapter(self._loop.model, self._folder.working)
+        if kept_step is not None:
+            record = self._description() | {"kept_step": kept_step}
+            self._ranks.on_first(lambda: self._folder.amend(record))
 
     def _describe(self) -> None:
         job = job_files(self._settings, self._plan, self._record, self._folder.path)
@@ -199,8 +218,6 @@ class Session:
 
     def _publish(self, kept_step: int | None) -> None:
         self.close()  # TensorBoard's folder may be about to move.
-        if kept_step is not None:
-            self._folder.amend(self._description() | {"kept_step": kept_step})
         self._folder.publish()
         with self._folder.reporting_os_errors():
             reader = self._inputs.processor or self._inputs.tokenizer

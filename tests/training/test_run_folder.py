@@ -55,12 +55,16 @@ def test_a_run_killed_before_its_first_checkpoint_starts_afresh(tmp_path):
     assert contents(tmp_path)["metrics.jsonl"] == b'{"step": 1}\n'
 
 
-def test_a_failed_replacement_leaves_the_earlier_run(out):
+def test_a_failed_replacement_leaves_the_earlier_run_and_any_adapter_of_its_own(out):
     earlier = contents(out)
     with RunFolder(out, overwrite=True) as folder:
         take_a_step(folder)
-        save_adapter(folder)
     assert contents(out) == earlier
+    with RunFolder(out, overwrite=True) as folder:
+        take_a_step(folder)
+        save_adapter(folder)
+    assert earlier.items() <= contents(out).items()
+    assert contents(out)["unfinished-run/adapter_model.safetensors"] == b"new"
 
 
 def test_a_replacement_with_a_checkpoint_outlives_a_failure_and_resumes(out):

@@ -1,6 +1,8 @@
 """`--eval-fraction`, `--keep-best`, `--patience` and `--sample-prompts`."""
 
+import itertools
 import json
+import math
 import os
 import shutil
 import signal
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import lorapass
 from lorapass.api.generate import Answerer
 from lorapass.cli import main
 from tests.cli.runs import (
@@ -132,6 +135,49 @@ def test_a_resumed_run_remembers_its_best_and_its_patience(
         assert cli(*train, copy).exit_code == 143
     assert cli(*train, copy).exit_code == 0
     assert result_of(copy) == result_of(run)
+
+
+def diverging(monkeypatch, function, step):
+    """`lorapass.step` or `lorapass.evaluate`, of one batch each, gives NaN at that step."""
+    real, calls = getattr(lorapass, function), itertools.count(1)
+    monkeypatch.setitem(
+        vars(lorapass), function, lambda *a: real(*a) * (math.nan if next(calls) == step else 1)
+    )
+
+
+@pytest.mark.parametrize("function", ["step", "evaluate"])
+def test_a_run_that_diverges_saves_its_best(cli, command, tmp_path, monkeypatch, function):
+    diverging(monkeypatch, function, 7)
+    result = cli(*command, "--keep-best", "--out", tmp_path)
+    best, last = best_and_last(tmp_path, None)
+    assert (result.exit_code, result.stdout, last) == (2, "", 6) and best < last
+    assert "NaN at step 7" in result.stderr and f"of step {best}, to {tmp_path}." in result.stderr
+    assert adapter_of(tmp_path) == adapter_of(step_folder(tmp_path, best))
+    assert json.loads((tmp_path / "training.json").read_text())["kept_step"] == best
+    assert f"the adapter of step {best}," in (tmp_path / "README.md").read_text()
+
+
+def test_a_run_that_diverges_replaces_no_other(cli, checkpoint, rows, tmp_path, monkeypatch):
+    train = ("train", "--model", checkpoint, "--data", rows, "--steps", 2, "--eval-fraction", 0.3)
+    train += ("--lr-schedule", "constant", "--keep-best", "--overwrite", "--out", tmp_path)
+    assert cli(*train, "--steps", 1).exit_code == 0
+    earlier = contents(tmp_path)
+    diverging(monkeypatch, "step", 2)
+    assert f"of step 1, to {tmp_path / 'unfinished-run'}" in cli(*train).stderr
+    assert earlier.items() <= contents(tmp_path).items()
+    assert adapter_of(tmp_path / "unfinished-run") == adapter_of(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["--tp 2", "--pp 2", "--dp 2"])
+def test_ranks_that_diverge_save_their_best(command, layout, tmp_path):
+    model, run = save_checkpoint(tmp_path / "model", num_hidden_layers=2), tmp_path / "run"
+    train = (*command, "--model", model, "--keep-best", "--lr", 1e-3, "--warmup", 0)
+    train += ("--weight-decay", 1e9, "--out", run, *layout.split())
+    with forked_ranks(*train, ranks=2, logs=tmp_path) as each:
+        assert statuses_of(each) == [2, 2], (tmp_path / "0.log").read_text()
+    best, _ = best_and_last(run, None)
+    assert adapter_of(run) == adapter_of(step_folder(run, best))
 
 
 def test_patience_alone_evaluates_by_itself_and_keeps_its_rows(cli, checkpoint, rows, tmp_path):
