@@ -112,7 +112,7 @@ def train(
         ranks.on_first(lambda: report_other_inputs(fingerprints or {}, inputs.full_record))
         observer.status(describe(model))
         ranks.relay_notices()
-        if folder.working != out:
+        if folder.is_replacing:
             observer.status(f"the earlier run stays for now; this one writes to {folder.working}")
         with Interruption(ranks) as interruption:
             task = make_task(model, settings, plan.seed, inputs, rewards, ranks)

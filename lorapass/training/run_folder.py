@@ -84,6 +84,11 @@ class RunFolder:
         return _checkpoints_in(self.working)
 
     @property
+    def is_replacing(self) -> bool:
+        """Whether an earlier run still has the folder, and this one writes to a subfolder."""
+        return self.working != self.path
+
+    @property
     def metrics_path(self) -> Path:
         """Where this run's metrics are written as it goes."""
         return self.working / METRICS_FILE
@@ -121,7 +126,7 @@ class RunFolder:
         if not self._unwritten:
             return
         with self.reporting_os_errors():
-            if self.working != self.path and not self._resumed_step:
+            if self.is_replacing and not self._resumed_step:
                 shutil.rmtree(self.working, ignore_errors=True)
                 self.working.mkdir()
             self.checkpoints.set_aside_after(self._resumed_step)
@@ -162,7 +167,7 @@ class RunFolder:
 
     def publish(self) -> None:
         """Replace an earlier run by this one. Call it once `working` holds the adapter."""
-        if self.working == self.path:
+        if not self.is_replacing:
             return
         with self.reporting_os_errors():
             # From here on the subfolder holds a result, which no failure may discard.
@@ -217,7 +222,7 @@ class RunFolder:
     def _tidy(self) -> None:
         self.checkpoints.tidy()
         has_result = self.checkpoints.steps() or (self.working / ADAPTER_WEIGHTS_FILE).exists()
-        if self.working != self.path and not has_result:
+        if self.is_replacing and not has_result:
             shutil.rmtree(self.working, ignore_errors=True)
 
 

@@ -11,11 +11,14 @@ from typing import Any
 from lorapass.adapters.folders import tokenizer_folder
 from lorapass.chat.images import ImageFormat, is_processor
 from lorapass.chat.template import Template
+from lorapass.errors import RunError
 from lorapass.notices import notice
 from lorapass.utils.files import replace_file
+from lorapass.utils.json_object import read_object
 
 # The checksum of each file that a run has written, by its name.
 _LISTING = ".lorapass-tokenizer"
+FORMAT_VERSION = 1
 
 
 def tokenizer_to_save(tokenizer: Any, adapter: Path | None, is_gguf: bool = False) -> Any | None:
@@ -33,14 +36,18 @@ def tokenizer_to_save(tokenizer: Any, adapter: Path | None, is_gguf: bool = Fals
     return tokenizer if own_format or is_gguf or tokenizer_folder(adapter) else None
 
 
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="lorapass-") as scratch:
+        tokenizer.save_pretrained(scratch)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+
+
 def save_tokenizer(folder: Path, tokenizer: Any | None) -> None:
     """Save the tokenizer, if any, and remove an earlier run's, which would be taken for it."""
     _remove_unedited(folder)
     if tokenizer is None:
         return
-    with tempfile.TemporaryDirectory(prefix="lorapass-") as scratch:
-        tokenizer.save_pretrained(scratch)
-        files = {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+    files = tokenizer_files(tokenizer)
     if others := sorted(name for name in files if os.path.lexists(folder / name)):
         notice(
             f"{folder / others[0]} was not written by lorapass, so it stays, and the run's "
@@ -48,15 +55,18 @@ def save_tokenizer(folder: Path, tokenizer: Any | None) -> None:
         )
         return
     checksums = {name: _checksum(content) for name, content in files.items()}
-    replace_file(folder / _LISTING, json.dumps(checksums).encode())
+    replace_file(
+        folder / _LISTING, json.dumps({"format_version": FORMAT_VERSION, **checksums}).encode()
+    )
     for name, content in files.items():
         replace_file(folder / name, content)
 
 
 def _remove_unedited(folder: Path) -> None:
-    if not (folder / _LISTING).is_file():
-        return
-    checksums = json.loads((folder / _LISTING).read_text())
+    try:
+        checksums = read_object(folder / _LISTING, RunError)
+    except RunError:
+        return  # Without a whole listing, no file is known to be a run's.
     ours = [path for path in folder.iterdir() if path.name in checksums]
     if all(_checksum(path.read_bytes()) == checksums[path.name] for path in ours):
         for path in ours:

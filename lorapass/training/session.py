@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import time
+from pathlib import Path
 from typing import Any
 
 import lorapass
-from lorapass.adapters.folders import has_tokenizer
+from lorapass.adapters.folders import has_tokenizer, tokenizer_folder
 from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError, PeerError, RunError
 from lorapass.execution.compiled_model import compiled_of
@@ -18,7 +19,7 @@ from lorapass.training.checkpoint.differences import report_new_choices, setting
 from lorapass.training.checkpoint.optimizer_state import (
     OPTIMIZER_FILE,
     gather_optimizer_file,
-    restore_tensors,
+    restore_optimizer,
 )
 from lorapass.training.checkpoint.reference_state import reference_files, restore_reference
 from lorapass.training.inputs import RunInputs
@@ -39,7 +40,7 @@ from lorapass.training.run_folder import (
     metrics_file,
 )
 from lorapass.training.samples.sampler import Sampler
-from lorapass.training.saved_tokenizer import save_tokenizer, tokenizer_to_save
+from lorapass.training.saved_tokenizer import save_tokenizer, tokenizer_files, tokenizer_to_save
 from lorapass.training.settings import CHECKPOINT_MINUTES, TrainingSettings
 from lorapass.utils.files import replace_file
 
@@ -73,8 +74,8 @@ class Session:
         self._trackers = Trackers(settings.trackers, settings_of(plan, self._record))
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Take the adapter, the reference, the optimizer and the history from a checkpoint."""
-        restore_tensors(checkpoint, self._loop.model, self._loop.optimizer)
+        """Take the optimizer, the reference and the history. The model has the adapter already."""
+        restore_optimizer(checkpoint, self._loop.model, self._loop.optimizer)
         restore_reference(checkpoint, self._loop.task.reference)
         self._compiled.dropout.steps = self._dropout_steps = checkpoint.state["dropout_steps"]
         if self._loop.loss_scale is not None and checkpoint.state["loss_scale"]:
@@ -146,10 +147,8 @@ class Session:
             return "No adapter was saved"
         self._ranks.on_first(self._begin_writing)
         self._save_adapter(kept_step)
-        working, out = self._ranks.on_first(lambda: (self._folder.working, self._folder.path))
-        if working == out:  # A run that has failed replaces no earlier one.
-            self._ranks.on_first(lambda: self._publish(kept_step))
-        return f"Saved the best adapter, that of step {kept_step}, to {working}"
+        folder = self._ranks.on_first(lambda: self._publish_unless_replacing(kept_step))
+        return f"Saved the best adapter, that of step {kept_step}, to {folder}"
 
     def _save_adapter(self, kept_step: int | None) -> None:
         lorapass.save_adapter(self._loop.model, self._folder.working)
@@ -209,6 +208,8 @@ class Session:
                 "settings": settings_of(self._plan, self._record),
             }
             files.update({OPTIMIZER_FILE: optimizer_file, METRICS_FILE: metrics_file(self.history)})
+            if tokenizer_folder(self._settings.adapter):  # Nothing else would lead back to it.
+                files.update(tokenizer_files(self._tokenizer_to_save()))
             checkpoints.commit_draft(step, state, files, self._settings.keep_checkpoints)
 
         draft = self._ranks.on_first(self._folder.reporting_os_errors()(checkpoints.begin_draft))
@@ -218,12 +219,11 @@ class Session:
 
     def _publish(self, kept_step: int | None) -> None:
         self.close()  # TensorBoard's folder may be about to move.
-        self._folder.publish()
         with self._folder.reporting_os_errors():
-            reader = self._inputs.processor or self._inputs.tokenizer
-            is_gguf = self._inputs.repository.gguf is not None
-            tokenizer = tokenizer_to_save(reader, self._settings.adapter, is_gguf)
-            save_tokenizer(self._folder.path, tokenizer)
+            if self._folder.is_replacing:  # One that a divergence has left must not move in.
+                save_tokenizer(self._folder.working, None)
+            self._folder.publish()
+            save_tokenizer(self._folder.path, self._tokenizer_to_save())
 
         # matplotlib would add to the peak memory of every rank.
         from lorapass.training.reporting.loss_plot import loss_plot_png
@@ -244,6 +244,21 @@ class Session:
         with self._folder.reporting_os_errors():
             replace_file(folder / PLOT_FILE, plot)
             write_model_card(folder, plan, record, self.history, usage, kept_step)
+
+    def _publish_unless_replacing(self, kept_step: int) -> Path:
+        """A run that has failed replaces no earlier one. Return the folder with its adapter."""
+        if self._folder.is_replacing:
+            with self._folder.reporting_os_errors():
+                save_tokenizer(self._folder.working, self._tokenizer_to_save())
+        else:
+            self._publish(kept_step)
+        return self._folder.working
+
+    def _tokenizer_to_save(self) -> Any | None:
+        inputs, is_gguf = self._inputs, self._inputs.repository.gguf is not None
+        return tokenizer_to_save(
+            inputs.processor or inputs.tokenizer, self._settings.adapter, is_gguf
+        )
 
     def _note_step(self, metrics: Metrics) -> None:
         if self._ranks.is_first:

@@ -44,9 +44,8 @@ def restore_adapter(checkpoint: Checkpoint, model: nn.Module) -> None:
     load_stored(model, stored, is_resuming=True)
 
 
-def restore_tensors(checkpoint: Checkpoint, model: nn.Module, optimizer: Optimizer) -> None:
-    """Give this rank's parameters their values and their optimizer state."""
-    restore_adapter(checkpoint, model)
+def restore_optimizer(checkpoint: Checkpoint, model: nn.Module, optimizer: Optimizer) -> None:
+    """Give this rank's parameters their optimizer state."""
     parameters = parameters_by_key(model)
     for stored_key, value in safetensors.torch.load(checkpoint.files[OPTIMIZER_FILE]).items():
         key, _, name = stored_key.rpartition("/")

@@ -52,9 +52,11 @@ def test_added_tokens_carry_over(cli, checkpoint, tmp_path):
     lorapass.save_adapter(lorapass.load(checkpoint, plan, vocab_size=len(tokenizer)), start)
     tokenizer.save_pretrained(start)
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": "ahoy there"}])
-    result = cli("train", "--model", checkpoint, "--data", rows, "--adapter", start, "--out", run)
+    result = cli("train", "--data", rows, "--adapter", start, "--out", run, "--save-every", 1)
     assert result.exit_code == 0, result.stderr
-    assert transformers.AutoTokenizer.from_pretrained(run).get_vocab() == tokenizer.get_vocab()
+    for folder in (run, run / "checkpoints" / "step-00000001"):
+        saved = transformers.AutoTokenizer.from_pretrained(folder)
+        assert saved.get_vocab() == tokenizer.get_vocab()
     key = "base_model.model.model.embed_tokens.weight"
     before, after = (load_file(each / "adapter_model.safetensors")[key] for each in (start, run))
     assert (before != after).any(1)[-1]

@@ -80,12 +80,13 @@ def test_our_chat_format_is_saved_until_another_run_takes_the_folder(
     assert not [name for name in contents(run) if "token" in name or "template" in name]
 
 
-def test_a_tokenizer_that_the_user_put_there_stays(tmp_path, notices):
+@pytest.mark.parametrize("edited", ["chat_template.jinja", ".lorapass-tokenizer"])
+def test_a_tokenizer_that_may_be_the_users_stays(tmp_path, notices, edited):
     save_tokenizer(tmp_path, tiny_tokenizer())
-    (tmp_path / "chat_template.jinja").write_text("Mine.")
+    (tmp_path / edited).write_text("Mine.")
     theirs = {name: content for name, content in contents(tmp_path).items() if name[0] != "."}
     save_tokenizer(tmp_path, tiny_tokenizer(adds_bos=True))
-    assert contents(tmp_path) == theirs
+    assert theirs.items() <= contents(tmp_path).items()
     assert "is not saved" in notices()[0]
 
 

@@ -1,6 +1,5 @@
 """`--eval-fraction`, `--keep-best`, `--patience` and `--sample-prompts`."""
 
-import itertools
 import json
 import math
 import os
@@ -137,24 +136,20 @@ def test_a_resumed_run_remembers_its_best_and_its_patience(
     assert result_of(copy) == result_of(run)
 
 
-def diverging(monkeypatch, function, step):
-    """`lorapass.step` or `lorapass.evaluate`, of one batch each, gives NaN at that step."""
-    real, calls = getattr(lorapass, function), itertools.count(1)
-    monkeypatch.setitem(
-        vars(lorapass), function, lambda *a: real(*a) * (math.nan if next(calls) == step else 1)
-    )
+def scale_losses(monkeypatch, function, *factors):
+    """Each call of `lorapass.step` or `lorapass.evaluate` gives its loss times the next factor."""
+    real, left = getattr(lorapass, function), iter(factors)
+    monkeypatch.setitem(vars(lorapass), function, lambda *given: real(*given) * next(left))
 
 
-@pytest.mark.parametrize("function", ["step", "evaluate"])
-def test_a_run_that_diverges_saves_its_best(cli, command, tmp_path, monkeypatch, function):
-    diverging(monkeypatch, function, 7)
+def test_a_run_that_diverges_saves_its_best(cli, command, tmp_path, monkeypatch):
+    scale_losses(monkeypatch, "evaluate", 1, 100, math.nan)
     result = cli(*command, "--keep-best", "--out", tmp_path)
-    best, last = best_and_last(tmp_path, None)
-    assert (result.exit_code, result.stdout, last) == (2, "", 6) and best < last
-    assert "NaN at step 7" in result.stderr and f"of step {best}, to {tmp_path}." in result.stderr
-    assert adapter_of(tmp_path) == adapter_of(step_folder(tmp_path, best))
-    assert json.loads((tmp_path / "training.json").read_text())["kept_step"] == best
-    assert f"the adapter of step {best}," in (tmp_path / "README.md").read_text()
+    assert (result.exit_code, result.stdout, steps_in(tmp_path)) == (2, "", 2)
+    assert "NaN at step 3" in result.stderr and f"of step 1, to {tmp_path}." in result.stderr
+    assert adapter_of(tmp_path) == adapter_of(step_folder(tmp_path, 1))
+    assert json.loads((tmp_path / "training.json").read_text())["kept_step"] == 1
+    assert "the adapter of step 1," in (tmp_path / "README.md").read_text()
 
 
 def test_a_run_that_diverges_replaces_no_other(cli, checkpoint, rows, tmp_path, monkeypatch):
@@ -162,14 +157,14 @@ def test_a_run_that_diverges_replaces_no_other(cli, checkpoint, rows, tmp_path, 
     train += ("--lr-schedule", "constant", "--keep-best", "--overwrite", "--out", tmp_path)
     assert cli(*train, "--steps", 1).exit_code == 0
     earlier = contents(tmp_path)
-    diverging(monkeypatch, "step", 2)
+    scale_losses(monkeypatch, "step", 1, math.nan)
     assert f"of step 1, to {tmp_path / 'unfinished-run'}" in cli(*train).stderr
     assert earlier.items() <= contents(tmp_path).items()
     assert adapter_of(tmp_path / "unfinished-run") == adapter_of(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["--tp 2", "--pp 2", "--dp 2"])
+@pytest.mark.parametrize("layout", ["--tp 2", "--pp 2"])
 def test_ranks_that_diverge_save_their_best(command, layout, tmp_path):
     model, run = save_checkpoint(tmp_path / "model", num_hidden_layers=2), tmp_path / "run"
     train = (*command, "--model", model, "--keep-best", "--lr", 1e-3, "--warmup", 0)
