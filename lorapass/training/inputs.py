@@ -35,6 +35,7 @@ class RunInputs:
     record: dict[str, Any]  # of the settings and the data
     repository: Any
     tokenizer: Any
+    configs: tuple[Any, Any]  # the model's, and that for generating
     processor: Any = None  # if the rows have images
     held_out_rows: list[dict[str, Any]] | None = None  # of --eval-fraction
 
@@ -90,12 +91,13 @@ def read_inputs(settings: TrainingSettings) -> RunInputs:
     processor = open_processor(pretrained, tokenizer, settings.image_settings) if is_shown else None
     if parse_image_settings(settings.image_settings) and not is_shown:
         notice("no row has an image, so --image-settings changes nothing in this run")
+    configs = pretrained.config, read_generation_config(repository)
     load = functools.partial(
         load_prompts if settings.data_options.kind is RowKind.PROMPTS else load_examples,
         tokenizer=processor or tokenizer,
-        config=pretrained.config,
+        config=configs[0],
         max_length=settings.max_length,
-        generation_config=read_generation_config(repository),
+        generation_config=configs[1],
     )
     day = settings.data_options.template_date or date.today().isoformat()
     options = dataclasses.replace(settings.data_options, template_date=day)
@@ -134,7 +136,7 @@ def read_inputs(settings: TrainingSettings) -> RunInputs:
         "model_revision": repository.revision,
     }
     record = json.loads(json.dumps(record, default=os.fspath))
-    return RunInputs(examples, held_out, record, repository, tokenizer, processor, numbers)
+    return RunInputs(examples, held_out, record, repository, tokenizer, configs, processor, numbers)
 
 
 def _evaluates_on_training_data(settings: TrainingSettings) -> bool:

@@ -24,7 +24,7 @@ from lorapass.training.reporting.observer import Observer, Outcome
 from lorapass.training.reporting.tracker_clients import require_clients
 from lorapass.training.resuming import data_defaults
 from lorapass.training.run_folder import RunFolder
-from lorapass.training.samples.prompts import read_sample_prompts
+from lorapass.training.samples.prompts import check_sample_prompts, read_sample_prompts
 from lorapass.training.schedule import warmup_steps
 from lorapass.training.settings import TrainingSettings
 from lorapass.training.system_prompt import SYSTEM_PROMPT_FILE
@@ -84,6 +84,8 @@ def train(
         check_ranks_agree(ranks.gather(inputs.record))
         if inputs.processor and plan.pp > 1:
             raise PlanError("--pp cannot divide a model that reads images: use --tp or --dp")
+        if prompts:
+            ranks.on_first(functools.partial(check_sample_prompts, prompts, settings, inputs))
         if settings.reward:
             ranks.on_first(functools.partial(_check_rewards, rewards, inputs))
         if checkpoint is not None:

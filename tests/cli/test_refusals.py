@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import PIL.Image
 import pytest
 
 from lorapass.cli.flags.plan import parse_targets
@@ -58,6 +59,8 @@ def assert_refused(result, cause):
         ("--eval-fraction 0.2 --eval-data empty.jsonl", "cannot be used together"),
         ("--sample-prompts broken.jsonl", "broken.jsonl, row 501"),
         ("--sample-prompts empty.jsonl --tp 2", "empty.jsonl is empty"),
+        ("--sample-prompts long.txt", "long.txt, row 2 (line 2): its 3,0"),
+        ("--sample-prompts image.jsonl", "image.jsonl, row 1 (line 1): it has an image"),
         ("--log-to tensorboard,wanb", "Did you mean 'wandb'"),
         ("--config absent.toml", "cannot read the job file absent.toml"),
         ("--objective dop", "Did you mean 'dpo'"),
@@ -81,6 +84,9 @@ def test_train_refuses_before_weights_load_and_leaves_nothing(
     (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n' * 500 + "{")
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "nested.jsonl").write_text('{"text": ' + "[" * 10**5)
+    (tmp_path / "long.txt").write_text("Hi\n" + "x" * 3000)
+    PIL.Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    (tmp_path / "image.jsonl").write_text('{"prompt": "What is it?", "image": "a.png"}')
     inputs = set(tmp_path.iterdir())
     train = ("train", "--model", checkpoint, "--data", rows, "--out", "a/b")
     result = cli(*with_flags(train, *flags.split()))

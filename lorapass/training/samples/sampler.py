@@ -5,7 +5,6 @@ from typing import Any
 
 from lorapass.api.generate import Answerer, Request
 from lorapass.chat.conversations import SystemPrompt
-from lorapass.data.locations import within
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.notices import notice
 from lorapass.runtime.random.generators import keeping_random_states
@@ -17,7 +16,7 @@ from lorapass.training.settings import TrainingSettings
 
 
 class Sampler:
-    """Answers greedily, on all ranks together. A prompt that does not fit is refused at once."""
+    """Answers greedily, on all ranks together."""
 
     def __init__(
         self, model: Any, prompts: SamplePrompts, settings: TrainingSettings, inputs: RunInputs
@@ -31,10 +30,7 @@ class Sampler:
             day=settings.data_options.template_date,
         )
         self._texts = [prompt.text for _, prompt in prompts]
-        self._requests = []
-        for location, prompt in prompts:
-            with within(location):
-                self._requests.append(self._answerer.request(prompt.request))
+        self._requests = [self._answerer.request(prompt.request) for _, prompt in prompts]
         self._is_pipeline = compiled_of(model).decisions.plan.pp > 1
         self._batch_size = 1 if self._is_pipeline else settings.batch_size
         if self._is_pipeline:
