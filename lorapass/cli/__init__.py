@@ -36,6 +36,10 @@ class _Commands(click.Group):
 
     context_class = HelpfulContext
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # On Windows click would expand `$$`, `%NAME%`, `~` and `*`, in a prompt too.
+        return super().main(*args, **{"windows_expand_args": False, **kwargs})
+
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         cmd.context_class = HelpfulContext
         super().add_command(cmd, name)

@@ -7,7 +7,9 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import click
 import pytest
 import torch
 import transformers
@@ -112,6 +114,13 @@ def test_a_folder_is_locked_and_written_and_the_command_starts_without_posix(tmp
     result = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)
     assert "--resume" in result.stdout, result.stderr
     assert contents(tmp_path) == {"empty/file": b"new"}
+
+
+def test_an_argument_stays_as_it_was_typed(monkeypatch):
+    monkeypatch.setattr(click.core, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr(sys, "argv", ["lorapass", "$PATH"])
+    with pytest.raises(click.UsageError, match=r"No such command '\$PATH'"):
+        main(standalone_mode=False)
 
 
 def test_no_module_needs_posix_to_be_imported():
