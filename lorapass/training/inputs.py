@@ -16,7 +16,7 @@ from lorapass.data.options import DataOptions
 from lorapass.data.prompts import load_prompts
 from lorapass.data.readers.pipes import is_pipe
 from lorapass.data.row_kinds import RowKind
-from lorapass.data.rows import check_rows, has_images
+from lorapass.data.rows import check_rows, has_held_out_split, has_images
 from lorapass.data.sources import Sources, data_files, paths_of
 from lorapass.errors import DataError
 from lorapass.notices import notice
@@ -144,12 +144,14 @@ def _evaluates_on_training_data(settings: TrainingSettings) -> bool:
     if settings.eval_data is None:
         return False
     trained, evaluated = (
-        {file.resolve() for path in paths_of(sources) for file in data_files(path, options)}
+        {file.resolve(): file for path in paths_of(sources) for file in data_files(path, options)}
         for sources, options in _sources(settings)
     )
     named = {path.resolve() for path in paths_of(settings.data)}
-    is_asked = settings.data_options.eval_split is not None or evaluated <= named
-    if (shared := trained & evaluated) and not is_asked:
+    is_asked = settings.data_options.eval_split is not None or evaluated.keys() <= named
+    in_both = trained.keys() & evaluated.keys()
+    shared = {key for key in in_both if not has_held_out_split(trained[key], settings.data_options)}
+    if shared and not is_asked:
         raise DataError(
             f"--eval-data would read {min(shared)}, which --data trains on, so nothing is held "
             "out. Give other rows or, to measure the loss on training rows, --eval-split train"

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers
@@ -35,6 +37,13 @@ def test_a_folder_with_only_training_rows_holds_nothing_out(base, folder):
 def test_held_out_rows_are_none_of_the_training_rows(base, folder):
     write_rows(folder / "test.jsonl", SUMS[4:])
     inputs = read_inputs(TrainingSettings(str(base), folder, eval_data=folder))
+    assert (len(inputs.examples), len(inputs.held_out)) == (6, len(SUMS) - 6)
+    assert not inputs.record["eval_is_training_data"]
+
+
+def test_the_test_list_of_the_training_file_is_held_out(base, tmp_path):
+    (path := tmp_path / "both.json").write_text(json.dumps({"train": SUMS[:6], "test": SUMS[4:]}))
+    inputs = read_inputs(TrainingSettings(str(base), path, eval_data=path))
     assert (len(inputs.examples), len(inputs.held_out)) == (6, len(SUMS) - 6)
     assert not inputs.record["eval_is_training_data"]
 
