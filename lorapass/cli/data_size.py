@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from lorapass.config.plan import Plan
 from lorapass.data.options import DataOptions
@@ -21,8 +22,8 @@ def shapes_of_data(
     plan: Plan,
     batch_size: int,
     max_length: int | None,
-) -> dict[str, tuple[int, int]]:
-    """`batch_shape` and `data_shape` for `inspect`: a batch of the longest rows, and all rows."""
+) -> dict[str, Any]:
+    """For `inspect`: a batch of the longest rows, all rows, and whether they have images."""
     if (kind := kind_of(data, options)) is RowKind.PROMPTS:
         raise DataError(
             f"{data[0]} holds prompts, but no answers, so the length of its rows is unknown. If "
@@ -35,7 +36,8 @@ def shapes_of_data(
         model, data, max_length=max_length, data_options=options, objective=objective
     )
     check_data(settings, 1)
-    examples = read_inputs(settings).examples
+    inputs = read_inputs(settings)
+    examples = inputs.examples
 
     from lorapass.training.checks.memory import longest_tokens
 
@@ -43,4 +45,5 @@ def shapes_of_data(
     return {
         "batch_shape": (rows, math.ceil(longest_tokens(examples, rows, plan))),
         "data_shape": (len(examples), round(len(examples.tokens) / len(examples))),
+        "images": inputs.processor is not None,
     }

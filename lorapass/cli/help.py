@@ -27,7 +27,7 @@ _HEADINGS = {
     "Output": "--out --overwrite --format --merged --original --dtype --json --rows --color "
     "--graph --diff --dot --unfolded --every-layer --html",
     "Checks": "--shrink --each-pass",
-    "Batches and length": "--steps --epochs --batch-size --max-length --seed",
+    "Batches and length": "--steps --epochs --batch-size --max-length --images --seed",
     "Optimizer": "--lr --lr-schedule --warmup --weight-decay --max-grad-norm --loraplus-ratio",
     "Validation and logging": "--eval-data --eval-fraction --eval-every --keep-best --patience "
     "--sample-prompts --log-to --tensorboard",

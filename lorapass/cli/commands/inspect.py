@@ -78,6 +78,8 @@ def inspect(
         raise click.UsageError("--unfolded needs --dot.")
     if not data and data_options != DataOptions():
         raise click.UsageError("The flags for reading data need --data.")
+    if data and costs["images"]:
+        raise click.UsageError("--images and --data cannot be used together: the rows tell.")
     if html is not None:
         _check_destination(html)
     name = next((each for each in (graph, diff, dot) if each not in (None, _NO_PASS_NAMED)), None)

@@ -17,6 +17,7 @@ _OPTIONS = (
     click.option(
         "--max-length", type=_COUNT, default=512, show_default=True, help="Tokens of a row."
     ),
+    click.option("--images", is_flag=True, help="The rows have images: count the vision tower."),
     click.option("--memory", metavar="SIZE", help="Of each rank, such as 24GiB."),
     click.option("--gpu", metavar="NAME", help="Such as t4, h100 or rtx5090.  [default: this CPU]"),
     click.option(
@@ -35,6 +36,7 @@ def with_cost_flags(command: Command) -> Command:
         limit = None if memory is None else parse_size(memory, "--memory")
         hardware = lorapass.Hardware(*map(others.pop, ("gpu", "link", "network", "measure")))
         costs = {"batch_shape": (batch_size, max_length), "memory": limit, "hardware": hardware}
+        costs["images"] = others.pop("images") or None
         command(costs=costs, **others)
 
     for option in reversed(_OPTIONS):

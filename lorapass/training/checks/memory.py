@@ -18,6 +18,7 @@ from lorapass.data.locations import RowLocation
 from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.notices import notice
 from lorapass.pretrained import Pretrained
+from lorapass.pretrained.processor import skeleton_for_images
 from lorapass.training.inputs import RunInputs
 from lorapass.training.settings import TrainingSettings
 from lorapass.utils.text import first_line
@@ -43,7 +44,10 @@ def check_memory(
     `--max-length` the user has chosen the length, and gets only a notice. Where nobody has chosen
     to quantize and there is ample room, a notice says that the run could do without.
     """
-    budget = _MemoryBudget(Pretrained(inputs.repository), plan, device)
+    has_images = inputs.processor is not None
+    if has_images:
+        notice("the check of memory counts the vision tower's weights, but not its activations")
+    budget = _MemoryBudget(Pretrained(inputs.repository), plan, device, has_images)
     location, shape = _longest_batch(inputs.examples, settings)
     if shortage := budget.shortage(shape, _unpadded(inputs.examples, settings, plan, shape)):
         if settings.max_length is None and shape[1] > _LONG_ROW:
@@ -94,7 +98,10 @@ def longest_tokens(examples: Examples, batch_rows: int, plan: Plan) -> float:
 class _MemoryBudget:
     """The memory of a rank, and what a plan needs of it."""
 
-    def __init__(self, pretrained: Pretrained, plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, pretrained: Pretrained, plan: Plan, device: torch.device, has_images: bool
+    ) -> None:
+        self._has_images = has_images
         self._pretrained, self._plan, self._on_gpu = pretrained, plan, device.type == "cuda"
         ranks = ranks_on_this_host(plan.world_size)
         free = torch.cuda.mem_get_info(device)[0] if self._on_gpu else free_memory(ranks)
@@ -127,6 +134,8 @@ class _MemoryBudget:
 
     @functools.cached_property
     def _skeleton(self) -> Any:
+        if self._has_images:
+            return skeleton_for_images(self._pretrained)
         return self._pretrained.skeleton()
 
     def _estimated(self, batch_shape: tuple[int, int], unpadded: float, memory: int) -> str | None:
@@ -139,6 +148,7 @@ class _MemoryBudget:
             self._plan,
             hardware=_ANY_GPU if self._on_gpu else None,
             unpadded=unpadded,
+            images=self._has_images or None,
         )
         rank = evaluator.estimate(evaluator.plan, batch_shape, memory).fullest
         self._peak_bytes = rank.peak_bytes
