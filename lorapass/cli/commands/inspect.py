@@ -114,10 +114,10 @@ def inspect(
 def _check_pass(name: str, plan: Plan) -> None:
     """Refuse a name that is no pass now, rather than after a large model's trace."""
     from lorapass.analysis.views.text import pass_before
-    from lorapass.compiler.compile import checked_passes
+    from lorapass.compiler.compile import possible_passes
     from lorapass.passes.analysis.snapshots import TRACE
 
-    pass_before([TRACE, *checked_passes(None, plan)], name)
+    pass_before([TRACE, *possible_passes(plan)], name)
 
 
 def _check_destination(path: Path) -> None:
