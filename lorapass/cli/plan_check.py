@@ -10,10 +10,10 @@ from lorapass.config.plan import Plan
 from lorapass.errors import PlanError
 
 
-def check_plan(model: str, plan: Plan) -> None:
+def check_plan(model: str, plan: Plan, images: bool) -> None:
     """Make rank 0's decisions and, for a pipeline, cut the traced graph into its stages."""
     with _silence():
-        evaluator = PlanEvaluator(model, plan)
+        evaluator = PlanEvaluator(model, plan, images=images or None)
         evaluator.decisions(plan)
         if plan.pp == 1 or not (gaps := evaluator.dry_compilation(plan).gaps):
             return

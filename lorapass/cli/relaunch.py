@@ -18,12 +18,12 @@ class RemembersArguments(click.Command):
         return super().parse_args(ctx, args)
 
 
-def relaunch(model: str, plan: Plan, *more_flags: str) -> int:
+def relaunch(model: str, plan: Plan, *more_flags: str, images: bool = False) -> int:
     """Start the ranks, unless the model cannot take the plan, and return their exit status."""
     from lorapass.cli.launcher import launch
     from lorapass.cli.plan_check import check_plan
 
-    check_plan(model, plan)
+    check_plan(model, plan, images)
     context = click.get_current_context()
     words = list(context.meta[_ARGUMENTS])
     end_of_flags = words.index("--") if "--" in words else len(words)

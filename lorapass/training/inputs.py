@@ -72,6 +72,10 @@ def check_data(settings: TrainingSettings, readers: int) -> None:
         hold_out(settings.data, settings.data_options, settings.eval_fraction, settings.seed)
 
 
+def rows_have_images(settings: TrainingSettings) -> bool:
+    return any(has_images(*each) for each in _sources(settings))
+
+
 def read_inputs(settings: TrainingSettings) -> RunInputs:
     """Open the model's config and tokenizer, and tokenize the data. No weights are fetched."""
     from lorapass.adapters.folders import tokenizer_folder, tokenizer_of
@@ -87,7 +91,7 @@ def read_inputs(settings: TrainingSettings) -> RunInputs:
         # Loading grows the embedding for the adapter's added tokens.
         config = pretrained.config.get_text_config()
         config.vocab_size = max(config.vocab_size, len(tokenizer))
-    is_shown = reads_images(pretrained) and any(has_images(*each) for each in _sources(settings))
+    is_shown = reads_images(pretrained) and rows_have_images(settings)
     processor = open_processor(pretrained, tokenizer, settings.image_settings) if is_shown else None
     if parse_image_settings(settings.image_settings) and not is_shown:
         notice("no row has an image, so --image-settings changes nothing in this run")

@@ -34,8 +34,11 @@ from lorapass.utils.collector import without_garbage_collection
 from lorapass.utils.text import count_of
 
 
-def check_before_launch(settings: TrainingSettings, plan: Plan, out: Path) -> str:
-    """Run the checks that need no torch, so that no rank starts in vain. Return the objective."""
+def check_before_launch(settings: TrainingSettings, plan: Plan, out: Path) -> TrainingSettings:
+    """Run the checks that need no torch, so that no rank starts in vain.
+
+    The settings that it returns have their objective.
+    """
     folder = RunFolder(out, settings.overwrite, settings.resume)
     with contextlib.ExitStack() as cleanup:
         _open_folder(settings, folder, cleanup)
@@ -44,7 +47,7 @@ def check_before_launch(settings: TrainingSettings, plan: Plan, out: Path) -> st
         check_data(settings, plan.world_size)
         if settings.sample_prompts is not None and not is_pipe(settings.sample_prompts):
             read_sample_prompts(settings)
-    return objective
+    return settings
 
 
 def train(

@@ -27,3 +27,10 @@ def test_inspect_and_the_check_before_a_run(
     told = "\n".join(notices())
     assert f"weights {format_size(by_data['ranks'][0]['weight_bytes'])}" in told
     assert "not its activations" in told
+
+
+def test_the_check_before_a_launch_knows_the_tower(cli, checkpoint_of, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("lorapass.cli.launcher.launch", lambda *_: 0)
+    train = ("train", "--model", checkpoint_of("qwen3_5"), "--data", data, "--out", tmp_path)
+    result = cli(*train, "--dp", 2, "--targets", r".*visual.*\.qkv")
+    assert result.exit_code == 0, result.stderr

@@ -258,13 +258,15 @@ def _train_here(settings: TrainingSettings, plan: Plan, out: Path, is_quant_chos
 
 def _launch_ranks(settings: TrainingSettings, plan: Plan, out: Path, is_quant_chosen: bool) -> int:
     from lorapass.training.base_revision import base_at_revision
+    from lorapass.training.inputs import rows_have_images
     from lorapass.training.run import check_before_launch
 
-    objective = check_before_launch(settings, plan, out)
+    settings = check_before_launch(settings, plan, out)
 
     from lorapass.distributed.devices import checked_device
 
     checked_device(settings.device, plan.world_size, FLAG)
-    flags = [f"--model={settings.model}", f"--objective={objective}", *flags_for_ranks(plan)]
-    flags += [] if is_quant_chosen else ["--default-quant"]
-    return relaunch(base_at_revision(settings), plan, *flags)
+    flags = [f"--model={settings.model}", f"--objective={settings.objective}"]
+    flags += flags_for_ranks(plan) + ([] if is_quant_chosen else ["--default-quant"])
+    images = plan.pp == 1 and rows_have_images(settings)  # The ranks refuse them in a pipeline.
+    return relaunch(base_at_revision(settings), plan, *flags, images=images)
