@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lorapass.adapters.folders import run_of
 from lorapass.adapters.state import load_stored
 from lorapass.adapters.stored import StoredAdapter
 from lorapass.api.load import PretrainedSource
@@ -49,8 +50,8 @@ def plan_from_adapter(
 def _refuse_another_shape(adapter: Path, stored: Plan, flags: Mapping[str, Any]) -> None:
     """Refuse flags that change the adapter's shape. Those that trained it may be repeated."""
     spellings = [stored]
-    if flags and (adapter / PLAN_FILE).is_file():
-        spellings.append(read_plan(adapter / PLAN_FILE))
+    if flags and (plan_file := run_of(adapter) / PLAN_FILE).is_file():
+        spellings.append(read_plan(plan_file))
     for name, value in flags.items():
         if not any(_is_same(value, getattr(plan, name)) for plan in spellings):
             flag = "--" + name.replace("_", "-")

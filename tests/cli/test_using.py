@@ -70,6 +70,11 @@ def test_the_base_and_the_system_prompt_are_those_of_training(cli, checkpoint, r
     assert [text.split("<|")[1].removeprefix("turn|>") for text in prompts] == openings
 
 
+def test_a_run_in_a_folder_named_checkpoints_is_no_checkpoint(cli, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "checkpoints" / "mine")
+    assert repr(SYSTEM) in cli("generate", "--adapter", copy, " ").stderr
+
+
 def test_one_file_holds_the_system_prompt_and_goes_with_its_run(
     cli, checkpoint, rows, run, tmp_path
 ):

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from lorapass.adapters.folders import run_of
 from lorapass.config.plan import Plan
 from lorapass.config.plan_file import read_plan
 from lorapass.errors import AdapterError
@@ -30,9 +31,9 @@ def base_plan(adapter: Path | None, flags: dict[str, Any]) -> Plan:
     if adapter is not None:
         from lorapass.peft_format.files import read_header
 
-        recorded, has_plan = read_header(adapter)[1].plan_settings, (adapter / PLAN_FILE).exists()
-        if has_plan:
-            trained = read_plan(adapter / PLAN_FILE)
+        recorded, plan_file = read_header(adapter)[1].plan_settings, run_of(adapter) / PLAN_FILE
+        if plan_file.exists():
+            trained = read_plan(plan_file)
             saved = {name: getattr(trained, name) for name in BASE_SETTINGS}
         elif not recorded and "quant" not in flags:
             notice(

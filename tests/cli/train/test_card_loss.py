@@ -65,15 +65,16 @@ def test_the_code_gives_the_loss_in_the_table(cli, tmp_path, case):
 def test_the_rows_of_a_split_are_found_again(cli, checkpoint, rows, tmp_path, untraced):
     train = ("train", "--model", checkpoint, "--data", rows, "--out", (run := tmp_path / "run"))
     train += ("--steps", 2, "--lr", 0.02, "--quant", "none", "--precision", "fp32")
-    assert cli(*train, "--eval-fraction", 0.3, "--seed", 7).exit_code == 0
+    assert cli(*train, "--eval-fraction", 0.3, "--seed", 7, "--save-every", 2).exit_code == 0
     (held_out,) = json.loads((run / "training.json").read_text())["held_out_rows"]
     assert (held_out["file"], len(held_out["rows"])) == (rows.name, 3)
     reported, found = losses_of_card(run, [SUMS[row - 1] for row in held_out["rows"]])
     assert found == pytest.approx(reported, abs=1e-4)
 
     words = re.search("`lorapass (evaluate .*?)`", (run / "README.md").read_text())[1].split()
-    result = cli(*({"FOLDER": run, "DATA": rows}.get(word, word) for word in words), "--json")
-    assert json.loads(result.stdout)["loss"] == pytest.approx(reported, abs=1e-4)
+    for folder in (run, run / "checkpoints" / "step-00000002"):
+        result = cli(*({"FOLDER": folder, "DATA": rows}.get(w, w) for w in words), "--json")
+        assert json.loads(result.stdout)["loss"] == pytest.approx(reported, abs=1e-4)
 
 
 @pytest.mark.slow
