@@ -10,6 +10,7 @@ from lorapass.training import schedule
 from lorapass.training.objective_settings import OBJECTIVE_SETTINGS, OBJECTIVES, TEMPERATURES
 
 CHECKPOINT_MINUTES = 3  # between checkpoints, unless `save_every` is given
+MAX_COUNT = 10**9  # of steps, rows or tokens
 TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")
 
 _EVALUATIONS = 10  # in a run that compares them, unless `eval_every` is given
@@ -18,7 +19,6 @@ _COUNTS = (
     *("generations", "max_new_tokens", "patience"),
 )
 _FROM_ZERO = ("weight_decay", "max_grad_norm", "beta", "desirable_weight", "undesirable_weight")
-_MAX_COUNT = 10**9
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,12 @@ class TrainingSettings:
     def __post_init__(self) -> None:
         for name in _COUNTS:
             count = getattr(self, name)
-            is_count = count is None or 1 <= count <= _MAX_COUNT
-            self._require(is_count, name, f"from 1 to {_MAX_COUNT:,}")
+            is_count = count is None or 1 <= count <= MAX_COUNT
+            self._require(is_count, name, f"from 1 to {MAX_COUNT:,}")
         if self.objective is not None:
             self._fit_to_objective(self.objective)
-        has_epochs = self.epochs is None or 0 < self.epochs <= _MAX_COUNT
-        self._require(has_epochs, "epochs", f"above 0 and at most {_MAX_COUNT:,}")
+        has_epochs = self.epochs is None or 0 < self.epochs <= MAX_COUNT
+        self._require(has_epochs, "epochs", f"above 0 and at most {MAX_COUNT:,}")
         for name in ("lr", "loraplus_ratio"):
             value = getattr(self, name)
             self._require(value is None or 0 < value < math.inf, name, "a finite number above 0")
@@ -173,8 +173,10 @@ class TrainingSettings:
                 object.__setattr__(self, name, defaults.get(name))
             elif name not in defaults:
                 takers = [each for each, traits in OBJECTIVES.items() if name in traits.defaults]
+                samples = "--sample-prompts or " * (name == "max_new_tokens")
                 raise RunError(
-                    f"{flag_of(name)} is for --objective {' or '.join(takers)}, not {objective}"
+                    f"{flag_of(name)} is for {samples}--objective {' or '.join(takers)}, not "
+                    f"{objective}"
                 )
         object.__setattr__(self, "data_options", replace(self.data_options, kind=kind))
         if "reward" in defaults and not self.reward:

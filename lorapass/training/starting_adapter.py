@@ -13,6 +13,7 @@ from lorapass.adapters.stored import StoredAdapter
 from lorapass.api.load import PretrainedSource
 from lorapass.config.plan import Plan
 from lorapass.config.plan_file import read_plan
+from lorapass.data.options import flag_of
 from lorapass.distributed.agreement import failing_together
 from lorapass.errors import AdapterError, PlanError
 from lorapass.peft_format.files import CONFIG_FILE, WEIGHTS_FILE, read_header
@@ -54,7 +55,7 @@ def _refuse_another_shape(adapter: Path, stored: Plan, flags: Mapping[str, Any])
         spellings.append(read_plan(plan_file))
     for name, value in flags.items():
         if not any(_is_same(value, getattr(plan, name)) for plan in spellings):
-            flag = "--" + name.replace("_", "-")
+            flag = flag_of(name)
             raise PlanError(
                 f"{flag} is {value!r}, but {getattr(stored, name)!r} in --adapter {adapter}, whose "
                 f"values fit no other: leave {flag} out"

@@ -7,6 +7,7 @@ import pytest
 
 from lorapass.cli.flags.plan import parse_targets
 from tests.cli.runs import with_flags
+from tests.support.checkpoints import write_rows
 
 pytestmark = pytest.mark.usefixtures("without_weights")
 
@@ -59,13 +60,14 @@ def assert_refused(result, cause):
         ("--eval-fraction 0.2 --eval-data empty.jsonl", "cannot be used together"),
         ("--sample-prompts broken.jsonl", "broken.jsonl, row 501"),
         ("--sample-prompts empty.jsonl --tp 2", "empty.jsonl is empty"),
-        ("--sample-prompts long.txt", "long.txt, row 2 (line 2): its 3,0"),
+        ("--sample-prompts long.jsonl", "long.jsonl, row 2 (line 2): its 3,0"),
         ("--sample-prompts image.jsonl", "image.jsonl, row 1 (line 1): it has an image"),
         ("--log-to tensorboard,wanb", "Did you mean 'wandb'"),
         ("--config absent.toml", "cannot read the job file absent.toml"),
         ("--objective dop", "Did you mean 'dpo'"),
         ("--objective dpo", "row 1 (line 1): 'chosen' is missing"),
         ("--beta 0.1", "--beta is for --objective dpo or kto or orpo or grpo, not sft"),
+        ("--max-new-tokens 5", "is for --sample-prompts or --objective grpo"),
         ("--objective dpo --beta 0", "--beta 0.0 is invalid"),
         ("--objective kto --batch-size 1", "--batch-size 1 is invalid"),
         ("--objective grpo", "needs --reward"),
@@ -84,7 +86,7 @@ def test_train_refuses_before_weights_load_and_leaves_nothing(
     (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n' * 500 + "{")
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "nested.jsonl").write_text('{"text": ' + "[" * 10**5)
-    (tmp_path / "long.txt").write_text("Hi\n" + "x" * 3000)
+    write_rows(tmp_path / "long.jsonl", [{"prompt": "Hi"}, {"prompt": "x" * 3000}])
     PIL.Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     (tmp_path / "image.jsonl").write_text('{"prompt": "What is it?", "image": "a.png"}')
     inputs = set(tmp_path.iterdir())
@@ -117,6 +119,7 @@ def test_a_read_only_folder_is_refused(cli, checkpoint, rows, tmp_path):
         (["hi", "--system", "\udcff"], "--system is not valid UTF-8"),
         ([], "either PROMPT or --prompts"),
         (["x" * 3000], "no room for an answer in the model's 2,048 positions"),
+        (["hi", "--system-column", "s"], "need --prompts"),
         (["hi", "--adapter", "absent"], "--adapter absent"),
     ],
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from lorapass.cli.flags.counts import COUNT
 from lorapass.cli.flags.data import with_data_options
 from lorapass.cli.terminal import write_result
 from lorapass.cli.using.base_plan import base_plan
@@ -13,8 +14,6 @@ from lorapass.cli.using.flags import ModelFlags, with_model_flags
 from lorapass.cli.using.measured_rows import MeasuredRows
 from lorapass.data.options import DataOptions
 from lorapass.errors import RunError
-
-_COUNT = click.IntRange(1, 10**9)
 
 
 @click.command()
@@ -35,7 +34,7 @@ _COUNT = click.IntRange(1, 10**9)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option(
     "--batch-size",
-    type=_COUNT,
+    type=COUNT,
     default=4,
     show_default=True,
     metavar="N",
@@ -43,7 +42,7 @@ _COUNT = click.IntRange(1, 10**9)
 )
 @click.option(
     "--max-length",
-    type=_COUNT,
+    type=COUNT,
     metavar="TOKENS",
     help="Cut each row to so many tokens.  [default: rows stay whole]",
 )

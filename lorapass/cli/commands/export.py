@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from lorapass.cli.flags.counts import COUNT
 from lorapass.cli.flags.data import with_data_options
 from lorapass.cli.terminal import say, write_result
 from lorapass.cli.using.base_plan import base_plan
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--max-length",
-    type=click.IntRange(1, 10**9),
+    type=COUNT,
     metavar="TOKENS",
     help="Cut each row of --data to so many tokens.  [default: rows stay whole]",
 )
@@ -72,6 +73,8 @@ def export(
         raise click.UsageError("vLLM serves a merged model from `lorapass merge --no-original`.")
     if dtype and not merged:
         raise click.UsageError("--dtype is for --merged. An adapter is written in fp32.")
+    if not data and (max_length or data_options != DataOptions()):
+        raise click.UsageError("--max-length and the flags for reading data need --data.")
     plan = base_plan(adapter, model_flags.plan_flags)
     rows = MeasuredRows(data, data_options, max_length) if data else None
     if merged and rows and rows.has_images:

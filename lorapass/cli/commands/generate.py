@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from lorapass.chat.conversations import Conversation
+from lorapass.cli.flags.counts import COUNT
 from lorapass.cli.flags.data import with_data_options
 from lorapass.cli.terminal import write_result
 from lorapass.cli.using.flags import AnswerFlags, ModelFlags, with_answer_flags, with_model_flags
@@ -37,7 +38,7 @@ from lorapass.notices import notice
 )
 @click.option(
     "--batch-size",
-    type=click.IntRange(1, 10**9),
+    type=COUNT,
     default=8,
     show_default=True,
     metavar="N",
@@ -58,10 +59,12 @@ def generate(
     """Stream an answer to PROMPT, or answer each row of --prompts.
 
     The base, its quantization and the system prompt are those of training, if they are known.
-    Flags win.
+    Flags win. Without --adapter, the base alone answers.
     """
     if prompts is not None and images:
         raise click.UsageError("--image goes with PROMPT: the rows of --prompts name their own.")
+    if prompts is None and replace(data_options, template_date=None) != DataOptions():
+        raise click.UsageError("The flags for reading data need --prompts.")
     if prompts is not None and prompt is None:
         _answer_file(prompts, data_options, batch_size, model_flags, answer_flags)
     elif prompt is not None and prompts is None:

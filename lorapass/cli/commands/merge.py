@@ -38,7 +38,7 @@ _FOLDER = click.Path(path_type=Path)
     help="Half precision can round a small adapter away.",
 )
 @with_device
-@with_plan_flags(*QUANTIZATION, show_defaults=False)
+@with_plan_flags(*QUANTIZATION, of_adapter=True)
 def merge(
     model: str,
     adapter: Path,

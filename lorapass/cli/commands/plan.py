@@ -20,6 +20,7 @@ from lorapass.config.plan import MAX_COUNT, Plan
     type=click.IntRange(1, MAX_COUNT),
     default=1,
     show_default=True,
+    metavar="N",
     help="Processes or GPUs to use.",
 )
 @with_revision

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import click
 
 from lorapass.chat.chat_format import ChatFormat, Rendered
+from lorapass.cli.flags.counts import COUNT
 from lorapass.cli.flags.data import with_data_options
 from lorapass.cli.flags.image_settings import image_settings_option
 from lorapass.cli.flags.revision import with_revision
@@ -53,14 +54,16 @@ class _Shown(NamedTuple):
     help="Read the rows as this objective does.  [default: by the data]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each row.")
-@click.option("--rows", type=click.IntRange(1, sys.maxsize), metavar="N", help="Stop after N rows.")
+@click.option("--rows", type=COUNT, metavar="N", help="Stop after N rows.")
 @click.option(
     "--max-length",
-    type=click.IntRange(1, 10**9),
+    type=COUNT,
     metavar="TOKENS",
     help="Cut rows as training would.  [default: show them whole]",
 )
-@click.option("--color/--no-color", default=None, help="[default: colour on a terminal]")
+@click.option(
+    "--color/--no-color", default=None, help="Colour the trained text.  [default: on a terminal]"
+)
 @image_settings_option("the model's")
 @with_data_options
 def preview(

@@ -78,7 +78,7 @@ def _names(
 @click.option(
     "--model",
     metavar="NAME",
-    help="A Hugging Face name or a folder.  [default: the base of --adapter]",
+    help="A Hugging Face name, a folder or a GGUF file.  [default: the base of --adapter]",
 )
 @revision_option("that of the checkpoint or of --adapter, or else main")
 @click.option(
@@ -104,7 +104,7 @@ def _names(
     help="Start from this adapter's values and settings.",
 )
 @with_other_base_flag
-@click.option("--overwrite", is_flag=True, help="Replace an earlier run in DIR.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier run in --out.")
 @click.option(
     "--objective",
     metavar=f"[{'|'.join(OBJECTIVES)}]",
@@ -144,7 +144,7 @@ def _names(
 @_setting("--weight-decay", float, "Weight decay of AdamW.")
 @_setting("--max-grad-norm", float, "Clip gradients to this norm; 0 does not clip.")
 @_setting("--eval-data", _PATH, "Rows to measure the loss on, after the last step.", "FILE")
-@_setting("--eval-fraction", float, "Hold out this share of --data for that, chosen by --seed.")
+@_setting("--eval-fraction", float, "Hold out this share of --data to evaluate on, by --seed.")
 @_setting(
     "--eval-every",
     int,
@@ -156,9 +156,7 @@ def _names(
     help="Save the adapter with the lowest eval_loss, or for grpo the highest eval_reward.",
 )
 @_setting("--patience", int, "Stop after so many evaluations without a better one.")
-@_setting(
-    "--sample-prompts", _PATH, "Answer these at each evaluation, in DIR/samples.jsonl.", "FILE"
-)
+@_setting("--sample-prompts", _PATH, "Answer these at each evaluation, in samples.jsonl.", "FILE")
 @_setting(
     "--save-every",
     int,
@@ -166,7 +164,9 @@ def _names(
     f"[default: every {CHECKPOINT_MINUTES} minutes]",
 )
 @_setting("--keep-checkpoints", int, "How many of the newest checkpoints stay.")
-@click.option("--resume", is_flag=True, help="Continue from DIR's newest checkpoint, if any.")
+@click.option(
+    "--resume", is_flag=True, help="Continue from the newest checkpoint in --out, if any."
+)
 @click.option("--retune", is_flag=True, help="With --resume, accept other optimizer settings.")
 @click.option(
     "--log-to",
@@ -180,7 +180,8 @@ def _names(
     "--timeout",
     type=click.IntRange(1, _MAX_TIMEOUT),
     metavar="SECONDS",
-    help="How long a rank waits for another before it takes it to hang.",
+    help="How long a rank waits for another before it takes it to hang.  "
+    "[default: LORAPASS_TIMEOUT, or 1800]",
 )
 # What a run's own job file says of its inputs.
 @click.option(

@@ -7,15 +7,27 @@ from typing import Any
 import click
 
 import lorapass
+from lorapass.cli.flags.counts import COUNT
 from lorapass.costs.free_memory import parse_size
 
 Command = Callable[..., None]
 
-_COUNT = click.IntRange(1, 10**9)
 _OPTIONS = (
-    click.option("--batch-size", type=_COUNT, default=4, show_default=True, help="Rows in a step."),
     click.option(
-        "--max-length", type=_COUNT, default=512, show_default=True, help="Tokens of a row."
+        "--batch-size",
+        type=COUNT,
+        default=4,
+        show_default=True,
+        metavar="N",
+        help="Rows in a step.",
+    ),
+    click.option(
+        "--max-length",
+        type=COUNT,
+        default=512,
+        show_default=True,
+        metavar="TOKENS",
+        help="Tokens of a row.",
     ),
     click.option("--images", is_flag=True, help="The rows have images: count the vision tower."),
     click.option("--memory", metavar="SIZE", help="Of each rank, such as 24GiB."),

@@ -22,7 +22,7 @@ _FLAGS = {
     "rejected_column": ("NAME", "The column with the worse answer of a pair."),
     "label_column": ("NAME", "The column that says whether an answer is desirable."),
     "subset": ("NAME", "Which configuration of a dataset to read."),
-    "split": ("NAME", "Which split of a dataset to train on.  [default: train]"),
+    "split": ("NAME", "Which split of a dataset to read.  [default: train]"),
     "eval_split": ("NAME", "Which split to evaluate on.  [default: validation, or else test]"),
     "encoding": ("NAME", "The encoding of a file that is not Unicode, such as cp1252."),
     "text_rows": (f"[{'|'.join(TEXT_ROWS)}]", "What one row of plain text is."),

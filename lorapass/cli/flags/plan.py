@@ -11,6 +11,7 @@ import click
 
 from lorapass.config.plan import ALL_LINEAR, Plan
 from lorapass.config.plan_file import read_plan
+from lorapass.data.options import flag_of
 
 Command = Callable[..., None]
 
@@ -40,8 +41,11 @@ def with_plan_sources(command: Command) -> Command:
     )(with_plan_flags(*_FIELDS)(command))
 
 
-def with_plan_flags(*names: str, show_defaults: bool = True) -> Callable[[Command], Command]:
-    """Give a command some plan flags. It receives those that the user gave as `plan_flags`."""
+def with_plan_flags(*names: str, of_adapter: bool = False) -> Callable[[Command], Command]:
+    """Give a command some plan flags. It receives those that the user gave as `plan_flags`.
+
+    `of_adapter` is for a command that uses an adapter, and takes its defaults from that.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -51,7 +55,7 @@ def with_plan_flags(*names: str, show_defaults: bool = True) -> Callable[[Comman
             command(plan_flags=given, **arguments)
 
         for name in reversed(names):
-            _option(_FIELDS[name], show_defaults)(run)
+            _option(_FIELDS[name], _help(_FIELDS[name], of_adapter))(run)
         return run
 
     return decorate
@@ -73,18 +77,18 @@ def _parse_pattern(text: str) -> dict[str, float]:
     return {name: int(number) if number.isdecimal() else float(number) for name, _, number in pairs}
 
 
-def _option(field: "dataclasses.Field[Any]", show_default: bool) -> Any:
-    flag = "--" + field.name.replace("_", "-")
-    default = (
-        f"  [default: {str(field.default).lower()}]"
-        if show_default and field.default not in ((), {})
-        else ""
-    )
+def _help(field: "dataclasses.Field[Any]", of_adapter: bool) -> str:
+    text: str = field.metadata["help"]
+    if of_adapter:
+        text = "Seeds sampling, and any split of the rows." if field.name == "seed" else text
+        return f"{text}  [default: as in training]"
+    return text if field.default in ((), {}) else f"{text}  [default: {str(field.default).lower()}]"
+
+
+def _option(field: "dataclasses.Field[Any]", help: str) -> Any:
+    flag = flag_of(field.name)
     # No click default, so that the plan file can be told from a flag; `Plan` checks the values.
-    settings: dict[str, Any] = {
-        "default": None,
-        "help": field.metadata["help"] + default,
-    }
+    settings: dict[str, Any] = {"default": None, "help": help}
     if field.type is bool:
         return click.option(f"{flag}/--no-{flag[2:]}", **settings)
     if field.type in (int, float, str):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lorapass.chat.conversations import SystemPrompt
+from lorapass.cli.flags.counts import COUNT
 from lorapass.cli.flags.device import with_device
 from lorapass.cli.flags.image_settings import image_settings_option
 from lorapass.cli.flags.plan import Command, with_plan_flags
@@ -123,7 +124,7 @@ def with_model_flags(command: Command) -> Command:
             "--adapter",
             type=click.Path(path_type=Path),
             metavar="DIR",
-            help="A run's folder, or any PEFT adapter. Without it, the base model alone is used.",
+            help="A run's folder, one of its checkpoints, or any PEFT adapter.",
         ),
         click.option(
             "--system",
@@ -133,7 +134,7 @@ def with_model_flags(command: Command) -> Command:
         image_settings_option("those of training"),
         with_other_base_flag,
         with_device,
-        with_plan_flags(*BASE_SETTINGS, show_defaults=False),
+        with_plan_flags(*BASE_SETTINGS, of_adapter=True),
     )
 
 
@@ -149,7 +150,7 @@ def with_answer_flags(command: Command) -> Command:
         run,
         click.option(
             "--max-new-tokens",
-            type=click.IntRange(1, 10**9),
+            type=COUNT,
             default=DEFAULT_NEW_TOKENS,
             show_default=True,
             metavar="N",

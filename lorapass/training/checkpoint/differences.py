@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lorapass.config.plan import Plan
+from lorapass.data.options import flag_of
 from lorapass.errors import RunError
 from lorapass.notices import notice
 from lorapass.training.checkpoint.checkpoints import Checkpoint
@@ -75,13 +76,12 @@ def check_resumable(checkpoint: Checkpoint, now: Settings) -> None:
 def _advice(retunable: Sequence[str], now: Settings) -> str:
     if "data_fingerprint" not in retunable:
         return "Undo that, or pass --retune if it is meant."
-    date = " The chat template prints the date: --template-date gives the day that the run began."
-    return (
+    advice = (
         "If the data is unchanged, this version of lorapass renders it otherwise than the one that "
         "began the run: pass --retune to go on with the rows as `lorapass preview` shows them."
-        + date
-        * bool(now["template_date"])
     )
+    date = " The chat template prints the date: --template-date gives the day that the run began."
+    return advice + date if now["template_date"] else advice
 
 
 def report_new_choices(before: Settings, now: Settings) -> None:
@@ -114,7 +114,7 @@ def _listed(names: Iterable[str], now: Settings, other: Settings, where: str) ->
 
 def _difference(name: str, now: Settings, other: Settings, where: str) -> str:
     setting = name.removesuffix("_fingerprint")
-    flag = "--" + setting.replace("_", "-")
+    flag = flag_of(setting)
     if name == "model_fingerprint":
         return f"{flag} {now['model']} has other weights or config than {other['model']} {where}"
     if name == "data_fingerprint":
@@ -127,8 +127,6 @@ def _difference(name: str, now: Settings, other: Settings, where: str) -> str:
         return f"{flag} is {now[setting] or 'not set'}, but the run began otherwise {where}"
     if name == "eval_data_fingerprint":
         return f"the rows to evaluate on give other tokens than those {where}"
-    if name != setting:
-        return f"{flag} {now[setting]} gives other tokens than {other[setting]} {where}"
     return f"{flag} is {_shown(now[name])}, but {_shown(other[name])} {where}"
 
 
