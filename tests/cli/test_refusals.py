@@ -73,6 +73,7 @@ def assert_refused(result, cause):
         ("--objective grpo", "needs --reward"),
         ("--reward score.py", "FILE.py:FUNCTION"),
         ("--reward absent.py:score", "there is no file absent.py"),
+        pytest.param(f"--reward {'x' * 300}:score", "there is no file", id="long name"),
         ("--reward absent.py:score --generations 1", "--generations 1 is invalid"),
         ("--reward absent.py:score --pp 2", "--objective grpo cannot run with --pp 2"),
         ("--device gpu", "--device 'gpu' is invalid"),
@@ -121,6 +122,7 @@ def test_a_read_only_folder_is_refused(cli, checkpoint, rows, tmp_path):
         (["x" * 3000], "no room for an answer in the model's 2,048 positions"),
         (["hi", "--system-column", "s"], "need --prompts"),
         (["hi", "--adapter", "absent"], "--adapter absent"),
+        pytest.param(["hi", "--adapter", "x" * 300], "is not a folder", id="long name"),
     ],
 )
 def test_generate_refuses_before_weights_load(cli, checkpoint, arguments, cause):

@@ -22,7 +22,7 @@ from lorapass.cli.job_config import (
 from lorapass.cli.relaunch import relaunch
 from lorapass.cli.terminal import exit_status_of_signal
 from lorapass.cli.using.base_plan import with_other_base_flag
-from lorapass.cli.using.recorded import base_model, image_settings
+from lorapass.cli.using.recorded import base_model, check_folder, image_settings
 from lorapass.config.plan import Plan
 from lorapass.config.plan_file import read_plan
 from lorapass.conventions import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
@@ -204,6 +204,7 @@ def train(
 
     A plan with several ranks starts them on this host, or joins those of torchrun.
     """
+    check_folder(flags["adapter"])
     if flags["model"] is None:
         flags["model"] = base_model(None, flags["revision"], flags["adapter"])
     flags["image_settings"] = image_settings(flags["image_settings"], flags["adapter"])

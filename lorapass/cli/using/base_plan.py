@@ -8,7 +8,6 @@ import click
 from lorapass.adapters.folders import run_of
 from lorapass.config.plan import Plan
 from lorapass.config.plan_file import read_plan
-from lorapass.errors import AdapterError
 from lorapass.notices import notice
 from lorapass.peft_format.lora_config import QUANTIZATION
 from lorapass.training.run_folder import PLAN_FILE
@@ -25,8 +24,6 @@ with_other_base_flag = click.option(
 
 def base_plan(adapter: Path | None, flags: dict[str, Any]) -> Plan:
     """The plan for the adapter's base: as it was trained, with `flags` on top."""
-    if adapter is not None and not adapter.is_dir():
-        raise AdapterError(f"--adapter {adapter} is not a folder")
     saved: dict[str, Any] = {"quant": "none"}
     if adapter is not None:
         from lorapass.peft_format.files import read_header

@@ -94,6 +94,7 @@ def with_base_model_flags(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(model: str | None, revision: str | None, adapter: Path | None, **others: Any) -> None:
+        recorded.check_folder(adapter)
         command(model=recorded.base_model(model, revision, adapter), adapter=adapter, **others)
 
     return _decorated(

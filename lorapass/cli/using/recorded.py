@@ -23,6 +23,11 @@ _SHORTENED = reprlib.Repr()
 _SHORTENED.maxstring = 100
 
 
+def check_folder(adapter: Path | None) -> None:
+    if adapter and not os.path.isdir(adapter):  # noqa: PTH112 (Path's raises on a long name)
+        raise AdapterError(f"--adapter {adapter} is not a folder")
+
+
 def base_model(model: str | None, revision: str | None, adapter: Path | None) -> str:
     """`--model` at `--revision`. Each that is left out is the one that the adapter names."""
     model = _named_base(adapter) if model is None else model
@@ -34,8 +39,6 @@ def base_model(model: str | None, revision: str | None, adapter: Path | None) ->
 def _named_base(adapter: Path | None) -> str:
     if adapter is None:
         raise click.UsageError("Give --model, or an --adapter that names its base.")
-    if not adapter.is_dir():
-        raise AdapterError(f"--adapter {adapter} is not a folder")
     name = read_object(adapter / ADAPTER_CONFIG_FILE, AdapterError).get("base_model_name_or_path")
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
         raise AdapterError(f"--adapter {adapter} names no base model: give --model")

@@ -24,7 +24,7 @@ def read_samples(folder: Path) -> list[Sample] | None:
         with path.open("rb") as file:
             lines = (json.loads(line) for line in file)
             return [_sample(**line) for line in lines]
-    except (OSError, ValueError, TypeError, RecursionError):
+    except (OSError, ValueError, TypeError, OverflowError, RecursionError):
         return None
 
 

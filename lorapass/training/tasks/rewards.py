@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import itertools
 import math
+import os
 import reprlib
 import statistics
 import sys
@@ -113,7 +114,12 @@ class _Function:
                 f"--reward {flag}: the file has no function {name!r}.{did_you_mean(name, others)}"
             )
         self._function: Callable[..., Any] = function
-        self._runner, self.parameters = runner, inspect.signature(function).parameters
+        try:
+            self._runner, self.parameters = runner, inspect.signature(function).parameters
+        except ValueError:
+            raise RunError(
+                f"--reward {flag}: {name!r} is built in, and takes no keywords"
+            ) from None
 
     def __call__(
         self, samples: Sequence[Sample], columns: Sequence[str], context: dict[str, Any]
@@ -206,7 +212,7 @@ def _as_given(prompt: Prompt) -> str | list[dict[str, Any]]:
 
 
 def _run_file(file: Path, flag: str) -> ModuleType:
-    if not file.is_file():
+    if not os.path.isfile(file):  # noqa: PTH113 (Path's raises on a long name)
         raise RunError(f"--reward {flag}: there is no file {file}")
     path = file.absolute()
     loader = SourceFileLoader(f"lorapass_reward_{path.stem}", str(path))
