@@ -14,6 +14,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import lorapass
+from benchmarks.gpu import __main__ as benchmark
 from lorapass.compiler.compile import program_from_dynamo
 from lorapass.compiler.local_target import traced_device
 from lorapass.distributed.devices import choose_device
@@ -174,3 +175,19 @@ def test_the_benchmark_runs(baseline, flags, shown):
     flags = f"--only benchmark --model tiny --steps 1 --baseline {baseline} {flags}"
     output = run("benchmarks.gpu", *flags.split())
     assert all(f"| {name} |" in output for name in shown.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("", "--model tiny"),
+        ("--model tiny --profile", "--profile"),
+        ("--model tiny --baseline peft", "needs peft"),
+    ],
+)
+def test_the_benchmark_refuses_what_it_cannot_run(flags, cause, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(benchmark, "_is_installed", lambda package: False)
+    monkeypatch.setattr(sys, "argv", ["gpu", *flags.split()])
+    assert benchmark.main() == 2
+    assert cause in capsys.readouterr().err
