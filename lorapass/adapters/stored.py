@@ -29,7 +29,7 @@ from lorapass.peft_format.files import (
     read_config,
     read_weights,
 )
-from lorapass.peft_format.lora_config import settings_of
+from lorapass.peft_format.lora_config import not_implemented, settings_of
 from lorapass.runtime.quant.four_bit import FourBit
 from lorapass.runtime.quant.registry import FORMATS
 from lorapass.utils.fingerprints import differ
@@ -78,6 +78,8 @@ class StoredAdapter:
             plan = Plan(**settings_of(record.with_folded(config), where, is_trained=True))
         except PlanError as error:
             raise AdapterError(f"{where}: {error}") from None
+        if embedding := next((key for key in tensors if ".lora_embedding_" in key), None):
+            raise not_implemented(folder, f"LoRA on an embedding ({embedding})")
         tensors = {
             _plain_key(key): tensor
             for key, tensor in tensors.items()

@@ -22,7 +22,7 @@ WEIGHTS_FILE = ADAPTER_WEIGHTS_FILE
 FORMAT_VERSION = 1
 KEEP_EXPERTS = "keep_experts"
 _VERSION_KEY = "lorapass_format_version"
-_ADAPTED = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_ADAPTED = re.compile(r"base_model\.model\.(.+)\.lora_([AB]\.weight|embedding_[AB])")
 _SAMPLE = re.compile(r"[^:]*:([0-9a-f]{4})*")
 _MAX_CONFIG_BYTES = 2**24
 

@@ -57,12 +57,20 @@ def settings_of(config: Mapping[str, Any], where: str, is_trained: bool) -> dict
             raise AdapterError(f"{where}: {key} is {config.get(key)!r}, not a number above 0")
     for key, value in config.items():
         if not _is_implemented(key, value, is_trained):
-            raise AdapterError(f"{where}: {key}={value!r} is not implemented in lorapass")
+            raise not_implemented(where, f"{key}={value!r}")
     settings = {ours: config[theirs] for theirs, ours in _SETTINGS.items() if config.get(theirs)}
     task = getattr(config.get("task_type"), "value", config.get("task_type"))
     if (heads := TASK_HEADS.get(str(task))) and not is_trained:
         settings["train_modules"] = [*dict.fromkeys([*settings.get("train_modules", ()), *heads])]
     return {**settings, "targets": _targets(config, where)}
+
+
+def not_implemented(where: object, feature: str) -> AdapterError:
+    """The refusal of one of PEFT's features, with the way to use it all the same."""
+    return AdapterError(
+        f"{where}: {feature} is not implemented in lorapass. Keep the PEFT model, and use "
+        'torch.compile(model, backend="lorapass")'
+    )
 
 
 def _is_implemented(key: str, value: Any, is_trained: bool) -> bool:

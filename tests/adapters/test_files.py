@@ -97,6 +97,17 @@ def test_damaged_and_unknown_files_are_refused(pefts, tmp_path):
         lorapass.load_adapter(model, tmp_path)
 
 
+def test_lora_on_an_embedding_is_refused_and_not_dropped(tmp_path):
+    config = peft.LoraConfig(r=3, lora_alpha=7, target_modules=["q_proj", "embed_tokens"])
+    peft.get_peft_model(tiny_model("llama"), config).save_pretrained(
+        tmp_path, save_embedding_layers=False
+    )
+    with pytest.raises(lorapass.LorapassError, match=r"embed_tokens.*backend="):
+        lorapass.transform(tiny_model("llama"), lorapass.Plan.from_peft(tmp_path))
+    with pytest.raises(lorapass.LorapassError, match=r"embed_tokens.*backend="):
+        lorapass.load_adapter(ours_for_pefts(), tmp_path)
+
+
 def test_a_diverged_adapter_does_not_replace_a_saved_one(tmp_path):
     model = ours_for_pefts()
     lorapass.save_adapter(model, tmp_path)
