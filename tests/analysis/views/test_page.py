@@ -160,6 +160,7 @@ class Unrunnable(nn.Module):
 def test_models_without_layers(open_page, model, shown):
     page = open_page(lorapass.inspect(model))
     assert shown in page.locator("#graph").text_content()
+    assert page.locator(".omission").count() == isinstance(model, Unrunnable)
     assert page.locator("#sites tbody tr").count() == 1
 
 

@@ -18,7 +18,7 @@ function drawSummary() {
 
   const quantized = sites.filter((site) => site.format !== "none").length;
   const sharded = sites.filter((site) => site.shard).length;
-  const limit = memoryLimit === null ? "" : `${memoryPeak > memoryLimit ? "does not fit in" : "of"} ${bytes(memoryLimit)}, `;
+  const limit = memoryPeak <= (memoryLimit ?? Infinity) ? "" : `does not fit in ${bytes(memoryLimit)}, `;
   const where = ranks.length > 1 ? `on the fullest of ${ranks.length} ranks` : "on one rank";
   const basis = report.unmeasured_gpu ? "unmeasured" : "estimated";
   const unit = report.has_tokens ? "Tokens" : "Rows";
@@ -26,10 +26,10 @@ function drawSummary() {
   const room = memoryLimit === null ? free : `in ${bytes(memoryLimit)}`;
   const figures = [
     ["Fits", report.fits === null ? "unknown" : report.fits ? "yes" : "no", room],
-    [`${unit}/s, ${basis}`, count(Number(report.tokens_per_s.toPrecision(3))), `on ${report.device.name}`],
-    [`Epoch, ${basis}`, duration(report.epoch_seconds), `for ${count(report.epoch_rows)} rows`],
-    [`Peak memory, ${basis}`, bytes(memoryPeak), limit + where],
-    [`Step time, ${basis}`, seconds(report.step_seconds), `on ${report.device.name}`],
+    [`${unit}/s`, count(Number(report.tokens_per_s.toPrecision(3))), `${basis}, on ${report.device.name}`],
+    ["Epoch", duration(report.epoch_seconds), `${basis}, for ${count(report.epoch_rows)} rows`],
+    ["Peak memory", bytes(memoryPeak), `${basis}, ${limit}${where}`],
+    ["Step time", seconds(report.step_seconds), `${basis}, on ${report.device.name}`],
     ["Linears", count(sites.length), `${count(quantized)} quantized${plan.tp > 1 ? `, ${count(sharded)} sharded` : ""}`],
     plan.pp > 1 && ["Pipeline idle", percent(report.idle_share), `${report.stages.length} stages`],
     ["Skipped", count(report.skipped.length), "listed below, with reasons"],
