@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lorapass
-from lorapass.runtime.kernels.cpu.kernel import NativeKernel
+from lorapass.runtime.kernels import kernel_for
 from lorapass.runtime.tokens.mask import AttentionMask
 from lorapass.runtime.tokens.tally import counting_tokens
 from tests.end_to_end.test_modules import Network, batch_of, gated
@@ -24,14 +24,15 @@ LENGTHS = (30, 9, 17)
 @pytest.fixture
 def computed(monkeypatch):
     """The number of tokens in each forward of an adapted linear."""
-    counts, forward = [], NativeKernel.forward
+    kernel = type(kernel_for(torch.device("cpu")))
+    counts, forward = [], kernel.forward
 
     def counting(self, x, parts, *rest):
         if parts[0].rank:
             counts.append(len(x))
         return forward(self, x, parts, *rest)
 
-    monkeypatch.setattr(NativeKernel, "forward", counting)
+    monkeypatch.setattr(kernel, "forward", counting)
     return counts
 
 
