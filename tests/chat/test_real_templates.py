@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize(
 )
 
 _SILENT_CALLS = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3", "llama3_1")
-_SILENT_CALLS += ("llama3_2", "muse_glimmer", "muse_glimmer_v2")
+_SILENT_CALLS += ("llama3_2", "mistral_7b_v0_3", "mistral_nemo", "muse_glimmer", "muse_glimmer_v2")
 _PORT = {"port": {"type": "string", "description": "Where."}}
 _PARAMETERS = {"type": "object", "properties": _PORT, "required": ["port"]}
 TOOLS = [
