@@ -2,9 +2,8 @@
 
 import importlib
 
-import torch
-
 import lorapass
+import tests.support.fork_safety  # noqa: F401
 from tests.support.models import ragged_batch, tiny_model
 
 for name in (
@@ -14,5 +13,4 @@ for name in (
 ):
     importlib.import_module(name)
 
-torch.set_num_threads(1)  # A pool of threads would not survive the fork.
 lorapass.step(lorapass.transform(tiny_model("llama", num_hidden_layers=1)), ragged_batch())
