@@ -1,18 +1,15 @@
 """The part of a run that one set of processes does: restore, step, save."""
 
-import dataclasses
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 import lorapass
-from lorapass.adapters.folders import has_tokenizer, tokenizer_folder
+from lorapass.adapters.folders import tokenizer_folder
 from lorapass.config.plan import Plan
 from lorapass.errors import LorapassError, PeerError, RunError
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.execution.describe import resolved_choices
-from lorapass.peft_format.files import CONFIG_FILE, read_config
 from lorapass.training.best_step import BestStep
 from lorapass.training.checkpoint.checkpoints import Checkpoint
 from lorapass.training.checkpoint.differences import report_new_choices, settings_of
@@ -26,23 +23,20 @@ from lorapass.training.inputs import RunInputs
 from lorapass.training.job.job_file import job_files
 from lorapass.training.loop import DivergedError, TrainingLoop
 from lorapass.training.ranks import Ranks
-from lorapass.training.reporting.card_snippet import usage_snippet
 from lorapass.training.reporting.local_paths import without_local_paths
-from lorapass.training.reporting.model_card import write_model_card
 from lorapass.training.reporting.observer import Observer, Outcome
 from lorapass.training.reporting.trackers import Trackers
+from lorapass.training.results import Results
 from lorapass.training.run_folder import (
     METRICS_FILE,
-    PLOT_FILE,
     Metrics,
     RunFolder,
     evaluation_name,
     metrics_file,
 )
 from lorapass.training.samples.sampler import Sampler
-from lorapass.training.saved_tokenizer import save_tokenizer, tokenizer_files, tokenizer_to_save
+from lorapass.training.saved_tokenizer import tokenizer_files
 from lorapass.training.settings import CHECKPOINT_MINUTES, TrainingSettings
-from lorapass.utils.files import replace_file
 
 
 class Session:
@@ -71,6 +65,7 @@ class Session:
         self._loss_scale = self._loss_scale_now()
         self._checkpointed_step, self._checkpointed_at = 0, time.monotonic()
         self._best, self._sampler = BestStep(loop.model, settings, ranks), sampler
+        self._results = Results(loop.model, plan, inputs, self._record, settings.adapter, folder)
         self._trackers = Trackers(settings.trackers, settings_of(plan, self._record))
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -115,7 +110,7 @@ class Session:
         except PeerError:
             raise
         except LorapassError as error:
-            left = [self._save_best_alone()] if isinstance(error, DivergedError) else []
+            left = [self._save_best_of_diverged()] if isinstance(error, DivergedError) else []
             if self._checkpointed_step:
                 kept = self._folder.checkpoints.path(self._checkpointed_step)
                 left.append(f"The last checkpoint is whole: {kept}")
@@ -137,17 +132,19 @@ class Session:
             self._save_checkpoint()
         kept_step = self._best.put_back()
         self._save_adapter(kept_step)
-        self._ranks.on_first(lambda: self._publish(kept_step))
+        self._ranks.on_first(lambda: self._results.publish(self.history, kept_step))
         best = self.history[self._best.step - 1] if self._best.step else None
         return Outcome(self._loop.steps, self.history[-1], signal, best, kept_step is not None)
 
-    def _save_best_alone(self) -> str:
+    def _save_best_of_diverged(self) -> str:
         """Save what `--keep-best` has kept of a run that has diverged, and say so in a sentence."""
         if (kept_step := self._best.put_back()) is None:
             return "No adapter was saved"
         self._ranks.on_first(self._begin_writing)
         self._save_adapter(kept_step)
-        folder = self._ranks.on_first(lambda: self._publish_unless_replacing(kept_step))
+        folder = self._ranks.on_first(
+            lambda: self._results.publish_diverged(self.history, kept_step)
+        )
         return f"Saved the best adapter, that of step {kept_step}, to {folder}"
 
     def _save_adapter(self, kept_step: int | None) -> None:
@@ -155,6 +152,7 @@ class Session:
         if kept_step is not None:
             record = self._description() | {"kept_step": kept_step}
             self._ranks.on_first(lambda: self._folder.amend(record))
+        self._ranks.on_first(self.close)  # TensorBoard's folder may be about to move.
 
     def _describe(self) -> None:
         job = job_files(self._settings, self._plan, self._record, self._folder.path)
@@ -209,56 +207,13 @@ class Session:
             }
             files.update({OPTIMIZER_FILE: optimizer_file, METRICS_FILE: metrics_file(self.history)})
             if tokenizer_folder(self._settings.adapter):  # Nothing else would lead back to it.
-                files.update(tokenizer_files(self._tokenizer_to_save()))
+                files.update(tokenizer_files(self._results.tokenizer()))
             checkpoints.commit_draft(step, state, files, self._settings.keep_checkpoints)
 
         draft = self._ranks.on_first(self._folder.reporting_os_errors()(checkpoints.begin_draft))
         lorapass.save_adapter(self._loop.model, draft)
         self._ranks.on_first(commit)
         self._checkpointed_step, self._checkpointed_at = step, time.monotonic()
-
-    def _publish(self, kept_step: int | None) -> None:
-        self.close()  # TensorBoard's folder may be about to move.
-        with self._folder.reporting_os_errors():
-            if self._folder.is_replacing:  # One that a divergence has left must not move in.
-                save_tokenizer(self._folder.working, None)
-            self._folder.publish()
-            save_tokenizer(self._folder.path, self._tokenizer_to_save())
-
-        # matplotlib would add to the peak memory of every rank.
-        from lorapass.training.reporting.loss_plot import loss_plot_png
-
-        folder, model = self._folder.path, self._loop.model
-        # A base that comes quantized keeps its own format.
-        plan = dataclasses.replace(self._plan, quant=self._compiled.decisions.plan.quant)
-        formats = {format.quant for format in self._compiled.decisions.packed.values()}
-        record = self._record | {"base_formats": sorted(formats)}
-        plot = loss_plot_png(self.history, evaluation_name(self._record))
-        usage = usage_snippet(
-            model,
-            self._record,
-            read_config(folder / CONFIG_FILE),
-            self._inputs.repository,
-            has_tokenizer=has_tokenizer(folder),
-        )
-        with self._folder.reporting_os_errors():
-            replace_file(folder / PLOT_FILE, plot)
-            write_model_card(folder, plan, record, self.history, usage, kept_step)
-
-    def _publish_unless_replacing(self, kept_step: int) -> Path:
-        """A run that has failed replaces no earlier one. Return the folder with its adapter."""
-        if self._folder.is_replacing:
-            with self._folder.reporting_os_errors():
-                save_tokenizer(self._folder.working, self._tokenizer_to_save())
-        else:
-            self._publish(kept_step)
-        return self._folder.working
-
-    def _tokenizer_to_save(self) -> Any | None:
-        inputs, is_gguf = self._inputs, self._inputs.repository.gguf is not None
-        return tokenizer_to_save(
-            inputs.processor or inputs.tokenizer, self._settings.adapter, is_gguf
-        )
 
     def _note_step(self, metrics: Metrics) -> None:
         if self._ranks.is_first:
