@@ -43,6 +43,7 @@ def test_each_view_of_the_graph(cli, checkpoint, report, monkeypatch, tmp_path):
         ("--unfolded", "needs --dot"),
         ("--diff fuse-los", "Did you mean 'fuse-loss'"),
         ("--dot cut-stages", "there is no pass 'cut-stages'"),
+        ("--gpu h100 --graph share-rows", "./absent"),  # A GPU's pass is known.
     ],
 )
 def test_refusals_come_before_the_model_is_opened(cli, tmp_path, monkeypatch, flags, cause):
