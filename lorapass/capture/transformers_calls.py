@@ -91,7 +91,7 @@ def prepare_router_outputs(model: Any, kwargs: Mapping[str, Any]) -> None:
 
 
 def prepare_hidden_states(model: Any, kwargs: Mapping[str, Any]) -> None:
-    """The same for hidden states, of which some models take a tower's last but one."""
+    """The same for hidden states, which a caller may ask for, or a model of its tower."""
     if kwargs.get("output_hidden_states") not in (None, False) and hasattr(model, "config_class"):
         _install_capturing_hooks(model)
 

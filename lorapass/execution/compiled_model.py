@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lorapass.capture import transformers_calls
+from lorapass.capture.dynamo import TraceError
 from lorapass.compiler.stage_runner import RecordedCall
 from lorapass.decide.decisions import Decisions
 from lorapass.distributed.agreement import agree_on_call
@@ -20,7 +21,7 @@ from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.execution.adapter_switch import base_alone, values_before_training
 from lorapass.execution.context import Activity, CallContext
 from lorapass.execution.dropout import DropoutState
-from lorapass.execution.fp16_weights import adapts_in_fp16, widen, widened
+from lorapass.execution.fp16_weights import adapts_in_fp16, widened, widening
 from lorapass.execution.image_calls import with_pixels
 from lorapass.execution.int8 import Int8Backward
 from lorapass.execution.loss_scale import LossScale
@@ -38,8 +39,6 @@ from lorapass.runtime.ops.linear.site import compute_dtype_for
 from lorapass.runtime.random.dropout_keys import is_replaying
 from lorapass.runtime.random.generators import (
     keeping_random_states,
-    random_states,
-    set_random_states,
 )
 from lorapass.runtime.torch_internals import has_global_forward_hooks
 from lorapass.runtime.transports.group import Group
@@ -280,32 +279,28 @@ class CompiledModel:
     ) -> Any:
         kwargs = with_pixels(self.model, self.decisions.plan, kwargs)
         has_cache = transformers_calls.continues_a_cache(kwargs)
-        if has_cache and self.model.training and self._would_underflow():
-            self._widen()
+        if self._has_unscaled_fp16() and (self.model.training or not has_cache):
+            reason = "it continues a cache"
+            try:
+                if not has_cache:
+                    return self.traces.call_as_one_graph(path, args, kwargs, loss_alone, scoring)
+            except TraceError as error:
+                reason = str(error)
+            with widening(self.model, reason):
+                self._is_widened = True
+                return self._call(path, args, kwargs, loss_alone, scoring)
         if self._is_widened and not adapts_in_fp16(self.model, self.decisions):
             args, kwargs = widened((args, kwargs))
         if has_cache or self._context.is_within(Activity.UNTRACED):
             return self.traces.untraced(path, scoring)(*args, **kwargs)
-        states = random_states()
-        output = self.traces.call(path, args, kwargs, loss_alone, scoring)
-        if self.traces.was_one_graph or not self._would_underflow():
-            return output
-        del output  # With its activations.
-        self._widen()
-        set_random_states(states)
-        return self._call(path, args, kwargs, loss_alone, scoring)
+        return self.traces.call(path, args, kwargs, loss_alone, scoring)
 
-    def _would_underflow(self) -> bool:
+    def _has_unscaled_fp16(self) -> bool:
         """Whether gradients outside a graph would be in fp16, with no scale on the loss."""
+        if not torch.is_grad_enabled() or not adapts_in_fp16(self.model, self.decisions):
+            return False
         is_scaled = self.loss_scale is not None if self.is_in_step else is_loss_scaled()
-        is_trained = torch.is_grad_enabled() and any(
-            p.requires_grad for p in self.model.parameters()
-        )
-        return is_trained and not is_scaled and adapts_in_fp16(self.model, self.decisions)
-
-    def _widen(self) -> None:
-        widen(self.model)
-        self._is_widened = True
+        return not is_scaled and any(each.requires_grad for each in self.model.parameters())
 
     def _trial_call(self, path: str, scoring: Scoring | None, args: Any, kwargs: Any) -> Any:
         """A call whose output has a loss wherever the arguments have labels."""

@@ -4,6 +4,8 @@ Within one graph, passes keep the residual stream in fp32 and scale what is left
 graphs, and in an untraced call, values have the model's own dtype, where small gradients vanish.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,25 +19,36 @@ from lorapass.runtime.torch_internals import tree_map_only
 
 
 def adapts_in_fp16(model: nn.Module, decisions: Decisions) -> bool:
-    """Whether the model sees the weight of an adapted linear as fp16."""
-    owners = (owner_of(model, site.parameter) for site in decisions.sites if site.rank)
-    return any(seen_dtype(*owner) == torch.float16 for owner in owners)
+    """Whether the model sees the weight of its first adapted linear as fp16."""
+    first = next(site for site in decisions.sites if site.rank)
+    return seen_dtype(*owner_of(model, first.parameter)) == torch.float16
 
 
-def widen(model: nn.Module) -> None:
-    """Cast its fp16 tensors to fp32. Each stays the same object, which a reference may share."""
+@contextlib.contextmanager
+def widening(model: nn.Module, reason: str) -> Iterator[None]:
+    """Cast the model's fp16 tensors to fp32 for a call, and for good unless that call fails."""
     held = (*model.parameters(), *model.buffers())
     tensors = [each for each in held if each.dtype == torch.float16]
     added = sum(each.nbytes for each in tensors)
-    for each in tensors:
-        each.data = each.data.float()
-        if each.grad is not None:
-            each.grad = each.grad.float()
+    try:
+        _cast(tensors, torch.float32)
+        yield
+    except BaseException:
+        _cast(tensors, torch.float16)
+        raise
     notice(
-        "this call is not one graph, and its gradients would underflow in the model's fp16. So its "
-        f"unquantized weights and its results are in fp32 from now on, which takes "
+        f"this call is not one graph ({reason}), and its gradients would underflow in the model's "
+        "fp16. So its unquantized weights and its results are in fp32 from now on, which takes "
         f"{added / 2**20:,.0f} MiB more. A model in bf16 needs no such cast"
     )
+
+
+def _cast(tensors: list[Tensor], dtype: torch.dtype) -> None:
+    """Each stays the same object, which a reference may share."""
+    for each in tensors:
+        each.data = each.data.to(dtype)
+        if each.grad is not None:
+            each.grad = each.grad.to(dtype)
 
 
 def widened(arguments: Any) -> Any:

@@ -1,15 +1,16 @@
 """A model's calls as compiled graphs: trace them, keep the traces, and tell when there is none."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from lorapass.bind.bind import weight_names
 from lorapass.bind.devices import move_stubs
 from lorapass.capture import transformers_calls
-from lorapass.capture.dynamo import MAX_TRACES, Backend, Traced, TraceError, break_reason
+from lorapass.capture.dynamo import MAX_TRACES, Traced, TraceError, refusing_breaks
 from lorapass.compiler.compile import Rewriter
 from lorapass.compiler.stage_runner import RecordedCall
 from lorapass.decide.decisions import Decisions
@@ -28,10 +29,7 @@ _COST = (
 
 
 class TracedCalls:
-    """The traces of one model. `forward_of` gives a module's untraced `forward` by its path.
-
-    `was_one_graph` is whether the latest call's gradients pass through a single graph alone.
-    """
+    """The traces of one model. `forward_of` gives a module's untraced `forward` by its path."""
 
     def __init__(
         self,
@@ -40,10 +38,8 @@ class TracedCalls:
         forward_of: Callable[[str], Callable[..., Any]],
     ) -> None:
         self.rewriter = Rewriter(decisions)
-        self.was_one_graph = True
-        self._breaks = _BreakCounter(self.rewriter)
         self._model, self._decisions, self._forward_of = model, decisions, forward_of
-        self._traces: dict[tuple[str, bool, Scoring | None, bool], Traced] = {}
+        self._traces: dict[Hashable, Traced] = {}
         self._images = ImageCalls(model, self.rewriter)
 
     def prepare(self, device: torch.device, user_compiles: bool = False) -> None:
@@ -65,25 +61,25 @@ class TracedCalls:
         A graph that returns the `loss_alone` needs only the tokens that the loss depends on. So
         does one that returns what `scoring` asks for.
         """
-        graphs_run, breaks_run = self.rewriter.graphs_run, self._breaks.runs
+        graphs_run = self.rewriter.graphs_run
         try:
             result = self._call_traced(path, args, kwargs, loss_alone, scoring)
         except TraceError as error:
             reason = str(error)
         else:
-            graphs = self.rewriter.graphs_run - graphs_run
-            # A frozen tower has a graph of its own, which no gradient enters.
-            has_frozen_towers = self._images.takes(args, kwargs) and not self._images.trains_a_tower
-            is_one = graphs == 1 or (graphs > 1 and has_frozen_towers)
-            self.was_one_graph = is_one and self._breaks.runs == breaks_run
-            if not graphs:
+            if self.rewriter.graphs_run == graphs_run:
                 notice(f"this call ran no rewritten graph ({_WHY_NO_GRAPH}). {_COST}")
             return result
-        self.was_one_graph = False
         # If the call itself is wrong, this raises the model's own error.
         result = self.untraced(path, scoring)(*args, **kwargs)
         notice(f"Dynamo cannot trace this call ({reason}). {_COST}")
         return result
+
+    def call_as_one_graph(
+        self, path: str, args: Any, kwargs: Any, loss_alone: bool, scoring: Scoring | None
+    ) -> Any:
+        """As `call`, if gradients pass through one graph. Else a `TraceError`, before it runs."""
+        return self._call_traced(path, args, kwargs, loss_alone, scoring, is_one_graph=True)
 
     def untraced(self, path: str, scoring: Scoring | None) -> Callable[..., Any]:
         """The function that a call runs, or traces."""
@@ -103,48 +99,57 @@ class TracedCalls:
         return self.rewriter.recorded.pop(), output
 
     def _call_traced(
-        self, path: str, args: Any, kwargs: Any, loss_alone: bool, scoring: Scoring | None
+        self,
+        path: str,
+        args: Any,
+        kwargs: Any,
+        loss_alone: bool,
+        scoring: Scoring | None,
+        is_one_graph: bool = False,
     ) -> Any:
-        model = self._model
+        model, breaks = self._model, refusing_breaks if is_one_graph else contextlib.nullcontext
         transformers_calls.adopt_checkpointing(model)
         transformers_calls.prepare_router_outputs(model, kwargs)
+        transformers_calls.prepare_hidden_states(model, kwargs)
         transformers_calls.settle_problem_type(model, kwargs)
         kwargs = kwargs | transformers_calls.training_defaults(model.get_submodule(path), kwargs)
         # A caller who sees the whole output may want what the towers gave.
         is_unseen = (loss_alone or scoring is not None) and self._decisions.plan.pp == 1
         if is_unseen and self._images.takes(args, kwargs):
-            traced = self._traced(path, loss_alone, scoring, from_decoder=True)
+            if is_one_graph and self._images.trains_a_tower:
+                raise TraceError("a trained tower has a graph of its own")
+            traced = self._traced(path, loss_alone, scoring, is_one_graph, from_decoder=True)
             # By itself, a tower would fill the memory and leave none for the decoder.
             with self.rewriter.budget.shared_by(2 if self._images.trains_a_tower else 1):
                 rest = self._images.up_to_decoder(self.untraced(path, scoring), kwargs)
                 if rest is not None:
-                    with self._images.resuming():
+                    with self._images.resuming(), breaks():
                         return traced(**rest)
-        return self._traced(path, loss_alone, scoring)(*args, **kwargs)
+        with breaks():
+            return self._traced(path, loss_alone, scoring, is_one_graph)(*args, **kwargs)
 
     def _traced(
-        self, path: str, loss_alone: bool, scoring: Scoring | None, from_decoder: bool = False
+        self,
+        path: str,
+        loss_alone: bool,
+        scoring: Scoring | None,
+        is_one_graph: bool,
+        from_decoder: bool = False,
     ) -> Traced:
-        if (key := (path, loss_alone, scoring, from_decoder)) not in self._traces:
+        if (key := (path, loss_alone, scoring, is_one_graph, from_decoder)) not in self._traces:
             self.prepare(next(self._model.parameters()).device)
             function, is_staged = self.untraced(path, scoring), self._decisions.plan.pp > 1
             function = self._images.from_decoder(function) if from_decoder else function
+            function = _never_untraced(function) if is_one_graph else function
             keep = loss_or_output if loss_alone else None
-            self._traces[key] = Traced(function, self._breaks, is_staged, keep)
+            self._traces[key] = Traced(function, self.rewriter, is_staged, keep)
         return self._traces[key]
 
 
-class _BreakCounter:
-    """A backend around another, which counts the runs of graphs that end in a graph break."""
+def _never_untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            raise TraceError(_WHY_NO_GRAPH)
+        return function(*args, **kwargs)
 
-    def __init__(self, backend: Backend) -> None:
-        self.runs, self._backend = 0, backend
-
-    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        is_broken, graph = bool(break_reason(module)), self._backend(module, inputs)
-
-        def counted(*values: Any) -> Any:
-            self.runs += 1
-            return graph(*values)
-
-        return counted if is_broken else graph
+    return checked

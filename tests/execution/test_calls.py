@@ -219,8 +219,11 @@ def test_small_gradients_survive_fp16_weights_outside_a_graph(stance, precision,
     reference.step(batch)
     model = lorapass.transform(plain, lorapass.Plan(rank=4, alpha=6, precision=precision))
     randomize_adapter(model)
+    calls = []
+    model.up.register_forward_hook(lambda *_: calls.append(1))
     with torch.compiler.set_stance(stance):
         run(model, batch)
+    assert len(calls) == 1
     assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 3e-2)
     assert any("in fp32 from now on" in each for each in notices())
 
@@ -231,6 +234,9 @@ def test_fp16_weights_stay_so_where_no_gradient_would_underflow():
         lorapass.step(model, BATCH)
         with torch.no_grad():
             assert model(**BATCH)["logits"].dtype == torch.float16
+        with pytest.raises(IndexError):
+            model(**BATCH | {"input_ids": BATCH["input_ids"] + 10**6})
+    assert model.embedding.weight.dtype == torch.float16
 
 
 class AddsInPlace(SmallLm):

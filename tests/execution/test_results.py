@@ -259,6 +259,7 @@ def check_every_result(family, dtype, tolerance, **settings):
         found.append([tensor.grad.float() for tensor in tensors])
     assert max(map(relative_error, *found)) < tolerance
     assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, tolerance)
+    assert model.dtype == dtype  # In fp16, only if the call was one graph.
 
 
 @pytest.mark.slow
