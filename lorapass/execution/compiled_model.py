@@ -37,9 +37,7 @@ from lorapass.runtime.ops.attention.flash import avoiding_cudnn
 from lorapass.runtime.ops.gradient_scale import is_loss_scaled, loss_is_scaled
 from lorapass.runtime.ops.linear.site import compute_dtype_for
 from lorapass.runtime.random.dropout_keys import is_replaying
-from lorapass.runtime.random.generators import (
-    keeping_random_states,
-)
+from lorapass.runtime.random.generators import keeping_random_states
 from lorapass.runtime.torch_internals import has_global_forward_hooks
 from lorapass.runtime.transports.group import Group
 
