@@ -217,7 +217,8 @@ class PlanEvaluator:
             plan = plan_for_text(analysis_copy(model), plan)
         if self._images and plan.precision == "fp32":
             set_parameter_dtypes(model, torch.float32)
-        left_out = pretrained.config.sub_configs.keys() - model.config.sub_configs.keys()
+        built: Any = model.config
+        left_out = pretrained.config.sub_configs.keys() - built.sub_configs.keys()
         lacks_tower = self._images is None and "vision_config" in left_out
         return _Opened(name, analysis_copy(model), plan, formats, lacks_tower)
 
