@@ -96,6 +96,7 @@ class ChatFormat:
         if isinstance(row, Continuation):
             return [self._render_text(row.prompt, row.text, self._template.bos, self._template.eos)]
         if row.may_be_rendered and self._is_prompt(row.messages[0]["content"]):
+            _check_rendered(row)
             prompt, answer = (message["content"] for message in row.messages)
             stop = next(iter(self._end_tokens), None) or self._template.eos
             return [self._render_text(prompt, answer, self._chat_bos, stop)]
@@ -129,6 +130,7 @@ class ChatFormat:
         if isinstance(row, Continuation):
             return self._template.bos + row.prompt.removeprefix(self._template.bos)
         if row.may_be_rendered and self._is_prompt(text := row.messages[0]["content"]):
+            _check_rendered(row)
             return self._chat_bos + text.removeprefix(self._chat_bos)
         escaped = self._escaped(self._system.given_to(row))
         try:
@@ -296,3 +298,22 @@ class ChatFormat:
         markers = template.specials | framing | piped
         markers |= {self._images.placeholder} if self._images else set()
         return Escaper(markers), Escaper(markers - tags)
+
+
+def _check_rendered(row: Conversation) -> None:
+    """Refuse a row whose prompt is rendered, if it has parts that only the template could write."""
+    prompt, last = row.messages[0]["content"], row.messages[-1]
+    functions = (tool.get("function") for tool in row.tools)
+    names = (str(each.get("name", "")) for each in functions if isinstance(each, dict))
+    if missing := next((name for name in names if name not in prompt), None):
+        lost = f"tool {missing[:40]!r}"
+    elif last.get("reasoning_content", "") not in last["content"]:
+        lost = "reasoning"
+    elif last.get("tool_calls"):
+        lost = "tool calls"
+    else:
+        return
+    raise DataError(
+        f"its prompt is already rendered, so no template would write its {lost}. Give the request "
+        "as plain text, or write that part into the row's text as the model would"
+    )

@@ -268,6 +268,20 @@ def test_rendered_rows_keep_their_markers_and_get_no_second_end_token(load):
         assert load([row], tokenizer).fingerprint == wanted.fingerprint
 
 
+def test_a_rendered_row_loses_no_part(load):
+    row = {"prompt": f"{TURN}user\nUse lookup{END}\n{TURN}assistant\n", "completion": "<hm>a"}
+    written = {"tools": [{"name": "lookup"}], "reasoning_content": "hm"}
+    assert load([row | written]).fingerprint == load([row]).fingerprint
+    calling = {"role": "assistant", "tool_calls": [{"name": "lookup", "arguments": {}}]}
+    for lost, part in [
+        ("tool 'search'", {"tools": [{"name": "search"}]}),
+        ("reasoning", {"reasoning_content": "Let me see"}),
+        ("tool calls", {"completion": [calling]}),
+    ]:
+        with pytest.raises(DataError, match=f"row 1.*already rendered.*its {lost}"):
+            load([row | part])
+
+
 def test_a_template_prints_the_date_that_it_is_given(load):
     tokenizer = tiny_tokenizer("\n{{ strftime_now('%d %b %Y, %A') }}" + CHAT_TEMPLATE)
     examples = load([EXCHANGE], tokenizer, options=DataOptions(template_date="2024-02-29"))
