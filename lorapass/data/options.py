@@ -82,6 +82,10 @@ class DataOptions:
         """The options for `--eval-data`: the same columns, and a dataset's held-out split."""
         return dataclasses.replace(self, held_out=True)
 
+    def for_one_source(self) -> Self:
+        """The options for a command that reads one split: the `eval_split`, if one is named."""
+        return self.for_evaluation() if self.eval_split else self
+
 
 def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")

@@ -189,3 +189,16 @@ def test_evaluate_measures_each_side_of_pairs(cli, checkpoint, tmp_path):
     for side, name in [("chosen", "loss"), ("rejected", "rejected_loss")]:
         alone = json.loads(cli(*ask, "--completion-column", side).stdout)
         assert both[name] == pytest.approx(alone["loss"], rel=1e-3)
+
+
+def test_eval_split_chooses_the_rows_of_each_command(cli, checkpoint, tmp_path):
+    (both := tmp_path / "both.json").write_text(json.dumps({"train": SUMS[:2], "test": SUMS[2:3]}))
+    held_out = ("--model", checkpoint, "--eval-split", "test")
+    for command in [("preview", both, "--json"), ("generate", "--prompts", both, *SHORT)]:
+        (line,) = cli(*command, *held_out).stdout.splitlines()
+        assert SUMS[2]["question"] in line
+    (train := tmp_path / "train.json").write_text(json.dumps({"train": SUMS[:2]}))
+    evaluate = ("evaluate", "--model", checkpoint, "--data", train, "--json")
+    assert "give --eval-split train" in cli(*evaluate).stderr
+    assert json.loads(cli(*evaluate, "--eval-split", "train").stdout)["rows"] == 2
+    assert "together" in cli(*evaluate, "--eval-split", "train", "--eval-fraction", 0.5).stderr

@@ -62,6 +62,8 @@ def evaluate(
         raise RunError(
             f"--eval-fraction {eval_fraction} is invalid: it must be above 0 and below 1"
         )
+    if eval_fraction is not None and data_options.eval_split:
+        raise click.UsageError("--eval-fraction and --eval-split cannot be used together.")
     seed = (
         0 if eval_fraction is None else base_plan(model_flags.adapter, model_flags.plan_flags).seed
     )

@@ -66,7 +66,7 @@ def generate(
     if prompts is None and replace(data_options, template_date=None) != DataOptions():
         raise click.UsageError("The flags for reading data need --prompts.")
     if prompts is not None and prompt is None:
-        _answer_file(prompts, data_options, batch_size, model_flags, answer_flags)
+        _answer_file(prompts, data_options.for_one_source(), batch_size, model_flags, answer_flags)
     elif prompt is not None and prompts is None:
         _answer_one(prompt, images, data_options.template_date, model_flags, answer_flags)
     else:

@@ -80,6 +80,7 @@ def preview(
     """Show the rows of FILE as the model sees them, and what is trained."""
     from lorapass.data.rows import check_rows, has_images, kind_of, read_rows
 
+    data_options = data_options.for_one_source()
     kind = OBJECTIVES[objective].kind if objective else kind_of(file, data_options)
     if not objective and kind is not RowKind.ANSWERS:
         hint = ". If the answers have an unusual name, give it as --completion-column"

@@ -129,7 +129,7 @@ class _Document:
             for key in (key for key, value in pairs if isinstance(value, list)):
                 notice(f"{name}: the rows are those of {wrapper!r}; {key[:40]!r} is not read")
         elif other_split and not own_field:
-            flag = "--eval-split train" if self._held_out else "it as --eval-data"
+            flag = "--eval-split train" if self._held_out else "it as --eval-data or --eval-split"
             raise DataError(
                 f"the file's only rows are those of the split {other_split!r}: give {flag}, or "
                 "name the list 'data'"
