@@ -20,7 +20,7 @@ from lorapass.training.tasks.task import Task
 
 
 class DivergedError(RunError):
-    """A loss or a gradient is NaN or infinite. All ranks find that in the same step."""
+    """A loss, a gradient or a weight is NaN or infinite. All ranks find that in the same step."""
 
 
 class TrainingLoop:
@@ -54,6 +54,11 @@ class TrainingLoop:
                 return
             if metrics := self._take_step(step):
                 yield metrics | self.evaluation_after(step)
+
+    def has_finite_weights(self) -> bool:
+        """On this rank. An update may overflow although its loss and its gradients were finite."""
+        trained = (each for each in self.model.parameters() if each.requires_grad)
+        return all(each.isfinite().all() for each in trained)
 
     def is_evaluation_due(self, step: int) -> bool:
         return step == self.steps or step % (self._settings.eval_every or self.steps) == 0

@@ -1,7 +1,9 @@
 """The part of a run that one set of processes does: restore, step, save."""
 
+import contextlib
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import lorapass
@@ -94,7 +96,7 @@ class Session:
         """Take the remaining steps, with their metrics and checkpoints."""
         self._ranks.on_first(self._describe)
         observer.started(self._loop.steps, len(self.history), evaluation_name(self._record))
-        try:
+        with self._salvaging():
             self._sample(observer)  # The stop may have come before the answers.
             steps = self._loop.run(len(self.history) + 1)
             while not self._best.is_out_of_patience and (metrics := next(steps, None)):
@@ -107,16 +109,6 @@ class Session:
                     self._save_checkpoint()
             if self.history and self._ranks.is_first:
                 self._begin_writing()
-        except PeerError:
-            raise
-        except LorapassError as error:
-            left = [self._save_best_of_diverged()] if isinstance(error, DivergedError) else []
-            if self._checkpointed_step:
-                kept = self._folder.checkpoints.path(self._checkpointed_step)
-                left.append(f"The last checkpoint is whole: {kept}")
-            if not left:
-                raise
-            raise RunError(". ".join([str(error).rstrip("."), *left])) from None
 
     def close(self) -> None:
         """End the trackers' runs, however this one has ended."""
@@ -129,12 +121,29 @@ class Session:
             return Outcome(self._loop.steps, None, signal)
         # A last checkpoint lets a restart of a finished run find nothing left to do.
         if signal or self._checkpointed_step or settings.save_every or settings.resume:
-            self._save_checkpoint()
+            with self._salvaging():
+                self._save_checkpoint()
         kept_step = self._best.put_back()
         self._save_adapter(kept_step)
         self._ranks.on_first(lambda: self._results.publish(self.history, kept_step))
         best = self.history[self._best.step - 1] if self._best.step else None
         return Outcome(self._loop.steps, self.history[-1], signal, best, kept_step is not None)
+
+    @contextlib.contextmanager
+    def _salvaging(self) -> Iterator[None]:
+        """Save the best adapter if the run diverges. Add to any error what is left of the run."""
+        try:
+            yield
+        except PeerError:
+            raise
+        except LorapassError as error:
+            left = [self._save_best_of_diverged()] if isinstance(error, DivergedError) else []
+            if self._checkpointed_step:
+                kept = self._folder.checkpoints.path(self._checkpointed_step)
+                left.append(f"The last checkpoint is whole: {kept}")
+            if not left:
+                raise
+            raise RunError(". ".join([str(error).rstrip("."), *left])) from None
 
     def _save_best_of_diverged(self) -> str:
         """Save what `--keep-best` has kept of a run that has diverged, and say so in a sentence."""
@@ -191,6 +200,8 @@ class Session:
         step, checkpoints = len(self.history), self._folder.checkpoints
         if step == self._checkpointed_step:
             return
+        if self._ranks.largest(int(not self._loop.has_finite_weights())):
+            raise DivergedError(f"a weight is NaN or infinite after step {step}. Try a lower --lr")
         optimizer_file = gather_optimizer_file(self._loop.model, self._loop.optimizer, self._ranks)
         files = reference_files(self._loop.task.reference) | self._best.files()
 

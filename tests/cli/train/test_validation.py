@@ -13,6 +13,7 @@ import torch
 import lorapass
 from lorapass.api.generate import Answerer
 from lorapass.cli import main
+from lorapass.training.settings import TrainingSettings
 from tests.cli.runs import (
     adapter_of,
     contents,
@@ -150,6 +151,16 @@ def test_a_run_that_diverges_saves_its_best(cli, command, tmp_path, monkeypatch)
     assert adapter_of(tmp_path) == adapter_of(step_folder(tmp_path, 1))
     assert json.loads((tmp_path / "training.json").read_text())["kept_step"] == 1
     assert "the adapter of step 1," in (tmp_path / "README.md").read_text()
+
+
+def test_an_update_that_overflows_costs_no_best_adapter(cli, command, tmp_path, monkeypatch):
+    def rate(settings, step, steps):
+        return 1e-3 if step < 3 else 1e300
+
+    monkeypatch.setattr(TrainingSettings, "learning_rate", rate)
+    result = cli(*command, "--eval-every", 2, "--keep-best", "--out", tmp_path)
+    assert result.exit_code == 2 and "infinite after step 3" in result.stderr
+    assert adapter_of(tmp_path) == adapter_of(step_folder(tmp_path, 2))
 
 
 def test_a_run_that_diverges_replaces_no_other(cli, checkpoint, rows, tmp_path, monkeypatch):
