@@ -19,10 +19,12 @@ def new_folder(out: Path) -> Iterator[Path]:
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise RunError(f"{out} already exists and is not empty: choose a new folder")
-        if os.path.ismount(target):  # As a container's volume is.
+        # A container's volume is a mount point. A shell would be left in a deleted folder.
+        if target.exists() and (os.path.ismount(target) or target.samefile(os.curdir)):
+            what = "a mount point" if os.path.ismount(target) else "the current folder"
             raise RunError(
-                f"{out} is a mount point, which no finished folder can replace: name a new folder "
-                f"in it, such as {out / 'model'}"
+                f"{out} is {what}, which no finished folder can replace: name a new folder in it, "
+                f"such as {out / 'model'}"
             )
         with draft_folder(target) as draft:
             if target.exists():

@@ -1,5 +1,6 @@
 """Read a model's config and its generation settings."""
 
+import json
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,11 @@ def read_config(repository: Repository) -> Any:
         return gguf_config(header, repository.name)
     where = f"{CONFIG_FILE} of model {repository.name!r}"
     settings = _read_settings(repository.folder / CONFIG_FILE)
+    if json.detect_encoding((repository.folder / CONFIG_FILE).read_bytes()) != "utf-8":
+        raise ModelError(
+            f"{where} has a byte-order mark or is not in UTF-8, so transformers cannot read it: "
+            "save it as UTF-8 without that mark"
+        )
     model_type = settings.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError(f"{where} names no model_type")

@@ -37,8 +37,6 @@ def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
 @contextlib.contextmanager
 def draft_folder(target: Path) -> Iterator[Path]:
     """A new folder to fill, which becomes `target` if the block succeeds and is removed if not."""
-    if os.path.ismount(target):  # such as a container's volume
-        raise OSError(errno.EBUSY, "a mount point cannot be replaced. Name a new folder inside it")
     draft = _draft_of(target)
     draft.mkdir(parents=True)
     try:

@@ -1,6 +1,7 @@
 """What becomes of an empty folder that is named for a result."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -18,4 +19,10 @@ def test_a_private_folder_stays_private(tmp_path):
 def test_a_mount_point_is_refused_before_the_work(tmp_path, monkeypatch):
     monkeypatch.setattr(os.path, "ismount", tmp_path.resolve().__eq__)
     with pytest.raises(RunError, match="mount point"), new_folder(tmp_path):
+        pytest.fail("the block ran")
+
+
+def test_the_current_folder_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RunError, match="the current folder"), new_folder(Path()):
         pytest.fail("the block ran")

@@ -97,6 +97,7 @@ def test_chooses_the_class(tmp_path, model_type, declared, built):
         ("[" * 100_000, "not valid JSON"),
         ("[]", "must hold a JSON object"),
         ("{}", "names no model_type"),
+        ('\ufeff{"model_type": "llama"}', "byte-order mark"),
         ('{"model_type": "lama"}', "'lama'.*Did you mean 'llama'"),
         ('{"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}', "never runs"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "is invalid.*hidden_size"),
@@ -109,7 +110,7 @@ def test_chooses_the_class(tmp_path, model_type, declared, built):
     ids=lambda value: value[:40],
 )
 def test_names_what_is_wrong_with_a_config(tmp_path, content, message):
-    (tmp_path / "config.json").write_text(content)
+    (tmp_path / "config.json").write_text(content, encoding="utf-8")
     with pytest.raises(ModelError, match=message):
         open_pretrained(tmp_path).skeleton()
 

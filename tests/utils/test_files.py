@@ -42,11 +42,3 @@ def test_a_sync_that_fails_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="Input/output"), draft_folder(tmp_path / "out") as draft:
         (draft / "file").write_text("whole")
     assert not list(tmp_path.iterdir())
-
-
-def test_a_mount_point_is_refused_before_anything_is_written(tmp_path, monkeypatch):
-    (volume := tmp_path / "volume").mkdir()
-    monkeypatch.setattr(os.path, "ismount", lambda path: path == volume)
-    with pytest.raises(OSError, match=r"mount point.*inside it"), draft_folder(volume):
-        pytest.fail("the work has begun")
-    assert list(tmp_path.rglob("*")) == [volume]
