@@ -9,6 +9,8 @@ from lorapass.config.plan import Plan
 from lorapass.distributed.devices import describe_device
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.runtime.kernels import kernel_for
+from lorapass.runtime.kernels.cpu.blas import BlasKernel
+from lorapass.runtime.kernels.cpu.processor import TIMED_PATHS
 from lorapass.runtime.ops.linear.site import compute_dtype_for
 
 
@@ -22,6 +24,7 @@ def describe(model: nn.Module) -> str:
         + (", int8 backward" if compiled_of(model).int8.is_on(device) else "")
         + ranks
         + (f", tp through {group.link_of(device)}" if group else "")
+        + describe_untimed(device)
     )
 
 
@@ -40,6 +43,17 @@ def resolved_choices(model: nn.Module) -> dict[str, Any]:
 def describe_kernel(plan: Plan, device: torch.device) -> str:
     compute_dtype = _compute_dtype_name(plan, device)
     return f"kernel {kernel_for(device).name}, {compute_dtype} matmuls, {describe_device(device)}"
+
+
+def describe_untimed(device: torch.device) -> str:
+    """A clause on the products that stay native under `blas`, where they were never timed."""
+    kernel = kernel_for(device)
+    if not isinstance(kernel, BlasKernel) or kernel.operations.name in TIMED_PATHS:
+        return ""
+    return (
+        "; scans, generation's attention and attention with bias, sinks, cap or dropout use "
+        "lorapass's own products, untimed on this CPU"
+    )
 
 
 def _compute_dtype_name(plan: Plan, device: torch.device) -> str:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lorapass.errors import PlanError
+from lorapass.execution.describe import describe_untimed
 from lorapass.notices import forget_notices
 from lorapass.runtime.kernels import kernel_for, select
 from lorapass.runtime.kernels.cpu import abi, library, matrix_units, threads
@@ -174,8 +175,9 @@ def test_torch_multiplies_where_ours_was_never_timed(monkeypatch, caplog, has_ac
     kernel = kernel_for(CPU)
     assert (kernel.name, kernel.operations.name) == ("blas", path)
     assert kernel.fastest_dtype == dtype and not caplog.text
+    assert "untimed on this CPU" in describe_untimed(CPU)
     monkeypatch.setenv("LORAPASS_KERNEL", path)
-    assert kernel_for(CPU).name == path
+    assert kernel_for(CPU).name == path and not describe_untimed(CPU)
 
 
 def test_torch_multiplies_if_it_cannot_lend_its_threads(monkeypatch, caplog):
