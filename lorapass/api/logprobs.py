@@ -14,6 +14,7 @@ from lorapass.execution.compiled_model import CompiledModel, compiled_of
 from lorapass.execution.plain_model import labelling_of
 from lorapass.execution.scoring import Scoring
 from lorapass.microbatching.batch_devices import on_device
+from lorapass.microbatching.label_checks import explaining_bad_labels
 from lorapass.microbatching.microbatches import Batch
 from lorapass.microbatching.model_arguments import model_arguments
 from lorapass.runtime.core.first_order import once_differentiable
@@ -43,7 +44,7 @@ def logprobs(model: nn.Module, batch: Batch, *, temperature: float = 1.0) -> Ten
     compiled = compiled_of(model)
     plan, trained = compiled.decisions.plan, trained_parameters(model)
     scoring = Scoring.of(compiled.model, labelling_of(compiled), temperature=temperature)
-    inputs = model_arguments(compiled.model, compiled.decisions, checked_batch(batch))
+    inputs = model_arguments(compiled.model, compiled.decisions, checked_batch(compiled, batch))
     shape = scoring.labels_in(inputs).shape
     if is_in_loss.get() and plan.pp > 1:
         raise PlanError(
@@ -54,7 +55,8 @@ def logprobs(model: nn.Module, batch: Batch, *, temperature: float = 1.0) -> Ten
     with torch.set_grad_enabled(is_tracked := is_tracked and torch.is_grad_enabled()):
         is_one_call = is_in_loss.get() or not plan.divides_batches
         if is_one_call or (is_tracked and plan.pp == 1):
-            losses, _ = compiled.score(model, scoring, on_device(inputs, compiled.device))
+            with explaining_bad_labels():
+                losses, _ = compiled.score(model, scoring, on_device(inputs, compiled.device))
             return scoring.by_label(losses, inputs)[..., 0].contiguous()
 
         def weighted_step(weights: Tensor) -> Tensor:

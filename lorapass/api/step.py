@@ -24,12 +24,14 @@ from lorapass.errors import DataError, ModelError, PlanError
 from lorapass.execution.compiled_model import CompiledModel, compiled_of, is_ddp
 from lorapass.execution.loss_scale import LossScale
 from lorapass.execution.memory_retry import is_repeatable, retries_on, retrying
-from lorapass.execution.plain_model import plain_copy
+from lorapass.execution.plain_model import labelling_of, plain_copy
 from lorapass.microbatching.batch_devices import on_device, with_indices_on_host
 from lorapass.microbatching.hook_effects import refusing_changed_calls
+from lorapass.microbatching.label_checks import check_label_shape, explaining_bad_labels
 from lorapass.microbatching.microbatches import Batch, Microbatch
 from lorapass.runtime.pipeline_schedules import StageWork, run_schedule
 from lorapass.runtime.torch_internals import multiply_each_
+from lorapass.utils.wrapped_models import is_pretrained
 
 
 def step(
@@ -97,7 +99,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 def run_step(model: nn.Module, batch: Batch, criterion: ModelLoss) -> Tensor:
     """`step`, for any kind of loss."""
-    compiled, batch = compiled_of(model), checked_batch(batch)
+    compiled = compiled_of(model)
+    batch = checked_batch(compiled, batch)
     if torch.is_grad_enabled():
         _require_something_to_train(compiled, batch)
     if is_ddp(model):
@@ -141,6 +144,7 @@ def _step(model: nn.Module, batch: Batch, criterion: ModelLoss) -> Tensor:
     device = compiled.device
     with (
         explaining_out_of_memory(model, compiled.decisions.plan, device, batch),
+        explaining_bad_labels(),
         compiled.one_step(batch),
     ):
         inputs = criterion.inputs_of(batch)
@@ -149,10 +153,12 @@ def _step(model: nn.Module, batch: Batch, criterion: ModelLoss) -> Tensor:
             return _complete(model, compiled, criterion, inputs)
 
 
-def checked_batch(batch: Batch) -> Batch:
+def checked_batch(compiled: CompiledModel, batch: Batch) -> Batch:
     """The batch, with its ids, masks and labels on the host."""
     if not isinstance(batch, Mapping):
         raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
+    if is_pretrained(compiled.model):
+        check_label_shape(batch, lambda: labelling_of(compiled))
     return with_indices_on_host(batch)
 
 

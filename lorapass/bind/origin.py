@@ -70,11 +70,14 @@ class Origin:
         vars(model)[ORIGIN_ATTRIBUTE] = self
 
     def has_changed(self, path: str, tensor: Tensor) -> bool:
-        """Whether a tensor has changed since binding. After a cast, only the sample can tell."""
+        """Whether a tensor has changed since binding. After rounding, only the sample can tell."""
         if path not in self.checksums:
             return True
-        if self.checksums[path][0] == tensor.dtype:
+        if (dtype := self.checksums[path][0]) == tensor.dtype:
             return self.checksums[path] != checksum(tensor)
+        cast_back = tensor.detach().to(dtype)
+        if self.checksums[path] == checksum(cast_back) and bool((cast_back == tensor).all()):
+            return False
         before = self.samples.get(path)
         return tensor.requires_grad or before is None or differ(as_plain(before), sample(tensor))
 

@@ -21,7 +21,7 @@ from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.execution.adapter_switch import base_alone, values_before_training
 from lorapass.execution.context import Activity, CallContext
 from lorapass.execution.dropout import DropoutState
-from lorapass.execution.fp16_weights import adapts_in_fp16, widened, widening
+from lorapass.execution.fp16_weights import adapts_in_fp16, tell_of_underflow, widened, widening
 from lorapass.execution.image_calls import with_pixels
 from lorapass.execution.int8 import Int8Backward
 from lorapass.execution.loss_scale import LossScale
@@ -44,7 +44,7 @@ from lorapass.runtime.transports.group import Group
 _ATTRIBUTE = "_lorapass"
 _COPIED = (
     "model", "decisions", "dropout", "int8", "labelling", "untrained", "trainers_head",
-    "_loss_scale", "_overrides", "_is_widened",
+    "_loss_scale", "_overrides",
 )  # fmt: skip
 # The keyword with which TRL's trainers ask for log-probabilities.
 _FUSED_HEAD = "fused_lm_head"
@@ -71,7 +71,6 @@ class CompiledModel:
         self.trainers_head: Callable[..., Any] | None = None
         self._loss_scale = LossScale()
         self._overrides = Overrides(model)
-        self._is_widened = False
         self._reset()
 
     def _reset(self) -> None:
@@ -81,6 +80,7 @@ class CompiledModel:
         self.divisions = Divisions(self.decisions)
         self.set_aside: dict[str, nn.Parameter] = {}
         self.policy: Callable[[], CompiledModel | None] = lambda: None
+        self._references = weakref.WeakSet[CompiledModel]()
         self._context = CallContext()
         self._averaging = GradientAveraging()
         self._notices_told: set[str] = set()
@@ -114,6 +114,7 @@ class CompiledModel:
     def follow(self, policy: "CompiledModel", attributes: Mapping[str, Any]) -> None:
         """Make this copy of the `policy` its reference, whose model has these `attributes` too."""
         self.trainers_head, self.policy = None, weakref.ref(policy)
+        policy._references.add(self)
         for name in attributes.keys() - vars(self.model).keys():
             self._overrides.put("", name, attributes[name])
 
@@ -142,6 +143,13 @@ class CompiledModel:
         """The factor on the loss in backward, or None unless the compute dtype is fp16."""
         is_fp16 = compute_dtype_for(self.decisions.plan.precision, self.device) == torch.float16
         return self._loss_scale if is_fp16 else None
+
+    def has_unscaled_fp16(self) -> bool:
+        """Whether gradients outside a graph would be in fp16, with no scale on the loss."""
+        if not torch.is_grad_enabled() or not adapts_in_fp16(self.model, self.decisions):
+            return False
+        is_scaled = self.loss_scale is not None if self.is_in_step else is_loss_scaled()
+        return not is_scaled and any(each.requires_grad for each in self.model.parameters())
 
     def forward(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call the model or, as some trainers do, its backbone at `path`."""
@@ -277,28 +285,24 @@ class CompiledModel:
     ) -> Any:
         kwargs = with_pixels(self.model, self.decisions.plan, kwargs)
         has_cache = transformers_calls.continues_a_cache(kwargs)
-        if self._has_unscaled_fp16() and (self.model.training or not has_cache):
+        may_underflow = self.has_unscaled_fp16()
+        if may_underflow and has_cache and not self.model.training:
+            # Most such calls only decode, and should not double the weights' memory.
+            remedy = "call it under no_grad, or in training mode"
+            tell_of_underflow("this call continues a cache in eval mode", remedy)
+        elif may_underflow:
             reason = "it continues a cache"
             try:
                 if not has_cache:
                     return self.traces.call_as_one_graph(path, args, kwargs, loss_alone, scoring)
             except TraceError as error:
                 reason = str(error)
-            with widening(self.model, reason):
-                self._is_widened = True
+            with widening((each.model for each in (self, *self._references)), reason):
                 return self._call(path, args, kwargs, loss_alone, scoring)
-        if self._is_widened and not adapts_in_fp16(self.model, self.decisions):
-            args, kwargs = widened((args, kwargs))
+        args, kwargs = widened((args, kwargs), self.model, self.decisions)
         if has_cache or self._context.is_within(Activity.UNTRACED):
             return self.traces.untraced(path, scoring)(*args, **kwargs)
         return self.traces.call(path, args, kwargs, loss_alone, scoring)
-
-    def _has_unscaled_fp16(self) -> bool:
-        """Whether gradients outside a graph would be in fp16, with no scale on the loss."""
-        if not torch.is_grad_enabled() or not adapts_in_fp16(self.model, self.decisions):
-            return False
-        is_scaled = self.loss_scale is not None if self.is_in_step else is_loss_scaled()
-        return not is_scaled and any(each.requires_grad for each in self.model.parameters())
 
     def _trial_call(self, path: str, scoring: Scoring | None, args: Any, kwargs: Any) -> Any:
         """A call whose output has a loss wherever the arguments have labels."""

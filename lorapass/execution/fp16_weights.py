@@ -5,7 +5,7 @@ graphs, and in an untraced call, values have the model's own dtype, where small 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,21 +13,29 @@ from torch import Tensor, nn
 
 from lorapass.bind.bind import owner_of
 from lorapass.bind.weight_property import seen_dtype
-from lorapass.decide.decisions import Decisions
+from lorapass.decide.decisions import Decisions, SiteDecision
 from lorapass.notices import notice
-from lorapass.runtime.torch_internals import tree_map_only
+from lorapass.runtime.core.tensor_type import HALF_DTYPES
+from lorapass.runtime.torch_internals import tree_leaves, tree_map_only
 
 
 def adapts_in_fp16(model: nn.Module, decisions: Decisions) -> bool:
     """Whether the model sees the weight of its first adapted linear as fp16."""
-    first = next(site for site in decisions.sites if site.rank)
-    return seen_dtype(*owner_of(model, first.parameter)) == torch.float16
+    return seen_dtype(*owner_of(model, _first_adapted(decisions).parameter)) == torch.float16
+
+
+def tell_of_underflow(call: str, remedy: str) -> None:
+    """For a call that is no reason to widen the model, or comes too late for that."""
+    notice(f"{call}, so small gradients may UNDERFLOW in the model's fp16: {remedy}")
 
 
 @contextlib.contextmanager
-def widening(model: nn.Module, reason: str) -> Iterator[None]:
-    """Cast the model's fp16 tensors to fp32 for a call, and for good unless that call fails."""
-    held = (*model.parameters(), *model.buffers())
+def widening(models: Iterable[nn.Module], reason: str) -> Iterator[None]:
+    """Cast fp16 tensors to fp32 for a call, and for good unless that call fails.
+
+    The `models` are one and its references, which share its base.
+    """
+    held = {each for model in models for each in (*model.parameters(), *model.buffers())}
     tensors = [each for each in held if each.dtype == torch.float16]
     added = sum(each.nbytes for each in tensors)
     try:
@@ -51,6 +59,17 @@ def _cast(tensors: list[Tensor], dtype: torch.dtype) -> None:
             each.grad = each.grad.to(dtype)
 
 
-def widened(arguments: Any) -> Any:
-    """A call's arguments, for a model that has been widened."""
-    return tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.float16 else x, arguments)
+def widened(arguments: Any, model: nn.Module, decisions: Decisions) -> Any:
+    """A call's arguments. Where the model has gone from half precision to fp32, they follow it."""
+    first = _first_adapted(decisions).parameter
+    half = decisions.parameters[first].dtype
+    if half not in HALF_DTYPES or seen_dtype(*owner_of(model, first)) != torch.float32:
+        return arguments
+    if not any(isinstance(each, Tensor) and each.dtype == half for each in tree_leaves(arguments)):
+        return arguments  # A map would copy the caller's lists and dicts.
+    return tree_map_only(Tensor, lambda x: x.float() if x.dtype == half else x, arguments)
+
+
+def _first_adapted(decisions: Decisions) -> SiteDecision:
+    """A plan that adapts nothing has been refused."""
+    return next(site for site in decisions.sites if site.rank)

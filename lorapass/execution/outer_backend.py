@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from lorapass.capture import transformers_calls
+from lorapass.capture.dynamo import break_reason
 from lorapass.errors import ModelError
 from lorapass.execution.compiled_model import CompiledModel
+from lorapass.execution.fp16_weights import tell_of_underflow
 
 _NO_TRIAL = "under your own torch.compile, except by lorapass.step"
 
@@ -33,6 +35,7 @@ class OuterBackend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = self._compiled.traces.rewriter(module, inputs)
+        ends_in_break = break_reason(module) is not None
 
         def run(*values: Any) -> Any:
             # Weights are shards, and differ by rank. The batch is what has rows and tokens.
@@ -44,6 +47,9 @@ class OuterBackend:
                 else compiled.int8.without_trial(compiled.device, _NO_TRIAL)
             )
             with compiled.one_call(batch), int8:
+                if ends_in_break and compiled.has_unscaled_fp16():
+                    remedy = "cast it to fp32 or bf16, or use a GradScaler"
+                    tell_of_underflow("the graph breaks under your own torch.compile", remedy)
                 return graph(*values)
 
         return run

@@ -70,7 +70,8 @@ class Objective:
             batch: `input_ids`, `attention_mask` and `labels`, and what the objective asks for.
             reference: From `lorapass.reference`, if the objective `needs_reference`.
         """
-        compiled, batch = compiled_of(model), checked_batch(batch)
+        compiled = compiled_of(model)
+        batch = checked_batch(compiled, batch)
         options = {"temperature": self.temperature, "statistics": self.statistics}
         criterion = ScoreLoss(compiled, self.loss, self.group, **options)
         self._check(criterion.scoring, model, batch, reference)

@@ -9,12 +9,14 @@ import types
 import numpy
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 from torch.utils.checkpoint import checkpoint
 
 import lorapass
 from lorapass.execution.compiled_model import compiled_of
 from lorapass.runtime.ops.linear.lora_linears import LoraLinears
-from tests.support.models import ragged_batch, tiny_model
+from tests.support.models import VOCABULARY, ragged_batch, tiny_model
 from tests.support.networks import SmallLm, next_token_loss
 from tests.support.reference import (
     assert_same_grads,
@@ -228,6 +230,61 @@ def test_small_gradients_survive_fp16_weights_outside_a_graph(stance, precision,
     assert any("in fp32 from now on" in each for each in notices())
 
 
+@pytest.mark.slow
+def test_a_break_under_a_users_compile_tells_of_underflow(notices):
+    model = BreaksItsGraph().half()
+    compiled = torch.compile(model, backend=lorapass.backend(model))
+    compiled(**BATCH, shift=torch.ones(1).half())
+    assert any("may UNDERFLOW" in each for each in notices())
+
+
+def test_a_cache_that_is_continued_in_eval_mode_tells_of_underflow(notices):
+    model = lorapass.transform(tiny_model("llama", num_hidden_layers=1).half()).eval()
+    ids, cache = BATCH["input_ids"], transformers.DynamicCache()
+    with torch.no_grad():
+        model(ids, past_key_values=cache)
+    assert not notices()
+    assert model(ids, past_key_values=cache).logits.dtype == torch.float16
+    assert any("may UNDERFLOW" in each for each in notices())
+
+
+class Mixes(torch.nn.Module):
+    """Its first linear gets no adapter, and a buffer is an operand of a product."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+        self.register_buffer("mixing", torch.rand(8, 8))
+
+    def forward(self, x):
+        return self.second(self.first(x) @ self.mixing)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.bfloat16, "fp32"), (torch.half, "auto")])
+def test_inputs_and_references_follow_a_widened_model(dtype, precision):
+    plain, x = Mixes().to(dtype), torch.rand(2, 8).to(dtype)
+    expected = copy.deepcopy(plain).float()(x.float())
+    plan = lorapass.Plan(targets=["second"], quant="none", precision=precision)
+    model = lorapass.transform(plain, plan, example=(x,))
+    reference = lorapass.reference(model)
+    with untraced():
+        for each in (model, reference):
+            torch.testing.assert_close(each(x), expected, atol=0.02, rtol=0.02)
+
+
+def test_a_cast_adds_nothing_to_a_saved_adapter(tmp_path):
+    plain = tiny_model("llama", num_hidden_layers=1)
+    plain.register_buffer("extra", torch.rand(3))
+    model = lorapass.transform(plain.half())
+    lorapass.save_adapter(model, tmp_path / "before")
+    with untraced():
+        backward(model, BATCH)
+    lorapass.save_adapter(model, tmp_path / "after")
+    before, after = (tmp_path / name / "adapter_model.safetensors" for name in ("before", "after"))
+    assert model.extra.dtype == torch.float32
+    assert load_file(before).keys() == load_file(after).keys()
+
+
 def test_fp16_weights_stay_so_where_no_gradient_would_underflow():
     model = lorapass.transform(SmallLm().half(), lorapass.Plan(precision="fp16"))
     with untraced():
@@ -278,3 +335,29 @@ def test_fp16_gradients_are_right_under_a_grad_scaler(autocast):
     scaler.unscale_(optimizer)
     (reference.model(**BATCH)["loss"] / 1024).backward()
     assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 5e-3)
+
+
+LABELS = BATCH["labels"]
+
+
+@pytest.fixture(scope="module")
+def causal_model():
+    return lorapass.transform(tiny_model("llama", num_hidden_layers=1))
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        (LABELS.clamp_min(VOCABULARY), f"label {VOCABULARY} is outside"),
+        (LABELS.clamp_max(-1), "label -1 is outside"),
+        (LABELS[:, :-1], "wrong shape: the loss got 36 of them for 39"),
+        (LABELS.T, r"wrong shape: \(13, 3\)"),
+        (LABELS[..., None], r"wrong shape: \(3, 13, 1\)"),
+        (LABELS.flatten(), r"wrong shape: \(39,\)"),
+        (LABELS.float(), "int64"),
+    ],
+)
+def test_bad_labels_are_named(labels, cause, causal_model):
+    for run in (lorapass.step, lorapass.evaluate, lorapass.logprobs):
+        with untraced(), pytest.raises(lorapass.LorapassError, match=cause):
+            run(causal_model, BATCH | {"labels": labels})
