@@ -68,7 +68,9 @@ def use_every_file(folder):
 
 
 def use_every_file_like_windows(folder):
-    importlib.import_module("datasets.data_files")  # On Linux it needs termios.
+    # On Linux these need termios and SIGKILL.
+    importlib.import_module("datasets.data_files")
+    importlib.import_module("torch.distributed.elastic.timer")
     like_windows.hide_posix()
     like_windows.enforce_file_rules()
     with (folder / "open").open("wb"), pytest.raises(PermissionError):
