@@ -67,6 +67,8 @@ def _remove_unedited(folder: Path) -> None:
         checksums = read_object(folder / _LISTING, RunError)
     except RunError:
         return  # Without a whole listing, no file is known to be a run's.
+    if checksums.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        return
     ours = [path for path in folder.iterdir() if path.name in checksums]
     if all(_checksum(path.read_bytes()) == checksums[path.name] for path in ours):
         for path in ours:

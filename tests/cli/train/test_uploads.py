@@ -80,10 +80,17 @@ def test_our_chat_format_is_saved_until_another_run_takes_the_folder(
     assert not [name for name in contents(run) if "token" in name or "template" in name]
 
 
-@pytest.mark.parametrize("edited", ["chat_template.jinja", ".lorapass-tokenizer"])
-def test_a_tokenizer_that_may_be_the_users_stays(tmp_path, notices, edited):
+@pytest.mark.parametrize(
+    ("edited", "edit"),
+    [
+        ("chat_template.jinja", lambda text: "Mine."),
+        (".lorapass-tokenizer", lambda text: "Mine."),
+        (".lorapass-tokenizer", lambda text: text.replace('version": 1', 'version": 2')),
+    ],
+)
+def test_a_tokenizer_that_may_be_the_users_stays(tmp_path, notices, edited, edit):
     save_tokenizer(tmp_path, tiny_tokenizer())
-    (tmp_path / edited).write_text("Mine.")
+    (tmp_path / edited).write_text(edit((tmp_path / edited).read_text()))
     theirs = {name: content for name, content in contents(tmp_path).items() if name[0] != "."}
     save_tokenizer(tmp_path, tiny_tokenizer(adds_bos=True))
     assert theirs.items() <= contents(tmp_path).items()
