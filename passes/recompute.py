@@ -13,7 +13,7 @@ from lorapass.passes.ir.edit import call, extract, item
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, traits_of
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, needs_gradient, type_of, types_in, value_of
+from lorapass.passes.ir.values import needs_gradient, types_in, value_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.ops.recompute import Recomputed
 
@@ -77,7 +77,7 @@ def _trains(region: Sequence[fx.Node]) -> bool:
 def _changed_inputs(region: Sequence[fx.Node]) -> list[fx.Node]:
     inside = set(region)
     inputs = (s for node in region for s in node.all_input_nodes if s not in inside)
-    return [source for source in inputs if is_tensor(source) and type_of(source).mutated]
+    return [source for source in inputs if any(each.mutated for each in types_in(source))]
 
 
 def last_linears(region: Sequence[fx.Node]) -> Iterator[fx.Node]:

@@ -60,7 +60,7 @@ def _open_modes_after(node: fx.Node, count: int) -> int:
     if not has_trait(node, Trait.MODE_SWITCH):
         return count
     name = op_name(node)
-    opens = name == "_enter_autocast" or (
+    opens = name.startswith("_enter") or (
         name == "_set_grad_enabled" and not operands(node).enabled
     )
     return count + 1 if opens else max(count - 1, 0)

@@ -24,7 +24,7 @@ from lorapass.passes.attention.products import (
 from lorapass.passes.attention.scores import QueryFactor, Scores, Sinks, only_respells
 from lorapass.passes.ir.dims import WHOLE_DIM, spelt_out
 from lorapass.passes.ir.operands import operands
-from lorapass.passes.ir.ops import has_trait, op_name
+from lorapass.passes.ir.ops import has_trait, op_name, switches_gradients
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, types_in
 from lorapass.passes.pattern import Match, capture, only_user, op, through
 from lorapass.runtime.core.tensor_type import Shape
@@ -233,7 +233,7 @@ def _check_unchanged(steps: Sequence[fx.Node]) -> None:
         raise NotLiftedError("one of its tensors is changed in place")
     node = steps[0]
     while node is not steps[-1]:
-        if op_name(node) == "_set_grad_enabled":
+        if switches_gradients(node):
             raise NotLiftedError("the gradient mode changes between its steps")
         node = node.next
 

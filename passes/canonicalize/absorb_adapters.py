@@ -100,6 +100,8 @@ class AbsorbAdapters:
         is_whole = type_of(b).shape[0] == site.format.rows == result.shape[-1]
         if match.x is not match.adapter_input or not is_whole or type_of(match.x).mutated:
             return None
+        if base.bias is not None and type_of(base.bias).mutated:
+            return None
         first = min(match.base, match.down)
         if has_result_between([match.x, *base, a, b], total) or switches_mode(first, total):
             return None

@@ -10,6 +10,7 @@ from torch import fx
 
 from lorapass.passes.canonicalize.custom_activations import lift_custom_activations
 from lorapass.passes.canonicalize.filled_buffers import join_filled_buffers
+from lorapass.passes.canonicalize.in_place import pin_copies, restore_earlier_types
 from lorapass.passes.ir.edit import erase_unused
 from lorapass.passes.ir.ops import op_name
 from lorapass.passes.ir.program import Program
@@ -84,6 +85,7 @@ class Simplify:
     name = "simplify"
 
     def apply(self, program: Program) -> None:
+        restore_earlier_types(program)
         sizes = Sizes(program)
         rewrites: tuple[tuple[Pattern, Any], ...] = (
             (_SIZE_READ, functools.partial(_build_size, sizes)),
@@ -97,6 +99,7 @@ class Simplify:
         erase_unused(program)
         apply_rules(program, [Rule(_FIRST_WRITE, _write_out_of_place, hazard=None)], self)
         join_filled_buffers(program)
+        pin_copies(program)
         lift_custom_activations(program)
 
 

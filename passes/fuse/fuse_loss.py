@@ -14,7 +14,7 @@ from lorapass.passes.ir.operands import operands, sites_of
 from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
-from lorapass.passes.ir.values import tensor_inputs, type_of
+from lorapass.passes.ir.values import tensor_inputs, type_of, types_in
 from lorapass.passes.pattern import ANY, capture, one_of, op, switches_mode, through
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
@@ -96,6 +96,8 @@ def _checked_path(
     for node, follower in zip(path, [*path[1:], loss], strict=True):
         if type_of(node).mutated:
             raise _UnfusableError("they are changed in place")
+        if not type_of(node).dtype.is_floating_point:
+            raise _UnfusableError("they are rounded to integers")
         if readers := set(node.users) - {follower, program.output}:
             raise _UnfusableError(f"{min(readers).name} reads them too")
     if sum(program.output in node.users for node in path) > 1:
@@ -134,8 +136,8 @@ def _check_head(head: fx.Node) -> None:
         raise _UnfusableError("the linear before the loss is no head whose rows can be read apart")
     if site.sharding and not site.sharding.partitions_outputs:
         raise _UnfusableError("the head is not divided by class")
-    if type_of(operands(head).x).mutated:
-        raise _UnfusableError("the head's input is changed in place")
+    if any(each.mutated for source in head.all_input_nodes for each in types_in(source)):
+        raise _UnfusableError("the head's input is changed in place, or its bias is")
 
 
 def _class_dim_after(node: fx.Node, dim: int) -> int:

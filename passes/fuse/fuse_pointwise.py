@@ -9,18 +9,24 @@ import torch.nn.functional as F
 from torch import fx
 
 from lorapass.passes.analysis import activations
-from lorapass.passes.analysis.aliasing import has_result_between
+from lorapass.passes.analysis.aliasing import depends_on_strides, has_result_between, stops_gradient
 from lorapass.passes.analysis.kernel_operands import is_kernel_operand, is_last_dim, relax_views
 from lorapass.passes.analysis.slices import features_of
 from lorapass.passes.canonicalize.simplify import SAME_DTYPE_CAST
 from lorapass.passes.fuse.spellings import rotations
 from lorapass.passes.fuse.spellings.norms import RMS_NORM, SPELT_OUT_LAYER_NORM, is_frozen
 from lorapass.passes.ir.edit import call, cast, erase_unused, replace
-from lorapass.passes.ir.ops import op_name
+from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.program import Pass, Program
-from lorapass.passes.ir.values import is_tensor, needs_gradient, tensor_inputs, type_of
+from lorapass.passes.ir.values import (
+    is_row_major,
+    is_tensor,
+    tensor_inputs,
+    type_of,
+)
 from lorapass.passes.pattern import ANY, Match, capture, op
 from lorapass.passes.rewrite import Rule, apply_rules
+from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.kernels.cpu.operations import Pairing
 from lorapass.runtime.ops.pointwise import FrozenRmsNorm, GatedActivation, Rotary
 
@@ -185,7 +191,11 @@ class _Fusions:
         """
         steps = _steps_between(inputs, root)
         is_readable = all(self._can_read(fused, node) for node in (*inputs, *steps))
-        if not is_readable or any(map(_stops_gradient, steps)):
+        if not is_readable or any(map(stops_gradient, steps)):
+            return False
+        if _needs_its_strides(root):
+            reason = "it runs op by op, as a later write in place depends on its strides"
+            self.program.skip(fused.__name__, self.by, reason)
             return False
         if is_returned := has_result_between(inputs, root):
             reason = "it runs op by op, as one of them is returned"
@@ -209,9 +219,20 @@ def _steps_between(inputs: Sequence[fx.Node], last: fx.Node) -> set[fx.Node]:
     return steps
 
 
-def _stops_gradient(step: fx.Node) -> bool:
-    """Whether it ran under `no_grad`."""
-    return not needs_gradient(step) and any(map(needs_gradient, step.all_input_nodes))
+def _needs_its_strides(node: fx.Node) -> bool:
+    """Whether it is permuted in memory, and a write goes through a reshape that follows from it.
+
+    A kernel's result is not, so that reshape might copy.
+    """
+    example = node.meta.get("example_value")
+    seen = set[fx.Node]()
+    waiting = [] if example is None or is_row_major(example) else [node]
+    while waiting:
+        for user in waiting.pop().users:
+            if user not in seen and has_trait(user, Trait.ELEMENTWISE | Trait.MOVES_DATA):
+                seen.add(user)
+                waiting.append(user)
+    return any(depends_on_strides(each) and type_of(each).mutated for each in seen)
 
 
 def _twice(before: fx.Node, table: fx.Node) -> fx.Node:

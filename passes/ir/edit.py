@@ -11,7 +11,7 @@ from torch import fx
 from lorapass.passes.ir.infer_type import infer_type
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
-from lorapass.passes.ir.values import is_tensor, type_of, value_of
+from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of, value_of
 from lorapass.runtime.core.traits import Trait
 
 
@@ -70,6 +70,13 @@ def cast(before: fx.Node, source: fx.Node, dtype: torch.dtype) -> fx.Node:
     if type_of(source).dtype == dtype:
         return source
     return call(before, "to", (source, dtype), type_of(source).but(dtype=dtype))
+
+
+def copy_input(node: fx.Node, **options: Any) -> None:
+    """Let an op that might return its first tensor, or a view of that, work on a clone."""
+    source, result = tensor_inputs(node)[0], type_of(node)
+    copied = type_of(source).but(requires_grad=result.requires_grad, mutated=result.mutated)
+    node.replace_input_with(source, call(node, "clone", (source,), copied, options))
 
 
 def after(node: fx.Node) -> fx.Node:

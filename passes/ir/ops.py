@@ -14,6 +14,7 @@ from lorapass.runtime.lowering.spellings import is_grouped_mm
 _TORCH_MODULES = {
     *("torch", "torch.functional", "torch.nn.functional", "torch._C", "torch._C._nn"),
     *("torch._tensor", "torch.amp.autocast_mode", "_operator", "builtins", None),
+    *("torch.autograd.grad_mode", "torch._C._autograd"),
 }
 _NOWHERE = 2**31
 
@@ -69,6 +70,11 @@ def has_trait(node: Any, traits: Trait) -> bool:
 def is_opaque(node: fx.Node) -> bool:
     """Whether nothing is known of a node's op: it is undeclared, or declares no trait."""
     return not traits_of(node)
+
+
+def switches_gradients(node: fx.Node) -> bool:
+    """Whether it begins or ends a block such as `no_grad` or `inference_mode`."""
+    return has_trait(node, Trait.MODE_SWITCH) and "autocast" not in op_name(node)
 
 
 def is_checkpoint(node: fx.Node) -> bool:

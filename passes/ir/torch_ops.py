@@ -20,6 +20,7 @@ ALIASES = {
     **dict.fromkeys(("multiply", "rmul"), "mul"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
     **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
+    "_get_data_attr": "data",
     "radd": "add",
     "and_": "and",
     "or_": "or",
@@ -79,7 +80,10 @@ _TABLE: list[tuple[str, str, Trait, Any]] = [
     ("layer_norm", "x normalized_shape weight bias eps=1e-5", _NORM, costs.saves_operands),
     ("rms_norm", "x normalized_shape weight eps", _NORM, costs.saves_operands),
     ("normalize", "x p=2.0 dim=1 eps=1e-12", Trait.ALONG_DIMS, None),
-    ("batch_norm instance_norm", "x", Trait.WRITES_ANY, None),
+    # As in `torch.nn.functional`. `torch` itself has the weights before the statistics.
+    ("batch_norm", "x running_mean running_var weight bias training=False", Trait.WRITES_ANY, None),
+    ("instance_norm", "x running_mean running_var weight bias training|use_input_stats=True",
+     Trait.WRITES_ANY, None),
     ("topk", "x k dim=-1", Trait.SELECTS, None),
     ("sort argsort", "x dim=-1 descending=False", Trait.SELECTS, None),
     ("argmax max", "x dim|other keepdim=False", Trait.SELECTS, None),
@@ -150,8 +154,9 @@ _TABLE: list[tuple[str, str, Trait, Any]] = [
     ("shape numel", "x", Trait.SIZE, None),
     ("arange _log_api_usage_once", "*operands", Trait.PURE, None),
     ("_set_grad_enabled", "enabled", Trait.MODE_SWITCH, None),
+    ("_enter_inference_mode", "enabled", Trait.MODE_SWITCH, None),
     ("_enter_autocast", "device_type dtype enabled=True", Trait.MODE_SWITCH, None),
-    ("_exit_autocast", "mode", Trait.MODE_SWITCH, None),
+    ("_exit_autocast _exit_inference_mode", "mode", Trait.MODE_SWITCH, None),
 ]  # fmt: skip
 _ROWS = {name: row[1:] for row in _TABLE for name in row[0].split()}
 _ALSO_CALLED = {"x": "input", "dim": "axis"}

@@ -4,17 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import fx, nn
 
-from lorapass.passes.ir.ops import has_trait, write_targets
+from lorapass.passes.ir.operands import operands
+from lorapass.passes.ir.ops import has_trait, op_name, write_targets
 from lorapass.runtime.core.tensor_type import TensorType
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.torch_internals import storage_id
 
 # Under vmap or `func.grad` a tensor only wraps another. It counts as written to, so that no pass
-# gives it to one of our ops, which cannot take it.
+# gives it to one of our ops, which cannot take it. So does one whose writes cannot be counted.
 _UNKNOWN_WRITES = 2**31
+_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
 def describe_value(value: Any, is_written: Callable[[Any], Any] = lambda tensor: False) -> Any:
@@ -31,6 +34,14 @@ def describe_value(value: Any, is_written: Callable[[Any], Any] = lambda tensor:
     return value if type(value) is int else None
 
 
+def is_row_major(example: torch.Tensor) -> bool:
+    """Whether a traced tensor has its dims in memory in their own order. It adds no guard."""
+    pairs = zip(describe_value(example.stride()), describe_value(example.shape), strict=True)
+    strides = [sympy.sympify(stride) for stride, size in pairs if size != 1]
+    numbers = [each.subs(dict.fromkeys(each.free_symbols, 2**10)) for each in strides]
+    return numbers == sorted(numbers, reverse=True)
+
+
 def annotate(examples: Mapping[fx.Node, Any]) -> None:
     """Describe a graph's nodes by the values, real or fake, that they had while it was traced."""
 
@@ -40,9 +51,17 @@ def annotate(examples: Mapping[fx.Node, Any]) -> None:
 
     targets = (examples.get(target) for node in examples for target in write_targets(node))
     writers = Counter(map(memory_of, targets))
+    changed = {memory_of(examples.get(each)) for node in examples for each in _changed_by(node)}
+    # `.data` has a version of its own, and these ops raise none.
+    uncounted = changed & {
+        memory_of(examples.get(each))
+        for node in examples
+        if op_name(node) in ("data", "detach_", *_WITH_STATISTICS)
+        for each in (node.all_input_nodes if op_name(node) == "data" else _changed_by(node))
+    }
 
     def writes_to(tensor: torch.Tensor) -> int:
-        if tensor.layout == torch.strided and memory_of(tensor) is None:
+        if tensor.layout == torch.strided and memory_of(tensor) in (None, *uncounted):
             return _UNKNOWN_WRITES
         # A version also counts the writes of the op that made the tensor.
         version = 2**31 if tensor.is_inference() else tensor._version
@@ -52,6 +71,15 @@ def annotate(examples: Mapping[fx.Node, Any]) -> None:
         node.meta["value"] = describe_value(example, writes_to)
         if isinstance(example, torch.Tensor):
             node.meta.update(device=example.device, writes=writes_to(example))
+
+
+def _changed_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs that an op is known to write to. Of a norm's vectors, any may be a statistic."""
+    if op_name(node) in _WITH_STATISTICS:
+        given = operands(node)
+        vectors = (each for each in node.all_input_nodes if each is not given.x)
+        return list(vectors) if given.training else []
+    return write_targets(node) if has_trait(node, Trait.IN_PLACE) else []
 
 
 def value_of(node: Any) -> Any:

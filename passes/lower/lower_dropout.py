@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-import sympy
 from torch import fx
 
 from lorapass.passes.analysis.kernel_operands import is_kernel_operand
 from lorapass.passes.ir.edit import call, insert, replace
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
-from lorapass.passes.ir.values import describe_value, type_of
+from lorapass.passes.ir.values import is_row_major, type_of
 from lorapass.passes.pattern import capture, op
 from lorapass.runtime.ops.kept_bits import KeptOnly, draw_kept_bits
 
@@ -39,7 +38,4 @@ def _is_drawn_by_rows(dropout: fx.Node) -> bool:
     """torch draws in the order in which the traced tensor lies in memory."""
     if (example := dropout.meta.get("example_value")) is None:
         return True  # A dry run has no strides, and its graph is only inspected.
-    pairs = zip(describe_value(example.stride()), describe_value(example.shape), strict=True)
-    strides = [sympy.sympify(stride) for stride, size in pairs if size != 1]
-    numbers = [each.subs(dict.fromkeys(each.free_symbols, 2**10)) for each in strides]
-    return numbers == sorted(numbers, reverse=True)
+    return is_row_major(example)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.analysis.aliasing import is_inserted_copy, writes_to
+from lorapass.passes.analysis.aliasing import end_of_no_grad, is_inserted_copy, writes_to
 from lorapass.passes.fuse.fuse_loss import HEAD
 from lorapass.passes.graph_builder import entered
 from lorapass.passes.ir.edit import after, call, replace
@@ -64,7 +64,10 @@ def _rejoin(program: Program, copy: Any) -> None:
     names = [value, *(each for each in writes if each.args[:1] == (value,) and is_tensor(each))]
     readers = {user for name in names for user in name.users} - {copy, program.output}
     if has_trait(copy, Trait.CAST):
-        rounded = _behind(max([value, *writes]), "to", copy.args, like=copy)
+        last = max([value, *writes])
+        while writes and (end := end_of_no_grad(last, program.output)):
+            last = end
+        rounded = _behind(last, "to", copy.args, like=copy)
         replace(copy, rounded)
         again = _behind(rounded, Rejoin(), (value, rounded), like=value)
     elif isinstance(copy.target, GatherTokens):

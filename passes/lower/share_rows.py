@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import outlives_no_grad
 from lorapass.passes.analysis.kernel_operands import relax_views
 from lorapass.passes.ir.operands import operands, sites_of
 from lorapass.passes.ir.ops import has_trait, op_name
@@ -92,7 +93,7 @@ def _views_of(result: fx.Node) -> list[fx.Node]:
     """The result, and after it each reshape or transpose that alone reads the one before."""
     chain = [result]
     while len(users := list(chain[-1].users)) == 1 and is_tensor(users[0]):
-        if not has_trait(users[0], Trait.RESHAPE | Trait.PERMUTE):
+        if not has_trait(users[0], Trait.RESHAPE | Trait.PERMUTE) or outlives_no_grad(users[0]):
             break
         chain += users
     return chain

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from lorapass.passes.ir.edit import after, cast
+from lorapass.passes.analysis.aliasing import may_alias, shares_memory, stops_gradient
+from lorapass.passes.ir.edit import after, cast, copy_input
 from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, is_opaque, op_name
 from lorapass.passes.ir.program import Program
@@ -58,6 +59,8 @@ class _Widening:
     def __init__(self, program: Program, halves: set[torch.dtype]) -> None:
         self.program, self.halves = program, halves
         self.traced_values = {node: value_of(node) for node in program.nodes}
+        self.shared_views = _shared_views(program.output)
+        self.restored: dict[fx.Node, fx.Node] = {}
         self.as_traced = self._nodes_that_run_as_traced()
         self.widened: dict[fx.Node, fx.Node] = {}
 
@@ -80,14 +83,17 @@ class _Widening:
                 continue
             if is_fixed or node in matrices or unpacks_kept or (reads_matrix and not any_dtype):
                 kept.add(node)
-        return kept
+        return kept.union(self.shared_views)
 
     def run(self) -> None:
         for node in self.program.nodes:
             if node in self.as_traced:
                 self._restore_inputs(node)
             else:
+                must_copy = self._must_copy(node)
                 self._widen(node)
+                if must_copy:
+                    copy_input(node)
 
     def _restore_inputs(self, node: fx.Node) -> None:
         """Give a node that runs as traced its inputs in the dtypes that they had."""
@@ -95,12 +101,26 @@ class _Widening:
             return  # It starts with a linear of ours, which takes any dtype.
         for source in node.all_input_nodes:
             if is_tensor(source):
-                restored = cast(node, self._latest(source), self.traced_values[source].dtype)
-                node.replace_input_with(source, restored)
+                node.replace_input_with(source, self._restored(node, source))
+
+    def _restored(self, reader: fx.Node, source: fx.Node) -> fx.Node:
+        """The `source` in its traced dtype. A result and its returned views have one such copy."""
+        dtype = self.traced_values[source].dtype
+        if self.shared_views.get(reader) is source and source not in self.restored:
+            self.restored[source] = cast(after(source), source, dtype)
+        return self.restored.get(source) or cast(reader, self._latest(source), dtype)
 
     def _latest(self, source: fx.Node) -> fx.Node:
         """The tensor itself, or its widened copy if the writes have gone to that."""
         return self.widened.get(source, source) if type_of(source).mutated else source
+
+    def _must_copy(self, node: fx.Node) -> bool:
+        """Whether it is a cast that no longer converts, and a write or `no_grad` would show it."""
+        if not has_trait(node, Trait.CAST) or not is_tensor(node):
+            return False
+        old, new = self.traced_values[tensor_inputs(node)[0]], type_of(node)
+        is_idle = old.dtype != new.dtype and self._wide(old.dtype) == self._wide(new.dtype)
+        return is_idle and (old.mutated or new.mutated or stops_gradient(node))
 
     def _widen(self, node: fx.Node) -> None:
         if has_trait(node, Trait.ANY_DTYPE):
@@ -127,3 +147,28 @@ class _Widening:
         if isinstance(value, TensorType):
             return value.but(dtype=self._wide(value.dtype))
         return torch.float32 if isinstance(value, torch.dtype) and value in self.halves else value
+
+
+def _shared_views(output: fx.Node) -> dict[fx.Node, fx.Node]:
+    """The views that lead to a result from an input or from another result, each with its source.
+
+    The caller may write through them, as the rest of a model does after a graph break.
+    """
+    found: dict[fx.Node, fx.Node] = {}
+    for node in output.all_input_nodes:
+        chain: dict[fx.Node, fx.Node] = {}
+        while (source := _source_of_view(node)) is not None:
+            chain[node], node = source, source
+            if node.op == "placeholder" or output in node.users:
+                found.update(chain)
+    return found
+
+
+def _source_of_view(node: fx.Node) -> fx.Node | None:
+    sources = tensor_inputs(node)
+    if not sources or not may_alias(node) or has_trait(node, Trait.IN_PLACE):
+        return None
+    example = node.meta.get("example_value")
+    first = example[0] if isinstance(example, tuple) else example
+    is_view = isinstance(first, torch.Tensor) and first._is_view()
+    return sources[0] if is_view or shares_memory(node, sources[0]) else None

@@ -42,7 +42,7 @@ class Translation:
         if has_trait(node, Trait.RESHAPE):
             return self._grouped_norm(node)
         match name:
-            case "add" | "sub" if given.alpha == 1:
+            case "add" | "sub" if given.alpha == 1 and len(node.args) < 3:  # Or a third is alpha.
                 return self._sum(given.x, given.other, 1 if name == "add" else -1)
             case "mul":
                 return self._product(given.x, given.other)
