@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from lorapass.passes.analysis.aliasing import writes_to
 from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.values import is_tensor, type_of, types_in
 from lorapass.runtime.core.traits import Trait
@@ -21,7 +22,7 @@ class Crossings:
 
     `activations` are the nodes that only one stage can run, in order. Any stage can make the rest,
     such as masks and rotary tables, from the batch. `live[i]` has the activations up to the `i`-th
-    that are read after it.
+    that are read after it. It has an input that is written to from its first use to its last.
     """
 
     activations: list[fx.Node]
@@ -33,6 +34,8 @@ class Crossings:
         # Two values that are written to may be views of each other.
         if not all(map(is_tensor, values)) or sum(type_of(v).mutated for v in values) > 1:
             return math.inf
+        if any(value.op == "placeholder" for value in values):  # Each stage has its own.
+            return math.inf
         types = map(type_of, values)
         return sum(math.prod(map(_typical, each.shape)) * each.dtype.itemsize for each in types)
 
@@ -41,23 +44,37 @@ def find_crossings(
     graph: fx.Graph, weights: Collection[fx.Node], results: Collection[fx.Node]
 ) -> Crossings:
     """A graph's crossings, if not every stage has the `weights`, and the last returns `results`."""
-    position: dict[fx.Node, int] = {}
+    activations = _activations(graph, weights)
+    # Only the stage that writes to an input has its new values.
+    written = {
+        source
+        for source in graph.find_nodes(op="placeholder")
+        if not set(writes_to(source)).isdisjoint(activations)
+    }
+    if written:
+        activations = _activations(graph, {*weights, *written})
     last_use: dict[fx.Node, float] = {}
-    for node in graph.nodes:
-        if node.op in ("placeholder", "output"):
-            continue
-        sources = node.all_input_nodes
-        is_written = any(tensor_type.mutated for tensor_type in types_in(node))
-        is_own = is_written or has_trait(node, Trait.RANDOM)
-        if is_own or any(source in position or source in weights for source in sources):
-            position[node] = len(position)
-            last_use.update((source, position[node]) for source in sources if source in position)
+    for index, node in enumerate(activations):
+        last_use.update(dict.fromkeys(node.all_input_nodes, index))
     last_use.update(dict.fromkeys(results, math.inf))
+
     live: list[tuple[fx.Node, ...]] = []
-    for node, index in position.items():
-        candidates = (*live[-1], node) if live else (node,)
+    for index, node in enumerate(activations):
+        inputs = (source for source in node.all_input_nodes if source in written)
+        candidates = dict.fromkeys((*(live[-1] if live else ()), *inputs, node))
         live.append(tuple(value for value in candidates if last_use.get(value, 0) > index))
-    return Crossings(list(position), live)
+    return Crossings(activations, live)
+
+
+def _activations(graph: fx.Graph, own_inputs: Collection[fx.Node]) -> list[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_written = any(tensor_type.mutated for tensor_type in types_in(node))
+        reads_own = any(each in found or each in own_inputs for each in node.all_input_nodes)
+        is_own = is_written or reads_own or has_trait(node, Trait.RANDOM)
+        if is_own and node.op not in ("placeholder", "output"):
+            found.add(node)
+    return sorted(found)
 
 
 def _typical(size: Any) -> float:

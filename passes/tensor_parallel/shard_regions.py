@@ -12,6 +12,7 @@ from lorapass.passes.ir.ops import has_trait
 from lorapass.passes.ir.program import Program
 from lorapass.passes.ir.sizes import Sizes
 from lorapass.passes.ir.values import tuple_item, type_of
+from lorapass.passes.pattern import switches_mode
 from lorapass.passes.tensor_parallel.dropout import dropout_shape, with_factors
 from lorapass.passes.tensor_parallel.propagation.demands import (
     Demand,
@@ -95,6 +96,8 @@ class _Rewrite:
     def __init__(self, sizes: Sizes, tp_group: TpGroup, region: Region) -> None:
         self._sizes, self._tp_group = sizes, tp_group
         self._locals: dict[fx.Node, tuple[Any, Demand]] = {}
+        # Of each whole value that has entered. That holds until a write or another gradient mode.
+        self._first_readers: dict[fx.Node, fx.Node] = {}
         for source in region.sources:
             held = _held_by(source)
             is_all = covers(held, Everything())
@@ -104,8 +107,11 @@ class _Rewrite:
 
     def part_of(self, node: fx.Node, wanted: Demand, before: fx.Node) -> fx.Node:
         """Exactly what is `wanted` of the value that `node` had."""
-        if node not in self._locals:
+        first = self._first_readers.get(node)
+        is_stale = first is not None and (type_of(node).mutated or switches_mode(first, before))
+        if is_stale or node not in self._locals:
             self._locals[node] = entered(before, self._tp_group, [node])[0], Everything()
+            self._first_readers[node] = before
         value, held = self._locals[node]
         if isinstance(wanted, Everything):
             return value

@@ -39,3 +39,15 @@ def test_stages_in_turn_give_the_loss_and_pass_on_what_skips_one():
 def test_weights_that_do_not_follow_the_stages_are_refused(holders):
     with pytest.raises(PlanError, match="does not fit the pipeline stages"):
         cut(holders)
+
+
+def test_no_cut_parts_a_write_to_an_input_from_its_readers():
+    def scaled(x, scale, first, second):
+        scale.mul_(2)
+        return (F.linear(F.linear(x, first).tanh(), second) * scale).sum()
+
+    program, _ = program_of(scaled, [INPUTS[0], torch.ones(5), *INPUTS[1:3]])
+    *_, first, second = program.graph.find_nodes(op="placeholder")
+    program.holders = {first: (0,), second: (1,)}
+    with pytest.raises(PlanError, match="cannot be cut before"):
+        run_passes(program, [*LOWERING, CutStages(2)])
