@@ -62,7 +62,7 @@ def check(library, paths, **variables):
 def check_with(plugin, paths, left_out=(), **variables):
     chosen = " and not ".join([f"({' or '.join(paths)})", *left_out])
     report = run(
-        *(sys.executable, "-m", "pytest", "-qrp", "--capture=sys", "-k", chosen),
+        *(sys.executable, "-m", "pytest", "-qrpf", "--capture=sys", "-k", chosen),
         *("-p", f"tests.runtime.kernels.{plugin}", *TESTS),
         **variables,
     )
@@ -120,7 +120,8 @@ def arm_server(tmp_path_factory):
     system = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"
     library = build(folder, ["neon", "neonbf16"], RELEASE, *system, CXX=f"{ARM}-g++")
     server = folder / "server"
-    run(f"{ARM}-g++", "-std=c++17", "-O2", "-pthread", HERE / "emulated/server.cpp", "-o", server)
+    flags = "-std=c++17", "-O2", "-pthread", "-rdynamic"
+    run(f"{ARM}-g++", *flags, HERE / "emulated/server.cpp", "-o", server)
     return lambda cpu: ["qemu-aarch64", "-L", f"/usr/{ARM}", "-cpu", cpu, str(server), str(library)]
 
 

@@ -69,6 +69,13 @@ int32_t parallel_for(int64_t begin, int64_t end, int64_t grain,
 
 }  // namespace
 
+// In the place of glibc's, which zeroes with DC ZVA. qemu 7.2 does not resume that instruction
+// exactly after a fault, so bytes on a page that had to be fetched would keep their old values.
+extern "C" void* memset(void* start, int value, size_t bytes) {
+  for (size_t at = 0; at < bytes; ++at) static_cast<volatile char*>(start)[at] = value;
+  return start;
+}
+
 int main(int, char** arguments) {
   void* library = dlopen(arguments[1], RTLD_NOW);
   if (!library) return std::fprintf(stderr, "%s\n", dlerror());
