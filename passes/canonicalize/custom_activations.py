@@ -28,7 +28,7 @@ def _lift(program: Program, node: Any) -> None:
     tensors, result = list(filter(is_tensor, arguments)), only_user(node)
     if len(tensors) != 1 or result is None or tuple_item(result) != (node, 0):
         return
-    graphs = [program.module.get_submodule(each.target) for each in (forward, backward)]
+    graphs: list[Any] = [program.module.get_submodule(each.target) for each in (forward, backward)]
     steps = (step for each in graphs for step in each.graph.nodes if step.op.startswith("call"))
     (x,) = tensors
     if not all(_is_smooth(step) for step in steps) or type_of(x).mutated:
