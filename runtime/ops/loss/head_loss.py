@@ -351,7 +351,7 @@ class _TokenLosses(torch.autograd.Function):
             positions = targets.clamp(0, head.format.rows - 1)
             label_weight = others * label_flattening * (positions == targets)[:, None]
             factor = head.op.logit_map.slope / total
-            grad_rows.sub_(label_weight * head.values(positions)).mul_(factor)
+            grad_rows.addcmul_(label_weight, head.values(positions), value=-1).mul_(factor)
             if b is not None:
                 grad_projection.sub_(label_weight * b[positions]).mul_(factor)
             is_trained = any(ctx.needs_input_grad[4:])
