@@ -26,6 +26,7 @@ from lorapass.runtime.core.op import Op
 from lorapass.runtime.core.op_costs import OpCost, Work, total
 from lorapass.runtime.core.rules import FORWARD, Collective
 from lorapass.runtime.core.traits import Trait
+from lorapass.runtime.ops.packing import Repack
 
 
 class Exchange(NamedTuple):
@@ -193,7 +194,8 @@ class _Walk:
         return Block(
             weights=weights,
             graph=graph,
-            ops=sum(not self._is_plumbing(node) for node in nodes),
+            # Only the last layer repacks, and it may stand for others.
+            ops=sum(not (self._is_plumbing(n) or isinstance(n.target, Repack)) for n in nodes),
             mark=next(marks, None),
             can_recompute=self._outline.recomputable[number],
             received=_bytes(memory for memory in received if memory in own),

@@ -149,8 +149,11 @@ class RankLoad:
         returned = sum(size for size, back in crossing_after(self.stages, stage - 1) if back)
         # torch's interleaved schedules wait for what they have sent only when the step ends.
         lingering = sent + returned if len(self.own_stages) > 1 else 0
-        peaks = forward + shared, backward + held + sent
-        return _Footprint(kept + held + sent, *peaks, lingering, freed, drops_any)
+        # A stage's input lies in the schedule's buffer, which is counted apart.
+        buffered = min(blocks[0].received, kept) if stage and blocks else 0
+        # The gradient of the micro-batch before may still be on its way during a forward.
+        peaks = forward + shared + returned - buffered, backward + held + sent - buffered
+        return _Footprint(kept + held + sent - buffered, *peaks, lingering, freed, drops_any)
 
 
 def keepable_bytes(spare: float) -> float:
