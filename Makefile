@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 SWEEP_RESULTS ?= $(HOME)/.cache/lorapass/sweep.jsonl
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES := CMakeLists.txt $(shell find runtime/csrc -type f)
 
 .PHONY: demo test test-slow sweep
@@ -15,10 +16,10 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # It resumes from the results that it finds: delete them to measure everything anew.
 sweep: .venv/.installed-dev
