@@ -1,10 +1,12 @@
 """Each example runs as a user would run it, on the real model."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -25,5 +27,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ],
 )
 def test_it_leaves_an_adapter(name, tmp_path):
-    subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], cwd=tmp_path, check=True)
+    # Beside other workers, more threads than this one has would wait for each other.
+    variables = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    command = sys.executable, EXAMPLES / f"{name}.py"
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
     assert list(tmp_path.glob("run-*/adapter_model.safetensors"))
