@@ -33,7 +33,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(
-    ("family", "tp", "sp", "mc2"), quick_and_slow(CASES, CASES[:1] + CASES[2:6])
+    ("family", "tp", "sp", "mc2"), quick_and_slow(CASES, CASES[:1] + CASES[2:4])
 )
 def test_families(family, tp, sp, mc2):
     # Tracing takes most of the time, and grows with the layers.
