@@ -10,6 +10,7 @@ import click
 import torch
 import transformers
 
+from lorapass.runtime.host.cores import allowed_cpus
 from tests.families.configs import FAMILIES
 from tests.families.measuring import LAYOUTS, measure_within_limits, plan_of
 from tests.families.results import SHAPES, append_result, read_results, shortfall
@@ -17,6 +18,7 @@ from tests.support.ranks import preload, run_ranks
 
 # A process that hangs uses no CPU, and one on a busy machine waits for it.
 _WALL_SECONDS_PER_CPU_SECOND = 10
+_MOST_RANKS = 8  # Each may take some GiB.
 
 
 @click.command()
@@ -25,14 +27,15 @@ _WALL_SECONDS_PER_CPU_SECOND = 10
 @click.option("--layout", "layouts", multiple=True, type=click.Choice([*LAYOUTS, SHAPES]))
 @click.option("--again", type=click.Choice(["failures", "all"]), help="Repeat what has a result.")
 @click.option("--cpu-seconds", default=240, show_default=True, help="The limit for each rank.")
-@click.option("--jobs", type=click.IntRange(1), default=1, help="Families that run at a time.")
-def main(results_file, families, layouts, again, cpu_seconds, jobs):
+@click.option("--ranks", type=click.IntRange(1), help="At a time. By default one a core, up to 8.")
+def main(results_file, families, layouts, again, cpu_seconds, ranks):
     """Run what RESULTS_FILE lacks, and append to it. Only dense families run under tp and pp."""
     preload("tests.families.warm")
+    ranks = ranks or min(len(allowed_cpus()), _MOST_RANKS)
     for layout in layouts or [*LAYOUTS, SHAPES]:
         results = read_results(results_file)
         due = [each for each in families or FAMILIES if is_due(each, layout, results, again)]
-        pool = ThreadPoolExecutor(jobs)
+        pool = ThreadPoolExecutor(max(ranks // plan_of(layout).world_size, 1))
         run_family = functools.partial(run, layout=layout, cpu_seconds=cpu_seconds)
         try:
             for result in pool.map(run_family, due):
