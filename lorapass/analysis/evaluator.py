@@ -17,7 +17,6 @@ from lorapass.bind.bitsandbytes import packed_weights
 from lorapass.capture.dry_run import dry_run
 from lorapass.capture.example_inputs import Example
 from lorapass.capture.repeated_layers import LayerPattern, find_layer_pattern
-from lorapass.capture.towers import tower_paths
 from lorapass.compiler.compile import checked_passes
 from lorapass.compiler.local_target import local_target
 from lorapass.config.plan import Plan, checked_plan
@@ -28,7 +27,6 @@ from lorapass.decide.decide import decide
 from lorapass.decide.decisions import Decisions, Pipeline
 from lorapass.decide.pipeline_parallel import decide_stages
 from lorapass.decide.train_modules import separate_trained
-from lorapass.decide.unreached_towers import plan_for_text
 from lorapass.distributed.devices import describe_device
 from lorapass.errors import PlanError
 from lorapass.execution.compiled_model import compiled_of, is_transformed
@@ -204,19 +202,16 @@ class PlanEvaluator:
 
     def _open_named(self, name: str, plan: Plan) -> _Opened:
         """The model and the plan that `load` would decide on."""
+        from lorapass.execution.modality import fit_to_modality
         from lorapass.pretrained import open_pretrained
-        from lorapass.pretrained.processor import skeleton_for_images
+        from lorapass.pretrained.processor import skeleton_of
         from lorapass.pretrained.quantized.methods import quantization_of
-        from lorapass.pretrained.skeleton import set_parameter_dtypes
 
         pretrained = open_pretrained(name)
         plan = dataclasses.replace(plan, **quantization_of(pretrained.config) or {})
-        model = skeleton_for_images(pretrained) if self._images else pretrained.skeleton()
+        model = skeleton_of(pretrained, self._images)
         formats = pretrained.packed_formats(model)
-        if self._images is False and tower_paths(model):
-            plan = plan_for_text(analysis_copy(model), plan)
-        if self._images and plan.precision == "fp32":
-            set_parameter_dtypes(model, torch.float32)
+        plan = fit_to_modality(model, plan, self._images)
         built: Any = model.config
         left_out = pretrained.config.sub_configs.keys() - built.sub_configs.keys()
         lacks_tower = self._images is None and "vision_config" in left_out

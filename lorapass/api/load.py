@@ -15,19 +15,16 @@ from lorapass.adapters.stored import StoredAdapter
 from lorapass.analysis.memory_advice import explaining_out_of_memory
 from lorapass.api.transform import compile_model, decide_together, join_with_passes
 from lorapass.bind.origin import origin_of
-from lorapass.capture.towers import tower_paths
 from lorapass.config.plan import Plan, checked_plan
 from lorapass.decide.decisions import Decisions, Parameter
-from lorapass.decide.unreached_towers import plan_for_text
 from lorapass.distributed.devices import choose_device
 from lorapass.errors import AdapterError, ModelError, PlanError
 from lorapass.execution.compiled_model import compiled_of
-from lorapass.execution.plain_model import analysis_copy
+from lorapass.execution.modality import fit_to_modality
 from lorapass.notices import notice, own_notices
 from lorapass.passes.manager import PassSelector
 from lorapass.pretrained import open_pretrained
-from lorapass.pretrained.processor import skeleton_for_images
-from lorapass.pretrained.skeleton import set_parameter_dtypes
+from lorapass.pretrained.processor import skeleton_of
 from lorapass.runtime.quant.format import WeightFormat
 from lorapass.runtime.quant.packed import Packed
 from lorapass.utils.fingerprints import decoded_from, quant_of
@@ -88,9 +85,7 @@ class PretrainedSource:
         self.device = device or torch.device("cpu")
         self.pretrained = open_pretrained(name_or_folder)
         self._images = images
-        self.model: Any = (
-            skeleton_for_images(self.pretrained) if images else self.pretrained.skeleton()
-        )
+        self.model: Any = skeleton_of(self.pretrained, images)
         self._supplied: dict[str, Tensor] = {}
         self._resized: set[str] = set()
         self._kept_packed: set[str] = set()
@@ -100,11 +95,7 @@ class PretrainedSource:
         model = self.model
         if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
             raise PlanError(f"vocab_size={vocab_size!r} is invalid: it must be a number from 1")
-        if self._images is False and tower_paths(model):
-            plan = plan_for_text(analysis_copy(model), plan)
-        if self._images and plan.precision == "fp32":
-            # Between a tower's graph and the decoder's, values have the model's own dtype.
-            set_parameter_dtypes(model, torch.float32)
+        plan = fit_to_modality(model, plan, self._images)
         # A plan that does not fit is refused before any weight is fetched.
         decisions = decide_together(model, plan, device=self.device)
         tensors, before = len(list(model.parameters())), decisions.parameters

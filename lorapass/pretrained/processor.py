@@ -66,9 +66,9 @@ def _load(pretrained: Pretrained, tokenizer: Any, changes: dict[str, Any]) -> An
         ) from error
 
 
-def skeleton_for_images(pretrained: Pretrained) -> Any:
-    """A skeleton with the vision tower, which the causal LM of some checkpoints leaves out."""
-    return pretrained.skeleton(_class_for_images(pretrained.config))
+def skeleton_of(pretrained: Pretrained, images: bool | None) -> Any:
+    """A skeleton. For `images` it has the vision tower, which some causal LMs leave out."""
+    return pretrained.skeleton(_class_for_images(pretrained.config) if images else None)
 
 
 def _class_for_images(config: Any) -> Any:

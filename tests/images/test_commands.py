@@ -184,7 +184,7 @@ def test_text_alone_adapts_no_tower_but_a_run_that_did_resumes(
 
     assert not adapts_tower("new", "--steps", 1)
     with monkeypatch.context() as released:
-        released.setattr("lorapass.api.load.plan_for_text", lambda _, plan: plan)
+        released.setattr("lorapass.execution.modality.plan_for_text", lambda _, plan: plan)
         assert adapts_tower("old", "--steps", 1)
     assert adapts_tower("old", "--steps", 2, "--resume")
 

@@ -18,7 +18,7 @@ from lorapass.data.locations import RowLocation
 from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.notices import notice
 from lorapass.pretrained import Pretrained
-from lorapass.pretrained.processor import skeleton_for_images
+from lorapass.pretrained.processor import skeleton_of
 from lorapass.training.inputs import RunInputs
 from lorapass.training.settings import TrainingSettings
 from lorapass.utils.text import first_line
@@ -134,9 +134,7 @@ class _MemoryBudget:
 
     @functools.cached_property
     def _skeleton(self) -> Any:
-        if self._has_images:
-            return skeleton_for_images(self._pretrained)
-        return self._pretrained.skeleton()
+        return skeleton_of(self._pretrained, self._has_images)
 
     def _estimated(self, batch_shape: tuple[int, int], unpadded: float, memory: int) -> str | None:
         """The shortage by estimate. That takes a short trace, which a small run is spared."""
