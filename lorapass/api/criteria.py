@@ -27,7 +27,6 @@ from lorapass.microbatching.model_arguments import model_arguments
 from lorapass.runtime.random.dropout_keys import Rows
 from lorapass.utils.loss_output import loss_in
 from lorapass.utils.text import first_line
-from lorapass.utils.wrapped_models import is_pretrained
 
 LossFunction = Callable[[Tensor, Batch], Tensor]
 
@@ -47,12 +46,6 @@ class ModelLoss:
 
     def inputs_of(self, batch: Batch) -> Batch:
         """The model's arguments for a whole batch."""
-        ids = batch.get("input_ids")
-        if is_pretrained(self._compiled.model) and not isinstance(ids, Tensor | None):
-            raise DataError(
-                f"input_ids is a {type(ids).__name__}, and must be a tensor: pass "
-                'return_tensors="pt" to the tokenizer'
-            )
         if not self._has_a_target(batch):
             raise DataError("the batch has no labelled token, so its mean loss is undefined")
         return batch

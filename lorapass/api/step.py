@@ -27,7 +27,11 @@ from lorapass.execution.memory_retry import is_repeatable, retries_on, retrying
 from lorapass.execution.plain_model import labelling_of, plain_copy
 from lorapass.microbatching.batch_devices import on_device, with_indices_on_host
 from lorapass.microbatching.hook_effects import refusing_changed_calls
-from lorapass.microbatching.label_checks import check_label_shape, explaining_bad_labels
+from lorapass.microbatching.label_checks import (
+    check_label_shape,
+    check_token_types,
+    explaining_bad_labels,
+)
 from lorapass.microbatching.microbatches import Batch, Microbatch
 from lorapass.runtime.pipeline_schedules import StageWork, run_schedule
 from lorapass.runtime.torch_internals import multiply_each_
@@ -158,6 +162,7 @@ def checked_batch(compiled: CompiledModel, batch: Batch) -> Batch:
     if not isinstance(batch, Mapping):
         raise DataError(f"a batch is a dict of keyword arguments, not a {type(batch).__name__}")
     if is_pretrained(compiled.model):
+        check_token_types(batch)
         check_label_shape(batch, lambda: labelling_of(compiled))
     return with_indices_on_host(batch)
 

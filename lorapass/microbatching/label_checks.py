@@ -1,9 +1,11 @@
 """Name what is wrong with a batch's labels, where torch would be silent or speak of its own ops."""
 
 import contextlib
+import numbers
 import re
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from torch import Tensor
 
 from lorapass.capture.labels import Labelling
@@ -18,6 +20,20 @@ _CAUSES = {
     ),
     r"expected target dtype to be Long or Byte, but got (\w+)": r"the labels must be int64, not \1",
 }
+
+
+def check_token_types(batch: Batch) -> None:
+    """Refuse the lists or arrays of numbers that a tokenizer gives by default."""
+    for key in ("input_ids", "attention_mask", "labels"):
+        value = first = batch.get(key)
+        while isinstance(first, list | tuple | np.ndarray) and len(first):
+            first = first[0]
+        # A detector's labels are dicts, and some models take a mask for each kind of layer.
+        if isinstance(first, numbers.Number):
+            raise DataError(
+                f"{key} is of type {type(value).__name__}, and must be a tensor: use torch.tensor, "
+                'or pass return_tensors="pt" to the tokenizer'
+            )
 
 
 def check_label_shape(batch: Batch, labelling: Callable[[], Labelling | None]) -> None:

@@ -355,6 +355,8 @@ def causal_model():
         (LABELS[..., None], r"wrong shape: \(3, 13, 1\)"),
         (LABELS.flatten(), r"wrong shape: \(39,\)"),
         (LABELS.float(), "int64"),
+        (LABELS.tolist(), "labels is of type list"),
+        (LABELS.numpy(), "labels is of type ndarray"),
     ],
 )
 def test_bad_labels_are_named(labels, cause, causal_model):
