@@ -86,7 +86,7 @@ class AttentionKernel(Family):
         batch, heads, queries, key_width = tensors.query.shape
         _, key_heads, keys, value_width = tensors.value.shape
         group = heads // key_heads if key_heads else 0
-        if group * key_heads != heads or keys >= 2**31:
+        if group * key_heads != heads or key_heads > heads or keys >= 2**31:
             raise ValueError(f"{heads} heads cannot attend to {key_heads} heads of {keys} keys")
         shapes = (
             (batch, heads, queries, key_width),

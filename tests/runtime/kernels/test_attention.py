@@ -210,6 +210,7 @@ def test_the_result_lies_by_token_and_no_scores_are_saved(operations):
     [
         ({"key": torch.zeros(1, 2, 4, 8)}, "key must be"),
         ({"query": torch.zeros(1, 3, 5, 8)}, "3 heads cannot attend to 2"),
+        ({"query": torch.zeros(1, 0, 5, 8)}, "0 heads cannot attend to 2"),
         ({"value": torch.zeros(1, 2, 5, 8).half()}, "value must be float32 or bfloat16"),
         ({"query": torch.zeros(1, 2, 8, 5).mT}, "contiguous in its last dimension"),
         ({"output": torch.zeros(8).expand(1, 2, 5, 8)}, "overlapping"),
