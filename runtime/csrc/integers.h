@@ -6,6 +6,10 @@
 
 namespace lorapass {
 
+// A cache line.
+constexpr int kLineBytes = 64;
+constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
+
 static constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static constexpr int64_t most(int64_t a, int64_t b) { return a < b ? b : a; }
 static constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }

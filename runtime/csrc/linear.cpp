@@ -16,7 +16,6 @@
 namespace lorapass {
 namespace {
 
-constexpr int64_t kLineFloats = 16;
 constexpr int64_t kSharesPerWorker = 3;
 
 // Products that do not depend on each other, and all that they point to.

@@ -21,7 +21,7 @@ class Arena {
 
   Dense take(int64_t rows, int64_t cols) {
     const Dense matrix{memory_ ? memory_ + used : nullptr, round_up(cols, kLanes)};
-    used += round_up(rows * matrix.stride, kLineBytes / 4);
+    used += round_up(rows * matrix.stride, kLineFloats);
     return matrix;
   }
 

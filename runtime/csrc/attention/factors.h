@@ -153,7 +153,7 @@ struct Int16Factors : VectorFactors<Int16Factors, 2> {
             sums[i] = multiply_add(some, some, sums[i]);
           }
         }
-        return join_lanes(sums, [](Floats a, Floats b) LORAPASS_INLINE_LAMBDA { return a + b; });
+        return sums_of_lanes(sums);
       });
       store(room.steps + first, steps);
       float inverses[kLanes];

@@ -261,8 +261,8 @@ void attention_backward(const AttentionCall& call, const AttentionTask& task,
 }
 
 inline void write_key_grads(const AttentionCall& call, const AttentionTask& task,
-                            const float* key_grads) {
-  Arena arena(const_cast<float*>(key_grads));
+                            float* key_grads) {
+  Arena arena(key_grads);
   const KeysAndValues grads(arena, call, task.keys);
   const auto write = [&](const Dense& shares, int64_t width, float factor, const Heads& heads) {
     const int64_t end = task.keys * (task.slice + 1) / task.slices;

@@ -33,7 +33,7 @@ struct AttentionTable {
   void (*attention_backward)(const AttentionCall&, const AttentionTask&, float* scratch,
                              float* key_grads);
   // Sums the shares of all slices, which lie one after another, and writes this slice of the keys.
-  void (*write_key_grads)(const AttentionCall&, const AttentionTask&, const float* key_grads);
+  void (*write_key_grads)(const AttentionCall&, const AttentionTask&, float* key_grads);
 };
 
 // The keys that a query sees, within those that exist. It is static for the reason in `integers.h`.
@@ -42,8 +42,5 @@ static inline KeyRange range_of(const AttentionCall& call, int64_t row, int64_t 
   if (call.ranges) range = call.ranges[row * call.ranges_stride + query];
   return {least(most(range.first, 0), call.keys), most(least(range.end, call.keys), 0)};
 }
-
-// Null if this build or this machine lacks the path.
-const AttentionTable* find_attention_table(Path path);
 
 }  // namespace lorapass

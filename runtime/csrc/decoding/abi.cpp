@@ -12,7 +12,6 @@ LORAPASS_DEFINE_FINDER(find_decoding_table, DecodingTable, decoding_table)
 
 namespace {
 
-constexpr int64_t kFloatsPerLine = 16;
 
 void replay(const DecodingTable& table, Frame frame) {
   const StepCall& call = frame.call;
@@ -35,9 +34,9 @@ void run_step(const DecodingTable& table, const StepCall& call) {
   const int64_t widest = round_up(call.widest, kCacheWidthUnit);
   // Inputs; or queries, results and scores.
   const int64_t for_linears = kInputsAtOnce * round_up(widest, kInputUnit);
-  const int64_t for_attention = kHeadsAtOnce * (2 * widest + call.capacity + kFloatsPerLine);
-  const int64_t own = round_up(most(for_linears, for_attention), kFloatsPerLine);
-  const int64_t shared = round_up(kInputsAtOnce * call.projections, kFloatsPerLine);
+  const int64_t for_attention = kHeadsAtOnce * (2 * widest + call.capacity + kLineFloats);
+  const int64_t own = round_up(most(for_linears, for_attention), kLineFloats);
+  const int64_t shared = round_up(kInputsAtOnce * call.projections, kLineFloats);
   auto* scratch =
       reinterpret_cast<float*>(reserve_scratch(4 * (shared + call.launch.threads * own)));
   run_team(call.launch.threads, [&](Worker worker) {

@@ -106,8 +106,7 @@ class HeadGroup {
         for (int h = 0; h < kHeads; ++h) lanes[h][k] = sums[h][0], lanes[h][k + 1] = sums[h][1];
       }
       for (int h = 0; h < kHeads; ++h) {
-        store(scores_ + h * stride_ + first,
-              join_lanes(lanes[h], [](Floats a, Floats b) { return a + b; }));
+        store(scores_ + h * stride_ + first, sums_of_lanes(lanes[h]));
       }
     }
   }

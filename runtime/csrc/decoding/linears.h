@@ -257,7 +257,7 @@ inline void run_batch(const Linears& call, const Frame& frame, const Batch& batc
 
   int64_t outputs = 0;
   for (int64_t l = 0; l < call.count; ++l) outputs += linears[l].weight.rows;
-  const Share own_outputs = share_of(frame.worker, outputs, kLineBytes / 4);
+  const Share own_outputs = share_of(frame.worker, outputs, kLineFloats);
   for (int64_t l = 0, first = 0, col = 0; l < call.count; ++l) {
     const StepLinear& linear = linears[l];
     const int64_t rows = linear.weight.rows, padded = round_up(linear.rank, kRankUnit);

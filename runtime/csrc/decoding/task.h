@@ -10,7 +10,7 @@ constexpr int64_t kBytesAhead = 2048;
 // So many rows stay in the cache while one tile of inputs after another passes over them.
 constexpr int64_t kRowsAtOnce = 32;
 
-// One matrix times `count` inputs. Without an adapter, the rank is 0.
+// One matrix times `count` inputs. Without an adapter, `b` has no columns.
 struct Task {
   Matrix weight;
   int64_t count;

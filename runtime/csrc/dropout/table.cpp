@@ -1,5 +1,5 @@
-// The Mersenne Twister MT19937, a block of words at a time, in loops that compilers vectorize.
-// The build compiles this file once for each path.
+// Draws dropout's bits with MT19937, a block of words at a time, in loops that compilers vectorize,
+// and applies them. The build compiles this file once for each path.
 #include "dropout/table.h"
 
 #include <cstring>

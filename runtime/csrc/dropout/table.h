@@ -11,7 +11,4 @@ struct DropoutTable {
   RowFunction<DropCall> drop;
 };
 
-// Null if this build or this machine lacks the path.
-const DropoutTable* find_dropout_table(Path path);
-
 }  // namespace lorapass

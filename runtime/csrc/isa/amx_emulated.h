@@ -117,7 +117,7 @@ EMULATED void add_bfloat16_products(const TileOperands& tiles) {
   }
 }
 
-// All bytes are signed. fp32 holds the sum of a row's 64 products exactly.
+// All bytes are signed. fp32 holds a sum of 16 products exactly.
 EMULATED void add_int8_products(const TileOperands& tiles) {
   const auto bytes_of = [](Words words, int byte) {
     return __builtin_convertvector(Signed(words << (24 - 8 * byte)) >> 24, Floats);

@@ -40,9 +40,9 @@ inline Shorts subtract_saturated(Shorts a, Shorts b) {
 
 inline Floats from_int32(Floats sum) { return _mm256_cvtepi32_ps(__m256i(sum)); }
 
-// Each int16 of `sum` gains two products of an unsigned byte of `a` and a signed one of `b`.
 constexpr bool kHalfSums = true;
 
+// Each int16 of `sum` gains two products of an unsigned byte of `a` and a signed one of `b`.
 inline Floats add_byte_products(Floats a, Floats b, Floats sum) {
   return Floats(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(a), __m256i(b))));
 }

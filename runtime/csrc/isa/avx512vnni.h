@@ -11,9 +11,9 @@ inline Floats add_pair_products(Floats a, Floats b, Floats sum) {
   return sum;
 }
 
-// Each int32 of `sum` gains four products of an unsigned byte of `a` and a signed one of `b`.
 constexpr bool kHalfSums = false;
 
+// Each int32 of `sum` gains four products of an unsigned byte of `a` and a signed one of `b`.
 inline Floats add_byte_products(Floats a, Floats b, Floats sum) {
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;

@@ -37,9 +37,9 @@ inline Floats multiply_add(WordFactor a, Floats b, Floats sum) {
 
 inline Floats from_int32(Floats sum) { return vcvtq_f32_s32(int32x4_t(sum)); }
 
-// Each int32 of `sum` gains four products of signed bytes.
 constexpr bool kHalfSums = false;
 
+// Each int32 of `sum` gains four products of signed bytes.
 inline Floats add_byte_products(Floats a, Floats b, Floats sum) {
   return Floats(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
 }

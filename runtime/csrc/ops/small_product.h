@@ -1,7 +1,7 @@
 // Products of matrices that are in cache already, and so need no packing.
 #pragma once
 
-#include "tiles/microkernel.h"
+#include "tiles/vectors.h"
 
 namespace lorapass::LORAPASS_PATH {
 

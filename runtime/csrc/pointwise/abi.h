@@ -34,7 +34,7 @@ struct RotaryCall {
 };
 
 // A tensor of a formula's shape. With `Encoding::kInt8` it is boolean.
-struct Strided {
+struct FormulaTensor {
   void* data;
   int64_t strides[4];
   Encoding encoding;
@@ -65,7 +65,7 @@ enum class Operation : int64_t {
 };
 
 // `result`, `slope` and `inputs` are registers. Those that it writes are not among its inputs.
-struct Instruction {
+struct FormulaStep {
   Operation operation;
   int64_t result;
   int64_t slope;  // for a function's derivative, or negative
@@ -80,8 +80,8 @@ struct FormulaCall {
   int64_t group_size;  // it divides that of each norm, and is 0 if there is none
   int64_t registers;
   int64_t instruction_count;
-  const Instruction* instructions;
-  const Strided* tensors;
+  const FormulaStep* instructions;
+  const FormulaTensor* tensors;
 };
 
 struct ScanCall {

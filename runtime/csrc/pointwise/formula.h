@@ -4,8 +4,8 @@
 // so an instruction is one short loop in the first cache, and only loads and stores reach memory.
 #pragma once
 
+#include "ops/functions.h"
 #include "pointwise/abi.h"
-#include "pointwise/functions.h"
 
 namespace lorapass::LORAPASS_PATH {
 
@@ -25,13 +25,13 @@ inline TileShape tile_shape(const FormulaCall& call) {
 
 // A further cache line keeps the registers from all starting in the same cache sets.
 inline int64_t register_floats(const TileShape& tile) {
-  return round_up(tile.rows * tile.stride, 16) + 16;
+  return round_up(tile.rows * tile.stride, kLineFloats) + kLineFloats;
 }
 
 // A thread's registers, one more for intermediate values, and where each one's values are.
 inline int64_t formula_scratch(const FormulaCall& call) {
   return (call.registers + 1) * register_floats(tile_shape(call)) +
-         round_up(call.registers * sizeof(float*) / sizeof(float), 16);
+         round_up(call.registers * sizeof(float*) / sizeof(float), kLineFloats);
 }
 
 class FormulaRun {
@@ -67,7 +67,7 @@ class FormulaRun {
     int64_t outer, middle, inner;
   };
 
-  void execute(const Instruction& step) {
+  void execute(const FormulaStep& step) {
     const float p = step.constants[0], q = step.constants[1];
     const auto small = [](Floats x) { return minus_magnitude(x); };
     switch (step.operation) {
@@ -144,14 +144,14 @@ class FormulaRun {
   }
 
   template <class Function>
-  LORAPASS_INLINE void combine(const Instruction& step, Function function) {
+  LORAPASS_INLINE void combine(const FormulaStep& step, Function function) {
     const float *const a = values_[step.inputs[0]], *const b = values_[step.inputs[1]];
     fill(step.result, [=](int64_t at) { return function(load(a + at), load(b + at)); });
   }
 
   // `function` takes an element and the one of `helpers` in its place.
   template <class Function>
-  LORAPASS_INLINE void apply(const Instruction& step, const float* helpers, Function function) {
+  LORAPASS_INLINE void apply(const FormulaStep& step, const float* helpers, Function function) {
     const float* const x = values_[step.inputs[0]];
     const auto at = [=](int64_t i) LORAPASS_INLINE_LAMBDA {
       return function(load(x + i), load(helpers + i));
@@ -169,7 +169,7 @@ class FormulaRun {
 
   // In two short loops. One long chain would fill the scheduler.
   template <Sloped (*kFunction)(Floats, Floats), class Exponent>
-  LORAPASS_INLINE void apply_with_exponential(const Instruction& step, Exponent exponent) {
+  LORAPASS_INLINE void apply_with_exponential(const FormulaStep& step, Exponent exponent) {
     const float* const x = values_[step.inputs[0]];
     float* const exponentials = registers_ + call_.registers * size_;
     const int64_t end = rows_ * stride_;
@@ -185,7 +185,7 @@ class FormulaRun {
   //
   //     y = c r      dx = r (g - c r^2 mean(g c)), less r mean(g) if it is centered
   template <bool kIsGradient>
-  void normalize(const Instruction& step) {
+  void normalize(const FormulaStep& step) {
     const float *const xs = values_[step.inputs[0]], *const gs = values_[step.inputs[kIsGradient]];
     float* const results = claim(step.result);
     const int64_t size = step.integer;
@@ -230,7 +230,7 @@ class FormulaRun {
     return total / size;
   }
 
-  char* address_in(const Strided& tensor, int64_t row) const {
+  char* address_in(const FormulaTensor& tensor, int64_t row) const {
     const Place& place = places_[row];
     const int64_t* const strides = tensor.strides;
     const int64_t at = place.outer * strides[0] + place.middle * strides[1] +
@@ -239,7 +239,7 @@ class FormulaRun {
     return static_cast<char*>(tensor.data) + at * bytes;
   }
 
-  void load_tile(const Strided& tensor, int64_t index) {
+  void load_tile(const FormulaTensor& tensor, int64_t index) {
     const int64_t step = tensor.strides[3], cols = cols_;
     const Encoding encoding = tensor.encoding;
     // A norm of groups may read beyond its last one.
@@ -282,7 +282,7 @@ class FormulaRun {
     step == 0 ? copy(0) : step == 1 ? copy(1) : step == 2 ? copy(2) : copy(step);
   }
 
-  void store_tile(const Strided& tensor, const float* source) const {
+  void store_tile(const FormulaTensor& tensor, const float* source) const {
     const int64_t step = tensor.strides[3];
     const Encoding encoding = tensor.encoding;
     for (int64_t row = 0; row < rows_; ++row, source += stride_) {

@@ -1,8 +1,8 @@
 // `activation(gate) * up`. Each activation is x * sigmoid(z), for a polynomial z of the sign of x.
 #pragma once
 
+#include "ops/functions.h"
 #include "pointwise/abi.h"
-#include "pointwise/functions.h"
 
 namespace lorapass::LORAPASS_PATH {
 

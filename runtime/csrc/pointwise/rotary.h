@@ -12,7 +12,7 @@ struct Pairs {
 };
 
 // The features of one head that turn.
-struct Span {
+struct Turning {
   Row row;
   int64_t start;
   int64_t gap;  // between the members of a pair, unless they are interleaved
@@ -59,10 +59,11 @@ void rotary_rows(const RotaryCall call, int64_t first, int64_t end) {
     const int64_t sequence = row / call.tokens, token = row % call.tokens;
     for (int64_t head = 0; head < call.heads; ++head) {
       const auto in = [&](const Heads& heads) { return row_of(heads, sequence, head, token); };
-      const Span x{in(call.x), call.start, call.pairs, call.is_backward ? writes : reads};
-      const Span result{in(call.result), call.start, call.pairs, call.is_backward ? reads : writes};
-      const Span cosines{in(call.cos), 0, table_gap, writes && table_gap};
-      const Span sines{in(call.sin), 0, table_gap, writes && table_gap};
+      const Turning x{in(call.x), call.start, call.pairs, call.is_backward ? writes : reads};
+      const Turning result{in(call.result), call.start, call.pairs,
+                           call.is_backward ? reads : writes};
+      const Turning cosines{in(call.cos), 0, table_gap, writes && table_gap};
+      const Turning sines{in(call.sin), 0, table_gap, writes && table_gap};
       for_each_vector(call.pairs, [&](int64_t at, int64_t count) LORAPASS_INLINE_LAMBDA {
         const Pairs v = x.read(at, count), cos = cosines.read(at, count), sin = sines.read(at, count);
         result.write(at, count,

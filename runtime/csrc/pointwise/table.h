@@ -16,7 +16,4 @@ struct PointwiseTable {
   void (*formula)(const FormulaCall&, int64_t first_row, int64_t end, float* scratch);
 };
 
-// Null if this build or this machine lacks the path.
-const PointwiseTable* find_pointwise_table(Path path);
-
 }  // namespace lorapass

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <vector>
 
+#include "launch.h"
 #include "paths.h"
 #include "recurrent/table.h"
 #include "scratch.h"

@@ -6,6 +6,7 @@
 // the `reach` before them. Backward has a second window, in which the gradients of `x` add up.
 #pragma once
 
+#include "ops/functions.h"
 #include "recurrent/dense.h"
 #include "recurrent/table.h"
 
@@ -34,7 +35,7 @@ class Conv {
       if (call_.has_silu) {
         fill(sums_, window.rows, cols_, [sums = sums_](int64_t i, int64_t col) {
           const Floats z = load(sums.at(i, col));
-          return z * Sigmoid(z).value;
+          return z * sigmoid_of(z).value;
         });
       }
       write_window(sums_, call_.result, window);
@@ -54,7 +55,7 @@ class Conv {
       if (call_.has_silu) {
         fill(grads_, window.rows, cols_, [sums = sums_, grads = grads_](int64_t i, int64_t col) {
           const Floats z = load(sums.at(i, col));
-          const Sigmoid sigmoid(z);
+          const Sloped sigmoid = sigmoid_of(z);
           return load(grads.at(i, col)) * multiply_add(z, sigmoid.slope, sigmoid.value);
         });
       }
@@ -80,16 +81,9 @@ class Conv {
  private:
   static constexpr int64_t kTokens = 8;
 
-  struct Sigmoid {
-    Floats value, slope;
-
-    LORAPASS_INLINE explicit Sigmoid(Floats z) {
-      const Floats small = two_to_the(magnitude(z) * -kLog2E);
-      const Floats upper = 1 / (1 + small), lower = small * upper;
-      value = z < 0 ? lower : upper;
-      slope = lower * upper;
-    }
-  };
+  LORAPASS_INLINE static Sloped sigmoid_of(Floats z) {
+    return sigmoid_from(z, two_to_the(magnitude(z) * -kLog2E));
+  }
 
   Window tokens(int64_t first, int64_t count) const { return {first, first_col_, count, cols_}; }
   Window whole_state() const { return tokens(0, reach_); }

@@ -8,8 +8,6 @@
 
 namespace lorapass::LORAPASS_PATH::recurrent {
 
-constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
-
 // Divides scratch memory. Without any, it only counts.
 struct Arena {
   char* memory;
@@ -148,7 +146,7 @@ inline Into add_to(const Dense& result, float factor = 1) { return {result, true
 
 inline Left as_is(const Dense& matrix) { return {matrix.data, matrix.stride, 1, nullptr}; }
 
-// `[rows, depth] x [depth, cols]`. It is not inlined, so that the library holds its tiles once.
+// `[rows, depth] x [depth, cols]`.
 __attribute__((noinline)) inline void multiply(const Into& into, const Left& left,
                                                const Dense& right, int64_t rows, int64_t depth,
                                                int64_t cols) {

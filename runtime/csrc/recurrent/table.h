@@ -1,7 +1,6 @@
 // The recurrent ops, compiled for one instruction set.
 #pragma once
 
-#include "launch.h"
 #include "recurrent/abi.h"
 
 namespace lorapass {
@@ -24,8 +23,5 @@ struct RecurrentTable {
   RecurrentKernel<MatrixScanCall> matrix_scan;
   RecurrentKernel<SelectiveScanCall> selective_scan;
 };
-
-// Null if this build or this machine lacks the path.
-const RecurrentTable* find_recurrent_table(Path path);
 
 }  // namespace lorapass

@@ -2,10 +2,10 @@
 // the left operands passes over it.
 #pragma once
 
-#include "engine.h"
 #include "processor.h"
 #include "tiles/pack.h"
 #include "tiles/results.h"
+#include "work_stealing.h"
 
 namespace lorapass::LORAPASS_PATH {
 
@@ -70,8 +70,7 @@ template <class Math>
 void multiply_block(const Chunk& chunk, const Block& block, const Region& region,
                     const Results& results, Scratch& scratch) {
   alignas(kLineBytes) float sums[kTallRows * kTileCols];
-  const Sink to_sums{
-      reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
+  const Sink to_sums = sink_into(sums);
   const int64_t end = region.row + region.rows;
   const bool is_narrow = block.cols <= kTallVectors * kLanes;
   for (int64_t row = region.row, rows; row < end; row += rows) {

@@ -15,14 +15,9 @@ struct Sink {
   int64_t addend_stride;
 };
 
-// Calls `visit(row, vector)` for a whole tile, unrolled so that its sums can stay in registers.
-template <int kRows, int kVectors, class Visit>
-LORAPASS_INLINE void for_each_sum(Visit visit) {
-  LORAPASS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    LORAPASS_UNROLL
-    for (int v = 0; v < kVectors; ++v) visit(r, v);
-  }
+// The sink that leaves a tile's sums as they are, in rows of `kTileCols`.
+LORAPASS_INLINE Sink sink_into(float* sums) {
+  return {reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0};
 }
 
 // The lines that a tile ends in arrive while it is summed.

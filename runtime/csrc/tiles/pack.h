@@ -32,7 +32,7 @@ struct Block {
 template <class Math>
 LORAPASS_INLINE void pack_word(const Rows& rows, int64_t count, const Block& block, int64_t word) {
   constexpr int kPerWord = Math::kPerWord;
-  const auto pack_panel = [&](int64_t col, int64_t width) __attribute__((always_inline)) {
+  const auto pack_panel = [&](int64_t col, int64_t width) LORAPASS_INLINE_LAMBDA {
     float* target = block.data + col * block.words + word * width;
     LORAPASS_UNROLL
     for (int at = 0; at < kTileCols; at += kPerVector<Math>) {

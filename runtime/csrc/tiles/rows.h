@@ -21,7 +21,7 @@ template <class Math, Encoding kEncoding, class Adjust>
 LORAPASS_INLINE void convert_row(const char* source, int64_t count, typename Math::Element* target,
                                  Adjust adjust) {
   const int64_t bytes = element_bytes(kEncoding);
-  const auto convert_vector = [&](int64_t done, int64_t left) __attribute__((always_inline)) {
+  const auto convert_vector = [&](int64_t done, int64_t left) LORAPASS_INLINE_LAMBDA {
     Floats values[Math::kPerWord];
     LORAPASS_UNROLL
     for (int i = 0; i < Math::kPerWord; ++i) {

@@ -17,7 +17,6 @@
 namespace lorapass::LORAPASS_PATH {
 
 constexpr int kTileCols = kTileVectors * kLanes;
-constexpr int kLineBytes = 64;
 
 using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
 
@@ -132,6 +131,20 @@ LORAPASS_INLINE Floats join_lanes(const Floats* vectors, Join join) {
     }
   }
   return level[0];
+}
+
+LORAPASS_INLINE Floats sums_of_lanes(const Floats* vectors) {
+  return join_lanes(vectors, [](Floats a, Floats b) LORAPASS_INLINE_LAMBDA { return a + b; });
+}
+
+// Calls `visit(row, vector)` for a whole tile, unrolled so that its sums can stay in registers.
+template <int kRows, int kVectors, class Visit>
+LORAPASS_INLINE void for_each_sum(Visit visit) {
+  LORAPASS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    LORAPASS_UNROLL
+    for (int v = 0; v < kVectors; ++v) visit(r, v);
+  }
 }
 
 LORAPASS_INLINE void transpose_square(Floats (&square)[kLanes]) {

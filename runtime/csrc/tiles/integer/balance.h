@@ -93,11 +93,10 @@ struct Energies {
         add_columns(staged + at, piece.count, floats.width_at(0));
       }
     }
-    const auto add = [](Floats a, Floats b) LORAPASS_INLINE_LAMBDA { return a + b; };
     for (int64_t step = 0; step < piece.count; step += kLanes) {
-      const GeometricMean mean{join_lanes(logarithms + step, add), join_lanes(counts + step, add)};
+      const GeometricMean mean{sums_of_lanes(logarithms + step), sums_of_lanes(counts + step)};
       const Floats by_mean = mean.value() * mean.value() * mean.counts * kSquareOverMean;
-      store(values + step, larger(by_mean, join_lanes(squares + step, add)));
+      store(values + step, larger(by_mean, sums_of_lanes(squares + step)));
     }
   }
 

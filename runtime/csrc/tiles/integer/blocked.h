@@ -195,7 +195,7 @@ LORAPASS_INLINE void finish_tile(const Region& place, const Results& results, Mu
     return multiply(results.direct_sink(place));
   }
   alignas(kLineBytes) float sums[kTileRows * kTileCols];
-  multiply(Sink{reinterpret_cast<char*>(sums), 4 * kTileCols, Encoding::kFloat32, 1, nullptr, 0});
+  multiply(sink_into(sums));
   results.finish(place, sums);
 }
 

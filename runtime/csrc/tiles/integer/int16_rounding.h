@@ -4,7 +4,7 @@
 // sum of products then exceeds about 2^30, whatever the values are, so int32 cannot overflow.
 #pragma once
 
-#include "tiles/pack.h"
+#include "tiles/rows.h"
 
 namespace lorapass::LORAPASS_PATH::int16 {
 

@@ -8,7 +8,7 @@
 // factors' halves are kept within `kNorm`, so by Cauchy-Schwarz the final sum fits.
 #pragma once
 
-#include "tiles/pack.h"
+#include "tiles/rows.h"
 
 namespace lorapass::LORAPASS_PATH::int8 {
 
@@ -61,9 +61,7 @@ LORAPASS_INLINE Words round_bytes(Value value, Inverse inverse) {
 template <class Vector>
 LORAPASS_INLINE void round_group(Vector vector, Floats inverse, uint8_t* target) {
   const auto same = [&](int) LORAPASS_INLINE_LAMBDA { return inverse; };
-  if constexpr (kGroupWords == kLanes) {
-    store(target, Floats(round_bytes(vector, same)));
-  } else if constexpr (kGroupWords > kLanes) {
+  if constexpr (kGroupWords >= kLanes) {
     constexpr int kVectors = kGroupWords / kLanes;
     LORAPASS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -144,11 +142,10 @@ struct RoundedStrip {
     }
     alignas(kLineBytes) float inverses[kMaxSteps];
     for (int64_t i = 0; i < count; i += kLanes) {
-      const auto add = [](Floats a, Floats b) LORAPASS_INLINE_LAMBDA { return a + b; };
       const auto max = [](Floats a, Floats b) LORAPASS_INLINE_LAMBDA { return larger(a, b); };
       Floats most_squares{};
       if constexpr (kHalfSums) {
-        most_squares = larger(join_lanes(squares[0] + i, add), join_lanes(squares[1] + i, add));
+        most_squares = larger(sums_of_lanes(squares[0] + i), sums_of_lanes(squares[1] + i));
       }
       const Floats step = step_for(join_lanes(tops + i, max), most_squares);
       store(steps + i, step);

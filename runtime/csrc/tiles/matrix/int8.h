@@ -14,15 +14,13 @@ namespace lorapass::LORAPASS_PATH::matrix {
 constexpr int64_t kTileSteps = 4 * kTileSide;
 constexpr int64_t kGroup = 4 * kTileSteps, kMaxGroups = 3;
 
-LORAPASS_INLINE Floats int8_step_for(Floats top) {
-  return larger(top * (1 / int8::kLargest), splat(0x1p-110f));
-}
+static_assert(!kHalfSums);  // So a step needs no sum of squares.
 
 // Four vectors that lie `stride` apart.
 LORAPASS_INLINE Floats signed_bytes(const float* values, int64_t stride, Floats inverse) {
   const auto value = [&](int b) LORAPASS_INLINE_LAMBDA { return load(values + b * stride); };
   const auto same = [&](int) LORAPASS_INLINE_LAMBDA { return inverse; };
-  return Floats(int8::round_bytes(value, same) ^ 0x80808080);
+  return Floats(int8::round_bytes(value, same) ^ int8::kUnsignedZeros);
 }
 
 // A panel starts with a word for each group's steps. See `integer/blocked.h` for the rest.
@@ -45,7 +43,7 @@ struct Int8Format {
         store(at, load(at) - mean);
         top = larger(magnitude(load(at)), top);
       }
-      const Floats step = int8_step_for(top), inverse = 1 / step;
+      const Floats step = int8::step_for(top, Floats{}), inverse = 1 / step;
       store(target + first / kGroup * width, step);
       for (int64_t word = first / 4; word < end / 4; ++word) {
         const float* values = columns + (word / kTileSide * kTileSteps + word % kTileSide) * width;
@@ -77,7 +75,7 @@ struct Int8Strip {
         for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
           top = larger(zip_low(top, top), zip_high(top, top));
         }
-        const Floats step = int8_step_for(top), inverse = 1 / step;
+        const Floats step = int8::step_for(top, Floats{}), inverse = 1 / step;
         steps[first / kGroup][r] = step[0];
         for (int64_t at = first; at < end; at += kTileSteps) {
           store(words + r * kStride + at / 4, signed_bytes(row + at, kLanes, inverse));
