@@ -14,7 +14,7 @@ from lorapass.errors import ModelError
 from tests.cli.runs import curve_of
 from tests.cli.test_refusals import assert_refused
 from tests.support.checkpoints import CHAT_TEMPLATE, save_checkpoint, tiny_tokenizer
-from tests.support.mock_hub import httpx2, serving
+from tests.support.mock_hub import httpx, serving
 
 NAME, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
 
@@ -32,20 +32,21 @@ class Hub:
         asked = rf"(?:/api/models)?/{NAME}(?:/(resolve|revision|tree)/([^/]+)/?(.*))?"
         kind, revision, file = re.fullmatch(asked, request.url.path).groups()
         if (commit := self.refs.get(revision or "main")) is None:
-            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         path, headers = self.folder / commit / (file or ""), {"X-Repo-Commit": commit}
         if not path.exists():
-            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         if kind == "resolve":
             headers["ETag"] = hashlib.sha256(path.read_bytes()).hexdigest()
-            return httpx2.Response(200, headers=headers, content=path.read_bytes())
+            return httpx.Response(200, headers=headers, content=path.read_bytes())
         files = [{"type": "file", "path": p.name, "size": 1, "oid": ""} for p in path.iterdir()]
-        return httpx2.Response(200, json=files if kind == "tree" else {"id": NAME, "sha": commit})
+        return httpx.Response(200, json=files if kind == "tree" else {"id": NAME, "sha": commit})
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with serving(Hub(tmp_path / "hub"), tmp_path, monkeypatch) as hub:
+    hub = Hub(tmp_path / "hub")
+    with serving(hub.answer, tmp_path, monkeypatch):
         yield hub
 
 

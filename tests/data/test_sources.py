@@ -5,13 +5,12 @@ import json
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
-from huggingface_hub.utils import _http
 
 from lorapass.data.sources import download_split
 from lorapass.errors import DataError
 from tests.data.samples import USER, assistant, call, rows_of
+from tests.support.mock_hub import httpx, serving
 
 CARD = """---
 configs:
@@ -118,31 +117,24 @@ def test_what_datasets_saved_is_read_without_its_caches(tmp_path):
 
 @pytest.fixture
 def requests(tmp_path, monkeypatch):
-    httpx2 = pytest.importorskip("httpx2")
     folder, commit, seen = make_folder(tmp_path / "hub", CARDED), "a" * 40, []
 
     def answer(request):
         seen.append(request.url.path)
         if "someone/down" in request.url.path:
-            raise httpx2.ConnectError("no route")
+            raise httpx.ConnectError("no route")
         if "someone/rows" not in request.url.path:
-            return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         if request.url.path.startswith("/api/"):
             files = [{"rfilename": name} for name in CARDED]
-            return httpx2.Response(200, json={"id": "rows", "sha": commit, "siblings": files})
+            return httpx.Response(200, json={"id": "rows", "sha": commit, "siblings": files})
         content = (folder / request.url.path.partition(f"{commit}/")[2]).read_bytes()
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
-        return httpx2.Response(200, headers=headers, content=content)
+        return httpx.Response(200, headers=headers, content=content)
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    huggingface_hub.set_client_factory(
-        lambda: httpx2.Client(transport=httpx2.MockTransport(answer))
-    )
     download_split.cache_clear()
-    yield seen
-    huggingface_hub.set_client_factory(_http.default_client_factory)
+    with serving(answer, tmp_path, monkeypatch):
+        yield seen
 
 
 @pytest.mark.parametrize("name", ["someone/rows", "hf://datasets/someone/rows"])

@@ -13,7 +13,7 @@ from lorapass.errors import ModelError
 from lorapass.pretrained import open_pretrained
 from tests.pretrained.checkpoints import opened, save
 from tests.support.llama_cpp import tiny_gguf_model, write_gguf
-from tests.support.mock_hub import httpx2, serving
+from tests.support.mock_hub import httpx, serving
 from tests.support.models import tiny_model
 
 NAME = "someone/tiny"
@@ -27,24 +27,25 @@ class Hub:
     def answer(self, request):
         self.requests.append(request.url.path)
         if self.is_down:
-            raise httpx2.ConnectError("no route")
+            raise httpx.ConnectError("no route")
         name, _, rest = request.url.path[1:].partition("/resolve/")
         if name != NAME:
             code = "GatedRepo" if name == "someone/gated" else "RepoNotFound"
-            return httpx2.Response(401, headers={"X-Error-Code": code})
+            return httpx.Response(401, headers={"X-Error-Code": code})
         path, headers = self.folder / rest.partition("/")[2], {"X-Repo-Commit": self.commit}
         if not path.exists():
-            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         if request.method == "GET":
             self.downloaded.append(path.name)
         content = path.read_bytes()
         headers["ETag"] = hashlib.sha256(content).hexdigest()
-        return httpx2.Response(200, headers=headers, content=content)
+        return httpx.Response(200, headers=headers, content=content)
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with serving(Hub(tmp_path / "hub"), tmp_path, monkeypatch) as hub:
+    hub = Hub(tmp_path / "hub")
+    with serving(hub.answer, tmp_path, monkeypatch):
         yield hub
 
 
