@@ -16,6 +16,7 @@ from lorapass.passes.ir.operands import operands
 from lorapass.passes.ir.ops import has_trait, op_name
 from lorapass.passes.ir.values import is_tensor, tensor_inputs, type_of
 from lorapass.passes.pattern import capture, op, through
+from lorapass.runtime.core.subgradients import clamp_gradient_at_bound
 from lorapass.runtime.core.tensor_type import Shape
 from lorapass.runtime.core.traits import Trait
 
@@ -161,8 +162,10 @@ class Scores:
             return False
         if any(isinstance(term, Bias) and may_hide(term) for term in self.terms):
             return False
-        if name == "maximum" and hidings and hidings[0].score == LOWEST:
-            self.gradient_at_lowest = 0.5  # At a tie, each operand gets half.
+        if hidings and hidings[0].score == LOWEST:
+            # At a tie, each operand of a maximum gets half.
+            is_clamp = name != "maximum"
+            self.gradient_at_lowest = clamp_gradient_at_bound(is_tensor(bound)) if is_clamp else 0.5
         return len(hidings) <= 1 and all(hiding.score >= LOWEST for hiding in hidings)
 
 

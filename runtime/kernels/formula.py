@@ -18,8 +18,11 @@ A formula is a sequence of steps, each of which names earlier ones by their posi
 | `slope` | The derivative of the step that it names, which is one of `FUNCTIONS` |
 """
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
+
+from lorapass.runtime.core.subgradients import clamp_gradient_at_bound
 
 FUNCTIONS = (
     *("clamp", "leaky_relu", "sigmoid", "tanh", "expm1", "silu", "gelu", "tanh_gelu", "softplus"),
@@ -129,6 +132,12 @@ def _terms(steps: Steps, position: int, step: Step, grad: int) -> Iterator[tuple
             yield inputs[2], add("select", inputs[0], zero, grad)
         case "norm":
             yield inputs[0], add("norm_gradient", inputs[0], grad, constants=step.constants)
+        case "clamp" if not clamp_gradient_at_bound():
+            for bound, order in zip(step.constants, (1, -1), strict=True):
+                if math.isfinite(bound):
+                    ascending = (add("constant", constants=(bound,)), inputs[0])[::order]
+                    grad = add("select", add("less", *ascending), grad, zero)
+            yield inputs[0], grad
         case "clamp" | "leaky_relu" if step.operation == "clamp" or not step.constants[0]:
             yield inputs[0], add("select", add("slope", position), grad, zero)
         case function if function in FUNCTIONS:

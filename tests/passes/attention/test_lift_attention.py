@@ -106,6 +106,14 @@ def kept_finite(q, k, v, given):
     return torch.max(q @ k.mT + given.additive(), lowest).softmax(-1) @ v
 
 
+def clamped(q, k, v, given):
+    return (q @ k.mT + given.additive()).clamp(min=LOWEST).softmax(-1) @ v
+
+
+def clamped_by_a_tensor(q, k, v, given):
+    return (q @ k.mT + given.additive()).clamp_min(q.new_full((), LOWEST)).softmax(-1) @ v
+
+
 def triangle(q, k, v, given):
     later = given.positions.new_ones(QUERIES, KEYS).triu(diagonal=3).bool()
     return (q @ k.permute(0, 1, 3, 2)).masked_fill(later, -math.inf).softmax(3) @ v
@@ -165,6 +173,7 @@ def torchs_with_one_head(q, k, v, given):
     [
         *(eager, capped, with_sinks, merged_rows_and_heads, filled, kept_finite, triangle),
         *(additive_triangle, hidden_by_either, one_minus_mask, by_einsum, one_key_head, grouped),
+        *(clamped, clamped_by_a_tensor),
         *(rescaled_for_sinks, sinks_of_queries, window_on_both_sides, outside_a_window),
         *(torchs_with_alibi, torchs_with_dropout, torchs_with_one_head, filled_like_the_scores),
     ],
