@@ -52,11 +52,11 @@ def annotate(examples: Mapping[fx.Node, Any]) -> None:
     targets = (examples.get(target) for node in examples for target in write_targets(node))
     writers = Counter(map(memory_of, targets))
     changed = {memory_of(examples.get(each)) for node in examples for each in _changed_by(node)}
-    # `.data` has a version of its own, and these ops raise none.
+    # `.data` has a version of its own, and these ops raise none. Assigning to it is `set_`.
     uncounted = changed & {
         memory_of(examples.get(each))
         for node in examples
-        if op_name(node) in ("data", "detach_", *_WITH_STATISTICS)
+        if op_name(node) in ("data", "detach_", "set_", *_WITH_STATISTICS)
         for each in (node.all_input_nodes if op_name(node) == "data" else _changed_by(node))
     }
 

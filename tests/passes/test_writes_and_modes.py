@@ -51,6 +51,12 @@ def write_to_data(m, x):
     return y + F.linear(x, m.second)
 
 
+def assigned_data(m, x):
+    early = (m.mean + 1).tanh()
+    m.mean.data = m.mean * 3 + 2
+    return (early + x) * (m.mean + 1).tanh()
+
+
 def detached_in_place(m, x):
     y = F.linear(x, m.first)
     x.detach_()
@@ -145,12 +151,14 @@ def writes_after_a_graph_break(m, x):
 QUICK = [
     *((each, torch.float32) for each in (sibling_in_inference_mode, write_to_data)),
     *((each, torch.bfloat16) for each in (write_to_a_cast, cast_under_no_grad, running_statistics)),
+    (assigned_data, torch.bfloat16),
 ]
 CASES = (
     *(sibling_in_inference_mode, view_in_inference_mode, write_in_inference_mode, write_to_data),
     *(detached_in_place, reshaped_in_place, running_statistics, write_to_a_contiguous_copy),
     *(contiguous_copy_under_no_grad, write_through_a_reshape, positional_alpha, integer_logits),
     *(write_to_a_heads_bias, write_to_a_cast, cast_under_no_grad, result_written_under_no_grad),
+    assigned_data,
     *(result_written_when_detached, result_written_through_its_base, writes_after_a_graph_break),
 )
 
