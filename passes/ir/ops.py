@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from lorapass.passes.ir.torch_ops import ALIASES, is_torch_name, torch_op
+from lorapass.passes.ir.torch_ops import ALIASES, ATTRIBUTE_OPS, is_torch_name, torch_op
 from lorapass.runtime.core.op import Op, declaration_of
 from lorapass.runtime.core.traits import Trait
 from lorapass.runtime.lowering.spellings import is_grouped_mm
@@ -110,6 +110,8 @@ def _op_of_function(target: Any) -> tuple[Any, int | None]:
         return declaration, None
     if is_grouped_mm(target):
         return torch_op("grouped_mm"), _NOWHERE
+    if (attribute := ATTRIBUTE_OPS.get(str(target))) is not None:
+        return torch_op(attribute), None
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     module = None if isinstance(target, str) else getattr(target, "__module__", None)
     if not name or module not in _TORCH_MODULES:

@@ -34,6 +34,14 @@ ALIASES = {
     "broadcast_to": "expand",
     "scaled_dot_product_attention": "attention",
 }
+# The ATen ops that Dynamo records, from torch 2.14, for reading or setting a tensor's attribute.
+ATTRIBUTE_OPS = {
+    "aten.numpy_T": "T",
+    "aten.mT": "mT",
+    "aten.matrix_H": "H",
+    "aten.mH": "mH",
+    "aten.shallow_copy_data_": "set_",
+}
 
 _COPY = Trait.MOVES_DATA | Trait.ELEMENTWISE
 _NORM = Trait.ALONG_DIMS
