@@ -8,7 +8,8 @@ import torch
 from lorapass.capture.dynamo import Traced
 
 needs_known_torch = pytest.mark.skipif(
-    not torch.__version__.startswith("2.13."), reason="other versions trace as Dynamo does"
+    not torch.__version__.startswith(("2.13.", "2.14.")),
+    reason="other versions trace as Dynamo does",
 )
 
 

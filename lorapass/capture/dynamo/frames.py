@@ -1,4 +1,4 @@
-"""How lorapass has Dynamo trace one frame. This relies on the internals of one torch version."""
+"""How lorapass has Dynamo trace one frame. This relies on the internals of known versions."""
 
 import functools
 import inspect

@@ -16,8 +16,8 @@ from lorapass.utils.text import first_line
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-# The version whose internals `frames` was written for.
-_KNOWN_TORCH = "2.13."
+# The versions whose internals `frames` was written for.
+_KNOWN_TORCH = ("2.13.", "2.14.")
 _NODES_THAT_TRACE_SLOWLY = 1000
 # A trace costs about as much as this many calls gain from it.
 _CALLS_PER_TRACE = 50
@@ -104,7 +104,7 @@ def _telling_of_slow_traces(backend: Backend) -> Backend:
         if len(module.graph.nodes) > _NODES_THAT_TRACE_SLOWLY:
             notice(
                 f"with torch {torch.__version__} each layer is traced by itself, and a single row "
-                f"or a loop over tokens is traced again: torch {_KNOWN_TORCH}x starts sooner"
+                f"or a loop over tokens is traced again: torch {_KNOWN_TORCH[-1]}x starts sooner"
             )
         return backend(module, inputs)
 
