@@ -69,8 +69,11 @@ class NodeView(NamedTuple):
         if self.node.op == "output":
             return f"return {_format(self.args[0])}"
         name = f"{self.op}<{constants}>" if (constants := self.constants()) else self.op
-        # An encoded site says nothing that the types do not.
-        args = self.args[:4] if name == "site_weight" else self.args
+        args = self.args
+        if name == "site_weight":  # An encoded site says nothing that the types do not.
+            args = args[:4]
+        elif self.target is getattr:  # The attribute is the op's name.
+            args = args[:1]
         arguments = [*map(_format, args), *(f"{k}={_format(v)}" for k, v in self.kwargs.items())]
         result = "" if self.value is None else f": {_format(self.value)}"
         return f"{_format(self.node)}{result} = {name}({', '.join(arguments)})"
