@@ -1,4 +1,4 @@
-"""Name what is wrong with a batch's labels, where torch would be silent or speak of its own ops."""
+"""Name what is wrong with a batch's tokens, where torch would be silent or speak of its own ops."""
 
 import contextlib
 import numbers
@@ -23,13 +23,14 @@ _CAUSES = {
 
 
 def check_token_types(batch: Batch) -> None:
-    """Refuse the lists or arrays of numbers that a tokenizer gives by default."""
+    """Refuse ids, masks and labels that are no tensors, as a tokenizer gives them by default."""
     for key in ("input_ids", "attention_mask", "labels"):
         value = first = batch.get(key)
         while isinstance(first, list | tuple | np.ndarray) and len(first):
             first = first[0]
         # A detector's labels are dicts, and some models take a mask for each kind of layer.
-        if isinstance(first, numbers.Number):
+        are_other_ids = key == "input_ids" and not isinstance(value, Tensor | None)
+        if are_other_ids or isinstance(first, numbers.Number):
             raise DataError(
                 f"{key} is of type {type(value).__name__}, and must be a tensor: use torch.tensor, "
                 'or pass return_tensors="pt" to the tokenizer'

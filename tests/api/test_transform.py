@@ -189,6 +189,8 @@ def test_bad_batches_are_refused(pair):
             lorapass.step(model, batch | labels)
     with pytest.raises(lorapass.LorapassError, match="return_tensors"):
         lorapass.step(model, {key: value.tolist() for key, value in batch.items()})
+    with pytest.raises(lorapass.LorapassError, match="input_ids is of type str"):
+        lorapass.step(model, batch | {"input_ids": "Some text"})
     with pytest.raises(lorapass.LorapassError, match="max_norm=None"):
         lorapass.clip_grad_norm_(model, None)
     with pytest.raises(lorapass.LorapassError, match=r"use lorapass\.transform"):
