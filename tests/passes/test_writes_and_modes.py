@@ -155,10 +155,10 @@ QUICK = [
 ]
 CASES = (
     *(sibling_in_inference_mode, view_in_inference_mode, write_in_inference_mode, write_to_data),
-    *(detached_in_place, reshaped_in_place, running_statistics, write_to_a_contiguous_copy),
+    *(assigned_data, detached_in_place, reshaped_in_place, running_statistics),
     *(contiguous_copy_under_no_grad, write_through_a_reshape, positional_alpha, integer_logits),
-    *(write_to_a_heads_bias, write_to_a_cast, cast_under_no_grad, result_written_under_no_grad),
-    assigned_data,
+    *(write_to_a_contiguous_copy, write_to_a_heads_bias),
+    *(write_to_a_cast, cast_under_no_grad, result_written_under_no_grad),
     *(result_written_when_detached, result_written_through_its_base, writes_after_a_graph_break),
 )
 

@@ -1,4 +1,4 @@
-"""How lorapass has Dynamo trace one frame. This relies on the internals of known versions."""
+"""How lorapass has Dynamo trace one frame. This relies on some torch versions' internals."""
 
 import functools
 import inspect
