@@ -21,7 +21,7 @@ from lorapass.errors import ModelError, PlanError, RunError
 from lorapass.execution.adapter_switch import base_alone, values_before_training
 from lorapass.execution.context import Activity, CallContext
 from lorapass.execution.dropout import DropoutState
-from lorapass.execution.fp16_weights import adapts_in_fp16, tell_of_underflow, widened, widening
+from lorapass.execution.fp16_weights import adapts_in_fp16, refuse_gradients, widened, widening
 from lorapass.execution.image_calls import with_pixels
 from lorapass.execution.int8 import Int8Backward
 from lorapass.execution.loss_scale import LossScale
@@ -288,9 +288,11 @@ class CompiledModel:
         may_underflow = self.has_unscaled_fp16()
         if may_underflow and has_cache and not self.model.training:
             # Most such calls only decode, and should not double the weights' memory.
-            remedy = "call it under no_grad, or in training mode"
-            tell_of_underflow("this call continues a cache in eval mode", remedy)
-        elif may_underflow:
+            output = self.traces.untraced(path, scoring)(*args, **kwargs)
+            remedy = "call it in training mode, or cast it to bf16 or fp32"
+            refuse_gradients(output, "this call continues a cache in eval mode", remedy)
+            return output
+        if may_underflow:
             reason = "it continues a cache"
             try:
                 if not has_cache:

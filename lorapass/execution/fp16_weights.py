@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lorapass.bind.bind import owner_of
 from lorapass.bind.weight_property import seen_dtype
 from lorapass.decide.decisions import Decisions, SiteDecision
+from lorapass.errors import ModelError
 from lorapass.notices import notice
 from lorapass.runtime.core.tensor_type import HALF_DTYPES
 from lorapass.runtime.torch_internals import tree_leaves, tree_map_only
@@ -24,9 +25,33 @@ def adapts_in_fp16(model: nn.Module, decisions: Decisions) -> bool:
     return seen_dtype(*owner_of(model, _first_adapted(decisions).parameter)) == torch.float16
 
 
-def tell_of_underflow(call: str, remedy: str) -> None:
-    """For a call that is no reason to widen the model, or comes too late for that."""
-    notice(f"{call}, so small gradients may UNDERFLOW in the model's fp16: {remedy}")
+def refuse_gradients(values: Any, call: str, remedy: str) -> None:
+    """Make a backward pass through any of the `values` fail. Their forward use stays as it is.
+
+    For a call that is no reason to widen the model, or comes too late for that.
+    """
+
+    def refuse(_: Tensor) -> None:
+        raise ModelError(f"{call}, so small gradients would vanish in the model's fp16: {remedy}")
+
+    for each in filter(_is_computed, tree_leaves(values)):
+        each.register_hook(refuse)
+
+
+def closed_to_gradients(values: Iterable[Any], call: str, remedy: str) -> tuple[Any, ...]:
+    """The `values` that pass between graphs. Those in fp16 refuse their readers' gradients."""
+
+    def closed(value: Any) -> Any:
+        if _is_computed(value) and value.dtype == torch.float16:
+            value = value.view_as(value)  # Readers in the graph that made it may pass.
+            refuse_gradients(value, call, remedy)
+        return value
+
+    return tuple(map(closed, values))
+
+
+def _is_computed(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.grad_fn is not None
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ from lorapass.capture import transformers_calls
 from lorapass.capture.dynamo import break_reason
 from lorapass.errors import ModelError
 from lorapass.execution.compiled_model import CompiledModel
-from lorapass.execution.fp16_weights import tell_of_underflow
+from lorapass.execution.fp16_weights import closed_to_gradients
 
 _NO_TRIAL = "under your own torch.compile, except by lorapass.step"
+_BREAK = "the graph breaks under your own torch.compile"
+_REMEDY = "cast it to bf16 or fp32, use autocast with a GradScaler, or use lorapass.transform"
 
 
 class OuterBackend:
@@ -47,9 +49,10 @@ class OuterBackend:
                 else compiled.int8.without_trial(compiled.device, _NO_TRIAL)
             )
             with compiled.one_call(batch), int8:
-                if ends_in_break and compiled.has_unscaled_fp16():
-                    remedy = "cast it to fp32 or bf16, or use a GradScaler"
-                    tell_of_underflow("the graph breaks under your own torch.compile", remedy)
-                return graph(*values)
+                if not compiled.has_unscaled_fp16():
+                    return graph(*values)
+                # Where Dynamo gives up on a function, its modules' graphs end in no break.
+                results = graph(*closed_to_gradients(values, _BREAK, _REMEDY))
+                return closed_to_gradients(results, _BREAK, _REMEDY) if ends_in_break else results
 
         return run

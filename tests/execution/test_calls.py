@@ -230,22 +230,91 @@ def test_small_gradients_survive_fp16_weights_outside_a_graph(stance, precision,
     assert any("in fp32 from now on" in each for each in notices())
 
 
+class BreaksInALoop(torch.nn.Module):
+    """Dynamo gives up on its forward, and makes a whole graph of each block."""
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.linear(x).tanh()
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList([self.Block(), self.Block()])
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+            torch._dynamo.graph_break()
+        return {"loss": x.float().sum() * 1e-9}
+
+
+class BreaksAfterItsLoss(SmallLm):
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.down(self.up(self.embedding(input_ids)).tanh())
+        hidden = self.out(self.qkv(hidden)[..., :16])
+        loss = next_token_loss(self.lm_head(hidden), labels) * 1e-7
+        torch._dynamo.graph_break()
+        return {"loss": loss, "hidden": hidden}
+
+
+def under_a_users_compile(model):
+    plan = lorapass.Plan(rank=4, alpha=6)
+    compiled = torch.compile(model, backend=lorapass.backend(model, plan))
+    randomize_adapter(model)
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch"),
+    [
+        pytest.param(
+            BreaksItsGraph, BATCH | {"shift": torch.ones(1).half()}, marks=pytest.mark.slow
+        ),
+        (BreaksInALoop, {"x": torch.ones(2, 8).half()}),
+    ],
+)
+def test_fp16_gradients_across_a_break_under_a_users_compile_are_refused(kind, batch):
+    loss = under_a_users_compile(kind().half())(**batch)["loss"]
+    with pytest.raises(lorapass.LorapassError, match=r"graph breaks.*would vanish"):
+        loss.backward()
+
+
 @pytest.mark.slow
-def test_a_break_under_a_users_compile_tells_of_underflow(notices):
-    model = BreaksItsGraph().half()
-    compiled = torch.compile(model, backend=lorapass.backend(model))
-    compiled(**BATCH, shift=torch.ones(1).half())
-    assert any("may UNDERFLOW" in each for each in notices())
+def test_a_break_that_no_fp16_gradient_crosses_is_allowed():
+    model = BreaksAfterItsLoss().half()
+    _, reference = transformed_pair(copy.deepcopy(model).float())
+    reference.step(BATCH)
+    backward(under_a_users_compile(model), BATCH)
+    assert_same_grads(lorapass.adapter_state(model, grads=True), reference.grads, 3e-2)
 
 
-def test_a_cache_that_is_continued_in_eval_mode_tells_of_underflow(notices):
+def test_a_cache_in_eval_mode_decodes_in_fp16_and_refuses_gradients(notices):
     model = lorapass.transform(tiny_model("llama", num_hidden_layers=1).half()).eval()
     ids, cache = BATCH["input_ids"], transformers.DynamicCache()
     with torch.no_grad():
         model(ids, past_key_values=cache)
-    assert not notices()
-    assert model(ids, past_key_values=cache).logits.dtype == torch.float16
-    assert any("may UNDERFLOW" in each for each in notices())
+    output = model(ids, past_key_values=cache, labels=ids)
+    assert output.logits.dtype == torch.float16 and not notices()
+    with pytest.raises(lorapass.LorapassError, match="call it in training mode"):
+        output.loss.backward()
+
+
+def test_small_gradients_survive_a_cache_in_training_mode():
+    model = lorapass.transform(tiny_model("llama", num_hidden_layers=1).half()).train()
+    randomize_adapter(model)
+    ids, grads = BATCH["input_ids"], []
+    for factor in (1, 1e-9):
+        cache = transformers.DynamicCache()
+        with torch.no_grad():
+            model(ids, past_key_values=cache)
+        (model(ids, past_key_values=cache, labels=ids).loss * factor).backward()
+        grads.append({k: v / factor for k, v in lorapass.adapter_state(model, grads=True).items()})
+        model.zero_grad()
+    assert_same_grads(*grads, 3e-2)
 
 
 class Mixes(torch.nn.Module):
