@@ -29,8 +29,8 @@ def check_token_types(batch: Batch) -> None:
         while isinstance(first, list | tuple | np.ndarray) and len(first):
             first = first[0]
         # A detector's labels are dicts, and some models take a mask for each kind of layer.
-        are_other_ids = key == "input_ids" and not isinstance(value, Tensor | None)
-        if are_other_ids or isinstance(first, numbers.Number):
+        may_be_nested = key != "input_ids" and not isinstance(first, numbers.Number)
+        if not (isinstance(value, Tensor | None) or may_be_nested):
             raise DataError(
                 f"{key} is of type {type(value).__name__}, and must be a tensor: use torch.tensor, "
                 'or pass return_tensors="pt" to the tokenizer'

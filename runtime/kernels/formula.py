@@ -133,11 +133,12 @@ def _terms(steps: Steps, position: int, step: Step, grad: int) -> Iterator[tuple
         case "norm":
             yield inputs[0], add("norm_gradient", inputs[0], grad, constants=step.constants)
         case "clamp" if not clamp_gradient_at_bound():
-            for bound, order in zip(step.constants, (1, -1), strict=True):
-                if math.isfinite(bound):
-                    ascending = (add("constant", constants=(bound,)), inputs[0])[::order]
-                    grad = add("select", add("less", *ascending), grad, zero)
-            yield inputs[0], grad
+            x, (low, high) = inputs[0], step.constants
+            if math.isfinite(low):
+                grad = add("select", add("less", add("constant", constants=(low,)), x), grad, zero)
+            if math.isfinite(high):
+                grad = add("select", add("less", x, add("constant", constants=(high,))), grad, zero)
+            yield x, grad
         case "clamp" | "leaky_relu" if step.operation == "clamp" or not step.constants[0]:
             yield inputs[0], add("select", add("slope", position), grad, zero)
         case function if function in FUNCTIONS:

@@ -384,7 +384,7 @@ def test_a_traced_model_is_freed():
 
 def test_another_version_of_torch_traces_each_layer_and_says_so(stamped, notices):
     with (
-        mock.patch("lorapass.capture.dynamo.traced._KNOWN_TORCH", "1.0."),
+        mock.patch("lorapass.capture.dynamo.traced.KNOWN_TORCH", "1.0."),
         mock.patch("lorapass.capture.dynamo.traced._NODES_THAT_TRACE_SLOWLY", 10),
     ):
         Checked(Layers()).check()

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lorapass.capture.dynamo import Traced
+from lorapass.capture.dynamo.traced import KNOWN_TORCH
 
 needs_known_torch = pytest.mark.skipif(
-    not torch.__version__.startswith(("2.13.", "2.14.")),
-    reason="other versions trace as Dynamo does",
+    not torch.__version__.startswith(KNOWN_TORCH), reason="other versions trace as Dynamo does"
 )
 
 

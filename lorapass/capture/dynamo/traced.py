@@ -17,7 +17,7 @@ from lorapass.utils.text import first_line
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 # The versions whose internals `frames` was written for.
-_KNOWN_TORCH = ("2.13.", "2.14.")
+KNOWN_TORCH = ("2.13.", "2.14.")
 _NODES_THAT_TRACE_SLOWLY = 1000
 # A trace costs about as much as this many calls gain from it.
 _CALLS_PER_TRACE = 50
@@ -70,7 +70,7 @@ class Traced:
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             options["isolate_recompiles"] = True
         self._budget = _Budget(is_limited=not whole)
-        if torch.__version__.startswith(_KNOWN_TORCH):
+        if torch.__version__.startswith(KNOWN_TORCH):
             from lorapass.capture.dynamo.frames import FrameTracer
 
             backend = FrameTracer(backend, own.__code__, whole, self._budget.spend)
@@ -104,7 +104,7 @@ def _telling_of_slow_traces(backend: Backend) -> Backend:
         if len(module.graph.nodes) > _NODES_THAT_TRACE_SLOWLY:
             notice(
                 f"with torch {torch.__version__} each layer is traced by itself, and a single row "
-                f"or a loop over tokens is traced again: torch {_KNOWN_TORCH[-1]}x starts sooner"
+                f"or a loop over tokens is traced again: torch {KNOWN_TORCH[-1]}x starts sooner"
             )
         return backend(module, inputs)
 

@@ -12,7 +12,6 @@ LORAPASS_DEFINE_FINDER(find_decoding_table, DecodingTable, decoding_table)
 
 namespace {
 
-
 void replay(const DecodingTable& table, Frame frame) {
   const StepCall& call = frame.call;
   bool was_row_by_row = true;

@@ -27,11 +27,8 @@ void add_dots(int64_t rows, const Span& span, const Rows& columns, int first,
     if (rows < kRows) return add_dots<Math, kRows - 1>(rows, span, columns, first, totals);
   }
   Floats sums[kRows][kTileVectors];
-  LORAPASS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    LORAPASS_UNROLL
-    for (int c = 0; c < kTileVectors; ++c) sums[r][c] = totals[r][first + c];
-  }
+  for_each_sum<kRows, kTileVectors>(
+      [&](int r, int c) LORAPASS_INLINE_LAMBDA { sums[r][c] = totals[r][first + c]; });
   for (int64_t word = 0; word < span.words; word += kLanes) {
     LORAPASS_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -42,11 +39,8 @@ void add_dots(int64_t rows, const Span& span, const Rows& columns, int first,
       }
     }
   }
-  LORAPASS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    LORAPASS_UNROLL
-    for (int c = 0; c < kTileVectors; ++c) totals[r][first + c] = sums[r][c];
-  }
+  for_each_sum<kRows, kTileVectors>(
+      [&](int r, int c) LORAPASS_INLINE_LAMBDA { totals[r][first + c] = sums[r][c]; });
 }
 
 // Writes the sums of a tile of at most `kLanes` columns, with rows `kTileCols` apart.
