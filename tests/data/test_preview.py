@@ -92,8 +92,11 @@ def test_the_data_flags_reach_the_reader(run):
 
 def test_pairs_labels_and_prompts_are_shown_as_their_objective_reads_them(run):
     pair = {"prompt": "Q", "chosen": "A", "rejected": "B"}
-    shown = [(line["verdict"], line["trained"]) for line in json_lines(run([pair], "--json"))]
-    assert shown == [("chosen", [f"A{END}"]), ("rejected", [f"B{END}"])]
+    labelled = [{"prompt": "Q", "completion": text, "label": text == "A"} for text in "AB"]
+    for rows, good, bad in (([pair], "chosen", "rejected"), (labelled, "desirable", "undesirable")):
+        lines = json_lines(run(rows, "--json"))
+        shown = [(line["verdict"], line["trained"], line.get("trained_against")) for line in lines]
+        assert shown == [(good, [f"A{END}"], None), (bad, [], [f"B{END}"])]
     assert "): rejected" in run([pair]).stdout
     assert "): undesirable" in run([{"prompt": "Q", "completion": "A", "label": False}]).stdout
     (prompt,) = json_lines(run([{"prompt": "Q"}], "--json"))

@@ -169,10 +169,14 @@ class _Texts:
 
 def _show_json(shown: _Shown) -> None:
     fields: dict[str, object] = {"text": shown.rendered.text, "trained": shown.rendered.trained}
+    if shown.verdict:
+        fields["verdict"] = shown.verdict
+    if shown.verdict in (Verdict.REJECTED, Verdict.UNDESIRABLE):
+        fields |= {"trained": [], "trained_against": shown.rendered.trained}
     if images := shown.rendered.images:
         fields["images"] = [image.name for _, image in images]
     # As ASCII, so that no character of the row can steer a terminal or end the line.
-    write_result(json.dumps(fields | ({"verdict": shown.verdict} if shown.verdict else {})) + "\n")
+    write_result(json.dumps(fields) + "\n")
 
 
 def _show_marked(title: str, rendered: Rendered, color: bool) -> None:
