@@ -29,12 +29,13 @@ sweep: .venv/.installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# The second install names torch again, or pip might replace it to suit another package.
 .venv/.installed: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@ .venv/.installed
