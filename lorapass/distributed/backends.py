@@ -22,7 +22,9 @@ def own_group(partition: list[list[int]]) -> dist.ProcessGroup:
         backend = "cpu:gloo,cuda:nccl"
         # Otherwise its kernels queue behind the matmuls that they should overlap.
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
-    return dist.new_subgroups_by_enumeration(partition, timeout(), backend)[0]
+    group, _ = dist.new_subgroups_by_enumeration(partition, timeout(), backend)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def host_group() -> dist.ProcessGroup | None:
@@ -34,4 +36,6 @@ def host_group() -> dist.ProcessGroup | None:
 def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup | None:
     if "cpu:" in dist.get_backend_config(world):
         return None
-    return dist.new_group(timeout=timeout(), backend="gloo")
+    group = dist.new_group(timeout=timeout(), backend="gloo")
+    assert isinstance(group, dist.ProcessGroup)
+    return group

@@ -81,7 +81,7 @@ class Sizes:
 
 def known_sizes(program: Program, inputs: Sequence[Any]) -> dict[Any, int]:
     """Each symbol's value in one call. `inputs` need only tensors' shapes, and sizes' values."""
-    known = {}
+    known: dict[Any, Any] = {}
     for node, value in zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True):
         sizes = type_of(node).shape if is_tensor(node) else [value_of(node)]
         for size, number in zip(sizes, getattr(value, "shape", [value]), strict=False):

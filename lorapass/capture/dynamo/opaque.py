@@ -234,7 +234,7 @@ def _infer(
 ) -> _Behaviour:
     """Run a function at several sizes. Its costs are taken to grow in step with its operands."""
     # The guard that gave the function away may have replaced a symbol by a number.
-    formulas = {
+    formulas: dict[tuple[int, int], Any] = {
         (index, dim): size.node._expr
         for index, value in enumerate(tree_leaves(examples))
         for dim, size in enumerate(_sizes(value))
