@@ -94,9 +94,8 @@ def _project_tokens(
         cols = first + tl.arange(0, COLS)
         inside = has_token & (cols[None, :] < job.width)
         values = read_factor(job.source + token * job.stride + cols[None, :], inside, DTYPE)
-        if job.copy_at is not None:
-            places = left_rows + job.copy_at + cols[None, :]
-            tl.store(places, values, mask=inside & (tl.program_id(1) == 0))
+        if job.copy_at is not None and tl.program_id(1) == 0:
+            tl.store(left_rows + job.copy_at + cols[None, :], values, mask=inside)
         if job.factor_at is not None:
             if job.mask is not None:
                 values = rounded(
