@@ -14,7 +14,7 @@ from lorapass.execution.compiled_model import CompiledModel
 from lorapass.execution.fp16_weights import closed_to_gradients
 
 _NO_TRIAL = "under your own torch.compile, except by lorapass.step"
-_BREAK = "the graph breaks under your own torch.compile"
+_BREAK = "gradients leave a graph of your own torch.compile, as at a graph break"
 _REMEDY = "cast it to bf16 or fp32, use autocast with a GradScaler, or use lorapass.transform"
 
 

@@ -279,7 +279,7 @@ def under_a_users_compile(model):
 )
 def test_fp16_gradients_across_a_break_under_a_users_compile_are_refused(kind, batch):
     loss = under_a_users_compile(kind().half())(**batch)["loss"]
-    with pytest.raises(lorapass.LorapassError, match=r"graph breaks.*would vanish"):
+    with pytest.raises(lorapass.LorapassError, match=r"graph break.*would vanish"):
         loss.backward()
 
 
